@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from greentrain.control.interface import GpuMark, LossSample, Notice, Orders, Work
+from greentrain.control.interface import ExpectedPhase, GpuMark, LossSample, Notice, Orders, Work
 from greentrain.energy import Energy, Lever, Method, PhaseTotal, Totals
 from greentrain.hardware.interface import DeviceRef, RankView
 from greentrain.ledger.records import Header, JobState, Status, Workload
@@ -43,6 +43,7 @@ class RankState(Message, frozen=True, kw_only=True):
     stage: int | None = None  # of a pipeline
     work: Work | None = None
     workload: Workload = Workload()
+    expected: tuple[ExpectedPhase, ...] = ()
     loaded: Loaded | None = None
     stopped_at: int | None = None
     stop_reason: str | None = None  # where the rank, not a verdict, decided

@@ -33,6 +33,15 @@ class PhaseCost(Struct, frozen=True):
     joules: float
 
 
+class ExpectedPhase(Struct, frozen=True):
+    """A phase that the loop has announced, and what one visit is thought to cost."""
+
+    name: str
+    every_steps: int  # it follows each step whose number, over all attempts, is a multiple of this
+    steps: float = 0.0  # as much as this many training steps
+    seconds: float = 0.0  # and this long at their draw
+
+
 class Work(Struct, frozen=True, array_like=True):
     """How long a rank says it has computed, as opposed to waited, in so many steps."""
 

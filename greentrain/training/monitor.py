@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from greentrain.agent.marks import MARK, MAX_PHASE_BYTES, RING_BYTES, SLOTS, create_ring
 from greentrain.agent.protocol import Checkpoint, Loaded, RankState
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.control.interface import Work
+from greentrain.control.interface import ExpectedPhase, Work
 from greentrain.errors import StartError
 from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
@@ -71,6 +71,7 @@ class Monitor:
         self._last_session: Session | None = None
         self._switch = PrecisionSwitch()
         self._workload = Workload(settings.flops_per_token)
+        self._expected: dict[str, ExpectedPhase] = {}
         self._loaded: Loaded | None = None
         self._expects_start = True
         self._reset(bytearray(RING_BYTES))
@@ -119,7 +120,12 @@ class Monitor:
         except Exception as error:
             raise Unavailable(f"it could not start: {error!r}") from error
         try:
-            state = RankState(stage=settings.stage, workload=self._workload, loaded=self._loaded)
+            state = RankState(
+                stage=settings.stage,
+                workload=self._workload,
+                expected=tuple(self._expected.values()),
+                loaded=self._loaded,
+            )
             session = Session(settings, world, descriptor, self._switch, state)
         finally:
             os.close(descriptor)
@@ -166,7 +172,7 @@ class Monitor:
     def phase(self, name: str) -> Iterator[None]:
         """Count what happens inside apart from training. "checkpoint" also sizes the reserve."""
         outer = self._phase
-        label = str(name).encode(errors="replace")[:MAX_PHASE_BYTES]
+        label = _label(name)
         self._phase = b"" if label == b"train" else label
         self._mark()
         try:
@@ -176,6 +182,20 @@ class Monitor:
             self._mark()
             if self._session:
                 self._session.find_devices()
+
+    def expect_phase(
+        self, name: str, every_steps: int, *, steps: float = 0.0, seconds: float = 0.0
+    ) -> None:
+        """Say that a phase follows every so many steps, so that its first visit is budgeted too.
+
+        Give its cost as a number of training `steps`, or in `seconds`. A rough figure will do.
+        """
+        if not (1 <= every_steps < NEVER and 0 <= steps < NEVER and 0 <= seconds < NEVER):
+            raise ValueError("expect_phase needs every_steps of 1 or more, and no negative cost")
+        label = _label(name).decode(errors="ignore")
+        self._expected[label] = ExpectedPhase(label, int(every_steps), float(steps), float(seconds))
+        if self._session:
+            self._session.announce(expected=tuple(self._expected.values()))
 
     def wrap(self, model: Model) -> Model:
         """Let the precision of `model` be changed. It is altered in place, and returned."""
@@ -373,6 +393,10 @@ class Monitor:
         self._session = None
         self._ring = bytearray(RING_BYTES)
         self._next_check = 0
+
+
+def _label(phase: str) -> bytes:
+    return str(phase).encode(errors="replace")[:MAX_PHASE_BYTES]
 
 
 def _from_given(given: dict[str, Any]) -> Monitor:
