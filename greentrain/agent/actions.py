@@ -7,7 +7,8 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 
 from greentrain.agent.protocol import RankState
-from greentrain.control.interface import ActionKind, Observation, Plan
+from greentrain.control.interface import ActionKind, Observation, Plan, StopReason
+from greentrain.control.wording import STOP_REASONS
 from greentrain.energy import Lever
 from greentrain.ledger.records import Action, Snapshot
 
@@ -39,8 +40,8 @@ class Actions:
             self._reasons["level"] = plan.level_reason
         if before is None or plan.orders.precision != before.precision:
             self._reasons["precision"] = plan.precision_reason
-        if plan.stop_reason:
-            self._reasons["stop"] = plan.stop_reason
+        if plan.orders.stop:
+            self._reasons.setdefault(plan.orders.stop, plan.stop_reason)
         self._plan = plan
 
     def note_level(self, observation: Observation, step: int) -> None:
@@ -63,14 +64,11 @@ class Actions:
     def note_pause(self, time: float, step: int, resume_time: float) -> None:
         if all(action.kind != "pause" for action in self.latest):
             until = datetime.fromtimestamp(round(resume_time), timezone.utc).isoformat()
-            self._add(
-                time, step, "pause", self._reasons.get("stop", "a better hour is near"), until
-            )
+            self._add(time, step, "pause", self._reasons.get("pause", STOP_REASONS["pause"]), until)
 
-    def note_stop(self, time: float, step: int, reason: str | None) -> None:
+    def note_stop(self, time: float, step: int, stop: StopReason) -> None:
         if all(action.kind != "stop" for action in self.latest):
-            default = "another step could cross the budget"
-            self._add(time, step, "stop", reason or self._reasons.get("stop", default), None)
+            self._add(time, step, "stop", self._reasons.get(stop, STOP_REASONS[stop]), None)
 
     def _add(
         self, time: float, step: int, kind: ActionKind, reason: str, value: float | str | None

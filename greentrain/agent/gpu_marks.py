@@ -21,7 +21,12 @@ class GpuMarks:
         self._is_whole = False
 
     def add(
-        self, now: float, meters: Sequence[Meter], states: Sequence[MeterState], marks: list[Mark]
+        self,
+        now: float,
+        meters: Sequence[Meter],
+        states: Sequence[MeterState],
+        marks: list[Mark],
+        until: float | None,
     ) -> None:
         # Only changes of phase and the newest step matter, however fast the steps come.
         marks = [
@@ -36,7 +41,7 @@ class GpuMarks:
             energy = Energy((state.joules or 0.0) / (meter.share or 1.0))
             if meter.id not in self._timelines:
                 self._timelines[meter.id] = Timeline(now, now, energy, {})
-            self._timelines[meter.id].add(now, energy, marks)
+            self._timelines[meter.id].add(now, energy, marks, until=until)
 
     def report(self, ranks: Sequence[Rank]) -> tuple[GpuMark, ...]:
         """Nothing, if any GPU is unmeasured."""

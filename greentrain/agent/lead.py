@@ -10,17 +10,16 @@ from msgspec.structs import replace
 
 from greentrain.agent.account import Account
 from greentrain.agent.actions import Actions
-from greentrain.agent.alarms import alarms
 from greentrain.agent.node import Node, mean_loss, shared_precisions
 from greentrain.agent.notices import Notices
 from greentrain.agent.packing import pack
 from greentrain.agent.protocol import Assignment, Bulletin, Loaded, NodeReport, RankState
 from greentrain.agent.tally import Tally
-from greentrain.agent.time_limit import TIME_LIMIT_REASON, TimeLimit
 from greentrain.carbon.intensity import Intensity, IntensitySource
 from greentrain.carbon.prediction import Forecaster
+from greentrain.control.core import Core
+from greentrain.control.guard import Allocation
 from greentrain.control.interface import Notice, Observation, Orders, PhaseCost, Plan, StepMark
-from greentrain.control.steering import Steering
 from greentrain.energy import Energy
 from greentrain.ledger.records import (
     BudgetState,
@@ -34,13 +33,8 @@ from greentrain.ledger.records import (
 from greentrain.settings import Settings
 
 _SILENT_AFTER_SECONDS = 5.0
-_FALLBACK_STOP_SHARE = 0.95
-_GUESS_MARGIN = 0.5  # a budget allows for a guess that is this much too low, as the report does
-_LONGEST_VERDICT_STEPS = 256
 _HUNG_AFTER_SECONDS = 60.0
 _RATE_WINDOW_SECONDS = 3.0
-_SECONDS_PER_NODE = 0.005  # between observations
-_SECONDS_PER_RANK = 0.002  # between checks
 _report_decoder = msgspec.json.Decoder(NodeReport)
 
 
@@ -71,7 +65,6 @@ class Lead:
         self._deadline = (
             settings.deadline.unix_time(header.run_started) if settings.deadline else None
         )
-        self._time_limit = TimeLimit(header.time_limit, header.time)
         self._state = RankState()
         self._loaded: Loaded | None = None
         self._inherits_load = assignment.restarts > 0  # the agent before has recorded it
@@ -88,7 +81,9 @@ class Lead:
         else:
             runs, memory = assignment.earlier.runs, assignment.earlier.memory
             self._account = Account(settings, header.run_id, runs, header.time, Energy())
-        self.controller = Steering(settings, self._deadline, memory or None)
+        allocation = Allocation(header.time, header.time_limit, header.world_size, header.wrapper)
+        self._core = Core(settings, self._deadline, memory or None, allocation, notices.guard)
+        self.controller = self._core.controller
 
     @property
     def orders(self) -> Orders:
@@ -101,11 +96,6 @@ class Lead:
         two_steps = 2 * job.tokens / max(1, job.steps)
         at_tokens = tokens is not None and tokens <= job.tokens < tokens + two_steps
         return job.steps == self._settings.total_steps or at_tokens
-
-    @property
-    def out_of_time(self) -> bool:
-        """Whether the ranks stopped for the scheduler's time limit, with budget left."""
-        return any(action.reason == TIME_LIMIT_REASON for action in self.actions.latest)
 
     @property
     def resume_time(self) -> float | None:
@@ -130,7 +120,7 @@ class Lead:
                 "silent-node",
                 f"No word from {', '.join(silent[:3])}{' and others' * (len(silent) > 3)}. "
                 "A silent node is charged at its last known power, as an estimate, "
-                "and a budget allows for half as much again.",
+                "and a budget allows for the most that it could draw.",
             )
         if self._intensity is not None:
             self._account.charge(now, self.tally.energy, len(self.tally.tracks), self._devices())
@@ -141,9 +131,8 @@ class Lead:
         self.actions.note_precision(now, state, self._node.progress(state.precision_step))
         if state.stopped_at is not None and (resume_time := self.resume_time):
             self.actions.note_pause(now, self._node.progress(state.stopped_at), resume_time)
-        elif state.stopped_at is not None and not self.work_is_done:
-            reason = state.stop_reason or (TIME_LIMIT_REASON if self._time_limit.binding else None)
-            self.actions.note_stop(now, self._node.progress(state.stopped_at), reason)
+        elif state.stopped_at is not None and state.stop and not self.work_is_done:
+            self.actions.note_stop(now, self._node.progress(state.stopped_at), state.stop)
 
     def steer(self, now: float) -> None:
         observation = self._observe(now)
@@ -152,41 +141,12 @@ class Lead:
         if not self._recent_marks or observation.mark.step > self._recent_marks[-1].step:
             self._recent_marks.append(observation.mark)
             self._last_step_time = now
-        for notice in alarms(self._settings, observation):
-            self._notices.add_once(notice)
-        plan = self._fallback_plan(observation)
-        with self._notices.guard("The controller"):
-            plan = self.controller.plan(observation)
+        plan = self._core.plan(observation)
         for notice in plan.notices:
             self._notices.add_once(notice)
-        orders = self._time_limit.limit(plan.orders, observation)
-        self._plan = replace(plan, orders=self._paced_for_size(orders, observation.mark))
+        sharing = plan.orders.sharing and pack(plan.orders.sharing, self._gpus_by_node())
+        self._plan = replace(plan, orders=replace(plan.orders, sharing=sharing))
         self.actions.note_plan(plan)
-
-    def _fallback_plan(self, observation: Observation) -> Plan:
-        """Should the controller fail: change nothing, and stop once a budget is nearly spent."""
-        spent = any(
-            getattr(observation.spent, budget.dimension) >= _FALLBACK_STOP_SHARE * budget.value
-            for budget in self._settings.budget
-        )
-        stop = spent and self._settings.on_exhausted == "stop"
-        level = 1.0 if self._settings.power_limit is None else self.orders.level
-        last_step = 0 if stop else None
-        return Plan(orders=Orders(level, precision=self.orders.precision, last_step=last_step))
-
-    def _paced_for_size(self, orders: Orders, mark: StepMark) -> Orders:
-        """Keep the store and the lead lightly loaded, however large the job."""
-        shortest = max(0.1, _SECONDS_PER_NODE * len(self.tally.tracks))
-        check_seconds = _SECONDS_PER_RANK * self._node.header.world_size
-        check_steps = int(check_seconds * mark.step / mark.seconds) if mark.seconds > 0 else 1
-        longest = _LONGEST_VERDICT_STEPS if self._node.header.world_size > 1 else 1 << 30
-        return replace(
-            orders,
-            sharing=orders.sharing and pack(orders.sharing, self._gpus_by_node()),
-            observe_seconds=min(5.0, max(shortest, orders.observe_seconds)),
-            # A verdict cannot be taken back, so a burst of quick steps must not fix a long one.
-            check_steps=min(longest, max(check_steps, orders.check_steps)),
-        )
 
     def bulletin(self) -> Bulletin:
         slowest = min(report.verdict_index for report in self.tally.reports)
@@ -202,7 +162,7 @@ class Lead:
     def job(self) -> JobState:
         reports, account = self.tally.reports, self._account
         spent = account.spent()
-        watts = sum((track.watts for track in self.tally.tracks.values()), Energy())
+        watts = self.tally.watts
         job = JobState(
             time=round(self._node.time, 3),
             steps=self._node.progress(self._node.executed_steps),
@@ -238,12 +198,18 @@ class Lead:
     def _observe(self, now: float) -> Observation:
         tally, settings, heard = self.tally, self._settings, self.tally.heard
         mark, timeline = tally.mark(), self._node.timeline
-        margin = Energy(gpu_joules=_GUESS_MARGIN * tally.guessed_joules)
+        margin = Energy(gpu_joules=tally.doubt_joules)
+        newest_step = max(report.newest_step for report in heard)
+        is_waiting = any(report.waiting_at == newest_step for report in heard)
+        finished_step = newest_step if is_waiting else max(one.finished_step for one in heard)
         return Observation(
             time=now,
             spent=self._account.spent(tally.unreported(now) + margin),
             mark=StepMark(mark.step, mark.tokens, mark.seconds, self._in_scope(mark.energy)),
-            newest_step=max(report.newest_step for report in heard),
+            newest_step=newest_step,
+            queued_steps=newest_step - finished_step,
+            is_waiting=is_waiting,
+            watts=self._in_scope(tally.watts),
             steps_done=self._node.progress(mark.step),
             tokens_done=self._tokens_offset + mark.tokens,
             per_joule=self._account.per_joule(),
@@ -255,6 +221,9 @@ class Lead:
             precisions=shared_precisions([report.precisions for report in heard]),
             precision=self._state.precision,
             precision_step=self._state.precision_step,
+            expected=self._state.expected,
+            parameters=self._state.workload.parameters,
+            grace_seconds=self._state.grace_seconds,
             ahead=self._forecaster.at(now) if settings.steers else None,
             loss=mean_loss([report.loss for report in heard]),
             phase=timeline.phase if timeline.phase in timeline.overheads else None,

@@ -124,7 +124,7 @@ class Agent:
             if self.told_to_end or self._ranks.has_failure:
                 # A kill may follow at any moment. The ranks may still checkpoint, so keep reading.
                 self._node.hardware.release()
-            if self._now() >= self._next_exchange:
+            if self._now() >= self._next_exchange or self._ranks.has_question:
                 with self._notices.guard("Adding up the job"):
                     self._exchange()
         self._finish()
@@ -145,7 +145,9 @@ class Agent:
         until = self._node.time + seconds
         until = until if until > self._now() else self._now() + seconds / 10
         ranks = self._ranks
-        while not (ranks.ended or ranks.awaiting_flush) and (left := until - self._now()) > 0:
+        while (left := until - self._now()) > 0:
+            if ranks.ended or ranks.awaiting_flush or ranks.has_question:
+                break
             self._listen(left)
         if until >= self._next_search:
             self._next_search = until + 1.0
@@ -163,7 +165,7 @@ class Agent:
     def _exchange(self) -> None:
         """The lead plans and issues a bulletin; any other node reports."""
         # Early by half a tick, or waiting for a whole number of ticks would often add one.
-        tick = self._tick_seconds
+        tick, self._ranks.has_question = self._tick_seconds, False
         if self._lead:
             self._lead.add_up(self._ranks.timing.state, self._node.time)
             self._lead.steer(self._node.time)
@@ -255,8 +257,8 @@ class Agent:
 
     def _local_status(self) -> Status:
         states = [rank.state for rank in self._ranks.all]
-        if any(state.stopped_at is not None for state in states):
-            return "budget_exhausted"
+        if stops := {state.stop for state in states if state.stop}:
+            return "budget_exhausted" if "budget" in stops else "interrupted"
         return "completed" if all(s.outcome == "completed" for s in states) else "interrupted"
 
     def _close_the_job(self, lead: Lead) -> None:
@@ -265,16 +267,16 @@ class Agent:
         give_up = self._now() + _OTHER_NODES_WAIT_SECONDS
         tracks = lead.tally.tracks.values()
         while any(track.running for track in tracks) and not self._ranks.first_is_gone:
-            if self._now() > give_up or self._node.status == "interrupted":
+            if self._now() > give_up or self._ranks.has_failure:
                 break
             self._ranks.first.send(lead.bulletin())
             self._listen(0.2)
             time.sleep(0.02)
         lead.add_up(self._ranks.timing.state, self._node.time)
         failed = any(track.report.status == "interrupted" for track in tracks)
-        if self._node.status == "budget_exhausted" and lead.work_is_done:
+        if self._ranks.timing.state.stop and lead.work_is_done:
             self._node.status = "completed"
-        elif lead.out_of_time or lead.resume_time or (failed and self._node.status == "completed"):
+        elif failed and self._node.status == "completed":
             self._node.status = "interrupted"
 
     def _write_page(self) -> None:

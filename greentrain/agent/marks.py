@@ -1,6 +1,7 @@
 """A rank's steps and phases, as a ring in memory that it shares with the agent.
 
-Writing a mark needs no lock and no system call, and the marks outlive a killed rank.
+Writing a mark needs no lock and no system call, and the marks outlive a killed rank. A second ring
+says when the GPU got to some of them.
 """
 
 from __future__ import annotations
@@ -9,13 +10,15 @@ import mmap
 import os
 import struct
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAX_PHASE_BYTES = 32
 # The sequence number stands at both ends, so that a half-written mark can be told.
 MARK = struct.Struct(f"<qqdd{MAX_PHASE_BYTES}sq")
+FINISHED = struct.Struct("<qqdq")  # between its own numbers: a mark's, and the GPU's time there
+ALL_MARKS = 1 << 62  # in place of a mark's number: the rank no longer follows its GPU
 SLOTS = 2048
-RING_BYTES = SLOTS * MARK.size
+RING_BYTES = SLOTS * (MARK.size + FINISHED.size)
 
 
 class Mark(NamedTuple):
@@ -38,30 +41,36 @@ def create_ring() -> tuple[int, mmap.mmap]:
     return descriptor, mmap.mmap(descriptor, RING_BYTES)
 
 
-class MarkReader:
-    def __init__(self, descriptor: int) -> None:
-        self._ring = mmap.mmap(descriptor, RING_BYTES, access=mmap.ACCESS_READ)
-        os.close(descriptor)
-        self._sequence = 0
-        self.newest = Mark()
+def write_finished(ring: mmap.mmap | bytearray, number: int, sequence: int, when: float) -> None:
+    offset = SLOTS * MARK.size + number % SLOTS * FINISHED.size
+    FINISHED.pack_into(ring, offset, number, sequence, when, number)
 
-    def read(self) -> list[Mark]:
-        """The marks since the last call. If the rank has lapped the ring, the oldest are gone."""
-        start = (self._sequence + 1) % SLOTS * MARK.size
-        if MARK.unpack_from(self._ring, start)[0] > self._sequence + 1:
-            rows = sorted(row for row in MARK.iter_unpack(self._ring[:]) if row[0] == row[-1])
+
+def map_rings(descriptor: int) -> mmap.mmap:
+    """For reading. It closes the descriptor."""
+    memory = mmap.mmap(descriptor, RING_BYTES, access=mmap.ACCESS_READ)
+    os.close(descriptor)
+    return memory
+
+
+class RingReader:
+    def __init__(self, memory: mmap.mmap, offset: int, row: struct.Struct) -> None:
+        self._ring = memoryview(memory)[offset : offset + SLOTS * row.size]
+        self._row = row
+        self._sequence = 0
+
+    def read(self) -> list[tuple[Any, ...]]:
+        """The rows since the last call. If the rank has lapped the ring, the oldest are gone."""
+        layout, first = self._row, self._sequence + 1
+        if layout.unpack_from(self._ring, first % SLOTS * layout.size)[0] > first:
+            every = layout.iter_unpack(bytes(self._ring))
+            rows = sorted(row for row in every if first <= row[0] == row[-1])
         else:
             rows = []
-            for sequence in range(self._sequence + 1, self._sequence + SLOTS):
-                row = MARK.unpack_from(self._ring, sequence % SLOTS * MARK.size)
+            for sequence in range(first, first + SLOTS - 1):
+                row = layout.unpack_from(self._ring, sequence % SLOTS * layout.size)
                 if not row[0] == row[-1] == sequence:
                     break
                 rows.append(row)
-        marks = [
-            Mark(row[1], row[2], row[3], row[4].rstrip(b"\0"))
-            for row in rows
-            if row[0] > self._sequence
-        ]
-        if marks:
-            self._sequence, self.newest = rows[-1][0], marks[-1]
-        return marks
+        self._sequence = rows[-1][0] if rows else self._sequence
+        return rows

@@ -7,9 +7,18 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from greentrain.energy import Energy, Meter, MeterState, Method, add_known, add_meters
+from greentrain.hardware.sampler import GUESS_UNCERTAINTY
 from greentrain.ledger.reader import NodeLedger
 
 _READINGS_AFTER_A_GAP = 3
+_OVER_CAP = 1.05  # how far a GPU's mean draw can lie above its cap
+
+
+def doubt_ratio(watts: float | None, most_watts: float | None) -> float:
+    """By what share a GPU that is charged at `watts`, unseen, may really draw more."""
+    if not watts or not most_watts:
+        return GUESS_UNCERTAINTY
+    return min(GUESS_UNCERTAINTY, max(1.0, most_watts / watts) * _OVER_CAP - 1)
 
 
 class MeterBook:
@@ -21,6 +30,8 @@ class MeterBook:
         self._inherited: dict[str, MeterState] = {}
         self._gap_seconds = 0.0  # in which no agent read
         self._gap_watts: dict[str, list[float]] = {}  # by meter, the powers known around it
+        self._caps: dict[str, float] = {}  # by meter, the last that was read
+        self._doubts: dict[str, tuple[float, float]] = {}  # filled joules, and what they may lack
         if predecessor:
             self._inherit(predecessor, now)
 
@@ -32,6 +43,8 @@ class MeterBook:
             index = self._index.setdefault(meter.id, len(self.meters))
             self.meters[index : index + 1] = [meter]
             self.states[index : index + 1] = [state]
+            if meter.covers == "gpu":
+                self._weigh_doubt(meter, state)
         # A part can tick before the meter that contains it, but a total must never fall.
         energy = add_meters(self.meters, [state.joules for state in self.states])
         self.energy += energy.minus(self.energy)
@@ -41,10 +54,32 @@ class MeterBook:
         pairs = zip(self.meters, self.states, strict=True)
         return sum(state.filled_joules for meter, state in pairs if meter.covers == "gpu")
 
+    @property
+    def doubt_joules(self) -> float:
+        """What the GPUs may have drawn beyond their filled joules."""
+        return sum(doubt for _, doubt in self._doubts.values())
+
+    @property
+    def most_gpu_watts(self) -> float | None:
+        """With their caps as found, since a node that is cut off puts them back."""
+        pairs = zip(self.meters, self.states, strict=True)
+        caps = [(s.found_cap_watts or 0.0) * m.share for m, s in pairs if m.covers == "gpu"]
+        return sum(caps) if caps and all(caps) else None
+
     def methods(self, gpu: bool) -> tuple[Method, ...]:
         pairs = zip(self.meters, self.states, strict=True)
         methods = {state.method for meter, state in pairs if (meter.covers == "gpu") == gpu}
         return tuple(sorted(methods))
+
+    def _weigh_doubt(self, meter: Meter, state: MeterState) -> None:
+        if state.cap_watts:
+            self._caps[meter.id] = state.cap_watts * meter.share
+        filled, doubt = self._doubts.get(meter.id, (0.0, 0.0))
+        if (more := state.filled_joules - filled) > 0:
+            doubt += more * doubt_ratio(state.watts, self._caps.get(meter.id))
+        elif more < 0:  # the counter is back, and has replaced the guess
+            doubt *= state.filled_joules / filled
+        self._doubts[meter.id] = (state.filled_joules, doubt)
 
     def _inherit(self, predecessor: NodeLedger, now: float) -> None:
         last = predecessor.snapshot

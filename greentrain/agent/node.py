@@ -48,7 +48,8 @@ class Node:
             snapshot.phases if snapshot else {},
         )
         if predecessor:  # it has counted the marks so far; only the phase in force is still needed
-            self.timeline.add(self.time - clock_offset, self.book.energy, ranks.read_marks()[-1:])
+            now = self.time - clock_offset
+            self.timeline.add(now, self.book.energy, ranks.read_marks(now)[-1:])
         self._ranks = ranks
         self._notices = notices
         self._replicas = replicas
@@ -65,9 +66,9 @@ class Node:
         now = time.monotonic()
         self.time = now + self._clock_offset
         self.book.update(self.hardware.meters, states)
-        marks = self._ranks.read_marks()
-        self.timeline.add(now, self.book.energy, marks, final)
-        self._gpu_marks.add(now, self.hardware.meters, states, marks)
+        marks, until = self._ranks.read_marks(now, final), self._ranks.timing.marks.known_until
+        self.timeline.add(now, self.book.energy, marks, final, until)
+        self._gpu_marks.add(now, self.hardware.meters, states, marks, until)
         self.collect_notices()
 
     def collect_notices(self) -> None:
@@ -127,9 +128,15 @@ class Node:
             seconds=self.time - self.header.time,
             energy=self.book.energy,
             filled_joules=self.book.filled_gpu_joules,
+            doubt_joules=self.book.doubt_joules,
+            most_gpu_watts=self.book.most_gpu_watts,
             mark=replace(mark, tokens=self._ranks.tokens(mark.step) / self._replicas),
             gpus=self._gpu_marks.report(self._ranks.all),
             newest_step=max(rank.marks.newest.step for rank in self._ranks.all),
+            finished_step=max(rank.marks.finished.step for rank in self._ranks.all),
+            waiting_at=max(
+                (s.waiting_at for s in states if s.waiting_at is not None), default=None
+            ),
             tokens=self._ranks.tokens() / self._replicas,
             phases=self.timeline.overheads,
             devices=sum(meter.devices for meter in self.book.meters),

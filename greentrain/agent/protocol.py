@@ -10,7 +10,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from greentrain.control.interface import ExpectedPhase, GpuMark, LossSample, Notice, Orders, Work
+from greentrain.control.interface import (
+    ExpectedPhase,
+    GpuMark,
+    LossSample,
+    Notice,
+    Orders,
+    StopReason,
+    Work,
+)
 from greentrain.energy import Energy, Lever, Method, PhaseTotal, Totals
 from greentrain.hardware.interface import DeviceRef, RankView
 from greentrain.ledger.records import Header, JobState, Status, Workload
@@ -46,7 +54,9 @@ class RankState(Message, frozen=True, kw_only=True):
     expected: tuple[ExpectedPhase, ...] = ()
     loaded: Loaded | None = None
     stopped_at: int | None = None
-    stop_reason: str | None = None  # where the rank, not a verdict, decided
+    stop: StopReason | None = None
+    waiting_at: int | None = None  # the step after which it waits for orders, with nothing queued
+    grace_seconds: float | None = None  # of a command, if the user has said
     resume_time: float | None = None  # if the stop is a pause
     handed_over: bool = False  # another agent will carry on this attempt
     notices: tuple[Notice, ...] = ()
@@ -80,9 +90,13 @@ class NodeReport(Message, frozen=True, kw_only=True):
     seconds: float = 0.0  # since the node began to measure
     energy: Energy = Energy()
     filled_joules: float = 0.0  # of its GPUs', charged at a last known power
+    doubt_joules: float = 0.0  # by how much that may be too low
+    most_gpu_watts: float | None = None
     mark: NodeMark = NodeMark()
     gpus: tuple[GpuMark, ...] = ()
     newest_step: int = 0
+    finished_step: int = 0  # by its GPUs
+    waiting_at: int | None = None
     tokens: float = 0.0
     phases: dict[str, PhaseTotal] = {}
     devices: int = 0

@@ -10,7 +10,8 @@ from contextlib import suppress
 from msgspec import Struct
 
 from greentrain.agent.channel import Channel, is_own
-from greentrain.agent.marks import Mark, MarkReader
+from greentrain.agent.marks import Mark
+from greentrain.agent.progress import Progress
 from greentrain.agent.protocol import AnyMessage, Flush, Hello, RankState
 from greentrain.processes import is_running, machine_id
 
@@ -18,7 +19,7 @@ from greentrain.processes import is_running, machine_id
 class Rank(Struct):
     hello: Hello
     channel: Channel
-    marks: MarkReader
+    marks: Progress
     state: RankState
     lost: bool = False
 
@@ -35,6 +36,7 @@ class Ranks:
         self.first_is_gone = False
         self.all: list[Rank] = []
         self.awaiting_flush: list[Channel] = []
+        self.has_question = False  # a rank has begun to wait for orders
         self._listener = listener
         self._by_channel: dict[Channel, Rank] = {}
         self._selector = selectors.DefaultSelector()
@@ -65,12 +67,12 @@ class Ranks:
             else:
                 yield from self._receive(key.data)
 
-    def read_marks(self) -> list[Mark]:
+    def read_marks(self, now: float, final: bool = False) -> list[Mark]:
         """Catch up with every rank, and return the timing rank's new marks."""
         for rank in self.all:
             if rank is not self.timing:
-                rank.marks.read()
-        return self.timing.marks.read()
+                rank.marks.read(now, final)
+        return self.timing.marks.read(now, final)
 
     def tokens(self, step: int | None = None) -> float:
         """The sum over ranks. One that is not at `step` is taken at its mean rate."""
@@ -109,11 +111,13 @@ class Ranks:
                 self._by_channel[channel].lost = True
         for message in messages or ():
             if isinstance(message, Hello) and channel.descriptors:
-                marks = MarkReader(channel.descriptors.popleft())
+                marks = Progress(channel.descriptors.popleft())
                 self._by_channel[channel] = Rank(message, channel, marks, message.state)
                 self.all.append(self._by_channel[channel])
             elif isinstance(message, RankState) and channel in self._by_channel:
-                self._by_channel[channel].state = message
+                rank = self._by_channel[channel]
+                self.has_question |= message.waiting_at not in (None, rank.state.waiting_at)
+                rank.state = message
             elif isinstance(message, Flush):
                 self.awaiting_flush.append(channel)
             elif channel is self.first:

@@ -6,6 +6,7 @@ from collections import deque
 from itertools import pairwise
 from statistics import fmean
 
+from greentrain.agent.meterbook import doubt_ratio
 from greentrain.agent.protocol import NodeMark, NodeReport
 from greentrain.control.interface import GpuMark
 from greentrain.energy import Energy, Lever, PhaseTotal
@@ -50,6 +51,12 @@ class NodeTrack:
         """What it has probably used beyond `energy`."""
         expected = self.report.energy + self.watts.times(self.age_seconds(now))
         return expected.minus(self.energy)
+
+    @property
+    def doubt_joules(self) -> float:
+        guessed = self.energy.minus(self.report.energy).gpu_joules or 0.0
+        ratio = doubt_ratio(self.watts.gpu_joules, self.report.most_gpu_watts)
+        return self.report.doubt_joules + ratio * guessed
 
     def at_step(self, step: int) -> NodeMark:
         """Interpolated between the marks it reported, or carried on from the last two."""
@@ -102,12 +109,13 @@ class Tally:
         return sum((track.unreported(now) for track in self.tracks.values()), Energy())
 
     @property
-    def guessed_joules(self) -> float:
-        """Of the GPUs' energy, what was charged for silent meters and silent nodes."""
-        return sum(
-            track.report.filled_joules + (track.energy.minus(track.report.energy).gpu_joules or 0.0)
-            for track in self.tracks.values()
-        )
+    def doubt_joules(self) -> float:
+        """What silent GPUs and silent nodes may have drawn beyond what they were charged."""
+        return sum(track.doubt_joules for track in self.tracks.values())
+
+    @property
+    def watts(self) -> Energy:
+        return sum((track.watts for track in self.tracks.values()), Energy())
 
     def mark(self) -> NodeMark:
         """The job's totals at the latest step that all nodes have reported."""

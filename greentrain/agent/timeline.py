@@ -12,6 +12,7 @@ from greentrain.energy import Energy, PhaseTotal
 MAX_PHASES = 32
 # Counters tick about ten times a second. One that stands still for longer is taken at its word.
 _LONGEST_TICK_SECONDS = 0.5
+_MAX_SAMPLES = 4096
 
 
 class Timeline:
@@ -24,7 +25,7 @@ class Timeline:
         self, started: float, now: float, energy: Energy, phases: dict[str, PhaseTotal]
     ) -> None:
         self._started = started
-        self._sample = (now, energy)
+        self._samples = deque([(now, energy)], maxlen=_MAX_SAMPLES)  # since before the cursor
         self._cursor = (now, energy)  # all before this has been shared out
         self._waiting: deque[Mark] = deque()
         self._stepping: set[str] = set()
@@ -39,13 +40,24 @@ class Timeline:
         """The phases apart from training. One in which steps end is training by another name."""
         return {name: total for name, total in self.phases.items() if name not in self._stepping}
 
-    def add(self, now: float, energy: Energy, marks: Iterable[Mark], final: bool = False) -> None:
-        """Take the node's total at monotonic time `now`, and the marks made since the last call."""
+    def add(
+        self,
+        now: float,
+        energy: Energy,
+        marks: Iterable[Mark],
+        final: bool = False,
+        until: float | None = None,
+    ) -> None:
+        """Take the node's total at monotonic time `now`, and the marks passed since the last call.
+
+        Later calls may still bring marks from `until` on.
+        """
         self._waiting.extend(marks)
-        then, before = self._sample
+        then, before = self._samples[-1]
         between_ticks = energy.gpu_joules is not None and energy.gpu_joules == before.gpu_joules
         if between_ticks and now - then < _LONGEST_TICK_SECONDS and not final:
             return
+        self._samples.append((now, energy))
         due = []
         while self._waiting and (final or self._waiting[0].monotonic <= now):
             due.append(self._waiting.popleft())
@@ -53,20 +65,27 @@ class Timeline:
             phase = self._phase_name(mark)
             # Only changes of phase and the newest steps matter, however fast the steps come.
             if phase != self.phase or index >= len(due) - 4:
-                share = min(1.0, max(0.0, (mark.monotonic - then) / max(now - then, 1e-9)))
-                self._advance(
-                    then + share * (now - then), before + energy.minus(before).times(share)
-                )
+                self._advance(min(now, mark.monotonic))
                 self._apply(mark, phase)
-        self._advance(now, energy)
-        self._sample = (now, energy)
+        self._advance(now if until is None else min(now, until))
 
     def _phase_name(self, mark: Mark) -> str | None:
         name = mark.phase.decode(errors="ignore") or None
         return name if not name or name in self.phases or len(self.phases) < MAX_PHASES else "other"
 
-    def _advance(self, time: float, energy: Energy) -> None:
+    def _energy_at(self, time: float) -> Energy:
+        samples = self._samples
+        while len(samples) > 1 and samples[1][0] <= time:
+            samples.popleft()
+        if len(samples) == 1 or time <= samples[0][0]:
+            return samples[0][1]
+        (start, before), (end, after) = samples[0], samples[1]
+        return before + after.minus(before).times((time - start) / (end - start))
+
+    def _advance(self, time: float) -> None:
         then, before = self._cursor
+        time = max(then, time)
+        energy = self._energy_at(time)
         if self.phase is not None:
             total = self.phases[self.phase]
             self.phases[self.phase] = PhaseTotal(

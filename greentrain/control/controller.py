@@ -1,4 +1,4 @@
-"""The controller: learn from observations, plan now and then, and guard the budget always."""
+"""The controller: learn from observations, and plan now and then."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from greentrain.control import wording
 from greentrain.control.cost import Budget, Cost
-from greentrain.control.interface import CurvePoint, Observation, Orders, Plan
+from greentrain.control.ending import steps_paid_for
+from greentrain.control.guard import Guard
+from greentrain.control.interface import CurvePoint, Observation, Orders, Pause, Plan
 from greentrain.control.learning import Learner
 from greentrain.control.memory import Memory, known_points, read_memory
 from greentrain.control.outlook import read_budgets, remaining_steps
 from greentrain.control.planner import Planner
-from greentrain.control.stopping import steps_paid_for
 from greentrain.energy import RatesAhead
 from greentrain.settings import Settings
 
@@ -27,16 +27,21 @@ SAMPLES_PER_WINDOW = 6
 
 class Controller:
     def __init__(
-        self, settings: Settings, deadline: float | None, memory: Mapping[str, Any] | None = None
+        self,
+        settings: Settings,
+        deadline: float | None,
+        guard: Guard,
+        memory: Mapping[str, Any] | None,
     ) -> None:
         self._settings = settings
         self._memory = read_memory(memory)
-        self._learner = Learner()
+        self._learner = Learner(guard.phases)
         # Haste can fit a short run into its budget, but under a limit on time it breaks the limit.
         self._learner.is_patient = not settings.budget
-        self._planner = Planner(settings, deadline, self._learner)
+        self._planner = Planner(settings, deadline, self._learner, guard)
         self._seen: Observation | None = None  # the latest that was looked at closely
         self._plan = Plan(orders=Orders())
+        self.dearest_step: Cost | None = None  # that the plan may lead to
         self._window_steps = 0.0
         self._replan_step = 0.0
         self._replan_time = 0.0
@@ -54,6 +59,11 @@ class Controller:
         plan = self._make_plan(observation, budgets, remaining)
         self._plan = replace(plan, notices=()) if plan.notices else plan
         return plan
+
+    @property
+    def pause(self) -> Pause | None:
+        """The one that it proposes."""
+        return self._planner.shifter.pause
 
     def memory(self) -> dict[str, Any]:
         learner, seen, memory = self._learner, self._seen, self._memory
@@ -154,32 +164,21 @@ class Controller:
 
     def _make_plan(self, seen: Observation, budgets: list[Budget], remaining: float | None) -> Plan:
         planner = self._planner
-        step = planner.dearest_step()
-        last_step, tightest = planner.stopper.last_step(seen, budgets, remaining, step)
-        notices = planner.take_notices()
-        if self._settings.on_exhausted == "warn":
-            last_step = None
-            notices += [wording.exhausted_notice(one) for one in budgets if one.left <= 0]
+        step = self.dearest_step = planner.dearest_step()
         observe_seconds, check_steps = self._set_cadence(seen, budgets, remaining, step)
         orders = Orders(
             level=planner.pacer.level,
             precision=planner.precision.order(seen),
-            last_step=last_step,
-            affordable_steps=planner.stopper.affordable_steps,
+            affordable_steps=planner.affordable_steps,
             check_steps=check_steps,
             observe_seconds=observe_seconds,
         )
-        stop_reason = wording.stop_reason(tightest.amount, tightest.left) if tightest else ""
-        if (pause := planner.shifter.pause) and (last_step is None or last_step > seen.newest_step):
-            orders = replace(orders, last_step=seen.newest_step, resume_time=pause.resume_time)
-            stop_reason = pause.reason
         return Plan(
             orders=orders,
             level_reason=planner.level_reason,
             precision_reason=planner.precision.reason,
-            stop_reason=stop_reason,
             forecast=planner.forecast,
-            notices=tuple(notices),
+            notices=tuple(planner.take_notices()),
         )
 
     def _set_cadence(

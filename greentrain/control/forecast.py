@@ -54,7 +54,7 @@ def make_forecast(
         else:
             made_up = Cost(0.0, spread.seconds * rate.per_second / max(rate.per_joule, 1e-30))
         spread += made_up.at_most(spread * 2)
-    ends = (middle - spread).at_least(NOTHING), middle, middle + spread
+    ends = (middle - spread).at_least(NOTHING), middle, middle * (1 + outlook.warming) + spread
     ceilings = {one.amount.dimension: one.amount.value for one in outlook.budgets}
     spent: dict[str, Range] = {}
     for dimension in ("joules", "grams", *ceilings):

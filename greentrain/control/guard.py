@@ -1,7 +1,8 @@
-"""The last step that every budget can pay for even if the draw doubles, and what that keeps back.
+"""The one place that decides a stop.
 
-Ranks only ever hold a `last_step` about half-way to the budget's end. Each observation moves it on,
-so the two meet within a few steps; and if no more orders arrive, the run stops early, not late.
+Ranks hold a *last step* that every budget can pay for even if steps cost twice as much from now on.
+Each observation moves it on. Ranks that reach it wait and ask. Only then, with the GPUs' queues
+empty and the meters read, is a run stopped for its budget. The time limit goes by the clock.
 """
 
 from __future__ import annotations
@@ -10,128 +11,180 @@ import math
 
 from msgspec import Struct
 
+from greentrain.control import wording
 from greentrain.control.cost import NOTHING, Budget, Cost
+from greentrain.control.interface import Notice, Observation, Pause, StopReason
+from greentrain.control.outlook import read_budgets
 from greentrain.control.phases import Phases
-from greentrain.control.sampling import TICK_SECONDS
+from greentrain.control.recent import RecentSteps
+from greentrain.control.reserve import (
+    COMMAND_SAVE_SECONDS,
+    LARGEST_SHARE,
+    PHASE_MARGIN,
+    SAVE_DRAW_RATIO,
+    SAVE_SECONDS,
+    WORST_CASE,
+    Reserve,
+    writing_seconds,
+)
+from greentrain.settings import Settings
 
-WORST_CASE = 2.05  # times a step's cost
-PHASE_MARGIN = 1.25
-VERDICT_STEPS = 3  # from the mark that an order is based on, to the step that it lets start
-ORDER_SECONDS = 0.1  # the shortest time between two orders
-# With no checkpoint seen: a share of the budget, but no more than this long at full draw.
-FINISH_RESERVE = (0.0005, 30.0)
-STOP_RESERVE = (0.01, 300.0)
-# Where a budget lasts only this long, the margin against doubling is a large part of it. Then the
-# last seconds of work may finish at their measured cost, and in the very briefest runs the last
-# moments before a stop are priced at less than double.
-BRIEF_SECONDS, HOME_STRETCH_SECONDS = 120.0, 2.0
-VERY_BRIEF_SECONDS, LAST_MOMENTS_SECONDS, LAST_MOMENTS_CASE = 20.0, 0.6, 1.5
+MAX_STEP = 2**53
+UNPRICED_GROWTH = 4  # until a step's cost is known, the last step is this many times those done
+ORDER_STEPS = 3  # from an order to stop, to the step at which all ranks follow it
+SIGNAL_SECONDS = 0.5  # from an order to stop, to a command that hears of it
+ALARM_SECONDS = 1.0  # before a budget is crossed
+# Before the time limit, until a checkpoint is timed: a share of the allocation, within bounds.
+TIME_MARGIN_SHARE = 0.02
+TIME_MARGIN_SECONDS = (10.0, 600.0)
+COMMAND_TIME_MARGIN_SHARE = 0.1  # the most that a command is given unasked
 
 
-class Guard(Struct, frozen=True, kw_only=True):
-    step: Cost  # the dearest that a step is now expected to be
-    step_noise: float
-    lag_seconds: float
-    phases: Phases
+class Allocation(Struct, frozen=True):
+    """How this attempt was started."""
 
-    @property
-    def _unseen(self) -> Cost:
-        """What may have been spent without showing yet."""
-        return self.step.lasting(TICK_SECONDS + self.lag_seconds) + self.phases.long_stall
+    started: float = 0.0
+    time_limit: float | None = None  # when the scheduler will end it
+    ranks: int = 1
+    is_command: bool = False  # of `greentrain run`, which cannot be made to wait at a step
 
-    @property
-    def blind_steps(self) -> float:
-        """Those that go by before an order can act. Several nodes add two observations."""
-        seconds = ORDER_SECONDS * (3 if self.lag_seconds > 0.03 else 1) + self.lag_seconds
-        return VERDICT_STEPS + seconds / self.step.seconds
 
-    def _worst(self, steps: float) -> Cost:
-        return self.step * (steps * WORST_CASE + self._scatter * math.sqrt(steps))
+class Ruling(Struct, frozen=True):
+    last_step: int | None = None  # None: no budget sets one
+    stop: StopReason | None = None
+    reason: str = ""
+    seconds_left: float = math.inf  # until a stop, at the present draw
 
-    @property
-    def _scatter(self) -> float:
-        return 3 * self.step_noise
 
-    def _insurance(self) -> Cost:
-        """What is left over when the guard lets the last step through, with a step to spare."""
-        steps = self.blind_steps + 0.5
-        return self._worst(steps) - self.step * steps
+class Guard:
+    def __init__(self, settings: Settings, allocation: Allocation) -> None:
+        self.phases = Phases()
+        self.recent = RecentSteps()
+        self._settings = settings
+        self._allocation = allocation
 
-    def _lasts_under(self, budget: Budget, seconds: float) -> bool:
-        return budget.amount.value < budget.rate.of(self.step.lasting(seconds))
+    def observe(self, seen: Observation) -> None:
+        self.recent.observe(seen)
+        self.phases.observe(seen, self.recent.step or NOTHING)
 
-    def is_brief(self, budget: Budget) -> bool:
-        has_stretch = self.step.seconds * VERDICT_STEPS < HOME_STRETCH_SECONDS
-        return has_stretch and self._lasts_under(budget, BRIEF_SECONDS)
-
-    def reserve(self, budget: Budget, shortfall: float = 0.0) -> float:
-        """For the last checkpoint. A run that is cut off anyway can afford a safer guess."""
-        if budget.given_reserve is not None:
-            return budget.given_reserve
-        if self.phases.checkpoint is not None:
-            return PHASE_MARGIN * budget.rate.of(self.phases.checkpoint)
-        finish, stop = (
-            min(share * budget.amount.value, budget.rate.of(self.step.lasting(seconds)))
-            for share, seconds in (FINISH_RESERVE, STOP_RESERVE)
+    def reserve(self, seen: Observation, step: Cost) -> Reserve:
+        is_command = self._allocation.is_command
+        least = COMMAND_SAVE_SECONDS if is_command else SAVE_SECONDS
+        return Reserve(
+            step=step,
+            phases=self.phases,
+            lag_seconds=seen.lag_seconds + SIGNAL_SECONDS * is_command,
+            stall=self.recent.longest_stall,
+            save_seconds=least + SAVE_DRAW_RATIO * _writing_seconds(seen),
+            grace_seconds=seen.grace_seconds,
         )
-        return max(finish, min(shortfall, stop - budget.rate.of(self._insurance())))
 
-    def kept_back(self, budget: Budget, shortfall: float = 0.0) -> float:
-        """What stays unspent when the guard stops a run, and so what a plan should leave."""
-        return self.reserve(budget, shortfall) + budget.rate.of(self._unseen + self._insurance())
+    def rule(self, seen: Observation, planned: Cost | None, pause: Pause | None) -> Ruling:
+        """`planned` is the dearest step that the controller's orders may lead to."""
+        remaining = self._remaining_steps(seen)
+        rulings = [self._for_budget(seen, one, planned, remaining) for one in self._budgets(seen)]
+        rulings.append(self._for_time_limit(seen, remaining))
+        if pause:
+            rulings.append(Ruling(stop="pause", reason=pause.reason))
+        first = next((ruling for ruling in rulings if ruling.stop), Ruling())
+        limits = (ruling.last_step for ruling in rulings if ruling.last_step is not None)
+        seconds_left = min(ruling.seconds_left for ruling in rulings)
+        return Ruling(min(limits, default=None), first.stop, first.reason, seconds_left)
 
-    def needed_to_finish(self, budget: Budget) -> float:
-        """The least that must be left over for the guard to let all steps through."""
-        if self.is_brief(budget):
-            return self.reserve(budget) + budget.rate.of(self._unseen)
-        return self.kept_back(budget)
+    def warnings(self, seen: Observation, observe_seconds: float) -> list[Notice]:
+        """For what no stop can prevent: a phase or a checkpoint that outlasts the reserve."""
+        step, notices = self.recent.step or NOTHING, []
+        reserve = self.reserve(seen, step)
+        for budget in self._budgets(seen):
+            soon = budget.rate.of(step.lasting(ALARM_SECONDS + 2 * observe_seconds))
+            if 0 <= budget.left < soon and budget.left < reserve.to_finish(budget) / 2:
+                notices.append(wording.crossing_notice(budget, seen.phase))
+            if seen.parameters and reserve.checkpoint(budget) is None:
+                save = budget.rate.of(step.lasting(SAVE_DRAW_RATIO * _writing_seconds(seen)))
+                if save > LARGEST_SHARE * budget.amount.value:
+                    notices.append(wording.dear_checkpoint_notice(budget, save))
+        return notices
 
-    def expected_steps(self, budget: Budget, step: Cost, begun: Cost, shortfall: float) -> float:
-        """How many steps of this cost will follow the mark before the guard stops the run."""
-        rate = budget.rate
-        if rate.of(step) <= 0:
-            return math.inf
-        room = max(0.0, budget.left + rate.of(begun) - self.kept_back(budget, shortfall))
-        most = room / rate.of(step)
-        overhead = rate.of(self.phases.within(most))
-        return most * room / (room + overhead) if overhead else most
+    def _budgets(self, seen: Observation) -> list[Budget]:
+        return read_budgets(self._settings, seen) if self._settings.on_exhausted == "stop" else []
 
-    def safe_steps(
-        self, budget: Budget, begun: Cost, remaining: float | None, shortfall: float
-    ) -> float:
-        """How many steps may follow the newest, of which `begun` is already paid."""
-        rate = budget.rate
-        if rate.of(self.step) <= 0:
-            return math.inf if budget.left > 0 else 0
-        room = budget.left + rate.of(begun - self._unseen) - self.reserve(budget, shortfall)
-        steps = self._steps_within(room / rate.of(self.step))
-        if self._lasts_under(budget, VERY_BRIEF_SECONDS):
-            paid_for = room / rate.of(self.step) / (LAST_MOMENTS_CASE + self.step_noise)
-            steps = max(steps, int(min(paid_for, LAST_MOMENTS_SECONDS / self.step.seconds)))
-        if self.phases.within(steps) != NOTHING:
-            steps = self._steps_with_phases(budget, room, steps)
-        if (
-            remaining is not None
-            and steps < remaining
-            and self._may_finish(budget, room, remaining)
-        ):
-            return math.ceil(remaining)
-        return steps
+    def _remaining_steps(self, seen: Observation) -> float | None:
+        """After those that the GPUs have done. None without a total, or once it is passed."""
+        settings, mark, counts = self._settings, seen.mark, []
+        if settings.total_steps is not None:
+            counts.append(float(settings.total_steps - seen.steps_done))
+        if settings.total_tokens is not None and mark.tokens > 0:
+            counts.append((settings.total_tokens - seen.tokens_done) * mark.step / mark.tokens)
+        remaining = min(counts, default=-math.inf) - (seen.finished_step - mark.step)
+        return math.ceil(remaining) if remaining > -1 else None
 
-    def _steps_within(self, room_steps: float) -> int:
-        """The inverse of `_worst`: a quadratic in the root of the steps."""
-        root = math.sqrt(self._scatter**2 + 4 * WORST_CASE * max(0.0, room_steps)) - self._scatter
-        return int((root / (2 * WORST_CASE)) ** 2)
+    def _for_budget(
+        self, seen: Observation, budget: Budget, planned: Cost | None, remaining: float | None
+    ) -> Ruling:
+        step, is_command = self.recent.step or planned, self._allocation.is_command
+        if is_command:  # it may take no steps, or do dearer things between them
+            step = Cost(1.0, seen.watts).lasting(step.seconds if step else 1e-3)
+        reserve, done = self.reserve(seen, step or NOTHING), seen.finished_step
+        shortfall = None if remaining is None else self._shortfall(budget, reserve, remaining)
+        room = budget.left - reserve.to_stop(budget, shortfall)
+        fits = bool(remaining) and shortfall is not None and shortfall <= 0
+        can_step = fits or room > budget.rate.of(reserve.step + self.phases.within(1))
+        draw = budget.rate.of(reserve.step.lasting(1.0))
+        seconds_left = max(0.0, room) / draw if draw > 0 else math.inf
+        if is_command:
+            # One that has done all its steps is saving its work.
+            last_step, stops = None, not can_step and remaining != 0
+        elif not can_step:
+            last_step, stops = done, seen.is_waiting
+        elif step is None:
+            last_step, stops = UNPRICED_GROWTH * max(1, done), False
+        else:
+            steps = self._safe_steps(budget, room, step.at_least(planned or NOTHING))
+            last_step, stops = min(MAX_STEP, done + max(1, steps)), False
+        if stops:
+            return Ruling(last_step, "budget", wording.stop_reason(budget), 0.0)
+        return Ruling(last_step, seconds_left=seconds_left)
 
-    def _steps_with_phases(self, budget: Budget, room: float, most: int) -> int:
-        low, high = 0, most
+    def _shortfall(self, budget: Budget, reserve: Reserve, remaining: float) -> float:
+        """What the budget lacks for all the work that is left."""
+        sure = self.phases.within(remaining, surely=True)
+        kept = reserve.to_finish(budget, self.phases.within(remaining) - sure)
+        return budget.rate.of(reserve.step * remaining + sure) + kept - budget.left
+
+    def _safe_steps(self, budget: Budget, room: float, step: Cost) -> int:
+        """How many `room` pays for in the worst case, with the phases among them."""
+        worst = budget.rate.of(step) * WORST_CASE
+        high = int(min(MAX_STEP, room / worst)) if worst > 0 else MAX_STEP
+        low = high if self.phases.within(high) == NOTHING else 0
         while high - low > low // 16:
             middle = (low + high + 1) // 2
-            cost = self._worst(middle) + self.phases.within(middle) * PHASE_MARGIN
-            low, high = (middle, high) if budget.rate.of(cost) <= room else (low, middle - 1)
+            cost = worst * middle + budget.rate.of(self.phases.within(middle)) * PHASE_MARGIN
+            low, high = (middle, high) if cost <= room else (low, middle - 1)
         return low
 
-    def _may_finish(self, budget: Budget, room: float, remaining: float) -> bool:
-        if remaining * self.step.seconds > HOME_STRETCH_SECONDS or not self.is_brief(budget):
-            return False
-        return budget.rate.of(self.step * remaining + self.phases.within(remaining)) <= room
+    def _for_time_limit(self, seen: Observation, remaining: float | None) -> Ruling:
+        end = self._allocation.time_limit
+        if end is None or end <= self._allocation.started:  # an old variable, or extended since
+            return Ruling()
+        steps = seen.queued_steps + ORDER_STEPS
+        ahead = (self.recent.step or NOTHING) * steps + self.phases.within(steps)
+        seconds_left = end - self._time_margin(seen, end) - ahead.seconds - seen.time
+        if seconds_left > 0 or (remaining is not None and remaining <= seen.queued_steps):
+            return Ruling(seconds_left=max(0.0, seconds_left))
+        return Ruling(None, "time_limit", wording.STOP_REASONS["time_limit"], 0.0)
+
+    def _time_margin(self, seen: Observation, end: float) -> float:
+        shortest, longest = TIME_MARGIN_SECONDS
+        allocated = end - self._allocation.started
+        if seen.grace_seconds is not None:
+            return seen.grace_seconds
+        if self.phases.checkpoint is not None:
+            return shortest + 2 * self.phases.checkpoint.seconds
+        guess = min(longest, max(shortest, TIME_MARGIN_SHARE * allocated))
+        if self._allocation.is_command:
+            guess = min(max(guess, COMMAND_SAVE_SECONDS), COMMAND_TIME_MARGIN_SHARE * allocated)
+        return max(guess, min(longest, LARGEST_SHARE * allocated, 2 * _writing_seconds(seen)))
+
+
+def _writing_seconds(seen: Observation) -> float:
+    return writing_seconds(seen.parameters, seen.per_second.node_seconds)

@@ -13,6 +13,8 @@ from msgspec import Struct
 from greentrain.energy import Lever, RatesAhead, Usage
 
 ActionKind = Literal["power_cap", "clock", "precision", "pause", "stop"]
+# "no_answer": the ranks reached the last step known to be affordable, and could not ask for more.
+StopReason = Literal["budget", "time_limit", "pause", "no_answer"]
 CHECKPOINT_PHASE = "checkpoint"
 
 
@@ -68,6 +70,9 @@ class Observation(Struct, frozen=True, kw_only=True):
     spent: Usage  # by the whole run, over all attempts, up to `time`
     mark: StepMark  # the latest step that every node has ended and measured
     newest_step: int  # the latest step that any rank is known to have ended
+    queued_steps: int = 0  # those of them that the GPUs are not known to have finished
+    is_waiting: bool = False  # ranks stand at `newest_step` with nothing queued, and ask for more
+    watts: float = 0.0  # over the last few seconds
     steps_done: int  # progress towards total_steps at `mark`
     tokens_done: float
     per_joule: Usage  # what one more joule costs now
@@ -82,7 +87,14 @@ class Observation(Struct, frozen=True, kw_only=True):
     loss: LossSample | None = None  # the latest; it repeats until the next check
     phase: str | None = None
     phases: dict[str, PhaseCost] = {}
+    expected: tuple[ExpectedPhase, ...] = ()
+    parameters: int | None = None  # of the model
+    grace_seconds: float | None = None  # that the user says a command needs to save and exit
     ahead: RatesAhead | None = None  # None where no rate is known to change
+
+    @property
+    def finished_step(self) -> int:
+        return self.newest_step - self.queued_steps
 
 
 class Range(Struct, frozen=True):
@@ -143,9 +155,11 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     level: float = 1.0  # the mean over the GPUs
     sharing: Sharing | None = None  # None: every GPU has that level
     precision: str | None = None  # None: as the run began
-    last_step: int | None = None  # the last that is affordable at worst-case draw; None: any
+    last_step: int | None = None  # after which ranks wait for newer orders; None: they never do
+    stop: StopReason | None = None
+    seconds_left: float = 1e9  # until a stop, at the present draw
     affordable_steps: int | None = None  # the step at which the run is expected to end
-    resume_time: float | None = None  # set if the stop at `last_step` is a pause
+    resume_time: float | None = None  # set if the stop is a pause
     check_steps: int = 1  # steps between two verdicts
     observe_seconds: float = 0.1  # how soon the controller wants its next observation
 

@@ -24,9 +24,9 @@ RATE_HOLDS_SECONDS = 7200.0  # about how long a grid's intensity stays what it i
 
 
 class Learner:
-    def __init__(self) -> None:
+    def __init__(self, phases: Phases) -> None:
         self.sampler = Sampler()
-        self.phases = Phases()
+        self.phases = phases
         self.savings = Savings()
         self.lever: Lever | None = None
         self.curves: dict[str | None, Curve] = {None: Curve(None)}
@@ -74,8 +74,8 @@ class Learner:
         self.sampler.mark = first.mark  # not zero for an agent that takes over in mid-run
         self.savings = Savings(memory.saved, memory.step_seconds)
         self.savings.held_seconds = memory.doubtful_seconds
-        self.phases.checkpoint = memory.checkpoint
-        self.phases.checkpoint_step = memory.checkpoint_step
+        self.phases.checkpoint = memory.checkpoint or self.phases.checkpoint
+        self.phases.checkpoint_step = memory.checkpoint_step or self.phases.checkpoint_step
         if memory.describes(first):
             self._recalled, self.lever = memory, first.lever
             self.curves[None] = recalled_curve(memory.points, memory.lever, first.lever)
@@ -99,7 +99,6 @@ class Learner:
     def observe(self, seen: Observation, precision: str | None) -> None:
         if seen.lever != self.lever:
             self._change_lever(seen.lever)
-        self.phases.observe(seen)
         self._average_rates(seen)
         steps = seen.mark.step - self.sampler.mark.step
         moved = seen.level is not None and abs(seen.level - self.level) > LEVEL_TOLERANCE

@@ -7,14 +7,16 @@ import math
 from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, TIME, Budget, Cost, Limit, Rate
-from greentrain.control.guard import PHASE_MARGIN, Guard
 from greentrain.control.interface import Observation
+from greentrain.control.reserve import PHASE_MARGIN, Reserve
 from greentrain.settings import Settings
 
 # A plan aims this far under a limit, as a share of what is still to come. The margin melts as the
 # run goes on and is spent then, so it costs next to nothing.
 BUDGET_MARGIN = 0.003
 DEADLINE_MARGIN = 0.01
+# A cold GPU's steps grow dearer as it warms: by up to this share, most of it within this time.
+WARMING_SHARE, WARMING_SECONDS = 0.04, 200.0
 
 
 def read_budgets(settings: Settings, seen: Observation) -> list[Budget]:
@@ -51,19 +53,27 @@ class Outlook(Struct, frozen=True, kw_only=True):
     overhead: Cost  # phases and stalls among them
     budgets: list[Budget]
     deadline: float | None
-    guard: Guard
+    reserve: Reserve
+    step_noise: float  # the relative standard deviation of one step
+
+    @property
+    def warming(self) -> float:
+        """By what share the remaining steps may yet grow dearer, on average."""
+        ahead = max(1e-9, self.remaining * self.reserve.step.seconds / WARMING_SECONDS)
+        to_come = WARMING_SHARE * math.exp(-self.seen.mark.seconds / WARMING_SECONDS)
+        return to_come * (1 + math.expm1(-ahead) / ahead)
 
     def still_to_spend(self, step: Cost) -> Cost:
         return (step * self.remaining - self.begun).at_least(NOTHING) + self.overhead
 
     def doubt(self, step_error: float) -> float:
         """Two standard errors of the cost of the remaining steps, as a share of it."""
-        return 2 * math.hypot(step_error, self.guard.step_noise / math.sqrt(max(1, self.remaining)))
+        return 2 * math.hypot(step_error, self.step_noise / math.sqrt(max(1, self.remaining)))
 
     def pacing_limits(self, doubt: float) -> list[Limit]:
         steps = self.remaining * (1 + BUDGET_MARGIN + doubt)
         return [
-            Limit(budget.rate, self._room(budget, self.guard.kept_back(budget)) / steps)
+            Limit(budget.rate, self._room(budget, self.reserve.to_plan(budget)) / steps)
             for budget in self.budgets
         ]
 
@@ -71,7 +81,7 @@ class Outlook(Struct, frozen=True, kw_only=True):
         """With no margin: what decides whether the work fits at all."""
         steps = max(self.remaining, 1e-9)
         return [
-            Limit(budget.rate, self._room(budget, self.guard.needed_to_finish(budget)) / steps)
+            Limit(budget.rate, self._room(budget, self.reserve.to_finish(budget)) / steps)
             for budget in self.budgets
         ]
 
@@ -85,16 +95,14 @@ class Outlook(Struct, frozen=True, kw_only=True):
         """What the deadline leaves for the remaining steps."""
         if self.deadline is None:
             return math.inf
-        checkpoint = self.guard.phases.checkpoint or NOTHING
+        checkpoint = self.reserve.phases.checkpoint or NOTHING
         others = self.overhead + checkpoint * PHASE_MARGIN - self.begun
         return self.deadline - self.seen.time - others.seconds
 
     def shortfall(self, budget: Budget, step: Cost) -> float:
         """How much larger the budget would have to be. Negative if there is some to spare."""
-        room = self._room(budget, self.guard.needed_to_finish(budget))
+        room = self._room(budget, self.reserve.to_finish(budget))
         return budget.rate.of(step) * self.remaining - room
 
     def _room(self, budget: Budget, kept_back: float) -> float:
-        # Of the guard's margin on phases, only that on the last visits is never given back.
-        margin = self.guard.phases.last_visits(self.guard.blind_steps) * (PHASE_MARGIN - 1)
-        return budget.left + budget.rate.of(self.begun - self.overhead - margin) - kept_back
+        return budget.left + budget.rate.of(self.begun - self.overhead) - kept_back

@@ -20,7 +20,7 @@ from greentrain.control.savings import SLOWDOWN_SIGMAS, Savings, slowdown_margin
 # again once it is owed the larger one. Each round is a sixth of the last, so changes stay few.
 LEAVE_SPARE_SHARE = 0.05
 RETURN_SPARE_SHARE = 0.25
-FINAL_STRETCHES = 6
+FINAL_STEPS, FINAL_SECONDS = 18, 0.6  # in which no dearer level is begun
 
 
 class Slowdown(Struct, frozen=True):
@@ -59,14 +59,14 @@ class Pacer:
         points = self.points(curve)
         doubt = min(0.05, outlook.doubt(curve.error(curve.index(self.level))))
         if outlook.budgets:
-            if outlook.remaining < FINAL_STRETCHES * outlook.guard.blind_steps:
+            if outlook.remaining < FINAL_STEPS + FINAL_SECONDS / outlook.reserve.step.seconds:
                 # A dearer step makes the guard keep more back, with no time left to save it.
                 most = curve.cost_at(self.level).joules
                 points = [point for point in points if point.step.joules <= most] or points
             return best_mix(points, outlook.pacing_limits(doubt), fastest=True)
         limits = outlook.deadline_limits(doubt)
         if slowdown is not None:
-            limits.append(slowdown.limit(curve, outlook.remaining, outlook.guard.step_noise))
+            limits.append(slowdown.limit(curve, outlook.remaining, outlook.step_noise))
             points = [cautious(point, curve) for point in points]
         return best_mix(points, limits, fastest=False)
 

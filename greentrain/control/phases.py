@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.interface import CHECKPOINT_PHASE, Observation, PhaseCost
+from greentrain.control.interface import CHECKPOINT_PHASE, ExpectedPhase, Observation, PhaseCost
 
 MAX_PHASES = 32
 LONG_STALL_SECONDS = 2.0  # shorter ones are jitter, which the margin on each step covers
@@ -39,18 +39,17 @@ class Recurring:
             return self.last_step / self.visits
         return (self.last_step - self._first_step) / (self.visits - self._first_visits)
 
-    def steps_until_due(self, step: int) -> float:
-        """Early by a tenth, since a visit's step is only known to within an observation."""
-        if self.visits < 2:
-            return 0.0
-        return max(0.0, self.last_step + 0.9 * self.period - 1 - step)
-
-    def visits_within(self, step: int, steps: float) -> float:
-        due = self.steps_until_due(step)
-        if not self.visits or steps < due:
+    def visits_within(self, step: int, steps: float, surely: bool) -> float:
+        """A visit's step is only known to within an observation, so it may be early or late."""
+        if not self.visits:
             return 0.0
         if self.visits == 1 and self.last_step < 10:
-            return 1.0  # a sanity check at the start says nothing of a rhythm
+            return float(not surely)  # a sanity check at the start says nothing of a rhythm
+        slack = 0.1 * self.period + 1
+        due = self.last_step + self.period + (slack if surely else -slack) - step
+        due = max(0.0, due if surely or self.visits > 1 else 0.0)
+        if steps < due:
+            return 0.0
         return 1.0 + math.floor((steps - due) / max(self.period, step - self.last_step, 1e-3))
 
 
@@ -59,25 +58,30 @@ class Phases:
         self.checkpoint: Cost | None = None  # the dearest mean that a checkpoint has had
         self.checkpoint_step: int | None = None  # of the latest, over all attempts
         self._phases: dict[str, Recurring] = {}
+        self._expected: dict[str, ExpectedPhase] = {}
+        self._step_cost = NOTHING
         self._step = 0
+        self._earlier_steps = 0  # of the run, before this attempt's
         self._stalls = NOTHING
         self._longest_stall = NOTHING
         self._long_stalls = 0
 
-    def observe(self, seen: Observation) -> None:
-        self._step = seen.newest_step
+    def observe(self, seen: Observation, step_cost: Cost) -> None:
+        self._step, self._earlier_steps = seen.finished_step, seen.steps_done - seen.mark.step
+        self._expected = {phase.name: phase for phase in seen.expected}
+        self._step_cost = step_cost
         for name, total in seen.phases.items():
-            if seen.newest_step == 0 or name not in self._phases:
+            if self._step == 0 or name not in self._phases:
                 if name not in self._phases and len(self._phases) >= MAX_PHASES:
                     continue
                 self._phases[name] = Recurring(PhaseCost(0, 0.0, 0.0) if self._step else total)
             phase = self._phases[name]
             visits = phase.visits
-            phase.update(total, seen.newest_step, is_open=seen.phase == name)
+            phase.update(total, self._step, is_open=seen.phase == name)
             if name == CHECKPOINT_PHASE and phase.visits:
                 self.checkpoint = phase.visit.at_least(self.checkpoint or NOTHING)
                 if phase.visits > visits:
-                    self.checkpoint_step = seen.steps_done + seen.newest_step - seen.mark.step
+                    self.checkpoint_step = self._earlier_steps + self._step
 
     def add_stall(self, excess: Cost) -> None:
         self._stalls += excess
@@ -85,23 +89,38 @@ class Phases:
         self._long_stalls += excess.seconds >= LONG_STALL_SECONDS
 
     @property
-    def long_stall(self) -> Cost:
-        """One more of the stalls that have come back, such as a checkpoint outside any phase."""
-        return self._longest_stall if self._long_stalls > 1 else NOTHING
+    def dearest_visit(self) -> Cost:
+        dearest = self.checkpoint or NOTHING
+        for name in self._phases.keys() | self._expected.keys():
+            dearest = dearest.at_least(self._visit(name))
+        return dearest
 
-    def last_visits(self, steps: float) -> Cost:
-        """What phases can add to a run's last `steps` steps: at least one visit each."""
-        visited = (phase for phase in self._phases.values() if phase.visits)
-        return sum((one.visit * (1 + steps / max(one.period, 1e-3)) for one in visited), NOTHING)
-
-    def within(self, steps: float) -> Cost:
-        """What phases and stalls are expected to add to the next `steps` steps."""
+    def within(self, steps: float, surely: bool = False) -> Cost:
+        """What phases and stalls may add to the next `steps` steps, or else `surely` will."""
         # The longest stall is left out of the rate, so that a single one predicts nothing.
         share = 1.0 if self._long_stalls > 2 else 0.0
         cost = (self._stalls - self._longest_stall * (1 - share)) * (steps / max(1, self._step))
-        for phase in self._phases.values():
-            cost += phase.visit * phase.visits_within(self._step, steps)
+        for name, phase in self._phases.items():
+            if name not in self._expected:
+                cost += phase.visit * phase.visits_within(self._step, steps, surely)
+        for name, expected in self._expected.items():
+            cost += self._visit(name) * self._announced_visits(expected, steps - surely)
         return cost
+
+    def _visit(self, name: str) -> Cost:
+        """As measured since training began, or else as announced."""
+        if (phase := self._phases.get(name)) and phase.visits:
+            return phase.visit
+        if expected := self._expected.get(name):
+            return self._step_cost * expected.steps + self._step_cost.lasting(expected.seconds)
+        return NOTHING
+
+    def _announced_visits(self, expected: ExpectedPhase, steps: float) -> float:
+        """The one that follows the latest step counts until it has begun."""
+        phase = self._phases.get(expected.name)
+        has_begun = self._step == (phase.last_step if phase else 0)
+        now, every = self._earlier_steps + self._step, expected.every_steps
+        return max(0.0, (now + steps) // every - (now - (not has_begun)) // every)
 
 
 def _cost(total: PhaseCost) -> Cost:

@@ -6,8 +6,9 @@ import math
 
 from greentrain.control import wording
 from greentrain.control.advice import UNMEASURED_DOUBT, Adviser, Assessment, assess, expected_points
-from greentrain.control.cost import NOTHING, TIME, Budget, Cost, Limit
+from greentrain.control.cost import NOTHING, TIME, Cost, Limit
 from greentrain.control.curve import Curve
+from greentrain.control.ending import expected_end, steps_paid_for
 from greentrain.control.forecast import make_forecast
 from greentrain.control.guard import Guard
 from greentrain.control.interface import Forecast, Notice, Observation
@@ -16,16 +17,19 @@ from greentrain.control.mixing import Mix, Point, best_mix
 from greentrain.control.outlook import Outlook, read_budgets
 from greentrain.control.pacing import Pacer, Slowdown
 from greentrain.control.precision import PrecisionPolicy
+from greentrain.control.reserve import WORST_CASE
 from greentrain.control.savings import uncontrolled
 from greentrain.control.shifting import Shifter
-from greentrain.control.stopping import Stopper, steps_paid_for
 from greentrain.settings import Settings
 
 LEVEL_TIMEOUT_SECONDS = 30.0
 
 
 class Planner:
-    def __init__(self, settings: Settings, deadline: float | None, learner: Learner) -> None:
+    def __init__(
+        self, settings: Settings, deadline: float | None, learner: Learner, guard: Guard
+    ) -> None:
+        self._guard = guard
         self._settings = settings
         self._deadline = deadline
         self._learner = learner
@@ -35,7 +39,7 @@ class Planner:
         self.pacer = Pacer()
         self.shifter = Shifter(settings)
         self.precision = PrecisionPolicy()
-        self.stopper = Stopper(learner)
+        self.affordable_steps: int | None = None
         self.level_reason = ""
         self.forecast: Forecast | None = None
 
@@ -45,7 +49,19 @@ class Planner:
         return notices
 
     def dearest_step(self) -> Cost | None:
-        return self.stopper.dearest_step(self.pacer.level, self.precision.ordered)
+        """Of the operating point in effect and the one ordered. None during the first warm-up."""
+        learner = self._learner
+        step = learner.sampler.recent_step if learner.sampler.is_past_warm_up else None
+        for name in {learner.precision, self.precision.ordered}:
+            curve = learner.curves.get(name)
+            if curve is None or not any(curve.steps):
+                curve = learner.curves[None]
+            if any(curve.steps):
+                # If the store is lost, a node may put its caps back.
+                step = (curve.cost(0) * (1.05 / WORST_CASE)).at_least(step or NOTHING)
+                for level in (learner.level, self.pacer.level):
+                    step = step.at_least(curve.cost_at(level))
+        return step
 
     def move_to(self, level: float, reason: str, now: float) -> None:
         self.pacer.level, self.pacer.probe = level, None
@@ -67,31 +83,29 @@ class Planner:
     def replan(self, seen: Observation, remaining: float | None, step: Cost, learned: bool) -> None:
         """`step` is what one costs now, and `learned` says that a window has just been measured."""
         learner = self._learner
-        guard = self.stopper.guard(seen, self.dearest_step() or step)
         seen = learner.at_usual_rates(seen, (remaining or math.inf) * step.seconds)
-        self._shift(seen, guard, remaining)
+        self._shift(seen, remaining)
         seen = self.shifter.at_planned_rates(seen, (remaining or math.inf) * step.seconds)
-        budgets = read_budgets(self._settings, seen)
+        outlook = self._outlook(seen, remaining or 0.0)
         if remaining:
-            self._pace(self._outlook(seen, budgets, guard, remaining), step, learned)
+            self._pace(outlook, step, learned)
             return
         self.pacer.probe = None
-        self.stopper.shortfalls = {budget.amount.dimension: math.inf for budget in budgets}
         if remaining is None or seen.steps_done > (self._settings.total_steps or math.inf):
-            self.stopper.expect_end(seen, budgets, guard, step, None)
+            endless = dict.fromkeys(outlook.budgets)
+            self.affordable_steps = expected_end(outlook, endless, step, self.affordable_steps)
         if remaining is not None:
-            outlook = self._outlook(seen, budgets, guard, 0.0)
             self._forecast(outlook, self._unchanged(step), 0.0, is_cut_off=False)
         elif self._settings.steers:
             has_total = self._settings.total_tokens is not None
             self._notices.append(wording.NO_TOKENS if has_total else wording.NO_TOTAL)
 
-    def _shift(self, seen: Observation, guard: Guard, remaining: float | None) -> None:
+    def _shift(self, seen: Observation, remaining: float | None) -> None:
         """This comes first, since whether a budget will do depends on the hours that are chosen."""
         if not remaining or seen.ahead is None:
             self.shifter.forget()
         elif self.precision.trial is None and not self._learner.paused:
-            outlook = self._outlook(seen, read_budgets(self._settings, seen), guard, remaining)
+            outlook = self._outlook(seen, remaining)
             self.shifter.update(outlook, self._learner.curve, self.pacer, self._slowdown())
 
     def _slowdown(self) -> Slowdown | None:
@@ -108,21 +122,22 @@ class Planner:
     def _unchanged(self, step: Cost) -> Mix:
         return best_mix([Point(self._learner.level, step)], [], fastest=True)
 
-    def _outlook(
-        self, seen: Observation, budgets: list[Budget], guard: Guard, remaining: float
-    ) -> Outlook:
+    def _outlook(self, seen: Observation, remaining: float) -> Outlook:
+        sampler, step = self._learner.sampler, self.dearest_step() or NOTHING
+        begun_steps = max(0, seen.newest_step - seen.mark.step) + 1
         return Outlook(
             seen=seen,
             remaining=remaining,
-            begun=self.stopper.begun(seen, guard.step),
+            begun=sampler.since_mark.at_most(step * begun_steps),  # any more is a stall
             overhead=self._learner.phases.within(remaining) if remaining else NOTHING,
-            budgets=budgets,
+            budgets=read_budgets(self._settings, seen),
             deadline=self._deadline,
-            guard=guard,
+            reserve=self._guard.reserve(seen, step),
+            step_noise=sampler.noise.step_ratio,
         )
 
     def _pace(self, outlook: Outlook, step: Cost, learned: bool) -> None:
-        curve, stopper = self._learner.curve, self.stopper
+        curve = self._learner.curve
         mix = self._steer(outlook, learned) if self._settings.steers else self._unchanged(step)
         doubt = outlook.doubt(curve.error(curve.index(mix.spare.level)))
         exploring = self.pacer.probe is not None and self.pacer.probe.is_new
@@ -132,10 +147,8 @@ class Planner:
             doubt += UNMEASURED_DOUBT
         short = outlook.budgets if state.expected and state.expected.budget else []
         self._forecast(outlook, mix, doubt, is_cut_off=bool(short))
-        stopper.shortfalls = {
-            budget.amount.dimension: outlook.shortfall(budget, mix.step) for budget in short
-        }
-        stopper.expect_end(outlook.seen, short, outlook.guard, mix.step, outlook.remaining)
+        shortfalls = {budget: outlook.shortfall(budget, mix.step) for budget in short}
+        self.affordable_steps = expected_end(outlook, shortfalls, mix.step, self.affordable_steps)
         if state.measured is None:
             self._notices += self._adviser.withdraw(state)
             self._check_slowdown(state, mix)
@@ -192,7 +205,7 @@ class Planner:
         """Lower the precision if caps cannot help, and tell the user if nothing can."""
         seen, policy, pacer = state.outlook.seen, self.precision, self.pacer
         if policy.next_step(seen) is None:
-            end_step = seen.steps_done - seen.mark.step + (self.stopper.affordable_steps or 0)
+            end_step = seen.steps_done - seen.mark.step + (self.affordable_steps or 0)
             adviser = self._adviser
             self._notices += (
                 adviser.announce(state, end_step) if state.is_sure else adviser.hint(state)

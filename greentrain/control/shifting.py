@@ -164,7 +164,7 @@ class Shifter:
         spare, goal = problem.safe_seconds - problem.fastest, "the deadline"
         held_seconds = problem.fastest * HELD_SHARE
         if slowdown is not None:
-            allowed = slowdown.limit(curve, steps, outlook.guard.step_noise).per_step * steps
+            allowed = slowdown.limit(curve, steps, outlook.step_noise).per_step * steps
             goal = goal if seconds < allowed else "the limit on the slowdown"
             # Time is lost only once it is earned, so a run that is cut short keeps the limit too.
             earned = allowed - problem.fastest - slowdown.ratio * (problem.fastest - held_seconds)

@@ -16,6 +16,7 @@ from greentrain.control.balancer import Balancer
 from greentrain.control.ceiling import Ceiling
 from greentrain.control.controller import Controller
 from greentrain.control.cost import NOTHING
+from greentrain.control.guard import Guard
 from greentrain.control.interface import Balance, CurvePoint, Observation, Plan
 from greentrain.control.outlook import read_budgets, remaining_steps
 from greentrain.energy import Lever
@@ -26,9 +27,13 @@ CEILING_LOOK_SECONDS = 2.0
 
 class Steering(Controller):
     def __init__(
-        self, settings: Settings, deadline: float | None, memory: Mapping[str, Any] | None = None
+        self,
+        settings: Settings,
+        deadline: float | None,
+        guard: Guard,
+        memory: Mapping[str, Any] | None,
     ) -> None:
-        super().__init__(dataclasses.replace(settings, power_limit=None), deadline, memory)
+        super().__init__(dataclasses.replace(settings, power_limit=None), deadline, guard, memory)
         limit = settings.power_limit
         self._ceiling = None if limit is None else Ceiling(settings, limit)
         self._balancer = Balancer(settings, deadline, self._learner, self._planner, self._ceiling)

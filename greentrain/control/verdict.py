@@ -1,14 +1,15 @@
 """Verdicts: the orders that all ranks must follow from the same step on.
 
 Each verdict names the step at which the next takes over, so they form one chain. A rank fixes
-verdict k+1 once it is half-way through verdict k, from the newest orders it can see.
+verdict k+1 once it is half-way through verdict k, from the newest orders it can see. A verdict
+that allows no step holds the ranks where they are, until the guard allows more or stops the run.
 """
 
 from __future__ import annotations
 
 from msgspec import Struct
 
-from greentrain.control.interface import Orders
+from greentrain.control.interface import Orders, StopReason
 
 
 class Verdict(Struct, frozen=True):
@@ -21,14 +22,15 @@ class Verdict(Struct, frozen=True):
     last_step: int | None = None
     affordable_steps: int | None = None
     resume_time: float | None = None
+    stop: StopReason | None = None
 
     @property
     def fetch_step(self) -> int:
         """The step after which the next verdict is fixed: late, but with time left to fetch it."""
         return (self.step + self.next_step) // 2
 
-    def stops_at(self, step: int) -> bool:
-        return self.last_step is not None and step >= self.last_step
+    def holds_at(self, step: int) -> bool:
+        return self.stop is None and self.last_step is not None and step >= self.last_step
 
 
 BEFORE_FIRST = Verdict(index=-1, step=-1, next_step=0)
@@ -38,18 +40,26 @@ def next_verdict(previous: Verdict, orders: Orders) -> Verdict:
     step = previous.next_step
     last_step = _last_step(previous.last_step, orders.last_step, step)
     # At most doubling keeps a few fast steps from committing the ranks to a long stretch.
-    span = min(orders.check_steps, 2 * (previous.next_step - previous.step))
-    if last_step is not None and last_step > step:
-        span = min(span, (last_step - step) // 4)
+    span = max(1, min(orders.check_steps, 2 * (previous.next_step - previous.step)))
+    if last_step is not None:
+        span = 0 if last_step <= step else max(1, min(span, (last_step - step) // 4))
     return Verdict(
         index=previous.index + 1,
         step=step,
-        next_step=step + max(1, span),
+        next_step=step + span,
         precision=orders.precision,
         last_step=last_step,
         affordable_steps=orders.affordable_steps,
         resume_time=orders.resume_time,
+        stop=orders.stop,
     )
+
+
+def is_answer(previous: Verdict, orders: Orders) -> bool:
+    """Whether a verdict can follow. After one that holds the ranks, the orders must say more."""
+    step = previous.next_step
+    allows_more = orders.last_step is None or orders.last_step > step
+    return previous.stop is None and (previous.step < step or allows_more or bool(orders.stop))
 
 
 def _last_step(current: int | None, offered: int | None, step: int) -> int | None:

@@ -7,15 +7,22 @@ from datetime import datetime, timezone
 
 from greentrain.control.cost import TIME, Budget, Cost, Limit
 from greentrain.control.forecast import Conflict
-from greentrain.control.interface import Notice
+from greentrain.control.interface import Notice, StopReason
 from greentrain.control.mixing import Mix, Point, best_mix
 from greentrain.control.outlook import Outlook
 from greentrain.energy import Lever
 from greentrain.settings import Settings
-from greentrain.units import Amount, format_duration, format_number
+from greentrain.units import format_duration, format_number
 
 ADVICE_MARGIN = 0.01  # on top of the doubt, so that the figure we name really would do
 
+# The guard has more to say of a budget and of a pause, unless its agent was restarted meanwhile.
+STOP_REASONS: dict[StopReason, str] = {
+    "budget": "another step could cross the budget",
+    "time_limit": "the scheduler's time limit is near, and a checkpoint must fit before it",
+    "pause": "a better hour is near",
+    "no_answer": "no further step was known to be affordable, and the lead did not answer",
+}
 NO_TOTAL = Notice(
     "cannot_pace",
     "Without total_steps or total_tokens there is no telling how much work is left, so caps and "
@@ -74,15 +81,28 @@ def precision_reason(conflict: Conflict, lever: Lever | None) -> str:
     return f"{means}, the run would miss its deadline by {format_duration(conflict.late_seconds)}"
 
 
-def stop_reason(budget: Amount, left: float) -> str:
-    if left <= 0:
-        return f"the budget of {budget} is used up"
-    return f"what is left of the budget of {budget} cannot safely pay for more steps"
+def stop_reason(budget: Budget) -> str:
+    if budget.left <= 0:
+        return f"the budget of {budget.amount} is used up"
+    return f"what is left of the budget of {budget.amount} is kept for a last checkpoint"
 
 
-def exhausted_notice(budget: Budget) -> Notice:
-    text = f"The budget of {budget.amount} is used up. The run goes on, as on_exhausted is 'warn'."
-    return Notice(f"budget_exhausted:{budget.amount.dimension}", text)
+def crossing_notice(budget: Budget, phase: str | None) -> Notice:
+    doing = f"the phase {phase!r}" if phase else "what the job does between its steps"
+    text = (
+        f"The budget of {budget.amount} is about to be crossed, unless {doing} ends now. It has "
+        "taken most of the reserve. Next time, set reserve or announce it with expect_phase."
+    )
+    return Notice(f"budget_crossing:{budget.amount.dimension}", text)
+
+
+def dear_checkpoint_notice(budget: Budget, guess: float) -> Notice:
+    text = (
+        f"A full checkpoint of this model may take {budget.amount.format(guess)}, which is more "
+        f"than is kept back from the budget of {budget.amount} on a guess. If yours is that "
+        "large, set reserve."
+    )
+    return Notice("checkpoint_dear", text)
 
 
 def budget_notice(
@@ -161,7 +181,7 @@ def barred_notice(lever: Lever | None, level: float) -> Notice:
 
 def _budgets_for(outlook: Outlook, step: Cost, doubt: float) -> str:
     """What each budget that is too small would have to be, to pay for all steps at this cost."""
-    dearer = step * (1 + doubt + ADVICE_MARGIN)
+    dearer = step * (1 + doubt + max(ADVICE_MARGIN, outlook.warming))
     shortfalls = [(budget.amount, outlook.shortfall(budget, dearer)) for budget in outlook.budgets]
     short = [pair for pair in shortfalls if pair[1] > 0] or [(shortfalls[0][0], 0.0)]
     return " and ".join(amount.format(amount.value + more) for amount, more in short)

@@ -1,7 +1,7 @@
 """A simulated GPU as its rank drives it. The agent's side is `sources/simulated.py`.
 
-A step's work starts when the one before ends, alongside the host's part of it. Whichever finishes
-first waits for the other, and a waiting GPU draws idle power. Ranks import this, so it stays light.
+As on a real one, a step's work is only queued, and the host waits when the queue is full. A GPU
+with nothing queued draws idle power. Ranks import this, so it stays light.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import struct
 import sys
 import time
 import zlib
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 MEASURED_STEPS = 15  # after this many, a step's work is fixed at their median
 MAX_WORK_SECONDS = 3600.0
+QUEUE_STEPS, MAX_QUEUE_STEPS = 2, 1000
 
 
 class Model(NamedTuple):
@@ -68,6 +70,7 @@ MODELS = {
 class Spec(NamedTuple):
     key: str
     work_seconds: float | None
+    queue_steps: int = QUEUE_STEPS
 
     @property
     def model(self) -> Model:
@@ -81,7 +84,8 @@ def requested(settings: Settings) -> Spec | None:
         return None
     if len(settings.sensors) > 1:
         raise SettingError(f"sensors: {names[0]} cannot be combined with other sensors")
-    head, at, duration = names[0].lower().partition("@")
+    rest, plus, queue = names[0].lower().partition("+")
+    head, at, duration = rest.partition("@")
     key = "a100" if head == "simulated" else head.removeprefix("simulated:")
     if key not in MODELS:
         raise SettingError(
@@ -94,7 +98,11 @@ def requested(settings: Settings) -> Spec | None:
         raise SettingError(f"sensors: in {names[0]!r}, {error}") from None
     if work_seconds is not None and not 0 < work_seconds <= MAX_WORK_SECONDS:
         raise SettingError(f"sensors: the step in {names[0]!r} must be above zero, and at most 1 h")
-    return Spec(key, work_seconds)
+    if plus and not (queue.isdecimal() and len(queue) < 9 and 1 <= int(queue) <= MAX_QUEUE_STEPS):
+        raise SettingError(
+            f"sensors: the queue in {names[0]!r} should be from '+1' to '+{MAX_QUEUE_STEPS}'"
+        )
+    return Spec(key, work_seconds, int(queue) if plus else QUEUE_STEPS)
 
 
 class Stretch(NamedTuple):
@@ -161,10 +169,26 @@ def _state_file() -> tuple[int, str]:
     return tempfile.mkstemp(prefix="greentrain-simulated-")
 
 
+class _Launch:
+    """A step's work, which is also the event behind it."""
+
+    def __init__(self, finish: float) -> None:
+        self.finish = finish
+
+    def query(self) -> bool:
+        return shared_clock() >= self.finish
+
+    def elapsed_time(self, end_event: _Launch) -> float:
+        return 1000 * (end_event.finish - self.finish)
+
+
 class SimulatedGpu:
     def __init__(self, spec: Spec, rank: int) -> None:
         self._model = spec.model
         self._work_seconds = spec.work_seconds
+        self._queue_steps = spec.queue_steps
+        self._queue: deque[_Launch] = deque()
+        self._slowdown = 1.0
         self._host_seconds: list[float] = []
         self._returned: float | None = None
         self._pid = os.getpid()
@@ -177,25 +201,31 @@ class SimulatedGpu:
         self.ref = DeviceRef("simulated", f"SIM-{spec.key}-{rank}", path=path)
 
     def end_step(self, precision: str | None) -> None:
-        """Wait until the GPU has done the step that the host has just done in `precision`."""
+        """Queue the step that the host has just done in `precision`. A full queue waits."""
         if self._file < 0:
             return
         now = shared_clock()
-        work_seconds = self._measure_work(now)
-        if self._returned is None:
-            self._begin(now, work_seconds, precision)  # the time before was start-up
-        else:
-            burst = self._model.step(work_seconds, self._cap_watts, precision)
-            done, idle_watts = self._stretch._replace(**burst._asdict()), self._model.idle_watts
-            # The step may turn out cheaper than foreseen, but what the counter has shown stays.
-            shown = self._stretch.joules_at(now, idle_watts) - done.joules_at(now, idle_watts)
-            self._publish(done._replace(joules=done.joules + max(0.0, shown)))
-        finish = self._stretch.start + self._stretch.seconds
-        if finish > now:
-            time.sleep(finish - now)
-        # Oversleeping must not add up, so the next step starts when this one ended.
-        self._begin(max(now, finish), work_seconds, precision)
+        work_seconds = self._measure_work(now) / self._model.speedups.get(precision or "", 1.0)
+        while self._queue and self._queue[0].finish <= now:
+            self._queue.popleft()
+        # A new cap acts on all that is queued.
+        self._cap_watts = self._state.cap_watts() or self._cap_watts
+        slowdown, watts = self._model.step(1.0, self._cap_watts, None)
+        for launch in self._queue if slowdown != self._slowdown else ():
+            launch.finish = now + (launch.finish - now) * slowdown / self._slowdown
+        self._slowdown = slowdown
+        finish = (self._queue[-1].finish if self._queue else now) + work_seconds * slowdown
+        self._queue.append(_Launch(finish))
+        joules = self._stretch.joules_at(now, self._model.idle_watts)
+        self._publish(Stretch(now, joules, finish - now, watts))
+        if len(self._queue) > self._queue_steps:
+            time.sleep(self._queue[-1 - self._queue_steps].finish - now)
         self._returned = shared_clock()
+
+    def record(self) -> _Launch:
+        """An event behind all that is queued."""
+        is_busy = self._queue and not self._queue[-1].query()
+        return self._queue[-1] if is_busy else _Launch(shared_clock())
 
     def close(self) -> None:
         if self._file < 0 or os.getpid() != self._pid:
@@ -217,12 +247,6 @@ class SimulatedGpu:
         if len(self._host_seconds) >= MEASURED_STEPS:
             self._work_seconds = median
         return median
-
-    def _begin(self, start: float, work_seconds: float, precision: str | None) -> None:
-        self._cap_watts = self._state.cap_watts() or self._cap_watts
-        joules = self._stretch.joules_at(start, self._model.idle_watts)
-        burst = self._model.step(work_seconds, self._cap_watts, precision)
-        self._publish(Stretch(start, joules, *burst))
 
     def _publish(self, stretch: Stretch) -> None:
         self._stretch = stretch

@@ -9,10 +9,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from greentrain.control.interface import StopReason
 from greentrain.launch import pausing
 from greentrain.launch.child import Child, check_command
 from greentrain.launch.steps import StepCount
-from greentrain.launch.stopping import StopRule
 from greentrain.launch.tasks import clear_exchange, find_task, task_world
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
@@ -24,6 +24,7 @@ from greentrain.training.world import World
 _POLL_SECONDS = 0.02
 _LOOK_AROUND_SECONDS = 0.2
 _TASKS_START_SECONDS = 120
+_ANSWER_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def _watch(
     child: Child, monitor: CommandMonitor, session: Session, steps: StepCount, options: Options
 ) -> int | None:
     """Until the command ends, or a Monitor in it asks for the run."""
-    rule = StopRule(session.settings, options.grace_seconds, session.header)
+    session.announce(grace_seconds=options.grace_seconds)
     counted, next_look, signalled = 0, 0.0, False
     newest_time = arrived = 0.0
     while True:
@@ -131,17 +132,24 @@ def _watch(
             session.relay.refresh()
             if job.time != newest_time:
                 newest_time, arrived = job.time, time.monotonic()
-            reason = rule.reason(job, time.monotonic() - arrived)
-            cut_short = monitor.should_stop and monitor.steps != session.settings.total_steps
-            if not signalled and (reason or cut_short):
+            if not signalled and (stop := _stop(session, time.monotonic() - arrived)):
                 signalled = True
-                session.stop_now(counted, reason)
+                session.stop_now(counted, stop, session.relay.bulletin.orders.resume_time)
                 child.ask_to_stop(
                     options.stop_signal, steps.workers() if options.signal_workers else None
                 )
             elif signalled and any(state.spent > state.budget.value for state in job.budgets):
                 _overrun(child, session, options)
         time.sleep(_POLL_SECONDS)
+
+
+def _stop(session: Session, age_seconds: float) -> StopReason | None:
+    """The guard's word. If it has fallen silent, a budget lasts as long as it last said."""
+    orders = session.relay.bulletin.orders
+    has_limit = session.settings.budget and session.settings.on_exhausted == "stop"
+    if has_limit and age_seconds > max(_ANSWER_SECONDS, orders.seconds_left):
+        return orders.stop or "no_answer"
+    return orders.stop
 
 
 def _overrun(child: Child, session: Session, options: Options) -> None:

@@ -16,6 +16,9 @@ from greentrain.simulation.sweep import Sweep
 from greentrain.units import JOULES_PER_KWH
 
 GPUS_PER_NODE = 8
+IDLE_RATIO = 0.25  # of the uncapped draw
+# Between those of the A100 and the A40 in the BERT runs of Chung et al. (Perseus, SOSP 2024).
+WARMING_SECONDS = 120.0
 
 
 def step_cost(sweep: Sweep, cap_watts: float, host_watts: float, settings: Settings) -> Cost:
@@ -59,6 +62,11 @@ class Machine:
     @property
     def cap_watts(self) -> float:
         return self.level * self.sweep.points[-1].cap_watts
+
+    @property
+    def warming(self) -> float:
+        """A factor on both the time and the draw of a step."""
+        return math.sqrt(1 - self._scenario.drift * math.expm1(-self.seconds / WARMING_SECONDS))
 
     def gpu_marks(self) -> tuple[GpuMark, ...]:
         """None, since a sweep does not tell its GPUs apart."""

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from greentrain.control.interface import ActionKind, Balance, CurvePoint, Forecast
+from greentrain.control.interface import ActionKind, Balance, CurvePoint, Forecast, StopReason
 from greentrain.energy import Usage
 
 
@@ -22,6 +22,7 @@ class Said(Struct, frozen=True):
     key: str
     text: str
     warning: bool
+    spent: Usage  # by then
 
 
 class Moment(NamedTuple):
@@ -34,7 +35,8 @@ class Moment(NamedTuple):
 
 
 class Outcome(Struct, kw_only=True):
-    status: Literal["completed", "budget_exhausted"] = "completed"
+    status: Literal["completed", "budget_exhausted", "interrupted"] = "completed"
+    stop: StopReason | None = None
     steps: int = 0
     seconds: float = 0.0
     spent: Usage = Usage()
@@ -48,3 +50,4 @@ class Outcome(Struct, kw_only=True):
     highest_level: float = 0.0  # ever ordered
     observations: int = 0
     checks: int = 0
+    held_seconds: float = 0.0  # in which the GPUs idled while the ranks asked for more steps

@@ -1,39 +1,59 @@
-"""Ranks and agent on a virtual clock, around the real controller and the real verdict chain."""
+"""Ranks and agent on a virtual clock, around the lead's own core and the real verdict chain."""
 
 from __future__ import annotations
 
 import math
 import random
 from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from msgspec.structs import replace
+
 from greentrain.carbon.intensity import IntensitySource
-from greentrain.control.interface import LossSample, Observation, PhaseCost, Plan, StepMark
-from greentrain.control.steering import Steering
-from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
+from greentrain.control.core import Core
+from greentrain.control.guard import Allocation
+from greentrain.control.interface import (
+    ActionKind,
+    ExpectedPhase,
+    LossSample,
+    Observation,
+    PhaseCost,
+    Plan,
+    StepMark,
+    StopReason,
+)
+from greentrain.control.verdict import BEFORE_FIRST, Verdict, is_answer, next_verdict
+from greentrain.control.wording import STOP_REASONS
 from greentrain.report.words import utc
 from greentrain.settings import Settings
-from greentrain.simulation.machine import Machine
+from greentrain.simulation.machine import IDLE_RATIO, Machine
 from greentrain.simulation.outcome import Action, Moment, Outcome, Said
 from greentrain.simulation.scenario import Phase, Scenario
 from greentrain.simulation.stages import StageMachine
 
-OBSERVE_RANGE_SECONDS = (0.1, 5.0)  # what the agent allows
 HISTORY_POINTS = 400
 WATCHED_STEPS = 4  # this near to the start or the last step, no observation is left out
+ASKING_SECONDS = 0.005  # from a rank that waits, to the lead and back
+Catch = Callable[[str], AbstractContextManager[object]]
 
 
-def simulate(scenario: Scenario, settings: Settings, intensity: IntensitySource) -> Outcome:
+def simulate(
+    scenario: Scenario, settings: Settings, intensity: IntensitySource, catch: Catch = nullcontext
+) -> Outcome:
+    """With a `catch` that swallows them, failures of the controller are met as the agent does."""
     kind = Machine if scenario.pipeline is None else StageMachine
     job = Job(scenario, settings, kind(scenario, settings, intensity))
     memory: dict[str, Any] | None = None
     for end in (*sorted(scenario.interrupt_at), scenario.steps):
-        attempt = Attempt(job, memory)
+        attempt = Attempt(job, memory, catch)
         while not (is_done := attempt.run(min(end, scenario.steps))) and attempt.resume_time:
             job.machine.pause(attempt.resume_time - scenario.start)
-            attempt = Attempt(job, attempt.controller.memory())
+            attempt = Attempt(job, attempt.controller.memory(), catch)
         if not is_done:
-            job.outcome.status = "budget_exhausted"
+            job.outcome.stop = stop = attempt.stop
+            job.outcome.status = "budget_exhausted" if stop == "budget" else "interrupted"
             break
         memory = attempt.controller.memory()
         if end < scenario.steps:
@@ -62,7 +82,10 @@ class Job:
         for notice in plan.notices:
             if notice.key not in self._said:
                 self._said.add(notice.key)
-                outcome.notices.append(Said(outcome.steps, notice.key, notice.text, notice.warning))
+                spent = replace(seen.spent, joules=machine.joules)
+                outcome.notices.append(
+                    Said(outcome.steps, notice.key, notice.text, notice.warning, spent)
+                )
         moved = machine.level != seen.level
         if moved:
             cap = round(machine.cap_watts, 3)
@@ -84,15 +107,28 @@ class Job:
 
 
 class Attempt:
-    def __init__(self, job: Job, memory: dict[str, Any] | None) -> None:
+    def __init__(self, job: Job, memory: dict[str, Any] | None, catch: Catch) -> None:
         self._job, self._scenario, self._machine = job, job.scenario, job.machine
         goal = job.settings.deadline
         deadline = None if goal is None else goal.unix_time(job.scenario.start)
-        self.controller = Steering(job.settings, deadline, memory)
+        now, limit = job.scenario.start + job.machine.seconds, job.scenario.time_limit
+        allocation = Allocation(now, limit and now + limit, job.scenario.sweep.gpus)
+        self._core = Core(job.settings, deadline, memory, allocation, catch)
+        self.controller = self._core.controller
+        self._expected = tuple(
+            ExpectedPhase(phase.name, phase.every_steps, phase.announced_steps)
+            for phase in job.scenario.phases
+            if phase.name and phase.announced_steps is not None
+        )
+        self._first_step = job.outcome.steps
+        self._newest_step = 0  # for which the CPU has called `step`
+        self._queue: deque[str | None] = deque()  # the precision of each step that was launched
+        self._due: list[Phase] = []  # the CPU enters these once the queue is empty
+        self._is_waiting = False
         self._precisions = tuple(job.scenario.speedups)
         self._precision = next(iter(self._precisions), None)
         self._precision_step = 0
-        self._mark = StepMark()
+        self._mark = self._shown_mark = StepMark()
         self._offset_seconds = self._machine.seconds  # outside marks: earlier attempts and phases
         self._offset_joules = self._machine.counter_joules
         self._phases: dict[str, PhaseCost] = {}
@@ -110,24 +146,31 @@ class Attempt:
     def resume_time(self) -> float | None:
         return self._verdict.resume_time
 
+    @property
+    def stop(self) -> StopReason:
+        return self._verdict.stop or "no_answer"
+
     def run(self, end: int) -> bool:
-        """Train up to this step of the job. False if a verdict stopped the ranks first."""
-        outcome, scenario = self._job.outcome, self._scenario
-        self._follow_verdicts()
-        while outcome.steps < end:
-            if self._verdict.stops_at(self._mark.step):
-                until, reason = self.resume_time, self._plan.stop_reason
+        """Train up to this step of the job. False if the ranks were stopped first."""
+        outcome = self._job.outcome
+        while True:
+            self._run_ahead(end - self._first_step)
+            if self._queue:
+                self._train(outcome.steps + 1, self._queue[0])
+                self._queue.popleft()
+            elif self._verdict.holds_at(self._newest_step) and not self._store_lost:
+                self._ask()
+            elif self._due:
+                self._visit(self._due.pop(0))
+            elif outcome.steps >= end:
+                return True
+            else:
+                until = self.resume_time
+                reason = self._plan.stop_reason if self._verdict.stop else STOP_REASONS[self.stop]
                 when = utc(round(until)).isoformat() if until else None
-                outcome.actions.append(
-                    Action(outcome.steps, "pause" if until else "stop", when, reason)
-                )
+                kind: ActionKind = "pause" if until else "stop"
+                outcome.actions.append(Action(outcome.steps, kind, when, reason))
                 return False
-            self._train(outcome.steps + 1)
-            self._follow_verdicts()
-            for phase in scenario.phases:
-                if outcome.steps % phase.every_steps == 0 and outcome.steps < scenario.steps:
-                    self._visit(phase)
-        return True
 
     def finish(self) -> None:
         if self._scenario.last_checkpoint is not None and self._mark.step:
@@ -141,12 +184,37 @@ class Attempt:
             last._replace(step=outcome.steps, seconds=outcome.seconds, spent=outcome.spent)
         )
 
-    def _train(self, step: int) -> None:
+    def _run_ahead(self, end: int) -> None:
+        """What the CPU does, in no time: it launches steps until something makes it wait."""
+        scenario = self._scenario
+        while len(self._queue) <= scenario.queue_steps:
+            if (step := self._mark.step + len(self._queue)) > self._newest_step:
+                self._newest_step, number = step, self._first_step + step
+                phases = scenario.phases if number < scenario.steps else ()
+                self._due = [phase for phase in phases if number % phase.every_steps == 0]
+            self._follow_verdicts()
+            if self._due or step >= end or self._verdict.stop or self._verdict.holds_at(step):
+                return
+            self._queue.append(self._precision)
+
+    def _ask(self) -> None:
+        """The ranks stand at their last step, and the agent looks at once."""
+        machine, began = self._machine, self._machine.seconds
+        self._next_look = min(self._next_look, began + ASKING_SECONDS)
+        self._is_waiting = True
+        while not is_answer(self._verdict, self._plans[0].orders):
+            self._spend(self._next_look - machine.seconds + 1e-6, machine.phase_watts(IDLE_RATIO))
+        self._is_waiting = False
+        self._job.outcome.held_seconds += machine.seconds - began
+
+    def _train(self, step: int, precision: str | None) -> None:
         scenario, machine = self._scenario, self._machine
         self._inject_faults(step)
+        if scenario.waits and (seconds := scenario.waits(step)):
+            self._spend(seconds, machine.phase_watts(IDLE_RATIO))
         size = math.exp(self._job.random.gauss(-(scenario.noise**2) / 2, scenario.noise))
-        size *= scenario.size(step) if scenario.size else 1.0
-        size /= scenario.speedups[self._precision] if self._precision else 1.0
+        size *= machine.warming * (scenario.size(step) if scenario.size else 1.0)
+        size /= scenario.speedups[precision] if precision else 1.0
         began = machine.seconds
         self._spend(size, None)
         machine.end_step(step, machine.seconds - began)
@@ -159,6 +227,8 @@ class Attempt:
             machine.seconds - self._offset_seconds,
             machine.counter_joules - self._offset_joules,
         )
+        if step % scenario.shards[0] <= scenario.shards[1]:  # rank 0 marks only its own steps
+            self._shown_mark = self._mark
 
     def _inject_faults(self, step: int) -> None:
         scenario = self._scenario
@@ -177,7 +247,7 @@ class Attempt:
         has_looked = False
         while True:
             unit_seconds = machine.step.seconds if phase_watts is None else 1.0
-            watts = machine.step.watts if phase_watts is None else phase_watts
+            watts = machine.step.watts * machine.warming if phase_watts is None else phase_watts
             end = machine.seconds + amount * unit_seconds
             if has_looked and self._next_look < end and phase_watts is None and self._is_calm():
                 self._next_look = end + self._period()  # nothing new to see within one step
@@ -193,8 +263,9 @@ class Attempt:
                 has_looked = True
 
     def _is_calm(self) -> bool:
-        step, last_step = self._mark.step, self._verdict.last_step
-        return step > WATCHED_STEPS and (last_step is None or last_step - step > WATCHED_STEPS)
+        step, orders = self._mark.step, self._plans[-1].orders
+        steps_left = orders.seconds_left / self._machine.step.seconds - len(self._queue)
+        return step > WATCHED_STEPS and steps_left > 2 * WATCHED_STEPS
 
     def _visit(self, phase: Phase) -> None:
         machine = self._machine
@@ -220,14 +291,16 @@ class Attempt:
         return self._phases | {name: now}
 
     def _observe(self) -> None:
-        job, machine = self._job, self._machine
+        job, machine, mark = self._job, self._machine, self._shown_mark
         seen = Observation(
             time=self._scenario.start + machine.seconds,
             spent=machine.usage(machine.counter_joules),
-            mark=self._mark,
-            newest_step=self._mark.step,
-            steps_done=job.outcome.steps,
-            tokens_done=job.tokens,
+            mark=mark,
+            newest_step=max(self._newest_step, self._mark.step),
+            queued_steps=max(0, self._newest_step - self._mark.step),
+            is_waiting=self._is_waiting,
+            steps_done=self._first_step + mark.step,
+            tokens_done=job.tokens - self._mark.tokens + mark.tokens,
             per_joule=machine.per_joule,
             per_second=machine.per_second,
             lag_seconds=0.1 * self._scenario.order_delay,
@@ -241,8 +314,10 @@ class Attempt:
             ahead=machine.forecaster.at(self._scenario.start + machine.seconds),
             phase=self._open[0] if self._open else None,
             phases=self._phase_costs(),
+            expected=self._expected,
+            parameters=self._scenario.parameters,
         )
-        plan = self.controller.plan(seen)
+        plan = self._core.plan(seen)
         self._plans.append(plan)
         machine.set_level(plan.orders.level, plan.orders.sharing)
         job.record(seen, plan)
@@ -250,8 +325,7 @@ class Attempt:
         self._next_look = machine.seconds + self._period() + late
 
     def _period(self) -> float:
-        shortest, longest = OBSERVE_RANGE_SECONDS
-        wanted = min(longest, max(shortest, self._plans[-1].orders.observe_seconds))
+        wanted = self._plans[-1].orders.observe_seconds
         return wanted * (1 + 0.05 * self._job.random.random())  # no agent wakes up on the dot
 
     def _fetch(self) -> tuple[Verdict, Plan]:
@@ -259,15 +333,19 @@ class Attempt:
         return next_verdict(self._verdict, self._plans[0].orders), self._plans[0]
 
     def _follow_verdicts(self) -> None:
-        step = self._mark.step
-        if self._next is not None and step >= self._next[0].step:
+        step = self._newest_step
+        while True:
+            if self._next is None and step >= self._verdict.fetch_step and not self._store_lost:
+                if not is_answer(self._verdict, self._plans[0].orders):
+                    return
+                self._next = self._fetch()
+            if self._next is None or step < self._next[0].step:
+                return
             (self._verdict, self._plan), self._next = self._next, None
             self._check(step)
-        if self._next is None and step >= self._verdict.fetch_step and not self._store_lost:
-            self._next = self._fetch()
 
     def _check(self, step: int) -> None:
-        done = self._job.outcome.steps
+        done = self._first_step + step
         if self._scenario.loss is not None and step:
             value = self._scenario.loss(done, self._precision)
             self._loss = LossSample(step, value if math.isfinite(value) else None)

@@ -15,6 +15,7 @@ class Phase:
     every_steps: int
     seconds: float
     power_ratio: float = 0.5  # of the GPUs' uncapped draw
+    announced_steps: float | None = None  # the cost that the loop says it will have, if it does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +35,20 @@ class Scenario:
     noise: float = 0.01  # the relative standard deviation of a step
     tick_seconds: float = 0.1  # of the energy counter
     settle_seconds: float = 2.0  # from setting a cap to its effect
+    drift: float = 0.0  # by what share a step's energy grows as the GPUs warm up
+    queue_steps: int = 0  # how far the CPU may run ahead of the GPUs
     can_cap: bool = True
     speedups: Mapping[str, float] = field(default_factory=dict)  # by precision, highest first
     size: Callable[[int], float] | None = None  # a factor on a step's time and energy
+    waits: Callable[[int], float] | None = None  # seconds in which the GPUs idle before a step
     tokens: Callable[[int], float] | None = None
     loss: Callable[[int, str | None], float] | None = None
     later_sweep: tuple[int, Sweep] | None = None  # the workload after that step
     phases: tuple[Phase, ...] = ()
     last_checkpoint: Phase | None = None  # when the loop ends, for whatever reason
+    parameters: int | None = None  # of the model, if the loop tells
+    shards: tuple[int, int] = (1, 1)  # steps in an epoch, and those that rank 0 has data for
+    time_limit: float | None = None  # seconds, for each attempt
     order_delay: int = 0  # observations that go by before ranks see an order, as on several nodes
     stalls: Callable[[int], float] | None = None  # seconds by which the agent's next look is late
     store_lost_at: int | None = None

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from greentrain.ledger.records import Status
+from greentrain.training import joining
 from greentrain.training.session import Session
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _ending: list[threading.Thread] = []
 def watch(monitor: Monitor, session: Session) -> None:
     def abandoned(_: object) -> None:
         # A notebook cell was run again, or the monitor went out of scope.
-        if _running.pop(session, None):
+        if forget(session):
             # A collection can come on any thread, so the waiting is done on one of its own.
             outcome = outcome_of(sys.exc_info()[1] or getattr(sys, "last_value", None))
             _ending[:] = [thread for thread in _ending if thread.is_alive()]
@@ -39,12 +40,24 @@ def watch(monitor: Monitor, session: Session) -> None:
         if alive := reference():
             alive._check_soon()
 
+    def share_steps() -> None:
+        if alive := reference():
+            session.share_steps(alive._steps)
+
+    def catch_up() -> None:
+        if alive := reference():
+            alive._catch_up(session, session.share_steps(alive._steps))
+
     _running[session] = reference = weakref.ref(monitor, abandoned)
     session.check_soon = check_soon
+    if session.world.size > 1:
+        joining.follow_joins(session, session.world.size, share_steps, catch_up)
 
 
-def forget(session: Session) -> None:
-    _running.pop(session, None)
+def forget(session: Session) -> bool:
+    """Whether it was still running."""
+    joining.leave_joins(session)
+    return _running.pop(session, None) is not None
 
 
 def end_run_in(run_dir: Path | None) -> None:
@@ -75,10 +88,10 @@ def _at_exit() -> None:
 
 def _in_child() -> None:
     for session, reference in list(_running.items()):
+        forget(session)
         session.close_in_child()
         if monitor := reference():
             monitor._detach()
-    _running.clear()
 
 
 atexit.register(_at_exit)

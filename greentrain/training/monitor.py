@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from greentrain.agent.marks import MARK, MAX_PHASE_BYTES, RING_BYTES, SLOTS, create_ring
 from greentrain.agent.protocol import Checkpoint, Loaded, RankState
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.control.interface import ExpectedPhase, Work
+from greentrain.control.interface import CHECKPOINT_PHASE, ExpectedPhase, Work
 from greentrain.errors import StartError
 from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
@@ -22,6 +22,7 @@ from greentrain.settings.arguments import add_arguments, given_arguments
 from greentrain.training import lifecycle
 from greentrain.training.checkpoints import from_state, job_tokens, to_state
 from greentrain.training.deferred import DeviceSum, is_on_device
+from greentrain.training.device_queue import DeviceQueue
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.rendezvous import Unavailable
 from greentrain.training.session import NEVER, Session
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 Model = TypeVar("Model")
 _write_mark = MARK.pack_into
 _MARK_BYTES = MARK.size
+_CHECKPOINT = CHECKPOINT_PHASE.encode()
 
 
 class Monitor:
@@ -46,7 +48,7 @@ class Monitor:
                 ...
                 monitor.step(tokens=n, loss=loss)
 
-    Every rank makes one, and calls `step` equally often. Keywords are settings, which
+    Every rank makes one, and calls `step` for each of its steps. Keywords are settings, which
     docs/settings.md lists. Bad ones raise here or in `start`; after that, nothing raises.
     """
 
@@ -78,11 +80,12 @@ class Monitor:
 
     def _reset(self, ring: mmap.mmap | bytearray) -> None:
         self._ring = ring
+        self._queue = DeviceQueue(ring)
         self._marks = self._steps = 0
         self._tokens = self._work_seconds = 0.0
         self._phase = b""
         self._next_check = 0
-        self._check_due = 0  # differs from `_next_check` while a GPU is simulated
+        self._check_due = 0  # `_next_check` may be sooner, to follow a GPU
         self._device_tokens: DeviceSum | None = None
 
     def start(self) -> Monitor:
@@ -174,14 +177,14 @@ class Monitor:
         outer = self._phase
         label = _label(name)
         self._phase = b"" if label == b"train" else label
-        self._mark()
+        self._mark_for_device(wait=label == _CHECKPOINT)
         try:
             yield
         finally:
             self._phase = outer
-            self._mark()
             if self._session:
                 self._session.find_devices()
+            self._mark_for_device()
 
     def expect_phase(
         self, name: str, every_steps: int, *, steps: float = 0.0, seconds: float = 0.0
@@ -324,6 +327,12 @@ class Monitor:
         values = (n, self._steps, monotonic(), self._tokens, self._phase, n)
         _write_mark(self._ring, n % SLOTS * _MARK_BYTES, *values)
 
+    def _mark_for_device(self, wait: bool = False) -> None:
+        """A mark whose time will be when the GPU gets there."""
+        self._mark()
+        if self._session:
+            self._session.follow_device(self._queue, self._marks, self._steps, wait)
+
     def _check(self, loss: Any) -> None:
         session = self._session
         if session is None:
@@ -332,19 +341,31 @@ class Monitor:
         if session.gpu and self._steps:
             with session.guard("The simulated GPU"):
                 session.gpu.end_step(self._switch.current)
+        self._follow_orders(session, loss)
+
+    def _follow_orders(self, session: Session, loss: Any) -> None:
         due = self._steps >= self._check_due
         if due and self._device_tokens:
             with session.guard("Reading the token count"):
                 self._tokens += self._device_tokens.take_arrived()
-        self._mark()
+        if due:
+            session.find_devices()
+        self._mark_for_device()
         if due and self._work_seconds:
             session.update(work=Work(self._steps, self._work_seconds))
         if due:
             self._check_due = self._steps + 1  # should the check fail, the next step tries again
             with session.guard("Checking the budget"):
-                self._check_due = session.check(self._steps, loss)
+                self._check_due = session.check(self._steps, loss, self._queue)
             self.should_stop = session.state.stopped_at is not None
-        self._next_check = 0 if session.gpu else self._check_due
+        event_due = self._steps + session.steps_to_next_event(self._queue)
+        self._next_check = 0 if session.gpu else min(self._check_due, event_due)
+
+    def _catch_up(self, session: Session, steps: int) -> None:
+        """With the other ranks, which have taken steps while this one had no data."""
+        if steps > self._steps:
+            self._steps = steps
+            self._follow_orders(session, None)
 
     def _step_outside_a_run(self) -> None:
         if self._last_session:
@@ -381,17 +402,22 @@ class Monitor:
         session, self._session = self._session, None
         if session is None:
             return
-        if outcome == "completed":  # after an error, the device may never answer
-            self._count_all_device_tokens(session)
-        lifecycle.forget(session)
-        self._detach()
-        with session.guard("Ending the run"):
-            session.end(outcome)
+        try:
+            if outcome == "completed":  # after an error, the device may never answer
+                self._mark()
+                session.follow_device(self._queue, self._marks, self._steps, wait=True)
+                self._count_all_device_tokens(session)
+        finally:
+            lifecycle.forget(session)
+            self._detach()
+            with session.guard("Ending the run"):
+                session.end(outcome)
 
     def _detach(self) -> None:
         """From here on, this monitor touches nothing. A forked child's copy ends so too."""
         self._session = None
         self._ring = bytearray(RING_BYTES)
+        self._queue = DeviceQueue(self._ring)
         self._next_check = 0
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import msgspec
 
@@ -54,7 +54,9 @@ class Relay:
         self._wake: SimpleQueue[None] = SimpleQueue()  # safe to use inside a signal handler
         self._reading_seconds = _READING_SECONDS_PER_NODE * (bulletin.job.nodes - 1)
         self._next_reading = time.monotonic() + self._reading_seconds
-        self._step = self._served_step = -1
+        self._question: tuple[int, bool] | None = None
+        self._served_question: tuple[int, bool] | None = None
+        self._errand: Callable[[], None] | None = None
         self._message: Bulletin | NodeReport | None = None
         self._served_message: Bulletin | NodeReport | None = None
         self._ending = self._lost = self._stale = False
@@ -65,10 +67,20 @@ class Relay:
     def verdict_index(self) -> int:
         return self._chain.newest.index
 
-    def ask(self, step: int) -> None:
+    def ask(self, step: int, gives_up: bool = False) -> None:
         """The rank has ended `step`: fix the verdicts that are due by then."""
-        self._step = step
+        self._question = (step, gives_up)
         self._nudge()
+
+    def raise_count(self, key: str, count: int, wait_seconds: float) -> int:
+        """The highest count that any rank has given for `key`, or this one if the store is late."""
+        answer: SimpleQueue[int] = SimpleQueue()
+        self._errand = lambda: answer.put(self._board.raise_to(key, count))
+        self._nudge()
+        try:
+            return answer.get(timeout=0.0 if self._lost else wait_seconds)
+        except Empty:
+            return count
 
     def refresh(self) -> None:
         """Fetch the newest bulletin, for a rank that may go long without a step."""
@@ -111,14 +123,17 @@ class Relay:
                 return
 
     def _serve(self) -> None:
-        step, message = self._step, self._message
-        if step > self._served_step:
-            self._served_step = step
+        question, message = self._question, self._message
+        if question and question is not self._served_question:
+            self._served_question = question
             try:
                 if not self._lost:
-                    self._fetch(step)
+                    self._fetch(*question)
             finally:
                 self._at_check()
+        if (errand := self._errand) and not self._lost:
+            self._errand = None
+            errand()
         if self._stale and not self._lost:
             self._stale = False
             self._read_bulletin()
@@ -129,9 +144,12 @@ class Relay:
             elif message is not None:
                 self._report(message)
 
-    def _fetch(self, step: int) -> None:
-        while self._follows_verdicts and self._chain.newest.fetch_step <= step:
-            self.verdicts.put(self._chain.extend(self._newest_orders))
+    def _fetch(self, step: int, gives_up: bool) -> None:
+        chain = self._chain
+        while self._follows_verdicts and chain.newest.fetch_step <= step and not chain.newest.stop:
+            if (verdict := chain.extend(self._newest_orders, gives_up)) is None:
+                break
+            self.verdicts.put(verdict)
         if self._node_index is None and time.monotonic() >= self._next_reading:
             self._read_bulletin()
 

@@ -22,14 +22,15 @@ from greentrain.agent.protocol import (
     RankState,
     Say,
 )
-from greentrain.control.interface import LossSample, Notice
+from greentrain.control.interface import LossSample, Notice, StopReason
 from greentrain.hardware import simulated
 from greentrain.ledger.records import Status
 from greentrain.processes import machine_id
 from greentrain.settings import Settings
-from greentrain.training.agreement import Follower
+from greentrain.training.agreement import LATE_VERDICT_SECONDS, Follower, LoneFollower
 from greentrain.training.deferred import Deferred
-from greentrain.training.devices import devices_in_use, rank_view
+from greentrain.training.device_queue import DeviceQueue
+from greentrain.training.devices import devices_in_use, event_recorder, rank_view
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.relay import Relay
 from greentrain.training.speech import inform, warn
@@ -38,6 +39,7 @@ from greentrain.training.world import World
 
 NEVER = 1 << 62
 _IDLE_CHECK_SECONDS = 2.0
+_LONGEST_EVENT_SECONDS = 1.0  # between two looks at how far the GPU has got
 # Devices and models are looked at during the first checks only, and whenever a model is wrapped.
 _INSPECTED_CHECKS = 4
 # How long a rank waits at its end. The one that speaks for the node waits for the caps to be back.
@@ -46,6 +48,9 @@ _OTHER_RANK_END_SECONDS = 2.0
 _INTERRUPTED_END_SECONDS = 1.5
 _PAGE_SECONDS = 3.0
 _RECORD_SECONDS = 2.0
+# At its last affordable step, a rank asks this often, and for this long once its GPU is idle.
+_ASKING_SECONDS, _ASKING_SECONDS_PER_RANK = 0.002, 1e-4
+_ANSWER_SECONDS = 10.0
 
 
 class Session:
@@ -79,13 +84,15 @@ class Session:
             started.bulletin,
             node_index=started.node_index,
             node_count=started.node_count,
-            follows_verdicts=self._follows,
+            follows_verdicts=self._follows and world.size > 1,
             to_agent=self._link.send,
             at_check=self._tell_agent,
             on_lost=self._store_lost,
         )
-        self.follower = Follower(
-            started.verdict, self.relay.verdicts, self.relay.ask, self._must_stop_in_time
+        self.follower: Follower | LoneFollower = (
+            Follower(started.verdict, self.relay.verdicts, self.relay.ask)
+            if world.size > 1
+            else LoneFollower(started.verdict, lambda: self.relay.bulletin.orders, self.relay.ask)
         )
         threading.Thread(
             target=self._link.listen, args=(self._deliver,), name="greentrain-link", daemon=True
@@ -100,18 +107,19 @@ class Session:
         self.update(**changes)
         self._tell_agent()
 
-    def stop_now(
-        self, step: int, reason: str | None = None, resume_time: float | None = None
-    ) -> None:
+    def stop_now(self, step: int, stop: StopReason, resume_time: float | None = None) -> None:
         if self.state.stopped_at is None:
-            self.announce(stopped_at=step, stop_reason=reason, resume_time=resume_time)
+            self.announce(stopped_at=step, stop=stop, resume_time=resume_time)
+
+    def share_steps(self, step: int) -> int:
+        """The most steps that any rank has told of."""
+        return self.relay.raise_count("steps", step, _ANSWER_SECONDS)
 
     def inspect_again(self) -> None:
         self._inspections_left = _INSPECTED_CHECKS
 
-    def check(self, step: int, loss: Any) -> int:
+    def check(self, step: int, loss: Any, queue: DeviceQueue) -> int:
         """The work of a step that is due for more than a mark. Returns the next such step."""
-        self.find_devices()
         if (self._inspections_left or self._switch.has_failed) and step > 0:
             self._inspections_left = max(0, self._inspections_left - 1)
             with self.guard("Finding this rank's GPU and precisions"):
@@ -123,16 +131,11 @@ class Session:
             self.relay.ask(step)
             return self._next_idle_check(step)
         next_check = self.follower.advance(step)
+        if self.follower.verdict.holds_at(step):
+            next_check = self._ask_for_more(step, queue)
         verdict = self.follower.verdict
-        if self.follower.stops_blind_at(step):
-            self.stop_now(step, "the store was lost before any step was known to be affordable")
-            return NEVER
-        if self.world.size == 1 and (last_step := self.relay.bulletin.orders.last_step) is not None:
-            # With nobody to agree with, newer orders can cut a verdict short.
-            next_check = min(last_step, next_check or NEVER)
-        if verdict.stops_at(step) or (next_check is not None and next_check <= step):
-            cause = verdict if verdict.stops_at(step) else self.relay.bulletin.orders
-            self.stop_now(step, resume_time=cause.resume_time)
+        if verdict.stop or verdict.holds_at(step):
+            self.stop_now(step, verdict.stop or "no_answer", verdict.resume_time)
             return NEVER
         if self._switch.has_choice:
             with self.guard("Changing precision"):
@@ -160,6 +163,20 @@ class Session:
                 if devices := devices_in_use():
                     self.announce(devices=devices)
 
+    def follow_device(self, queue: DeviceQueue, sequence: int, step: int, wait: bool) -> None:
+        """Learn when the GPU gets to the newest mark: later, or now by waiting for it."""
+        if self.gpu or self.state.devices:
+            with self.guard("Following the GPU's queue"):
+                if queue.record is None:
+                    queue.follow(self.gpu.record if self.gpu else event_recorder(), sequence)
+                queue.note(sequence, step)
+                if wait:
+                    queue.wait()
+
+    def steps_to_next_event(self, queue: DeviceQueue) -> int:
+        seconds = min(_LONGEST_EVENT_SECONDS, self.relay.bulletin.orders.observe_seconds / 2)
+        return NEVER if queue.record is None else queue.steps_within(seconds)
+
     def end(self, outcome: Status) -> None:
         with self.guard("Restoring the precision"):
             self._switch.switch(None, self.state.precisions)
@@ -175,6 +192,28 @@ class Session:
 
     def close_in_child(self) -> None:
         self._link.close_in_child()
+
+    def _ask_for_more(self, step: int, queue: DeviceQueue) -> int | None:
+        """Wait at the last step known to be affordable, until the guard allows more or stops.
+
+        The GPU works off its queue meanwhile. If no answer comes, the ranks agree to stop.
+        """
+        follower, waited, next_check = self.follower, 0.0, None
+        pause = max(_ASKING_SECONDS, _ASKING_SECONDS_PER_RANK * self.world.size)
+        try:
+            while follower.verdict.holds_at(step) and not follower.is_cut_off:
+                if waited > _ANSWER_SECONDS + LATE_VERDICT_SECONDS:
+                    break  # the store is silent too
+                if self.state.waiting_at is None and queue.is_empty():
+                    self.announce(waiting_at=step)
+                began = time.monotonic()
+                follower.ask_again(step, pause, gives_up=waited > _ANSWER_SECONDS)
+                next_check = follower.advance(step)
+                if self.state.waiting_at is not None:  # a suspended job has not waited
+                    waited += min(time.monotonic() - began, pause + 0.5)
+        finally:
+            self.announce(waiting_at=None)
+        return next_check
 
     def _see_out(self, outcome: Status) -> None:
         link = self._link
@@ -210,9 +249,9 @@ class Session:
     def _deliver(self, message: AnyMessage) -> None:
         if isinstance(message, Bulletin | NodeReport):
             self.relay.carry(message)
-            last_step = self.relay.bulletin.orders.last_step
-            overtaken = last_step is not None and last_step < self.follower.verdict.next_step
-            if overtaken and self.world.size == 1:
+            orders, next_step = self.relay.bulletin.orders, self.follower.verdict.next_step
+            overtaken = orders.last_step is not None and orders.last_step < next_step
+            if (overtaken or orders.stop) and self.world.size == 1:
                 self.check_soon()
         elif isinstance(message, Say) and message.notice.warning:
             warn(message.notice.text)
@@ -230,16 +269,11 @@ class Session:
             self.update(verdict_index=self.relay.verdict_index)
             self._link.send(self.state)
 
-    @property
-    def _must_stop_in_time(self) -> bool:
-        return bool(self.settings.budget) and self.settings.on_exhausted == "stop"
-
     def _store_lost(self, error: Exception) -> None:
         if self.state.outcome != "running":
             return  # rank 0 may simply have finished first
-        outlook = (
-            " Training stops at the last step known to be affordable." * self._must_stop_in_time
-        )
+        has_limit = self.follower.verdict.last_step is not None
+        outlook = " Training stops at the last step known to be affordable." * has_limit
         self.notice("store-lost", f"Lost torch's store ({type(error).__name__}).{outlook}")
 
     def _inspect(self) -> None:

@@ -64,6 +64,13 @@ class Board:
     def count(self, key: str, amount: int = 0) -> int:
         return self._store.add(self._prefix + key, amount)
 
+    def raise_to(self, key: str, count: int) -> int:
+        """The highest of all counts that were given for `key`."""
+        known = self.settle(key, b"%d" % count).decode()
+        while int(known) < count:
+            known = self._store.compare_set(self._prefix + key, known, str(count)).decode()
+        return int(known)
+
     def read_posted(self, keys: list[str]) -> list[str]:
         """The values of keys that are known to exist."""
         values = self._store.multi_get([self._prefix + key for key in keys]) if keys else []

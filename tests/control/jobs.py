@@ -16,6 +16,7 @@ SHALLOW = (
     (175, 1.68, 1.01), (200, 1.36, 0.93), (225, 1.16, 0.895), (250, 1.07, 0.905),
     (275, 1.03, 0.95), (300, 1.0, 1.0),
 )  # fmt: skip
+QUEUE_STEPS = 3
 FLAT = ((100, 1.0, 1.0), (250, 1.0, 1.0))
 
 
@@ -35,7 +36,7 @@ def run(goal, of=None, steps=2000, intensity=None, **scenario):
     if "share" in goal:
         goal["budget"] = f"{goal.pop('share') * uncapped_joules(of, steps)} J"
     settings = Settings.parse({name: value for name, value in goal.items() if value is not None})
-    job = Scenario(sweep=of, steps=steps, **scenario)
+    job = Scenario(sweep=of, steps=steps, **{"queue_steps": QUEUE_STEPS, **scenario})
     return simulate(job, settings, intensity or open_intensity(settings))
 
 

@@ -81,6 +81,7 @@ def random_job(seed):
         phases=phases,
         last_checkpoint=next((phase for phase in phases if phase.name == "checkpoint"), None),
         order_delay=rng.choice([0, 0, 2]),
+        queue_steps=random.Random(seed).choice([0, 2, 8]),
         stalls=sometimes(0.3, lambda step: rng.random() ** 8),
         store_lost_at=store_lost_at,
         lever_lost_at=sometimes(0.1, rng.randint(1, steps)),

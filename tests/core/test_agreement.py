@@ -83,7 +83,7 @@ def test_ten_thousand_verdicts_down_a_pipeline_with_changing_orders(server, monk
 
 
 def run_until_stop(follower, step=0):
-    while not follower.verdict.stops_at(step):
+    while not follower.verdict.holds_at(step):
         step += 1
         follower.advance(step)
     return step
@@ -116,7 +116,7 @@ def test_a_late_verdict_is_waited_for_once_and_then_caught_up_with(monkeypatch):
             return super().get(timeout=timeout)
 
     arrivals = Arrivals()
-    follower = Follower(Verdict(0, 0, 2, last_step=100), arrivals, lambda step: None)
+    follower = Follower(Verdict(0, 0, 2, last_step=100), arrivals, lambda *_: None)
     assert [follower.advance(step) for step in (2, 3, 4)] == [3, 4, 5]
     assert waits == [0.01, 0, 0]
 

@@ -3,14 +3,13 @@ import os
 
 import pytest
 
-from greentrain.agent.marks import MARK, SLOTS, Mark, MarkReader, create_ring
+from greentrain.agent.marks import MARK, SLOTS, Mark, create_ring
 from greentrain.agent.meterbook import MeterBook
+from greentrain.agent.progress import Progress
 from greentrain.agent.protocol import NodeMark, NodeReport
 from greentrain.agent.tally import Tally
-from greentrain.agent.time_limit import TimeLimit
 from greentrain.agent.timeline import Timeline
-from greentrain.control.interface import Observation, Orders, PhaseCost, StepMark
-from greentrain.energy import Energy, Meter, MeterState, Usage
+from greentrain.energy import Energy, Meter, MeterState
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Reading
 from tests.core.test_ledger import header
@@ -61,27 +60,9 @@ def test_a_phase_in_which_steps_end_is_training():
     assert timeline.phases["pretrain"].energy.gpu_joules == 150
 
 
-def test_the_time_limit_leaves_room_for_an_evaluation_and_a_checkpoint():
-    phases = {"eval": PhaseCost(2, 200.0, 0.0), "checkpoint": PhaseCost(1, 20.0, 0.0)}
-    seen = Observation(
-        time=750,
-        spent=Usage(),
-        mark=StepMark(10, 0, 10.0),
-        newest_step=10,
-        steps_done=10,
-        tokens_done=0,
-        per_joule=Usage(),
-        per_second=Usage(),
-        phases=phases,
-    )
-
-    # 250 s are left, less 100 + 2 x 20 + 10, for steps that may take twice their second.
-    assert TimeLimit(1000.0, 0.0).limit(Orders(), seen).last_step == 10 + 50
-
-
 def test_the_ring_gives_the_newest_marks_when_it_is_lapped():
     descriptor, ring = create_ring()
-    reader = MarkReader(os.dup(descriptor))
+    reader = Progress(os.dup(descriptor))
     os.close(descriptor)
 
     def write(first, last):
@@ -89,10 +70,10 @@ def test_the_ring_gives_the_newest_marks_when_it_is_lapped():
             MARK.pack_into(ring, n % SLOTS * MARK.size, n, n, 0.0, 2.0 * n, b"", n)
 
     write(1, 3)
-    assert [mark.step for mark in reader.read()] == [1, 2, 3]
-    assert reader.read() == []
+    assert [mark.step for mark in reader.read(0.0)] == [1, 2, 3]
+    assert reader.read(0.0) == []
     write(4, 5 * SLOTS)
-    assert reader.read()[-1] == Mark(5 * SLOTS, 0.0, 10.0 * SLOTS, b"")
+    assert reader.read(0.0)[-1] == Mark(5 * SLOTS, 0.0, 10.0 * SLOTS, b"")
 
 
 def report(node, seconds, watts, status="running"):

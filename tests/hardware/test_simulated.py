@@ -47,15 +47,19 @@ def test_an_uncontrolled_step_costs_what_is_stated(clock):
     assert simulated.attach(Settings(), 0) is None
 
 
-def test_the_counter_does_not_fall_when_a_slow_host_changes_precision(clock):
-    gpu = simulated.attach(Settings.parse({"sensors": "simulated:a100@4s"}), 0)
+def test_the_host_runs_ahead_until_the_queue_is_full(clock):
+    gpu, began = simulated.attach(Settings.parse({"sensors": "simulated:a100@1s+30"}), 0), clock.now
+    first = gpu.record()
+    for _ in range(30):
+        gpu.end_step("fp32")
+    last = gpu.record()
+    assert clock.now == began and first.query() and not last.query()
+
     gpu.end_step("fp32")
-    clock.now += 6
-    shown = gpu._stretch.joules_at(clock.now, 60)
 
-    gpu.end_step("bf16")
-
-    assert gpu._stretch.joules == pytest.approx(shown)
+    assert clock.now - began == pytest.approx(1)
+    clock.sleep(29.001)
+    assert last.query() and first.elapsed_time(last) == pytest.approx(30_000)
     gpu.close()
 
 
@@ -90,6 +94,8 @@ def test_without_a_duration_the_work_is_the_loops_own(clock):
         "simulated:a100@",
         "simulated:a100@0ms",
         "simulated:a100@9",
+        "simulated:a100+0",
+        "simulated:a100@9s+many",
         "simulated nvml",
     ],
 )

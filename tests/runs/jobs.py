@@ -64,6 +64,7 @@ class Job:
         steps=None,
         step_seconds=0.02,
         gpus=None,
+        queue_steps=5,  # with 0, the ranks do not look as if torch used a GPU
         rank_env=None,
         state=None,
         program=("tests.runs.rank", {}),  # its module, and what more its plan holds
@@ -77,6 +78,7 @@ class Job:
             "steps": steps or FOREVER,
             "until_told": steps is None,
             "step_seconds": step_seconds,
+            "queue_steps": queue_steps,
             "standin": gpus is not None,
             "rank_env": rank_env or {},
             "state": state,

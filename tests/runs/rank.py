@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 from tests.standins import StandInNode
+from tests.standins.cuda import QueuedGpu
 
 LOAD_WATTS = 300.0
 STALL_WATTS = 90.0
@@ -36,6 +37,10 @@ def train(plan, rank, folder):
         address = f"tcp://127.0.0.1:{plan['port']}"
         dist.init_process_group("gloo", address, rank=rank, world_size=world)
     gpus = StandInNode.attach() if plan["standin"] else None
+    queue = None
+    if gpus and plan["queue_steps"]:  # the GPUs' load stays on, so that their energy is known
+        indices = range(len(gpus.caps()))
+        queue = QueuedGpu(gpus, indices, plan["queue_steps"], idle_watts=LOAD_WATTS).install()
     result = {}
     with Monitor(**plan["settings"]) as monitor:
         if plan["state"]:
@@ -44,8 +49,11 @@ def train(plan, rank, folder):
         result["affordable"] = {}
         due = time.monotonic()
         while monitor.steps < plan["steps"] and not monitor.should_stop:
-            due += step_seconds(plan, gpus)
-            time.sleep(max(0.0, due - time.monotonic()))
+            if queue:
+                queue.launch(lambda: step_seconds(plan, gpus), LOAD_WATTS)
+            else:
+                due += step_seconds(plan, gpus)
+                time.sleep(max(0.0, due - time.monotonic()))
             if dist:
                 dist.all_reduce(torch.ones(1))
             monitor.step(tokens=100)
@@ -56,6 +64,8 @@ def train(plan, rank, folder):
                 raise ArithmeticError("the loss is gone")
             if plan["until_told"] and told_to_finish(folder, dist):
                 break
+        if queue:
+            queue.synchronize()
         result["truth_at_end"] = gpus and gpus.true_joules()
     result |= {"steps": monitor.steps, "stopped": monitor.should_stop}
     write(folder / f"result-{rank}", result)

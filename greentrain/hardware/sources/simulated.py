@@ -51,7 +51,7 @@ class SimulatedSensor(Sensor):
 
     def read_joules(self) -> float:
         if stretch := self._state.stretch():
-            # A step that turns out to be in a lower precision takes back what was foreseen.
+            # A lower cap takes back a little of what was foreseen.
             joules = stretch.joules_at(shared_clock(), self._model.idle_watts)
             self._joules = max(self._joules, joules)
         return self._joules

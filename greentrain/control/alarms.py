@@ -17,6 +17,11 @@ def alarms(settings: Settings, seen: Observation) -> Iterator[Notice]:
                 f"The budget of {budget} is spent. Training stops at the next step that all ranks "
                 "can agree on, provided that the loop looks at should_stop.",
             )
+        elif spent >= budget.value and settings.on_exhausted == "warn":
+            yield Notice(
+                f"budget_exhausted:{budget.dimension}",
+                f"The budget of {budget} is used up. The run goes on, as on_exhausted is 'warn'.",
+            )
         counts_gpus_only = budget.dimension == "gpu_seconds" or (
             settings.scope == "gpu" and budget.dimension in ("joules", "grams")
         )

@@ -1,0 +1,75 @@
+"""A rank's marks, moved from when the CPU made them to when the GPU got there."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from greentrain.agent.marks import ALL_MARKS, FINISHED, MARK, SLOTS, Mark, RingReader, map_rings
+
+# A rank says nothing of its GPU inside a phase. The change is then placed by the pace of the steps
+# before it, once it is this much overdue.
+OVERDUE_SECONDS = 1.0
+
+
+class Progress:
+    def __init__(self, descriptor: int) -> None:
+        memory = map_rings(descriptor)
+        self._marks = RingReader(memory, 0, MARK)
+        self._finishes = RingReader(memory, SLOTS * MARK.size, FINISHED)
+        self._queued: deque[tuple[int, Mark]] = deque(maxlen=4 * SLOTS)
+        self._follows_gpu = False
+        self._step_seconds = self._lead_seconds = 0.0
+        self.newest = Mark()  # that the CPU has made
+        self.finished = Mark()
+
+    @property
+    def known_until(self) -> float | None:
+        """No mark that is still to be returned will lie before this time. None if there is none."""
+        return self._queued[0][1].monotonic if self._queued else None
+
+    def read(self, now: float, final: bool = False) -> list[Mark]:
+        """The marks that the GPU has passed since the last call."""
+        finishes = self._finishes.read()  # first, so that none speaks of a mark not yet read
+        for sequence, step, monotonic, tokens, phase, _ in self._marks.read():
+            self.newest = Mark(step, monotonic, tokens, phase.rstrip(b"\0"))
+            self._queued.append((sequence, self.newest))
+        marks = []
+        for _, sequence, when, _ in finishes:
+            is_timed, self._follows_gpu = self._follows_gpu, sequence != ALL_MARKS
+            marks += self._take(sequence, when if is_timed and self._follows_gpu else None)
+        if not self._follows_gpu:
+            return marks + self._take(ALL_MARKS, None)
+        while guess := self._overdue(now, final):
+            marks += self._take(*guess)
+        return marks
+
+    def _take(self, sequence: int, when: float | None) -> list[Mark]:
+        """Up to this mark, which the GPU passed at `when`. None: the marks' own times hold."""
+        marks = []
+        while self._queued and self._queued[0][0] <= sequence:
+            marks.append(self._queued.popleft()[1])
+        if not marks:
+            return []
+        before, last = self.finished, marks[-1]
+        if when is not None:  # of the others, the time is unknown
+            self._lead_seconds = max(0.0, when - last.monotonic)
+            marks = [last._replace(monotonic=when)]
+        self.finished = marks[-1]
+        if before.step < last.step and before.monotonic and before.phase == last.phase:
+            seconds = self.finished.monotonic - before.monotonic
+            self._step_seconds = seconds / (last.step - before.step)
+        return marks
+
+    def _overdue(self, now: float, final: bool) -> tuple[int, float] | None:
+        """The next change of phase, or at the end the last mark, with a guess at its time."""
+        before = self.finished
+        changes = (pair for pair in self._queued if pair[1].phase != before.phase)
+        pair = next(changes, self._queued[-1] if final and self._queued else None)
+        if pair is None:
+            return None
+        sequence, mark = pair
+        paced = before.monotonic + (mark.step - before.step) * self._step_seconds
+        when = max(mark.monotonic, paced)
+        if final or now > when + OVERDUE_SECONDS + 2 * self._lead_seconds:
+            return sequence, min(now, when)
+        return None

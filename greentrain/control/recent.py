@@ -1,0 +1,53 @@
+"""What the latest steps have cost. The guard goes by this, and needs no working controller."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from greentrain.control.cost import NOTHING, Cost
+from greentrain.control.interface import Observation, StepMark
+
+SPAN_SECONDS = 0.2  # two ticks of an energy counter
+STALL_RATIO = 1.2  # a span this much slower than the steps before it holds a stall
+STALL_SPANS = 6  # more slow spans in a row are a new workload
+
+
+class RecentSteps:
+    def __init__(self) -> None:
+        self.step: Cost | None = None  # the cheaper of two spans, so that one stall does not count
+        self.longest_stall = NOTHING
+        self._mark: StepMark | None = None
+        self._spans: deque[Cost] = deque(maxlen=2)
+        self._setting: object = None
+        self._before_stall: Cost | None = None
+        self._stalled: list[Cost] = []
+
+    def observe(self, seen: Observation) -> None:
+        before, mark = self._mark or seen.mark, seen.mark
+        self._mark, steps = before, mark.step - before.step
+        if (seen.level, seen.precision) != self._setting:
+            self._setting, self._before_stall = (seen.level, seen.precision), None
+            self._stalled.clear()
+        if steps <= 0:
+            return
+        span = Cost(mark.seconds - before.seconds, mark.joules - before.joules).at_least(NOTHING)
+        if span.seconds >= SPAN_SECONDS:
+            self._mark = mark
+            self._spans.append(span * (1 / steps))
+            if len(self._spans) == 2:
+                self.step = self._spans[0].at_most(self._spans[1])
+                self._look_for_stall(span, steps, self.step)
+        elif self.step and 0 < span.seconds / steps < self.step.seconds / 2:
+            self.step = self.step.lasting(span.seconds / steps)  # a slow stretch has just ended
+
+    def _look_for_stall(self, span: Cost, steps: int, step: Cost) -> None:
+        """It counts once the steps are as they were before."""
+        usual = self._before_stall
+        is_slow = usual is not None and span.seconds > STALL_RATIO * steps * usual.seconds
+        if usual and is_slow and len(self._stalled) < STALL_SPANS:
+            self._stalled.append((span - usual * steps).at_least(NOTHING))
+            return
+        if not is_slow:
+            self.longest_stall = self.longest_stall.at_least(sum(self._stalled, NOTHING))
+        self._before_stall = step
+        self._stalled.clear()

@@ -1,0 +1,80 @@
+"""What a budget keeps back: the last checkpoint, and a margin for what may still go wrong.
+
+A checkpoint that the user has priced, or that has been measured, is kept back in full. The margin
+is made of guesses, so it is held to a share of the budget: a guess must not cost a job much.
+"""
+
+from __future__ import annotations
+
+import math
+
+from msgspec import Struct
+
+from greentrain.control.cost import NOTHING, Budget, Cost
+from greentrain.control.phases import Phases
+from greentrain.control.sampling import TICK_SECONDS
+
+WORST_CASE = 2.05  # times a step's cost
+PHASE_MARGIN = 1.25  # times a phase's cost
+FINISH_SHARE = 0.04  # the largest margin for which a run that might finish is stopped
+LARGEST_SHARE = 0.08  # the largest that a plan leaves, or a run that will be cut off anyway
+# A checkpoint that nobody has timed, in seconds at the draw of training:
+SAVE_SECONDS = 4.0
+COMMAND_SAVE_SECONDS = 60.0  # a command that is sent a signal may also be slow to notice it
+SAVE_BYTES_PER_PARAMETER = 14  # weights, and Adam's two moments
+SAVE_BYTES_PER_SECOND = 1e9  # from one node
+SAVE_DRAW_RATIO = 0.5  # the GPUs wait meanwhile
+# A large budget can afford a safer guess: a share of it, but no more than this many seconds.
+FINISH_GUESS = (0.0005, 30.0)
+CUT_OFF_GUESS = (0.01, 300.0)
+
+
+def writing_seconds(parameters: int | None, nodes: float) -> float:
+    """For a checkpoint. Nodes that write together share a file system, so they gain less."""
+    size = SAVE_BYTES_PER_PARAMETER * (parameters or 0)
+    return size / (SAVE_BYTES_PER_SECOND * math.sqrt(max(1.0, nodes)))
+
+
+class Reserve(Struct, frozen=True, kw_only=True):
+    step: Cost
+    phases: Phases
+    lag_seconds: float  # in which the job spends on, beyond what an observation shows
+    stall: Cost  # the longest so far
+    save_seconds: float  # the guess
+    grace_seconds: float | None = None  # the user's word
+
+    def checkpoint(self, budget: Budget) -> float | None:
+        """None while it is only a guess."""
+        if self.grace_seconds is not None:
+            return budget.rate.of(self.step.lasting(self.grace_seconds))
+        if budget.given_reserve is not None:
+            return budget.given_reserve
+        measured = self.phases.checkpoint
+        return None if measured is None else budget.rate.of(measured)
+
+    def to_finish(self, budget: Budget, unsure: Cost = NOTHING) -> float:
+        """The least that the last step must leave. `unsure` are phases that may never come."""
+        return self._kept(budget, FINISH_GUESS, FINISH_SHARE, unsure)
+
+    def to_plan(self, budget: Budget) -> float:
+        """What a plan leaves, which is a little more."""
+        return self._kept(budget, FINISH_GUESS, LARGEST_SHARE, self.step * 0.5)
+
+    def to_stop(self, budget: Budget, shortfall: float | None) -> float:
+        """For a run that lacks this much to finish, or whose end is unknown."""
+        if shortfall is None:
+            return self._kept(budget, CUT_OFF_GUESS, FINISH_SHARE)
+        most = self._kept(budget, CUT_OFF_GUESS, LARGEST_SHARE)
+        return min(most, self.to_finish(budget) + max(0.0, shortfall))
+
+    def _kept(
+        self, budget: Budget, guess: tuple[float, float], share: float, more: Cost = NOTHING
+    ) -> float:
+        rate, amount, step = budget.rate, budget.amount.value, self.step
+        unseen = rate.of(step.lasting(TICK_SECONDS + self.lag_seconds))
+        margin = unseen + rate.of(step * (WORST_CASE - 1) + self.stall + more)
+        margin += rate.of(self.phases.dearest_visit) * (PHASE_MARGIN - 1)
+        if (checkpoint := self.checkpoint(budget)) is None:
+            generous = min(guess[0] * amount, rate.of(step.lasting(guess[1])))
+            margin = max(generous, margin + rate.of(step.lasting(self.save_seconds)))
+        return (checkpoint or 0.0) + max(unseen, min(share * amount, margin))
