@@ -1,0 +1,220 @@
+"""A launch queue for stand-in GPUs, and the part of `torch.cuda` that looks into it."""
+
+import sys
+import threading
+from collections import Counter, deque
+from contextlib import contextmanager
+from time import monotonic
+from types import ModuleType, SimpleNamespace
+
+IDLE_WATTS = 60.0
+_CAPTURING = "CUDA error: operation not permitted when stream is capturing"
+
+
+class _Work:
+    """One launch. Its `end` is known once it has started."""
+
+    def __init__(self, seconds, watts, queued_at):
+        self.seconds, self.watts, self.queued_at = seconds, watts, queued_at
+        self.end = None
+
+
+class QueuedGpu:
+    """Runs work in order, behind the caller's back, on one stand-in GPU or on several at once.
+
+    Work starts when the work before it was due to end, however late a thread wakes, so a busy
+    machine causes no drift. With a `depth` of 0, each launch waits for its own work.
+    """
+
+    def __init__(self, node, indices, depth, idle_watts=IDLE_WATTS):
+        self.node, self.depth, self.idle_watts = node, depth, idle_watts
+        self.indices = [indices] if isinstance(indices, int) else list(indices)
+        self.blocking_calls = Counter()  # of torch's, by name, whether or not they had to wait
+        self.capturing = False
+        self._queue, self._changed = deque(), threading.Condition()
+        self._last, self._free_at, self._finished, self._watts = None, 0.0, 0, None
+        self._draw(idle_watts)
+        threading.Thread(target=self._run, name="stand-in GPU", daemon=True).start()
+
+    def launch(self, seconds, watts):
+        """Queue work. `seconds` may be a function, which is called when the work starts."""
+        with self._changed:
+            self._last = _Work(seconds, watts, monotonic())
+            self._queue.append(self._last)
+            self._changed.notify_all()
+            self._wait(lambda: len(self._queue) <= self.depth)
+
+    def synchronize(self):
+        self._wait_for(self._last)
+
+    @property
+    def unfinished(self):
+        with self._changed:
+            self._advance()
+            return len(self._queue)
+
+    @property
+    def finished(self):
+        with self._changed:
+            self._advance()
+            return self._finished
+
+    @contextmanager
+    def capture(self):
+        """As in `torch.cuda.graph`: waits and queries raise, and events are not really recorded."""
+        self.capturing = True
+        try:
+            yield
+        finally:
+            self.capturing = False
+
+    def install(self):
+        """Make this process look, for good, as if torch held memory on these GPUs."""
+        if "torch" not in sys.modules:
+            torch = sys.modules["torch"] = ModuleType("torch")
+            torch.version = SimpleNamespace(cuda="12.8", hip=None, xpu=None)
+            torch.cuda = ModuleType("torch.cuda")
+        vars(sys.modules["torch"].cuda).update(_cuda_names(self))
+        return self
+
+    def _run(self):
+        with self._changed:
+            self._wait(lambda: False)
+
+    def _wait(self, condition):
+        while True:
+            remaining = self._advance()
+            if condition():
+                return
+            self._changed.wait(remaining)
+
+    def _wait_for(self, work):
+        with self._changed:
+            self._wait(lambda: self._is_done(work))
+
+    def _is_done(self, work):
+        with self._changed:
+            self._advance()
+            return work is None or (work.end is not None and work.end <= self._free_at)
+
+    def _advance(self):
+        """Catch up with the clock. Returns the seconds until the running work ends, if any."""
+        while self._queue:
+            work = self._queue[0]
+            if work.end is None:
+                seconds = work.seconds() if callable(work.seconds) else work.seconds
+                work.end = max(work.queued_at, self._free_at) + seconds
+                self._draw(work.watts)
+            if (remaining := work.end - monotonic()) > 0:
+                return remaining
+            self._free_at = self._queue.popleft().end
+            self._finished += 1
+        self._draw(self.idle_watts)
+        return None
+
+    def _draw(self, watts):
+        if watts != self._watts:
+            self._watts = watts
+            for index in self.indices:
+                self.node.set_load(index, watts)
+
+
+def _cuda_names(gpu):
+    def ordinal(device):
+        index = device if isinstance(device, int) else getattr(device, "index", None)
+        if isinstance(device, str):
+            index = int(device.partition(":")[2] or 0)
+        if not 0 <= (index or 0) < len(gpu.indices):
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        return index or 0
+
+    def outside_capture():
+        if gpu.capturing:
+            raise RuntimeError(_CAPTURING)
+
+    def block(name, work):
+        outside_capture()
+        gpu.blocking_calls[name] += 1
+        gpu._wait_for(work)
+
+    class Stream:
+        def __init__(self, index):
+            self.device_index = index
+
+        def query(self):
+            outside_capture()
+            return gpu._is_done(gpu._last)
+
+        def synchronize(self):
+            block("Stream.synchronize", gpu._last)
+
+    class Event:
+        def __init__(self, enable_timing=False, blocking=False, interprocess=False, external=False):
+            self._timing, self._captured = enable_timing, False
+            self._after = self._recorded_at = self._device = None
+
+        def record(self, stream=None):
+            device = stream.device_index if stream else 0
+            if self._device not in (None, device):
+                raise RuntimeError("Event device does not match recording stream's device.")
+            self._device, self._captured = device, gpu.capturing
+            self._after, self._recorded_at = gpu._last, monotonic()
+
+        def query(self):
+            self._check()
+            return gpu._is_done(self._after)
+
+        def synchronize(self):
+            self._check()
+            block("Event.synchronize", self._after)
+
+        def elapsed_time(self, end_event):
+            both = (self, end_event)
+            if not all(event._timing for event in both):
+                raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+            if any(event._recorded_at is None for event in both):
+                raise ValueError("Both events must be recorded before calculating elapsed time.")
+            if not all(event.query() for event in both):
+                raise RuntimeError("Both events must be completed before calculating elapsed time.")
+            if self._device != end_event._device:
+                raise RuntimeError("CUDA error: invalid resource handle")
+            return 1000 * (end_event._time() - self._time())
+
+        def _time(self):
+            return max(self._recorded_at, self._after.end if self._after else 0.0)
+
+        def _check(self):
+            outside_capture()
+            if self._captured:
+                raise RuntimeError(
+                    "CUDA error: operation not permitted on an event last recorded in a capturing "
+                    "stream"
+                )
+
+    def get_device_properties(device=None):
+        index = gpu.indices[ordinal(device)]
+        domain, bus, slot = (int(part, 16) for part in gpu.node.addresses[index].split(":"))
+        return SimpleNamespace(
+            name="stand-in",
+            uuid=gpu.node.uuids[index].removeprefix("GPU-"),  # as torch prints it
+            pci_domain_id=domain,
+            pci_bus_id=bus,
+            pci_device_id=slot,
+        )
+
+    def synchronize(device=None):
+        ordinal(device)
+        block("synchronize", gpu._last)
+
+    streams = [Stream(index) for index in range(len(gpu.indices))]
+    return {
+        "is_initialized": lambda: True,
+        "device_count": lambda: len(streams),
+        "current_device": lambda: 0,
+        "memory_reserved": lambda device=None: 2**30,
+        "get_device_properties": get_device_properties,
+        "current_stream": lambda device=None: streams[ordinal(device)],
+        "is_current_stream_capturing": lambda: gpu.capturing,
+        "synchronize": synchronize,
+        "Event": Event,
+    }
