@@ -132,8 +132,9 @@ class Lead:
                 "A silent node is charged at its last known power, as an estimate, "
                 "and a budget allows for half as much again.",
             )
-        if self._intensity is not None:
-            self._account.charge(now, self.tally.energy, len(self.tally.tracks), self._devices())
+        if self._intensity is None:  # so that the first bulletin has the first reading
+            self._update_intensity(now)
+        self._account.charge(now, self.tally.energy, len(self.tally.tracks), self._devices())
         self._update_intensity(now)
         if state.loaded and state.loaded != self._loaded:
             self._adopt(state.loaded, now)
