@@ -17,7 +17,8 @@ def job_metrics(job: JobState | None) -> dict[str, float]:
     used = [state.spent / state.budget.value for state in job.budgets]
     values = {
         "facility_kwh": job.totals.facility_joules / JOULES_PER_KWH,
-        "gpu_kwh": gpu_joules and gpu_joules / JOULES_PER_KWH,
+        # A counter that has yet to tick has measured nothing.
+        "gpu_kwh": gpu_joules / JOULES_PER_KWH if gpu_joules else None,
         "kg_co2e": job.totals.facility_grams / 1000,
         "it_watts": job.it_watts,
         "tokens_per_second": job.tokens_per_second,

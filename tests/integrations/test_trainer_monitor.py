@@ -36,6 +36,15 @@ def test_rows_of_unequal_length_cost_the_sum_of_their_flops():
     assert report_of(monitor).throughput.flops == pytest.approx(12 * short + 60 * long)
 
 
+@pytest.mark.parametrize("sensors", [MEASURE["sensors"], "estimate"])
+def test_figures_exist_from_the_start_but_none_for_a_gpu_that_is_not_measured(sensors):
+    with TrainerMonitor(sensors=sensors, quiet=True) as monitor:
+        metrics = monitor.metrics()
+    assert 0 < metrics["greentrain/facility_kwh"] <= monitor.metrics()["greentrain/facility_kwh"]
+    assert (metrics["greentrain/estimated"], metrics["greentrain/kg_co2e"] > 0) == (1, True)
+    assert ("greentrain/gpu_kwh" in metrics) == (sensors != "estimate")
+
+
 def test_a_resume_stands_at_the_frameworks_step():
     monitor = TrainerMonitor(**MEASURE)
     monitor.resume_at(10, {"steps": 9, "tokens": 900.0})
