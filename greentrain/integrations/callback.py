@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from greentrain.integrations.hooks import Changes
 from greentrain.integrations.monitor import TokenCounter, TrainerMonitor, with_flags
 
 Self = TypeVar("Self", bound="MonitorCallback")
+_FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
 
 
 class MonitorCallback:
@@ -41,6 +43,11 @@ class MonitorCallback:
         self.monitor.suggest(**known)
         self.monitor.start()
         return self.monitor
+
+    def _expect_evaluation(self, every_steps: float, size: float) -> None:
+        """`size` is its data over one step's. Either is infinite if the trainer cannot tell."""
+        if 0 < every_steps < math.inf and 0 < size < math.inf:
+            self.monitor.expect_phase("eval", math.ceil(every_steps), steps=size * _FORWARD_SHARE)
 
     def _finish(self, error: BaseException | None = None) -> None:
         with self.monitor.guard("Leaving the trainer as it was"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -74,6 +75,8 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             self._changes.hook(
                 trainer.fit_loop.epoch_loop.val_loop, "run", monitor.as_phase("eval")
             )
+        with monitor.guard("Foreseeing the validation"):
+            self._expect_evaluation(_steps_between_validations(trainer), _validation_size(trainer))
         if monitor.should_stop:
             self._ask_to_stop(trainer)
 
@@ -90,7 +93,7 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
         with monitor.guard("Logging energy"):
             if trainer._logger_connector.should_update_logs:
                 self._log(trainer)
-        if monitor.should_stop and self.stop_checkpoint is None:
+        if monitor.should_stop and self.stop_checkpoint is None and not _is_last_step(trainer):
             self._ask_to_stop(trainer)
             self._save_at_stop(trainer)
 
@@ -137,6 +140,33 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
                 item._last_global_step_saved = trainer.global_step
         if trainer.is_global_zero and not self.monitor.settings.quiet:
             inform(f"Saved {path}; pass it to fit() as ckpt_path to go on.")
+
+
+def _is_last_step(trainer: Any) -> bool:
+    epoch_ends = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    return bool(epoch_ends or 0 <= trainer.max_steps <= trainer.global_step)
+
+
+def _steps_between_validations(trainer: Any) -> float:
+    """Infinite if there are none, or they go by the clock or by data of unknown length."""
+    if not (trainer.enable_validation and trainer.val_check_batch):
+        return math.inf
+    epochs, batches = trainer.check_val_every_n_epoch, trainer.val_check_batch
+    if epochs:  # batches are counted anew in each epoch
+        batches = min(batches if epochs == 1 else math.inf, trainer.num_training_batches)
+    steps = batches / trainer.accumulate_grad_batches
+    return (epochs or 1) * math.ceil(steps) if steps < math.inf else math.inf
+
+
+def _validation_size(trainer: Any) -> float:
+    """Its rows over those of a step; in batches, if a loader does not say how large they are."""
+    rows = getattr(trainer.train_dataloader, "batch_size", None)
+    loaders = getattr(trainer.fit_loop.epoch_loop.val_loop._combined_loader, "flattened", ())
+    batches = sum(
+        count * ((getattr(loader, "batch_size", None) or rows) / rows if rows else 1)
+        for count, loader in zip(trainer.num_val_batches, loaders, strict=False)
+    )
+    return float(batches / trainer.accumulate_grad_batches)
 
 
 def _save_as_last(trainer: Any, saver: Any) -> str:

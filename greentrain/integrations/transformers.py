@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
 
 from greentrain.integrations.accelerate import fixed_precision, parallel_size
 from greentrain.integrations.callback import MonitorCallback
@@ -42,10 +44,11 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             self._hook_into(trainer)
             fixed = _DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
             monitor.watch_model(trainer.model, fixed=fixed)
+        self._foresee_evaluation(trainer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.monitor.end_step(losses_add_up=True)
-        if not self.monitor.should_stop:
+        if not self._cuts_short(state):
             return
         control.should_training_stop = control.should_save = True
         control.should_evaluate = False  # the reserve covers a checkpoint only
@@ -55,12 +58,21 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             self._changes.set(args, "save_total_limit", 2)  # or only the best would be left
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.monitor.should_stop:
+        if self._cuts_short(state):
             control.should_evaluate = control.should_save = False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._finish()
         self._keep_state(state)
+
+    def _cuts_short(self, state: Any) -> bool:
+        """After its last step, the training ends as it would have."""
+        return bool(self.monitor.should_stop and state.global_step < state.max_steps)
+
+    def _foresee_evaluation(self, trainer: Any) -> None:
+        with self.monitor.guard("Foreseeing the evaluation"):
+            if trainer.args.eval_strategy != "no":
+                self._expect_evaluation(_evaluation_interval(trainer), _evaluation_size(trainer))
 
     def _hook_into(self, trainer: Any) -> None:
         """Callbacks are given neither batch nor loss, and are not told when a phase begins."""
@@ -81,9 +93,15 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             with monitor.phase("checkpoint"):
                 return inner(*args, **kwargs)
 
+        def evaluate(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            with monitor.phase("eval"):
+                metrics = inner(*args, **kwargs)
+            self._foresee_evaluation(trainer)
+            return metrics
+
         hook(trainer, "training_step", training_step)
         hook(trainer, "_save_checkpoint", save_checkpoint)
-        hook(trainer, "evaluate", monitor.as_phase("eval"))
+        hook(trainer, "evaluate", evaluate)
         hook(trainer, "log", self._log)
         if not hook(trainer, "_run_epoch", self._until_error):  # before version 5
             hook(trainer, "training_step", self._until_error)
@@ -122,6 +140,30 @@ def _calling_trainer(callback: Any) -> Any:
                 return owner
         frame = frame.f_back
     return None
+
+
+def _evaluation_interval(trainer: Any) -> float:
+    """In steps. If the next is off the beat, as a delayed one or the last is, then its own step."""
+    args, state, loader = trainer.args, trainer.state, trainer.callback_handler.train_dataloader
+    every, delay = state.eval_steps, args.eval_delay or 0
+    if args.eval_strategy == "epoch":
+        batches = len(loader) if has_length(loader) else 0
+        every = math.ceil(batches / args.gradient_accumulation_steps) or state.max_steps
+        delay *= every
+    if delay > state.max_steps:
+        return math.inf
+    on_the_beat = (state.global_step // every + 1) * every
+    step = min(state.max_steps, max(on_the_beat, math.ceil(delay / every) * every))
+    return float(every if step == on_the_beat else step)
+
+
+def _evaluation_size(trainer: Any) -> float:
+    """Its rows over those of a step."""
+    data, args = trainer.eval_dataset, trainer.args
+    parts = data.values() if isinstance(data, Mapping) else [data]
+    rows = sum(len(part) if has_length(part) else math.inf for part in parts)
+    step_rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return float(rows * _replicas(trainer) / step_rows)
 
 
 def _replicas(trainer: Any) -> int:

@@ -60,11 +60,12 @@ def placed():
     return {"accelerator": "cpu", "devices": shared.ranks(), "plugins": [LightningEnvironment()]}
 
 
-def fit(module, callbacks, rows=40, ckpt_path=None, **options):
+def fit(module, callbacks, rows=40, ckpt_path=None, data=None, **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     options = {**placed(), **quiet, "num_sanity_val_steps": 0, **options}
     trainer = lightning.Trainer(callbacks=callbacks, **options)
-    trainer.fit(module, DataLoader(tokens(rows), 4), DataLoader(tokens(4), 4), ckpt_path=ckpt_path)
+    train, validation = data or (tokens(rows), tokens(4))
+    trainer.fit(module, DataLoader(train, 4), DataLoader(validation, 8), ckpt_path=ckpt_path)
     return trainer
 
 
@@ -133,6 +134,34 @@ def solo_a_stop_costs_one_checkpoint_and_no_validation():
     assert saves.count(trainer.global_step) == 1 or trainer.global_step == 1
     assert torch.load("saved/last.ckpt")["global_step"] == trainer.global_step
     assert trainer.limit_val_batches == 1.0
+
+
+def solo_announces_its_validations():
+    def first_validation(train, validation, **options):
+        callback, steps = GreenTrainCallback(**MEASURE), []
+        announced = shared.expected_phases(callback)
+        spy = LambdaCallback(on_validation_end=lambda t, _: steps.append(t.global_step))
+        options |= {"max_epochs": 2, "enable_checkpointing": False}
+        fit(Module(), [callback, spy], data=(train, validation), **options)
+        report_of(callback.monitor)
+        return announced, next(step for step in steps if step)
+
+    rows, stream = tokens(24), shared.Stream(tokens(24))
+    epochs = {"check_val_every_n_epoch": 2, "accumulate_grad_batches": 4, "num_sanity_val_steps": 1}
+    assert first_validation(rows, rows, **epochs) == ([("eval", 4, 0.5)], 4)
+    batches = {"val_check_interval": 4, "limit_val_batches": 2}
+    assert first_validation(stream, stream, **batches) == ([("eval", 4, 1.33)], 4)
+    assert first_validation(stream, stream) == ([], 6)
+
+
+def solo_a_stop_at_the_last_step_changes_nothing():
+    for end in ({"max_epochs": 2, "limit_train_batches": 2}, {"max_steps": 4, "rows": 8}):
+        callback, module = shared.told_to_stop_at(4, GreenTrainCallback(**MEASURE)), Module()
+        saver = ModelCheckpoint(f"saved-{min(end)}", monitor="val_loss", save_top_k=-1)
+        fit(module, [callback, saver], **end)
+        assert callback.monitor.should_stop
+        assert (module.validations, len(saver.best_k_models)) == (2, 2)
+        assert callback.stop_checkpoint is None
 
 
 def switch():

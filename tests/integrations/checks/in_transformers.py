@@ -135,6 +135,42 @@ def solo_the_stop_checkpoint_outlives_the_best_only_rule():
     assert trainer.args.save_total_limit == 1
 
 
+def solo_announces_its_evaluations():
+    def intervals(change=lambda trainer: None, **options):
+        """Those announced before each evaluation, with the step at which it came."""
+        callback, seen = GreenTrainCallback(**MEASURE), []
+        announced, spy = shared.expected_phases(callback), TrainerCallback()
+        spy.on_evaluate = lambda _, state, *a, **k: seen.append((announced[-1:], state.global_step))
+        trainer = new_trainer([callback, spy], rows=12, save_strategy="no", **options)
+        change(trainer)
+        trainer.train()
+        report_of(callback.monitor)
+        return seen
+
+    def two_sets(trainer):
+        trainer.eval_dataset = dict.fromkeys("ab", trainer.train_dataset)
+
+    def streams(trainer):
+        trainer.train_dataset = trainer.eval_dataset = shared.Stream(trainer.train_dataset)
+
+    delayed = intervals(eval_strategy="steps", eval_steps=0.25, eval_delay=3, max_steps=7)
+    assert delayed == [([("eval", every, 0.33)], step) for every, step in ((4, 4), (2, 6), (7, 7))]
+    epochs = {"eval_strategy": "epoch", "gradient_accumulation_steps": 2}
+    assert intervals(two_sets, **epochs)[0] == ([("eval", 2, 1.0)], 2)
+    assert intervals(streams, max_steps=1, **epochs) == [([], 1)]
+
+
+def solo_a_stop_at_the_last_step_changes_nothing():
+    for strategy, steps in (("steps", [4]), ("epoch", [2, 4])):
+        callback = shared.told_to_stop_at(4, GreenTrainCallback(**MEASURE))
+        options = {"eval_strategy": strategy, "num_train_epochs": 2, "save_strategy": "no"}
+        trainer = new_trainer([callback], rows=8, **options)
+        trainer.train()
+        assert callback.monitor.should_stop
+        assert [log["step"] for log in trainer.state.log_history if "eval_loss" in log] == steps
+        assert not list(Path().glob("saved/checkpoint-*"))
+
+
 def solo_is_reused_after_an_error_and_pickles_while_it_runs():
     callback, copies = GreenTrainCallback(**REFUSE), []
 

@@ -88,6 +88,40 @@ def check_nothing_is_refused():
     assert not refusal(report_of(monitor))
 
 
+def expected_phases(callback):
+    """A list that fills with the interval and the cost of each phase announced, both in steps."""
+    announced, announce = [], callback.monitor.expect_phase
+
+    def expect_phase(name, every_steps, *, steps):
+        announced.append((name, every_steps, round(steps, 2)))
+        announce(name, every_steps, steps=steps)
+
+    callback.monitor.expect_phase = expect_phase
+    return announced
+
+
+def told_to_stop_at(step, callback):
+    """As a budget would, if it could be aimed at one step."""
+    monitor, end_step = callback.monitor, callback.monitor.end_step
+
+    def end_and_tell(**options):
+        end_step(**options)
+        monitor.should_stop = monitor.steps >= step
+
+    monitor.end_step = end_and_tell
+    return callback
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """Data of unknown length."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 class TypeLog(list):
     """The types that a layer has computed in."""
 
