@@ -86,7 +86,7 @@ def pair_pipeline_evaluation_is_a_phase():
 
 def pair_the_manuals_sample():
     model, rows = example.Stage(first=shared.rank() == 0), tokens(48, 32)
-    names = {"ax": ax, "dataset": torch.utils.data.TensorDataset(rows, rows)}
+    names = {"dataset": torch.utils.data.TensorDataset(rows, rows)}
     names["optimizer"] = torch.optim.SGD(model.parameters(), lr=0.01)
     names["engine"] = AxoNN_Inter_Layer_Engine(model, next_character_loss, torch.float32)
     shared.check_sample("AxoNN", 48 * 32, **names)

@@ -1,7 +1,6 @@
 import copy
 import csv
 import pickle
-from functools import partial
 from pathlib import Path
 
 import lightning
@@ -300,9 +299,7 @@ def pair_fabric_accumulates_logs_and_switches():
 
 
 def solo_the_manuals_trainer_sample():
-    trainer = partial(lightning.Trainer, **placed(), logger=False, enable_progress_bar=False)
-    loader = DataLoader(tokens(40), 4)
-    shared.check_sample("Lightning", 96, Trainer=trainer, module=Module(), loader=loader)
+    shared.check_sample("Lightning", 96, module=Module(), loader=DataLoader(tokens(40), 4))
 
 
 def solo_the_manuals_fabric_sample():

@@ -1,7 +1,6 @@
 """Megatron-Core's own layers, schedules and checkpoints, with its CUDA calls sent to the CPU."""
 
-import signal
-from types import SimpleNamespace
+from pathlib import Path
 from unittest import mock
 
 import cpu_as_cuda
@@ -20,6 +19,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from greentrain.demo.text import Corpus
 from greentrain.integrations.megatron import MegatronMonitor
 from greentrain.training.flops import model_workload
+from tests.integrations import megatron_lm
 from tests.integrations.checks import shared
 from tests.integrations.checks.shared import REFUSE, agreed, phases, refusal, report_of
 
@@ -95,14 +95,28 @@ def pair_importing_it_alone_refuses_nothing():
     shared.check_nothing_is_refused()
 
 
-def pair_the_manuals_samples():
+def pair_the_manuals_core_sample():
     parallel_state.destroy_model_parallel()
-    model = example.build_model(tensor=1, pipeline=1)
-    names = {"get_forward_backward_func": get_forward_backward_func, "data": Corpus()}
-    names |= {"model": model, "train_step": example.train_step}
-    shared.check_sample("Megatron-Core", 2 * 3 * STEP_TOKENS, **names)
+    names = {"model": example.build_model(tensor=1, pipeline=1), "data": Corpus()}
+    shared.check_sample(
+        "Megatron-Core", 2 * 3 * STEP_TOKENS, train_step=example.train_step, **names
+    )
 
-    args = SimpleNamespace(train_iters=9, seq_length=32)
-    names = {"model": [model], "args": args, "iteration": 3, "batch_size": 16, "signal": signal}
-    report = shared.run_sample("Megatron-LM", "monitor.stop()", mpu=parallel_state, **names)
-    assert (report.steps, report.total_steps, report.tokens) == (4, 9, 2 * 4 * STEP_TOKENS)
+
+def pair_megatron_lms_recipe_stops_with_a_checkpoint_and_resumes():
+    parallel_state.destroy_model_parallel()
+    model, recipe = example.build_model(tensor=1, pipeline=1), shared.read_sample("Megatron-LM")
+
+    def pretrain(first, last, **settings):
+        with shared.by_variables(run_dir="run", **settings):
+            saved, exited = megatron_lm.pretrain(recipe, [model], first, last)
+        return report_of(Path("run")), agreed(saved), exited
+
+    stopped, saved, exited = pretrain(0, shared.ENDLESS, **shared.small_budget())
+    assert (stopped.status, saved, exited) == ("budget_exhausted", [stopped.steps], True)
+    assert stopped.tokens == stopped.steps * 2 * STEP_TOKENS
+
+    last = stopped.steps + 3
+    ended, saved, exited = pretrain(stopped.steps, last, **shared.MEASURE)
+    assert (ended.status, ended.steps, saved, exited) == ("completed", last, [last], False)
+    assert phases(ended) == {"eval", "checkpoint"}

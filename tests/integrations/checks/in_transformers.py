@@ -347,7 +347,7 @@ def solo_the_manuals_trainer_sample():
     AcceleratorState._reset_state(True)
     plain = new_trainer([], max_steps=3)
     names = {"model": plain.model, "args": plain.args, "data": plain.train_dataset}
-    shared.check_sample("Transformers", 96, Trainer=Trainer, **names)
+    shared.check_sample("Transformers", 96, **names)
 
 
 def solo_the_manuals_accelerate_sample():

@@ -180,18 +180,21 @@ def run_example(name, *flags):
     return first, second
 
 
-def run_sample(heading, then="", **names):
-    """The manual's sample under `heading`, for 3 steps in place of its many. Gives the report."""
+def read_sample(heading):
     page = (ROOT / "docs/trainers.md").read_text()
-    code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
-    variables = {"GREENTRAIN_RUN_DIR": "run", "GREENTRAIN_SENSORS": MEASURE["sensors"]}
-    with mock.patch.dict(os.environ, variables):
-        exec(re.sub(r"\b10+_000\b", "3", code) + then, names)
-    return report_of(Path("run"))
+    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
+
+
+def by_variables(**settings):
+    variables = {f"GREENTRAIN_{name.upper()}": str(value) for name, value in settings.items()}
+    return mock.patch.dict(os.environ, variables)
 
 
 def check_sample(heading, tokens, **names):
-    report = run_sample(heading, **names)
+    """The manual's sample under `heading`, for 3 steps in place of its many."""
+    with by_variables(run_dir="run", sensors=MEASURE["sensors"]):
+        exec(re.sub(r"\b10+_000\b", "3", read_sample(heading)), names)
+    report = report_of(Path("run"))
     assert (report.status, report.steps, report.total_steps) == ("completed", 3, 3)
     assert (report.tokens, len(report.budgets)) == (tokens, 1)
 
