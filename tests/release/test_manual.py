@@ -1,5 +1,7 @@
 """The manual's samples run, and its links lead somewhere."""
 
+import ast
+import builtins
 import re
 import shlex
 import shutil
@@ -47,7 +49,6 @@ def test_a_sample_runs(page, code):
             monitor.step()
     model = torch.nn.Linear(4, 1)
     names = {
-        "Monitor": Monitor,
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.0),
         "loader": [torch.ones(2, 4)] * 200,
@@ -69,6 +70,21 @@ def test_a_sample_runs(page, code):
             exporter.publish(read_history(ROOT / "tests/fixtures/format-1").lead)
             exporter.close()
             assert server.recv(99) == b"greentrain.joules:2819|g"
+
+
+def test_a_sample_leaves_only_the_users_own_objects_undefined():
+    """Also on the lines that run only at a stop. Megatron-LM's is checked in a host of its own."""
+    own = {"model", "module", "optimizer", "engine", "fabric", "accelerator", "args"}
+    own |= {"data", "dataset", "loader", "train_step", "loss_of", "save_checkpoint"}
+    own |= {"turn_fp8_on", "turn_fp8_off"}
+    for page, code in samples("python"):
+        used, bound = set(), set(vars(builtins))
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Name):
+                (used if isinstance(node.ctx, ast.Load) else bound).add(node.id)
+            else:
+                bound.update(getattr(node, field, None) for field in ("name", "asname", "arg"))
+        assert used - bound <= own or "Megatron-LM" in code, page
 
 
 def test_each_trainers_sample_has_its_check():
