@@ -88,6 +88,40 @@ def check_nothing_is_refused():
     assert not refusal(report_of(monitor))
 
 
+def expected_phases(callback):
+    """A list that fills with the interval and the cost of each phase announced, both in steps."""
+    announced, announce = [], callback.monitor.expect_phase
+
+    def expect_phase(name, every_steps, *, steps):
+        announced.append((name, every_steps, round(steps, 2)))
+        announce(name, every_steps, steps=steps)
+
+    callback.monitor.expect_phase = expect_phase
+    return announced
+
+
+def told_to_stop_at(step, callback):
+    """As a budget would, if it could be aimed at one step."""
+    monitor, end_step = callback.monitor, callback.monitor.end_step
+
+    def end_and_tell(**options):
+        end_step(**options)
+        monitor.should_stop = monitor.steps >= step
+
+    monitor.end_step = end_and_tell
+    return callback
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """Data of unknown length."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 class TypeLog(list):
     """The types that a layer has computed in."""
 
@@ -146,18 +180,21 @@ def run_example(name, *flags):
     return first, second
 
 
-def run_sample(heading, then="", **names):
-    """The manual's sample under `heading`, for 3 steps in place of its many. Gives the report."""
+def read_sample(heading):
     page = (ROOT / "docs/trainers.md").read_text()
-    code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
-    variables = {"GREENTRAIN_RUN_DIR": "run", "GREENTRAIN_SENSORS": MEASURE["sensors"]}
-    with mock.patch.dict(os.environ, variables):
-        exec(re.sub(r"\b10+_000\b", "3", code) + then, names)
-    return report_of(Path("run"))
+    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
+
+
+def by_variables(**settings):
+    variables = {f"GREENTRAIN_{name.upper()}": str(value) for name, value in settings.items()}
+    return mock.patch.dict(os.environ, variables)
 
 
 def check_sample(heading, tokens, **names):
-    report = run_sample(heading, **names)
+    """The manual's sample under `heading`, for 3 steps in place of its many."""
+    with by_variables(run_dir="run", sensors=MEASURE["sensors"]):
+        exec(re.sub(r"\b10+_000\b", "3", read_sample(heading)), names)
+    report = report_of(Path("run"))
     assert (report.status, report.steps, report.total_steps) == ("completed", 3, 3)
     assert (report.tokens, len(report.budgets)) == (tokens, 1)
 
