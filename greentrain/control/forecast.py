@@ -54,7 +54,8 @@ def make_forecast(
         else:
             made_up = Cost(0.0, spread.seconds * rate.per_second / max(rate.per_joule, 1e-30))
         spread += made_up.at_most(spread * 2)
-    ends = (middle - spread).at_least(NOTHING), middle, middle * (1 + outlook.warming) + spread
+    warming = middle * max(0.0, outlook.warming - UNSEEN_DRIFT)
+    ends = (middle - spread).at_least(NOTHING), middle, middle + spread + warming
     ceilings = {one.amount.dimension: one.amount.value for one in outlook.budgets}
     spent: dict[str, Range] = {}
     for dimension in ("joules", "grams", *ceilings):

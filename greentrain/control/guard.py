@@ -30,8 +30,10 @@ from greentrain.control.reserve import (
 from greentrain.settings import Settings
 
 MAX_STEP = 2**53
-UNPRICED_GROWTH = 4  # until a step's cost is known, the last step is this many times those done
+# Until a step's cost is known, ranks may take the first steps, or this many times those done.
+FIRST_STEPS, UNPRICED_GROWTH = 3, 4
 ORDER_STEPS = 3  # from an order to stop, to the step at which all ranks follow it
+FIXED_SECONDS = 10.0  # of steps that verdicts may already have allowed
 SIGNAL_SECONDS = 0.5  # from an order to stop, to a command that hears of it
 ALARM_SECONDS = 1.0  # before a budget is crossed
 # Before the time limit, until a checkpoint is timed: a share of the allocation, within bounds.
@@ -75,7 +77,7 @@ class Guard:
             phases=self.phases,
             lag_seconds=seen.lag_seconds + SIGNAL_SECONDS * is_command,
             stall=self.recent.longest_stall,
-            save_seconds=least + SAVE_DRAW_RATIO * _writing_seconds(seen),
+            save_seconds=least + SAVE_DRAW_RATIO * writing_seconds(seen.parameters),
             grace_seconds=seen.grace_seconds,
         )
 
@@ -100,7 +102,9 @@ class Guard:
             if 0 <= budget.left < soon and budget.left < reserve.to_finish(budget) / 2:
                 notices.append(wording.crossing_notice(budget, seen.phase))
             if seen.parameters and reserve.checkpoint(budget) is None:
-                save = budget.rate.of(step.lasting(SAVE_DRAW_RATIO * _writing_seconds(seen)))
+                save = budget.rate.of(
+                    step.lasting(SAVE_DRAW_RATIO * writing_seconds(seen.parameters))
+                )
                 if save > LARGEST_SHARE * budget.amount.value:
                     notices.append(wording.dear_checkpoint_notice(budget, save))
         return notices
@@ -127,7 +131,7 @@ class Guard:
         reserve, done = self.reserve(seen, step or NOTHING), seen.finished_step
         shortfall = None if remaining is None else self._shortfall(budget, reserve, remaining)
         room = budget.left - reserve.to_stop(budget, shortfall)
-        fits = bool(remaining) and shortfall is not None and shortfall <= 0
+        fits = bool(remaining) and shortfall is not None and shortfall < 0
         can_step = fits or room > budget.rate.of(reserve.step + self.phases.within(1))
         draw = budget.rate.of(reserve.step.lasting(1.0))
         seconds_left = max(0.0, room) / draw if draw > 0 else math.inf
@@ -137,10 +141,12 @@ class Guard:
         elif not can_step:
             last_step, stops = done, seen.is_waiting
         elif step is None:
-            last_step, stops = UNPRICED_GROWTH * max(1, done), False
+            # Start-up and compilation make the first steps dear, so they only hold the ranks back.
+            steps = self._safe_steps(budget, room, self.recent.latest)
+            last_step, stops = min(max(FIRST_STEPS, UNPRICED_GROWTH * done), done + steps), False
         else:
             steps = self._safe_steps(budget, room, step.at_least(planned or NOTHING))
-            last_step, stops = min(MAX_STEP, done + max(1, steps)), False
+            last_step, stops = min(MAX_STEP, done + steps), False
         if stops:
             return Ruling(last_step, "budget", wording.stop_reason(budget), 0.0)
         return Ruling(last_step, seconds_left=seconds_left)
@@ -152,7 +158,7 @@ class Guard:
         return budget.rate.of(reserve.step * remaining + sure) + kept - budget.left
 
     def _safe_steps(self, budget: Budget, room: float, step: Cost) -> int:
-        """How many `room` pays for in the worst case, with the phases among them."""
+        """How many `room` pays for in the worst case, with the phases among them. At least one."""
         worst = budget.rate.of(step) * WORST_CASE
         high = int(min(MAX_STEP, room / worst)) if worst > 0 else MAX_STEP
         low = high if self.phases.within(high) == NOTHING else 0
@@ -160,14 +166,16 @@ class Guard:
             middle = (low + high + 1) // 2
             cost = worst * middle + budget.rate.of(self.phases.within(middle)) * PHASE_MARGIN
             low, high = (middle, high) if cost <= room else (low, middle - 1)
-        return low
+        return max(1, low)
 
     def _for_time_limit(self, seen: Observation, remaining: float | None) -> Ruling:
         end = self._allocation.time_limit
         if end is None or end <= self._allocation.started:  # an old variable, or extended since
             return Ruling()
-        steps = seen.queued_steps + ORDER_STEPS
-        ahead = (self.recent.step or NOTHING) * steps + self.phases.within(steps)
+        step, steps = self.recent.step or NOTHING, seen.queued_steps + ORDER_STEPS
+        # Verdicts grow short as the limit nears, but a phase can bring it near all at once.
+        fixed = steps + (FIXED_SECONDS / step.seconds if step.seconds else 0.0)
+        ahead = step * steps + self.phases.within(min(fixed, remaining or math.inf))
         seconds_left = end - self._time_margin(seen, end) - ahead.seconds - seen.time
         if seconds_left > 0 or (remaining is not None and remaining <= seen.queued_steps):
             return Ruling(seconds_left=max(0.0, seconds_left))
@@ -183,8 +191,4 @@ class Guard:
         guess = min(longest, max(shortest, TIME_MARGIN_SHARE * allocated))
         if self._allocation.is_command:
             guess = min(max(guess, COMMAND_SAVE_SECONDS), COMMAND_TIME_MARGIN_SHARE * allocated)
-        return max(guess, min(longest, LARGEST_SHARE * allocated, 2 * _writing_seconds(seen)))
-
-
-def _writing_seconds(seen: Observation) -> float:
-    return writing_seconds(seen.parameters, seen.per_second.node_seconds)
+        return max(guess, min(LARGEST_SHARE * allocated, writing_seconds(seen.parameters)))

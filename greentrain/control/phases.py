@@ -20,9 +20,13 @@ class Recurring:
         self.visit = _cost(before_training) * (1 / max(1, before_training.count))
         self.visits = 0  # since training began
         self._first_step = self._first_visits = self.last_step = 0
+        self._slack = 1.0  # the most steps by which a visit has been early or late
 
     def update(self, total: PhaseCost, step: int, is_open: bool) -> None:
         if total.count > self._count:
+            if self.visits:
+                due = self.last_step + self.period * (total.count - self._count)
+                self._slack = max(self._slack, min(abs(step - due), self.period / 4))
             self._first_step = self._first_step or step
             self.visits += total.count - self._count
             if step == self._first_step:
@@ -40,14 +44,11 @@ class Recurring:
         return (self.last_step - self._first_step) / (self.visits - self._first_visits)
 
     def visits_within(self, step: int, steps: float, surely: bool) -> float:
-        """A visit's step is only known to within an observation, so it may be early or late."""
         if not self.visits:
             return 0.0
         if self.visits == 1 and self.last_step < 10:
             return float(not surely)  # a sanity check at the start says nothing of a rhythm
-        slack = 0.1 * self.period + 1
-        due = self.last_step + self.period + (slack if surely else -slack) - step
-        due = max(0.0, due if surely or self.visits > 1 else 0.0)
+        due = max(0.0, self.last_step + self.period + (1 if surely else -1) * self._slack - step)
         if steps < due:
             return 0.0
         return 1.0 + math.floor((steps - due) / max(self.period, step - self.last_step, 1e-3))

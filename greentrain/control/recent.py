@@ -22,6 +22,11 @@ class RecentSteps:
         self._before_stall: Cost | None = None
         self._stalled: list[Cost] = []
 
+    @property
+    def latest(self) -> Cost:
+        """A step of the latest span, whatever else that held."""
+        return self._spans[-1] if self._spans else NOTHING
+
     def observe(self, seen: Observation) -> None:
         before, mark = self._mark or seen.mark, seen.mark
         self._mark, steps = before, mark.step - before.step

@@ -6,8 +6,6 @@ is made of guesses, so it is held to a share of the budget: a guess must not cos
 
 from __future__ import annotations
 
-import math
-
 from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, Budget, Cost
@@ -22,17 +20,17 @@ LARGEST_SHARE = 0.08  # the largest that a plan leaves, or a run that will be cu
 SAVE_SECONDS = 4.0
 COMMAND_SAVE_SECONDS = 60.0  # a command that is sent a signal may also be slow to notice it
 SAVE_BYTES_PER_PARAMETER = 14  # weights, and Adam's two moments
-SAVE_BYTES_PER_SECOND = 1e9  # from one node
+SAVE_BYTES_PER_SECOND = 5e8
+LONGEST_WRITING_SECONDS = 600.0  # a larger model is written by many nodes at once
 SAVE_DRAW_RATIO = 0.5  # the GPUs wait meanwhile
 # A large budget can afford a safer guess: a share of it, but no more than this many seconds.
 FINISH_GUESS = (0.0005, 30.0)
 CUT_OFF_GUESS = (0.01, 300.0)
 
 
-def writing_seconds(parameters: int | None, nodes: float) -> float:
-    """For a checkpoint. Nodes that write together share a file system, so they gain less."""
+def writing_seconds(parameters: int | None) -> float:
     size = SAVE_BYTES_PER_PARAMETER * (parameters or 0)
-    return size / (SAVE_BYTES_PER_SECOND * math.sqrt(max(1.0, nodes)))
+    return min(LONGEST_WRITING_SECONDS, size / SAVE_BYTES_PER_SECOND)
 
 
 class Reserve(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
@@ -181,7 +182,7 @@ def barred_notice(lever: Lever | None, level: float) -> Notice:
 
 def _budgets_for(outlook: Outlook, step: Cost, doubt: float) -> str:
     """What each budget that is too small would have to be, to pay for all steps at this cost."""
-    dearer = step * (1 + doubt + max(ADVICE_MARGIN, outlook.warming))
+    dearer = step * (1 + math.hypot(doubt, outlook.warming) + ADVICE_MARGIN)
     shortfalls = [(budget.amount, outlook.shortfall(budget, dearer)) for budget in outlook.budgets]
     short = [pair for pair in shortfalls if pair[1] > 0] or [(shortfalls[0][0], 0.0)]
     return " and ".join(amount.format(amount.value + more) for amount, more in short)

@@ -39,7 +39,8 @@ def _exit_with(original: Callable[..., Any]) -> Callable[..., Any]:
     def leave(join: Any, kind: Any, *error: Any) -> Any:
         # Only then does the original wait for every rank.
         waits = kind is None and getattr(join, "_enable", False)
-        size = getattr(join, "_world_size", None) if waits else None
+        group = getattr(join, "_process_group", None)
+        size = group.size() if waits and group is not None else None
         followers = [(out, back) for ranks, out, back in _followers.values() if ranks == size]
         for out, _ in followers:
             out()

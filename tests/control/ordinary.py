@@ -9,10 +9,9 @@ import math
 import random
 import sys
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from greentrain.carbon.sources import open_intensity
-from greentrain.control.reserve import SAVE_BYTES_PER_PARAMETER, SAVE_BYTES_PER_SECOND
 from greentrain.settings import Settings
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Phase, Scenario
@@ -23,25 +22,25 @@ SAVE_DRAW, EVAL_DRAW = 0.3, 0.8  # of the draw in training
 
 @dataclass(frozen=True)
 class OrdinaryJob:
-    seed: int
     steps: int
     step_seconds: float
-    start_seconds: float  # in which the GPUs idle before the first step
-    compile_seconds: tuple[float, ...]  # added to the first steps
-    ramp: float  # the last step's size over the first's
-    stalls: dict[int, float]  # seconds of waiting for storage, by step
-    eval_every: int | None
-    eval_seconds: float
-    eval_guess: float | None  # the share of its cost that the loop announces
-    save_every: int | None
-    save_seconds: float
-    names_saves: bool  # whether a save is inside phase("checkpoint")
-    parameters: int | None
-    queue_steps: int
-    shards: tuple[int, int]
-    tells_total: bool
-    can_cap: bool
-    budget_ratio: float  # of what the job needs when nothing is changed
+    seed: int = 0
+    start_seconds: float = 0.0  # in which the GPUs idle before the first step
+    compile_seconds: tuple[float, ...] = ()  # added to the first steps
+    ramp: float = 1.0  # the last step's size over the first's
+    stalls: dict[int, float] = field(default_factory=dict)  # seconds without data, by step
+    eval_every: int | None = None
+    eval_seconds: float = 0.0
+    eval_guess: float | None = None  # the share of its cost that the loop announces
+    save_every: int | None = None
+    save_seconds: float = 0.0
+    names_saves: bool = True  # whether a save is inside phase("checkpoint")
+    parameters: int | None = None
+    queue_steps: int = 0
+    shards: tuple[int, int] = (1, 1)  # steps in an epoch, and those that rank 0 has data for
+    tells_total: bool = True
+    can_cap: bool = False
+    budget_ratio: float = 1.0  # of what the job needs when nothing is changed
 
     def size(self, step):
         compiling = sum(self.compile_seconds[step - 1 : step]) / self.step_seconds
@@ -65,8 +64,7 @@ def ordinary_job(seed, seconds=(30, 30_000), steps=(150, 1500)):
     stall_seconds = seconds * spread(0.002, 0.03)
     stalled = rng.sample(range(5, steps), sometimes(0.4, rng.randint(1, 8), 0))
     save_seconds = min(seconds * 0.08, spread(0.1, 120))
-    # What the model's size says of a save is right to within a factor of two.
-    size = save_seconds * SAVE_BYTES_PER_SECOND / SAVE_BYTES_PER_PARAMETER * spread(0.5, 2)
+    size = save_seconds * 1e9 * spread(0.5, 2) / 14  # 0.5 to 2 GB/s, and 14 bytes a parameter
     epoch = steps // rng.randint(3, 15)
     return OrdinaryJob(
         seed=seed,
@@ -93,8 +91,11 @@ def ordinary_job(seed, seconds=(30, 30_000), steps=(150, 1500)):
     )
 
 
-def judge(job, stopped, used, told_in_time, last_steps):
-    """`used` is a share of the budget. `last_steps` are those after which it was nearly spent."""
+def judge(job, steps, used, told_in_time):
+    """`used` is a share of the budget."""
+    stopped = steps < job.steps
+    # Steps that were launched before a surprise could be seen are past recall.
+    last_steps = range(steps - job.queue_steps - job.steps // 50, steps + 1)
     if stopped and job.budget_ratio >= 1 / 0.95:
         return "BROKEN: stopped although it fits"
     if stopped and used < 0.9:
@@ -157,9 +158,7 @@ def simulated(job):
         notice.key.startswith("budget_crossing") and notice.spent.joules <= budget
         for notice in outcome.notices
     )
-    # Steps that were launched before a surprise could be seen are past recall.
-    last_steps = range(outcome.steps - job.queue_steps - job.steps // 50, outcome.steps + 1)
-    return judge(job, outcome.steps < job.steps, used, told, last_steps), used, outcome
+    return judge(job, outcome.steps, used, told), used, outcome
 
 
 def summarise(results):

@@ -45,7 +45,7 @@ def trained(steps=200):
 
 def test_the_first_plan_changes_nothing():
     orders = controller(budget="50 kJ").plan(seen(0, lever=CAP)).orders
-    assert (orders.level, orders.precision, orders.last_step) == (1, None, 4)
+    assert (orders.level, orders.precision, orders.last_step) == (1, None, 3)
 
 
 def test_last_step_is_safe_at_twice_the_draw():
@@ -89,7 +89,7 @@ def test_a_resume_whose_gpus_are_found_late_keeps_its_curve():
 )
 def test_a_damaged_or_foreign_memory_is_dropped(damage):
     resumed = controller(trained()[0].controller.memory() | damage, budget="200 kJ")
-    assert resumed.plan(seen(0, 200, lever=CAP)).orders.last_step == 4
+    assert resumed.plan(seen(0, 200, lever=CAP)).orders.last_step == 3
     assert resumed.controller.curve() == ()
 
 

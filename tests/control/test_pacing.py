@@ -65,14 +65,14 @@ def test_it_never_sits_below_the_most_efficient_cap(host_watts, best_cap):
 
 @pytest.mark.parametrize("can_cap", [True, False])
 def test_a_run_that_must_stop_is_told_early_and_uses_its_budget(can_cap):
-    outcome = run({"share": 0.5}, can_cap=can_cap)
+    outcome = run({"share": 0.5}, can_cap=can_cap, drift=0.03)
     assert outcome.status == "budget_exhausted" and 0.98 <= used(outcome) / 0.5 <= 1
     assert said(outcome, "budget_short").step <= 100
     assert "budget of 61.11 Wh" in changes(outcome, "stop")[0].reason
     advice = (said(outcome, "budget_needed") or said(outcome, "budget_short")).text
     assert int(re.search(r"near step (\d+)", advice)[1]) == pytest.approx(outcome.steps, rel=0.03)
     enough = re.search(r"A budget of (.+) would do", advice)[1]
-    second = run({"budget": enough}, can_cap=can_cap, seed=1)
+    second = run({"budget": enough}, can_cap=can_cap, seed=1, drift=0.03)
     assert second.steps == 2000
     assert second.spent.joules > 0.95 * float(enough.split()[0]) * 3600
 
@@ -217,7 +217,7 @@ def test_phases_are_paid_for_whether_declared_or_not(name):
 def test_a_phase_in_every_step():
     of = sweep(step_seconds=0.02)
     phase = Phase("data", every_steps=1, seconds=0.004)
-    outcome = run({"share": 1.0}, of, 10_000, phases=(phase,))
+    outcome = run({"share": 1.0, "reserve": "0 J"}, of, 10_000, phases=(phase,))
     assert outcome.steps == 10_000 and 0.98 < used(outcome, of, 10_000) <= 1
 
 
@@ -267,7 +267,7 @@ def test_a_resume_keeps_what_was_learned():
 
 def test_a_lost_store_stops_the_run_inside_its_budget():
     outcome = run({"share": 0.78}, store_lost_at=500)
-    assert outcome.status == "budget_exhausted" and 0.4 < used(outcome) <= 0.78
+    assert outcome.stop == "no_answer" and 0.4 < used(outcome) <= 0.78
 
 
 def test_a_level_that_does_not_take_effect_is_given_up():
@@ -287,6 +287,14 @@ def test_the_forecast_holds_the_outcome(goal):
         assert all(one.high - one.low < 0.12 * truth for one in ranges)
     assert forecasts[-1].uncontrolled_joules == pytest.approx(440_000, rel=0.01)
     assert forecasts[-1].uncontrolled_seconds == pytest.approx(2000, rel=0.01)
+
+
+def test_the_first_forecasts_allow_for_gpus_that_are_still_cold():
+    outcome = run({}, drift=0.04)
+    first = [
+        moment.forecast.spent["joules"] for moment in outcome.history if 20 < moment.step < 100
+    ]
+    assert first and all(1.01 * one.mid < outcome.spent.joules <= one.high for one in first)
 
 
 @pytest.mark.parametrize("total", [2000, None])

@@ -9,13 +9,13 @@ from tests.control.jobs import SHALLOW, changes, run, said, sweep, used
 SEEDS = range(24)
 
 
-def short_run(seed, share, **scenario):
+def short_run(seed, share, goal=(), **scenario):
     rng = random.Random(seed)
     step_seconds = rng.uniform(0.02, 0.06)
     steps = int(rng.uniform(10, 25) / step_seconds)
     of = sweep(SHALLOW, step_seconds, watts=276)
     outcome = run(
-        {"share": share},
+        {"share": share, **dict(goal)},
         of,
         steps,
         seed=seed,
@@ -30,7 +30,9 @@ def short_run(seed, share, **scenario):
 
 def test_a_budget_that_caps_can_just_reach():
     """The best cap needs 89.5%, which leaves 2.5% to learn with and to keep in hand."""
-    _, done, spent = zip(*(short_run(seed, 0.92) for seed in SEEDS), strict=True)
+    _, done, spent = zip(
+        *(short_run(seed, 0.92, {"reserve": "0 J"}) for seed in SEEDS), strict=True
+    )
     assert max(spent) <= 1
     assert done.count(1) >= 21 and min(done) > 0.95
 

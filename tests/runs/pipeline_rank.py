@@ -53,7 +53,6 @@ def train(clock, plan, rank, folder):
     from greentrain.hardware.interface import DeviceRef
     from greentrain.training import session
 
-    os.environ.update(plan["rank_env"][str(rank)])
     if plan["spins"]:  # as torch would say, if it had a GPU
         session.devices_in_use = lambda: (DeviceRef("cuda", os.environ["CUDA_VISIBLE_DEVICES"]),)
     world = plan["ranks"]

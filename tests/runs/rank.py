@@ -28,7 +28,6 @@ def step_seconds(plan, gpus):
 def train(plan, rank, folder):
     from greentrain import Monitor
 
-    os.environ.update(plan["rank_env"].get(str(rank), {}))
     world, dist = plan["ranks"], None
     if world > 1:
         import torch
@@ -97,6 +96,7 @@ def main(folder):
         if pid := os.fork():
             pids.append(pid)
             continue
+        os.environ.update(plan["rank_env"].get(str(rank), {}))
         try:
             train(plan, rank, folder)
         except BaseException as error:

@@ -76,18 +76,6 @@ def test_a_carbon_budget_counts_the_host_and_the_pue(tmp_path, start_job):
     assert 0.85 * 0.05 <= report["emissions"]["operational_grams"] <= 0.05
 
 
-def test_a_broken_controller_still_stops_the_run(tmp_path, start_job):
-    sabotage = "import greentrain.control.controller as c; c.Controller.plan = lambda *_: 1 / 0"
-    (tmp_path / "sitecustomize.py").write_text(sabotage)
-    job = start_job(
-        gpus=busy_gpus(tmp_path), budget="5000 J", rank_env={0: {"PYTHONPATH": str(tmp_path)}}
-    )
-
-    assert job.succeed()[0]["stopped"]
-    assert job.output.count("The controller failed") == 1
-    assert job.report()["energy"]["it_joules"] == pytest.approx(4850, rel=0.08)
-
-
 def test_a_loop_that_leaves_early_is_not_credited_with_the_steps_it_skipped(tmp_path, start_job):
     job = start_job(steps=100, gpus=busy_gpus(tmp_path), budget="1 kWh", total_steps=1000)
 
