@@ -46,7 +46,7 @@ class Ceiling:
             self.top = 1.0 if seen.lever is None else self._first_top(seen, seen.lever)
             self.reason = f"the caps add up to {self._name}, until the draw is measured"
         elif seen.level is None or seen.level != self._level:
-            self._level, self._since = seen.level, (seen.time, seen.newest_step)
+            self._level, self._since = seen.level, (seen.time, seen.finished_step)
             self._span, self._peak_watts = None, 0.0
         elif self._span is None:
             if seen.time - self._since[0] >= SETTLE_SECONDS:

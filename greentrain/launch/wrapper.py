@@ -17,6 +17,7 @@ from greentrain.launch.tasks import clear_exchange, find_task, task_world
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training import handover
+from greentrain.training.agreement import ANSWER_SECONDS
 from greentrain.training.monitor import Monitor
 from greentrain.training.session import Session
 from greentrain.training.world import World
@@ -24,7 +25,6 @@ from greentrain.training.world import World
 _POLL_SECONDS = 0.02
 _LOOK_AROUND_SECONDS = 0.2
 _TASKS_START_SECONDS = 120
-_ANSWER_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def _stop(session: Session, age_seconds: float) -> StopReason | None:
     """The guard's word. If it has fallen silent, a budget lasts as long as it last said."""
     orders = session.relay.bulletin.orders
     has_limit = session.settings.budget and session.settings.on_exhausted == "stop"
-    if has_limit and age_seconds > max(_ANSWER_SECONDS, orders.seconds_left):
+    if has_limit and age_seconds > max(ANSWER_SECONDS, orders.seconds_left):
         return orders.stop or "no_answer"
     return orders.stop
 

@@ -17,6 +17,7 @@ from greentrain.control.verdict import Verdict, is_answer, next_verdict
 from greentrain.training.store import Board
 
 LATE_VERDICT_SECONDS = 3.0
+ANSWER_SECONDS = 10.0  # how long ranks at their last affordable step wait to be allowed more
 _KEPT_BEHIND_SLOWEST = 4
 _KEPT_AT_MOST = 100_000  # a rank that has run out of data may be hours behind
 _verdict_decoder = msgspec.json.Decoder(Verdict)

@@ -27,7 +27,12 @@ from greentrain.hardware import simulated
 from greentrain.ledger.records import Status
 from greentrain.processes import machine_id
 from greentrain.settings import Settings
-from greentrain.training.agreement import LATE_VERDICT_SECONDS, Follower, LoneFollower
+from greentrain.training.agreement import (
+    ANSWER_SECONDS,
+    LATE_VERDICT_SECONDS,
+    Follower,
+    LoneFollower,
+)
 from greentrain.training.deferred import Deferred
 from greentrain.training.device_queue import DeviceQueue
 from greentrain.training.devices import devices_in_use, event_recorder, rank_view
@@ -48,9 +53,8 @@ _OTHER_RANK_END_SECONDS = 2.0
 _INTERRUPTED_END_SECONDS = 1.5
 _PAGE_SECONDS = 3.0
 _RECORD_SECONDS = 2.0
-# At its last affordable step, a rank asks this often, and for this long once its GPU is idle.
+# At its last affordable step, a rank asks this often.
 _ASKING_SECONDS, _ASKING_SECONDS_PER_RANK = 0.002, 1e-4
-_ANSWER_SECONDS = 10.0
 
 
 class Session:
@@ -67,6 +71,7 @@ class Session:
         self._loss: tuple[int, Deferred] | None = None
         self._inspections_left = _INSPECTED_CHECKS
         self._last_check = (0, time.monotonic())
+        self._heard = time.monotonic()  # from the agent
         self._summary = ""
         self._recorded = threading.Event()
         try:
@@ -113,7 +118,7 @@ class Session:
 
     def share_steps(self, step: int) -> int:
         """The most steps that any rank has told of."""
-        return self.relay.raise_count("steps", step, _ANSWER_SECONDS)
+        return self.relay.raise_count("steps", step, ANSWER_SECONDS)
 
     def inspect_again(self) -> None:
         self._inspections_left = _INSPECTED_CHECKS
@@ -202,12 +207,15 @@ class Session:
         pause = max(_ASKING_SECONDS, _ASKING_SECONDS_PER_RANK * self.world.size)
         try:
             while follower.verdict.holds_at(step) and not follower.is_cut_off:
-                if waited > _ANSWER_SECONDS + LATE_VERDICT_SECONDS:
+                if waited > ANSWER_SECONDS + LATE_VERDICT_SECONDS:
                     break  # the store is silent too
                 if self.state.waiting_at is None and queue.is_empty():
                     self.announce(waiting_at=step)
                 began = time.monotonic()
-                follower.ask_again(step, pause, gives_up=waited > _ANSWER_SECONDS)
+                if min(waited, began - self._heard) > ANSWER_SECONDS / 2 and self._link.keeper:
+                    self._heard = began
+                    self._link.keeper.send_signal(signal.SIGKILL)  # another agent takes over
+                follower.ask_again(step, pause, gives_up=waited > ANSWER_SECONDS)
                 next_check = follower.advance(step)
                 if self.state.waiting_at is not None:  # a suspended job has not waited
                     waited += min(time.monotonic() - began, pause + 0.5)
@@ -247,6 +255,7 @@ class Session:
         )
 
     def _deliver(self, message: AnyMessage) -> None:
+        self._heard = time.monotonic()
         if isinstance(message, Bulletin | NodeReport):
             self.relay.carry(message)
             orders, next_step = self.relay.bulletin.orders, self.follower.verdict.next_step

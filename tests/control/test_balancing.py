@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import msgspec
@@ -190,12 +191,13 @@ def test_doubt_about_lost_time_outlives_a_resume():
     settings = Settings.parse({"total_steps": 600, "max_slowdown": "5%"})
     scenario = Scenario(sweep=sweep(), steps=600)
     job = Job(scenario, settings, Machine(scenario, settings, open_intensity(settings)))
-    first = Attempt(job, None)
+    first = Attempt(job, None, nullcontext)
     first.run(300)
     memory = first.controller.memory()
     assert memory["doubtful_seconds"] > 0.2
     assert (
-        Attempt(job, memory).controller.memory()["doubtful_seconds"] >= memory["doubtful_seconds"]
+        Attempt(job, memory, nullcontext).controller.memory()["doubtful_seconds"]
+        >= memory["doubtful_seconds"]
     )
 
 

@@ -3,9 +3,10 @@
 import json
 
 from greentrain import load_run
+from greentrain.control.wording import STOP_REASONS
 from greentrain.ledger.reader import read_node
 from greentrain.ledger.records import JobState
-from greentrain.training.agreement import LATE_VERDICT_AT_STOP_SECONDS
+from greentrain.training.agreement import ANSWER_SECONDS, LATE_VERDICT_SECONDS
 from tests.faults.jobs import GPUS_PER_NODE
 
 LOST_SECONDS = 2.0
@@ -79,7 +80,12 @@ def no_total_falls(job):
 def the_report_is_true(case, job, report):
     said = json.dumps([report.caveats, report.warnings])
     if not any(job.codes) and case.disk_worked and case.moment != "end":
-        assert (report.status, report.steps) == ("budget_exhausted", job.count("step")), said
+        unanswered = any(action.reason == STOP_REASONS["no_answer"] for action in report.actions)
+        assert not unanswered or case.fault in ("lose_store", "stall_store"), (
+            "it stopped needlessly"
+        )
+        status = "interrupted" if unanswered else "budget_exhausted"
+        assert (report.status, report.steps) == (status, job.count("step")), said
     elif not job.count("ending"):
         assert report.status == "interrupted" or report.steps >= job.count("step"), report.status
     assert report.status != "budget_exhausted" or report.steps == job.count("step")
@@ -93,7 +99,7 @@ def the_report_is_true(case, job, report):
 
 def no_step_waits(case):
     """But for a late verdict: once when it is due, and once more before a stop."""
-    late = LATE_VERDICT_AT_STOP_SECONDS if case.delays_verdicts else 0.0
+    late = ANSWER_SECONDS + 2 * LATE_VERDICT_SECONDS if case.delays_verdicts else 0.0
     for rank in case.job.ranks:
         waits = [step["waited"] for step in case.job.events(rank, "step")]
         assert max(waits) < late + case.paused_seconds + STEP_WAIT_SECONDS, f"waited {max(waits)} s"
