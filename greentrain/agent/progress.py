@@ -70,6 +70,6 @@ class Progress:
         sequence, mark = pair
         paced = before.monotonic + (mark.step - before.step) * self._step_seconds
         when = max(mark.monotonic, paced)
-        if final or now > when + OVERDUE_SECONDS + 2 * self._lead_seconds:
-            return sequence, min(now, when)
-        return None
+        has_pace = self._step_seconds > 0 or mark.step <= before.step + 1
+        doubt = OVERDUE_SECONDS + 2 * self._lead_seconds + when - mark.monotonic
+        return (sequence, min(now, when)) if final or (has_pace and now > when + doubt) else None

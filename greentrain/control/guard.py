@@ -30,7 +30,7 @@ from greentrain.control.reserve import (
 from greentrain.settings import Settings
 
 MAX_STEP = 2**53
-# Until a step's cost is known, ranks may take the first steps, or this many times those done.
+# Until a step's cost is sure, ranks may take the first steps, or this many times those done.
 FIRST_STEPS, UNPRICED_GROWTH = 3, 4
 ORDER_STEPS = 3  # from an order to stop, to the step at which all ranks follow it
 FIXED_SECONDS = 10.0  # of steps that verdicts may already have allowed
@@ -140,13 +140,11 @@ class Guard:
             last_step, stops = None, not can_step and remaining != 0
         elif not can_step:
             last_step, stops = done, seen.is_waiting
-        elif step is None:
-            # Start-up and compilation make the first steps dear, so they only hold the ranks back.
-            steps = self._safe_steps(budget, room, self.recent.latest)
-            last_step, stops = min(max(FIRST_STEPS, UNPRICED_GROWTH * done), done + steps), False
         else:
-            steps = self._safe_steps(budget, room, step.at_least(planned or NOTHING))
-            last_step, stops = min(MAX_STEP, done + steps), False
+            # Start-up and compilation make the first steps dear, so they only hold the ranks back.
+            dearest = step.at_least(planned or NOTHING) if step else self.recent.latest
+            most = MAX_STEP if self.recent.is_sure else max(FIRST_STEPS, UNPRICED_GROWTH * done)
+            last_step, stops = min(most, done + self._safe_steps(budget, room, dearest)), False
         if stops:
             return Ruling(last_step, "budget", wording.stop_reason(budget), 0.0)
         return Ruling(last_step, seconds_left=seconds_left)

@@ -8,6 +8,7 @@ from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.interface import Observation, StepMark
 
 SPAN_SECONDS = 0.2  # two ticks of an energy counter
+SURE_SECONDS = 2.0  # of steps, by when a GPU is at its full draw and its counter shows that
 STALL_RATIO = 1.2  # a span this much slower than the steps before it holds a stall
 STALL_SPANS = 6  # more slow spans in a row are a new workload
 
@@ -18,6 +19,7 @@ class RecentSteps:
         self.longest_stall = NOTHING
         self._mark: StepMark | None = None
         self._spans: deque[Cost] = deque(maxlen=2)
+        self._seconds = 0.0  # of steps like the latest
         self._setting: object = None
         self._before_stall: Cost | None = None
         self._stalled: list[Cost] = []
@@ -27,7 +29,13 @@ class RecentSteps:
         """A step of the latest span, whatever else that held."""
         return self._spans[-1] if self._spans else NOTHING
 
+    @property
+    def is_sure(self) -> bool:
+        return self._seconds >= SURE_SECONDS
+
     def observe(self, seen: Observation) -> None:
+        if self._mark is None:  # not zero for an agent that takes over in mid-run
+            self._seconds = seen.mark.seconds
         before, mark = self._mark or seen.mark, seen.mark
         self._mark, steps = before, mark.step - before.step
         if (seen.level, seen.precision) != self._setting:
@@ -41,6 +49,7 @@ class RecentSteps:
             self._spans.append(span * (1 / steps))
             if len(self._spans) == 2:
                 self.step = self._spans[0].at_most(self._spans[1])
+                self._seconds += self.step.seconds * steps
                 self._look_for_stall(span, steps, self.step)
         elif self.step and 0 < span.seconds / steps < self.step.seconds / 2:
             self.step = self.step.lasting(span.seconds / steps)  # a slow stretch has just ended

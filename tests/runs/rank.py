@@ -37,9 +37,9 @@ def train(plan, rank, folder):
         dist.init_process_group("gloo", address, rank=rank, world_size=world)
     gpus = StandInNode.attach() if plan["standin"] else None
     queue = None
-    if gpus and plan["queue_steps"]:  # the GPUs' load stays on, so that their energy is known
+    if gpus and plan["queue_steps"]:  # the GPUs' load is left to the test
         indices = range(len(gpus.caps()))
-        queue = QueuedGpu(gpus, indices, plan["queue_steps"], idle_watts=LOAD_WATTS).install()
+        queue = QueuedGpu(gpus, indices, plan["queue_steps"], idle_watts=None).install()
     result = {}
     with Monitor(**plan["settings"]) as monitor:
         if plan["state"]:
@@ -49,7 +49,7 @@ def train(plan, rank, folder):
         due = time.monotonic()
         while monitor.steps < plan["steps"] and not monitor.should_stop:
             if queue:
-                queue.launch(lambda: step_seconds(plan, gpus), LOAD_WATTS)
+                queue.launch(lambda: step_seconds(plan, gpus), None)
             else:
                 due += step_seconds(plan, gpus)
                 time.sleep(max(0.0, due - time.monotonic()))
