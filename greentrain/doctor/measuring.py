@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 
+from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import Check
+from greentrain.doctor.queue_checks import QueueCheck, captured
 from greentrain.doctor.sensor_checks import check_device, check_meters
 from greentrain.hardware import discovery, simulated
 from greentrain.hardware.sensor import Sensor, explain
 from greentrain.settings import Settings
+
+_SIMULATED = "a simulated GPU runs only under a monitor"
 
 
 def torch_accelerator() -> str | None:
@@ -52,11 +56,43 @@ def sensor_checks(settings: Settings, seconds: float) -> Iterator[Check]:
         yield from check_meters(gpus, seconds)
 
 
-def _guarded(name: str, check: Callable[[], Check]) -> Check:
+def _guarded(name: str, check: Callable[[str], Check]) -> Check:
     try:
-        return check()
+        return check(name)
     except Exception as error:
         return Check(name, False, explain(error))
+
+
+def _overhead(name: str, bench: Bench, backend: str) -> Check:
+    if backend == "cpu":
+        return Check(name, None, _SIMULATED)
+    import torch
+
+    from greentrain.doctor.overhead import check_overhead
+
+    return check_overhead(name, bench, backend, min(2, getattr(torch, backend).device_count()))
+
+
+def _never_waiting(name: str, bench: Bench, backend: str, graphed: bool) -> Check:
+    if backend == "cpu" or (graphed and backend != "cuda"):
+        return Check(name, None, _SIMULATED if backend == "cpu" else "this GPU has no CUDA graphs")
+    import torch
+
+    from greentrain.doctor.workload import Workload
+
+    work, module = Workload(torch.device(backend)), getattr(torch, backend)
+    step = captured(work.step, module) if graphed else work.step
+    return QueueCheck(bench, module, step, work.token_count).run(name)
+
+
+def _trainer(name: str, bench: Bench, backend: str, watts: Callable[[], float]) -> Check:
+    if not (find_spec("transformers") and find_spec("accelerate")):
+        return Check(name, None, "needs `pip install greentrain[transformers]`")
+    import torch
+
+    from greentrain.doctor.trainer_check import check_trainer
+
+    return check_trainer(name, bench, torch.device(backend), 4 * bench.seconds * watts())
 
 
 def training_checks(settings: Settings, seconds: float, *, compiled: bool) -> Iterator[Check]:
@@ -69,13 +105,21 @@ def training_checks(settings: Settings, seconds: float, *, compiled: bool) -> It
 
     from greentrain.doctor.training_checks import TrainingChecks
 
-    checks = TrainingChecks(settings, torch.device(backend), seconds)
-    yield _guarded("a step by precision, eager", checks.precisions)
+    bench, device = Bench(settings, seconds), torch.device(backend)
+    checks = TrainingChecks(bench, device)
+    # First, since a GPU in exclusive mode takes no other process once this one has used it.
+    yield _guarded("throughput with greentrain", lambda name: _overhead(name, bench, backend))
+    yield _guarded("a step by precision, eager", lambda _: checks.precisions())
     if compiled:
-        yield _guarded("a step by precision, compiled", partial(checks.precisions, compiled=True))
-    yield _guarded("throughput with greentrain", checks.overhead)
-    yield _guarded("a budget kept by precision", checks.budget_by_precision)
-    yield _guarded("a budget kept by stopping", checks.budget_by_stopping)
+        yield _guarded("a step by precision, compiled", lambda _: checks.precisions(compiled=True))
+    yield _guarded("a budget kept by precision", lambda _: checks.budget_by_precision())
+    yield _guarded("a budget kept by stopping", lambda _: checks.budget_by_stopping())
+    for how, graphed in (("eager", False), ("under CUDA graphs", True)):
+        never_waiting = partial(_never_waiting, bench=bench, backend=backend, graphed=graphed)
+        yield _guarded(f"a loop that never waits, {how}", never_waiting)
+    yield _guarded(
+        "a Transformers run", lambda name: _trainer(name, bench, backend, checks.busy_watts)
+    )
 
 
 def all_checks(settings: Settings, seconds: float, *, compiled: bool) -> Iterator[Check]:

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 from greentrain.doctor.findings import Check
 from greentrain.hardware import visibility
@@ -37,12 +38,17 @@ _TOOLS = {
 Load = Callable[[], AbstractContextManager[object]]
 
 
+class Call(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+
+
 @dataclass
 class Trace:
     """One meter, read as quickly as is safe."""
 
-    counter_seconds: list[float] = field(default_factory=list)
-    power_seconds: list[float] = field(default_factory=list)
+    counter_calls: list[Call] = field(default_factory=list)
+    power_calls: list[Call] = field(default_factory=list)
     ticks: list[tuple[float, float]] = field(default_factory=list)  # times and joules
     integrated_watts: float | None = None
 
@@ -58,11 +64,11 @@ class Trace:
         return self.counter_watts or self.integrated_watts
 
 
-def _timed(call: Callable[[], float], latencies: list[float]) -> float | None:
-    began = time.monotonic()
+def _timed(call: Callable[[], float], calls: list[Call]) -> float | None:
+    began, cpu_began = time.monotonic(), time.thread_time()
     value = attempt(call)
     if value is not None:
-        latencies.append(time.monotonic() - began)
+        calls.append(Call(time.monotonic() - began, time.thread_time() - cpu_began))
     return value
 
 
@@ -71,10 +77,10 @@ def _trace(sensor: Sensor, seconds: float) -> Trace:
     began = time.monotonic()
     integral = PowerIntegral(began)
     while True:
-        joules = _timed(sensor.read_joules, trace.counter_seconds)
+        joules = _timed(sensor.read_joules, trace.counter_calls)
         if joules is not None and (not trace.ticks or joules != trace.ticks[-1][1]):
             trace.ticks.append((time.monotonic(), joules))
-        if watts := _timed(sensor.read_watts, trace.power_seconds):
+        if watts := _timed(sensor.read_watts, trace.power_calls):
             integral.add(time.monotonic(), watts)
         if time.monotonic() - began >= seconds:
             break
@@ -104,13 +110,15 @@ def tool_watts(sensor: Sensor) -> float | None:
 def timing_check(sensor: Sensor, trace: Trace) -> Check:
     gaps = [later - earlier for (earlier, _), (later, _) in pairwise(trace.ticks[1:])]
     series = {
-        "counter_call": trace.counter_seconds,
-        "power_call": trace.power_seconds,
+        "counter_call": [call.seconds for call in trace.counter_calls],
+        "counter_cpu": [call.cpu_seconds for call in trace.counter_calls],
+        "power_call": [call.seconds for call in trace.power_calls],
+        "power_cpu": [call.cpu_seconds for call in trace.power_calls],
         "counter_tick": gaps,
     }
     medians = {name: statistics.median(values) for name, values in series.items() if values}
     parts = [f"{key.replace('_', ' ')} {format_number(s * 1e3)} ms" for key, s in medians.items()]
-    if gaps and len(trace.ticks) > 0.9 * len(trace.counter_seconds):
+    if gaps and len(trace.ticks) > 0.9 * len(trace.counter_calls):
         parts[-1] += " or less"
     figures = {f"{name}_seconds": seconds for name, seconds in medians.items()}
     return Check(f"timing of {sensor.id}", bool(medians), ", ".join(parts) or "no reading", figures)
@@ -119,7 +127,7 @@ def timing_check(sensor: Sensor, trace: Trace) -> Check:
 def agreement_check(sensor: Sensor, trace: Trace, tool: float | None) -> Check:
     given = {"counter": trace.counter_watts, "integrated": trace.integrated_watts, "tool": tool}
     watts = {name: value for name, value in given.items() if value is not None}
-    if trace.counter_seconds:
+    if trace.counter_calls:
         watts.setdefault("counter", 0.0)  # it answers, but does not move
     text = ", ".join(f"{name} {format_power(value)}" for name, value in watts.items())
     figures = {f"{name}_watts": value for name, value in watts.items()}

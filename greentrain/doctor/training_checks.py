@@ -1,40 +1,31 @@
-"""Checks that train a small model. They run with `power_caps="off"`, and so change no setting."""
+"""Checks of precisions and budgets, in a loop that waits for each step."""
 
 from __future__ import annotations
 
 import math
-import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 
+from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import Check
 from greentrain.doctor.workload import Workload
-from greentrain.energy import add_meters
 from greentrain.hardware import simulated
-from greentrain.hardware.node import open_hardware
-from greentrain.settings import Settings
-from greentrain.training.devices import rank_view
-from greentrain.training.monitor import Monitor
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.units import format_energy, format_number
 
 PRECISIONS = ("fp32", "tf32", "bf16")
 WARM_UP_STEPS = 5
-READ_SECONDS = 5.0
-OVERHEAD_ROUNDS = 3
-MOST_OVERHEAD_RATIO = 0.02
 
 
 class StepCost(NamedTuple):
     seconds: float
     joules: float
     loss: float
+    in_bf16: bool
 
 
 def _repeat(step: Callable[[], object], seconds: float) -> tuple[int, float]:
@@ -46,11 +37,8 @@ def _repeat(step: Callable[[], object], seconds: float) -> tuple[int, float]:
 
 
 class TrainingChecks:
-    def __init__(self, settings: Settings, device: torch.device, seconds: float) -> None:
-        given = {key: settings.given[key] for key in ("sensors",) if key in settings.given}
-        self._given = given | {"power_caps": "off", "scope": "gpu", "standalone": True}
-        self._settings = Settings.parse(self._given)
-        self._device, self._seconds = device, seconds
+    def __init__(self, bench: Bench, device: torch.device) -> None:
+        self._bench, self._device, self._seconds = bench, device, bench.seconds
         self._costs: dict[str, StepCost] = {}
 
     def precisions(self, *, compiled: bool = False) -> Check:
@@ -65,27 +53,13 @@ class TrainingChecks:
         ]
         parts += [f"no {name} ({reason})" for name, reason in refusals.items()]
         parts.append(f"loss from {losses[0]:.3g} to {losses[-1]:.3g}")
+        astray = [name for name, cost in costs.items() if cost.in_bf16 != (name == "bf16")]
+        parts += [f"the model did not follow the switch to {name}" for name in astray]
         figures = {f"{name}_step_joules": cost.joules for name, cost in costs.items()}
         figures |= {f"{name}_step_seconds": cost.seconds for name, cost in costs.items()}
-        passed = learns and all(cost.joules > 0 for cost in costs.values())
+        passed = learns and not astray and all(cost.joules > 0 for cost in costs.values())
         name = f"a step by precision, {'compiled' if compiled else 'eager'}"
         return Check(name, passed, "; ".join(parts), figures)
-
-    def overhead(self) -> Check:
-        """Steps a second with and without a monitor, in turns so that drift cancels."""
-        name = "throughput with greentrain"
-        if simulated.requested(self._settings):
-            return Check(name, None, "a simulated GPU runs only under a monitor")
-        work, ratios = Workload(self._device), []
-        _repeat(work.step, self._seconds / 2)
-        for _ in range(OVERHEAD_ROUNDS):
-            bare_steps, bare_seconds = _repeat(work.step, self._seconds)
-            with self._monitor(budget="1 MWh") as monitor:
-                steps, seconds = _repeat(lambda: monitor.step(loss=work.step()), self._seconds)
-            ratios.append(steps / seconds / (bare_steps / bare_seconds))
-        ratio = statistics.median(ratios)
-        text = f"{ratio:.1%} of that without (rounds: {min(ratios):.1%} to {max(ratios):.1%})"
-        return Check(name, ratio >= 1 - MOST_OVERHEAD_RATIO, text, {"throughput_ratio": ratio})
 
     def budget_by_precision(self) -> Check:
         name = "a budget kept by precision"
@@ -105,6 +79,10 @@ class TrainingChecks:
         stopped = report["status"] == "budget_exhausted"
         return self._verdict("a budget kept by stopping", report, budget, steps, stopped)
 
+    def busy_watts(self) -> float:
+        cost = self._cost("fp32")
+        return cost.joules / cost.seconds
+
     def _cost(self, precision: str) -> StepCost:
         if not self._costs:
             self.precisions()
@@ -115,27 +93,22 @@ class TrainingChecks:
 
     def _measure_precisions(self, compiled: bool) -> tuple[dict[str, StepCost], dict[str, str]]:
         work, switch = Workload(self._device), PrecisionSwitch()
-        gpu = simulated.attach(self._settings, 0)
+        gpu = simulated.attach(self._bench.settings, 0)
         switch.begin(PRECISIONS, simulated=gpu is not None)
         switch.wrap(work.model)
         if compiled:
             work.forward = torch.compile(work.model)
         offered, refusals = switch.offer()
-        hardware = open_hardware(self._settings, [rank_view(gpu.ref if gpu else None)])
-
-        def gpu_joules() -> float:
-            joules = [state.joules for state in hardware.read(READ_SECONDS)]
-            return add_meters(hardware.meters, joules).gpu_joules or 0.0
 
         def step() -> Any:
-            loss = work.step()
+            loss = work.finished_step()
             if gpu:
                 gpu.end_step(switch.current)
             return loss
 
         costs = {}
         with ExitStack() as cleanup:
-            cleanup.callback(hardware.close, READ_SECONDS)
+            gpu_joules = cleanup.enter_context(self._bench.meter(gpu.ref if gpu else None))
             cleanup.callback(switch.switch, None, offered)
             if gpu:
                 cleanup.callback(gpu.close)
@@ -144,25 +117,20 @@ class TrainingChecks:
                 loss = [step() for _ in range(WARM_UP_STEPS)][-1]
                 before = gpu_joules()
                 steps, seconds = _repeat(step, self._seconds)
+                joules = (gpu_joules() - before) / steps
                 costs[name] = StepCost(
-                    seconds / steps, (gpu_joules() - before) / steps, float(loss)
+                    seconds / steps, joules, float(loss), work.computes_in_bf16()
                 )
         return costs, refusals
 
-    @contextmanager
-    def _monitor(self, **settings: Any) -> Iterator[Monitor]:
-        with tempfile.TemporaryDirectory(prefix="greentrain-doctor-") as folder:
-            run_dir = Path(folder) / "run"
-            with Monitor(run_dir=run_dir, quiet=True, **self._given, **settings) as monitor:
-                yield monitor
-
     def _run(self, budget_joules: float, steps: int, **settings: Any) -> dict[str, Any]:
         work = Workload(self._device)
-        work.step()
-        with self._monitor(budget=f"{budget_joules} J", total_steps=steps, **settings) as monitor:
+        work.finished_step()
+        settings |= {"budget": f"{budget_joules} J", "total_steps": steps}
+        with self._bench.monitor(**settings) as monitor:
             monitor.wrap(work.model)
             while monitor.steps < steps and not monitor.should_stop:
-                monitor.step(tokens=work.token_count, loss=work.step())  # both on the device
+                monitor.step(work.token_count, work.finished_step())  # both on the device
             monitor.stop()
             report = monitor.summary()
         if report["tokens"] != report["steps"] * int(work.token_count):

@@ -3,8 +3,10 @@ import os
 import subprocess
 import sys
 
+from greentrain.doctor.bench import Bench
+from greentrain.settings import Settings
 from tests.hardware.remote import child_env
-from tests.standins import machines
+from tests.standins import doctored, machines
 from tests.tools import greentrain, need_package
 
 
@@ -90,6 +92,8 @@ def test_a_device_matched_to_the_wrong_meter_fails_its_check(machine, tmp_path):
     right, wrong = json.loads(subprocess.check_output([sys.executable, "-c", CHECKS], env=env))
     assert [check["passed"] for check in right] == [True, True, True]
     assert [check["passed"] for check in wrong] == [False, True, False]
+    timing = right[1]["figures"]
+    assert 0 < timing["power_cpu_seconds"] <= timing["power_call_seconds"]
     assert right[2]["figures"]["tool_watts"] == 328.51
 
 
@@ -102,19 +106,24 @@ def test_measure_fails_a_counter_that_disagrees_with_power(machine):
     assert node.writes == 0
 
 
-PRECISIONS = """
-import msgspec, torch
-from greentrain.doctor.training_checks import TrainingChecks
-from greentrain.settings import Settings
+def test_a_loop_that_never_waits_passes_only_if_the_monitor_follows_the_queue(machine):
+    jobs = []
+    for view in ("seen", "hidden"):
+        node = machine(machines.plain, gpus=1).node
+        node.configure(0, tick=0.1)
+        command = [sys.executable, "-m", "tests.standins.doctored", view]
+        jobs.append(subprocess.Popen(command, env=child_env() | node.env, stdout=subprocess.PIPE))
+    seen, hidden = (json.loads(job.communicate()[0]) for job in jobs)
+    assert hidden["text"].endswith("Wrong: energy, phase, budget")
+    assert (hidden["passed"], seen["figures"]["ahead_steps"]) == (False, doctored.DEPTH)
+    assert node.writes == 0
+    assert seen["passed"], seen["text"]
 
-settings = Settings.parse({"sensors": "simulated:a100@20ms"})
-print(msgspec.json.encode(TrainingChecks(settings, torch.device("cpu"), 0.3).precisions()).decode())
-"""
 
-
-def test_a_step_is_measured_in_each_precision():
+def test_throughput_is_measured_in_ranks_of_their_own():
     need_package("torch")
-    check = json.loads(subprocess.check_output([sys.executable, "-c", PRECISIONS]))
-    assert check["passed"], check["text"]
-    assert {"fp32_step_joules", "tf32_step_joules", "bf16_step_joules"} < check["figures"].keys()
-    assert check["figures"]["fp32_step_seconds"] > 0.015
+    from greentrain.doctor.overhead import check_overhead
+
+    check = check_overhead("throughput", Bench(Settings.parse({}), 0.01), "cpu", ranks=2)
+    assert "2 ranks under gloo" in check.text
+    assert check.figures["throughput_ratio"] > 0  # a busy CPU is too noisy for the verdict

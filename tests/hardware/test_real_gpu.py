@@ -33,6 +33,9 @@ def findings():
         "throughput with greentrain",
         "a budget kept by precision",
         "a budget kept by stopping",
+        "a loop that never waits, eager",
+        "a loop that never waits, under CUDA graphs",
+        "a Transformers run",
     ],
 )
 def test_check(findings, start):

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import Counter, deque
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import monotonic
 from types import ModuleType, SimpleNamespace
 
@@ -30,7 +30,7 @@ class QueuedGpu:
         self.node, self.depth, self.idle_watts = node, depth, idle_watts
         self.indices = [indices] if isinstance(indices, int) else list(indices)
         self.blocking_calls = Counter()  # of torch's, by name, whether or not they had to wait
-        self.capturing = False
+        self.capturing, self._captured = False, []
         self._queue, self._changed = deque(), threading.Condition()
         self._last, self._free_at, self._finished, self._watts = None, 0.0, 0, None
         self._draw(idle_watts)
@@ -38,6 +38,9 @@ class QueuedGpu:
 
     def launch(self, seconds, watts):
         """Queue work. `seconds` may be a function, which is called when the work starts."""
+        if self.capturing:
+            self._captured.append((seconds, watts))
+            return
         with self._changed:
             self._last = _Work(seconds, watts, monotonic())
             self._queue.append(self._last)
@@ -60,9 +63,9 @@ class QueuedGpu:
             return self._finished
 
     @contextmanager
-    def capture(self):
-        """As in `torch.cuda.graph`: waits and queries raise, and events are not really recorded."""
-        self.capturing = True
+    def capture(self, graph=None):
+        """As in `torch.cuda.graph`: waits and queries raise, and launches only go into `graph`."""
+        self.capturing, self._captured = True, graph.launches if graph else []
         try:
             yield
         finally:
@@ -138,8 +141,13 @@ def _cuda_names(gpu):
         gpu._wait_for(work)
 
     class Stream:
-        def __init__(self, index):
-            self.device_index = index
+        """All streams share the one queue."""
+
+        def __init__(self, device=None):
+            self.device_index = ordinal(device)
+
+        def wait_stream(self, stream):
+            pass
 
         def query(self):
             outside_capture()
@@ -191,11 +199,21 @@ def _cuda_names(gpu):
                     "stream"
                 )
 
+    class CUDAGraph:
+        def __init__(self):
+            self.launches = []
+
+        def replay(self):
+            for seconds, watts in self.launches:
+                gpu.launch(seconds, watts)
+
     def get_device_properties(device=None):
         index = gpu.indices[ordinal(device)]
         domain, bus, slot = (int(part, 16) for part in gpu.node.addresses[index].split(":"))
         return SimpleNamespace(
             name="stand-in",
+            major=8,
+            minor=0,
             uuid=gpu.node.uuids[index].removeprefix("GPU-"),  # as torch prints it
             pci_domain_id=domain,
             pci_bus_id=bus,
@@ -217,4 +235,8 @@ def _cuda_names(gpu):
         "is_current_stream_capturing": lambda: gpu.capturing,
         "synchronize": synchronize,
         "Event": Event,
+        "Stream": Stream,
+        "stream": nullcontext,
+        "CUDAGraph": CUDAGraph,
+        "graph": gpu.capture,
     }

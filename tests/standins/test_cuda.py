@@ -6,7 +6,6 @@ import time
 import pytest
 
 from greentrain.training.devices import devices_in_use
-from tests.runs.jobs import python
 from tests.standins import StandInNode
 from tests.standins.cuda import IDLE_WATTS, QueuedGpu
 
@@ -62,20 +61,3 @@ def test_events_refuse_what_torchs_do(node):
         start.elapsed_time(end)
     with gpu.capture(), pytest.raises(RuntimeError, match="capturing"):
         start.query()
-
-
-def test_real_torch_still_trains_over_gloo(node):
-    script = """
-import torch, torch.distributed as dist
-from tests.standins import StandInNode
-from tests.standins.cuda import QueuedGpu
-QueuedGpu(StandInNode.attach(), 0, 4).install()
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-model(torch.ones(2)).sum().backward()
-torch.optim.AdamW(model.parameters()).step()
-dist.barrier()
-assert torch.cuda.Event().query()
-"""
-    done = python("-c", script, env=node.env)
-    assert done.returncode == 0, done.stderr

@@ -1,6 +1,9 @@
 """Plain PyTorch: DDP, FSDP2, torch.compile and torch.distributed.pipelining."""
 
 import gc
+import os
+import time
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -12,8 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from greentrain import Monitor
 from greentrain.demo.model import TinyTransformer, next_character_loss
+from greentrain.doctor import overhead
+from greentrain.doctor.bench import Bench
+from greentrain.doctor.training_checks import TrainingChecks
+from greentrain.settings import Settings
+from greentrain.training.precision import PrecisionSwitch
 from tests.integrations.checks import shared
 from tests.integrations.checks.shared import SWITCH, TypeLog, agreed, refusal, report_of, tokens
+from tests.standins import StandInNode
+from tests.standins.cuda import QueuedGpu
 
 
 def new_model():
@@ -107,6 +117,33 @@ def solo_wrapped_inside_after_it_has_run_compiled():
         return compiled
 
     compiled_switch(prepare, compilations=3)  # the wrapper itself costs one
+
+
+def solo_the_doctor_measures_each_precision_and_sees_a_switch_that_does_nothing():
+    bench = Bench(Settings.parse({"sensors": "simulated:a100@20ms"}), 0.1)
+    check = TrainingChecks(bench, torch.device("cpu")).precisions()
+    assert check.passed, check.text
+    assert {"fp32_step_joules", "tf32_step_joules", "bf16_step_joules"} < check.figures.keys()
+    assert check.figures["fp32_step_seconds"] > 0.015
+    with mock.patch.object(PrecisionSwitch, "_set"):
+        check = TrainingChecks(bench, torch.device("cpu")).precisions()
+    assert (check.passed, "did not follow the switch to bf16" in check.text) == (False, True)
+
+
+@mock.patch.object(overhead, "ROUNDS", 1)
+@mock.patch.dict(vars(torch.cuda))
+def pair_the_doctor_sees_a_slow_monitor_over_a_stand_in_gpu():
+    step, node = Monitor.step, StandInNode(f"rank-{shared.rank()}", gpus=1)
+    QueuedGpu(node, 0, depth=4).install()  # DDP and gloo must not mind it
+
+    def slow_step(*arguments):
+        time.sleep(0.2)
+        step(*arguments)
+
+    with mock.patch.object(Monitor, "step", slow_step), mock.patch.dict(os.environ, node.env):
+        ratios = overhead.throughput_ratios(Bench(Settings.parse({}), 0.01), torch.device("cpu"))
+    assert overhead.judged("throughput", ratios, "").passed is False
+    assert node.writes == 0
 
 
 def pair_a_pipeline_refuses_the_switch_and_stops_together():

@@ -17,8 +17,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallb
 
 from greentrain import SettingError
 from greentrain.demo.model import TinyTransformer, next_character_loss
+from greentrain.doctor.bench import Bench
+from greentrain.doctor.trainer_check import check_trainer
 from greentrain.integrations.accelerate import AccelerateMonitor
 from greentrain.integrations.transformers import GreenTrainCallback
+from greentrain.settings import Settings
 from greentrain.training.flops import model_workload
 from tests.integrations.checks import shared
 from tests.integrations.checks.shared import (
@@ -214,6 +217,15 @@ def solo_the_accelerator_still_pickles_for_a_loaders_worker():
         pickle.loads(pickle.dumps(accelerator)).save_state("copy")
         accelerator.save_state("own")
     assert [path.parent.name for path in Path().glob("*/greentrain.json")] == ["own"]
+
+
+def solo_the_doctors_run_is_cut_off_resumed_and_reported():
+    bench, cpu = Bench(Settings.parse({"sensors": shared.STOP["sensors"]}), 1), torch.device("cpu")
+    check = check_trainer("run", bench, cpu, 600)
+    assert check.passed, check.text
+    with mock.patch.object(Trainer, "_save_checkpoint"):
+        check = check_trainer("run", bench, cpu, 100)
+    assert (check.passed, check.text.endswith("left no checkpoint")) == (False, True)
 
 
 def solo_trainer_example():

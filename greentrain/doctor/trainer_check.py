@@ -1,0 +1,76 @@
+"""A Transformers run that its budget cuts off, and that is then resumed and reported."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+from greentrain.doctor.bench import Bench, scratch_folder
+from greentrain.doctor.findings import Check
+from greentrain.doctor.workload import VOCABULARY, sizes
+from greentrain.integrations.transformers import GreenTrainCallback
+from greentrain.report.build import load_run
+from greentrain.report.html import render_html
+from greentrain.report.model import Report
+from greentrain.units import format_energy
+
+ENDLESS_STEPS = 10**6
+RESUMED_STEPS = 5
+
+
+def check_trainer(name: str, bench: Bench, device: torch.device, budget_joules: float) -> Check:
+    with scratch_folder() as folder:
+        cut = _train(bench, device, folder, budget_joules, ENDLESS_STEPS)
+        used = (cut.energy.gpu_joules or 0.0) / budget_joules
+        text = f"stopped at step {cut.steps}, with {used:.1%} of {format_energy(budget_joules)}"
+        if not (folder / f"checkpoint-{cut.steps}" / "optimizer.pt").exists():
+            return Check(name, False, f"{text}, and left no checkpoint")
+        total = cut.steps + RESUMED_STEPS
+        whole = _train(bench, device, folder, 1e9, total)
+    rows, length = sizes(device).batch
+    holds = {
+        "the budget": cut.status == "budget_exhausted" and 0 < used <= 1,
+        "the resume": (whole.status, whole.attempts, whole.steps, whole.repeated)
+        == ("completed", 2, total, None),
+        "the tokens": whole.tokens == total * rows * length,
+        "the energy": (whole.energy.gpu_joules or 0.0) > used * budget_joules,
+        "the report": whole.run_id in render_html(whole),
+    }
+    text += f"; resumed to step {whole.steps}"
+    if wrong := [part for part, right in holds.items() if not right]:
+        text += f". Wrong: {', '.join(wrong)}"
+    return Check(name, not wrong, text, {"steps": cut.steps, "budget_used_ratio": used})
+
+
+def _train(bench: Bench, device: torch.device, folder: Path, joules: float, steps: int) -> Report:
+    width, depth, (rows, length) = sizes(device)
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=depth,
+        num_attention_heads=max(1, width // 64),
+    )
+    arguments = TrainingArguments(
+        str(folder),
+        max_steps=steps,
+        per_device_train_batch_size=rows,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        use_cpu=device.type == "cpu",
+    )
+    arguments._n_gpu = min(1, arguments.n_gpu)  # or it would spread over every GPU
+    batch = torch.randint(VOCABULARY, (64 * rows, length))
+    callback = GreenTrainCallback(**bench.given, budget=f"{joules} J", run_dir=folder / "run")
+    trainer = Trainer(
+        LlamaForCausalLM(config),
+        arguments,
+        train_dataset=[{"input_ids": row, "labels": row} for row in batch],
+        callbacks=[callback],
+    )
+    trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
+    return load_run(folder / "run")
