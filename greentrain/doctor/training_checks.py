@@ -104,6 +104,7 @@ class TrainingChecks:
             loss = work.finished_step()
             if gpu:
                 gpu.end_step(switch.current)
+                time.sleep(max(0.0, gpu.record().finish - simulated.shared_clock()))
             return loss
 
         costs = {}
