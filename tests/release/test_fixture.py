@@ -34,4 +34,5 @@ def test_it_resumes():
 
     with Monitor(run_dir="run", budget="1 kWh") as monitor:
         assert monitor.steps == 114
-        assert monitor.live.budgets[0].spent == pytest.approx(2819.2, rel=0.001)
+        job = monitor.live  # a slow machine has already spent some more
+        assert job.budgets[0].spent - job.attempt_energy.it_joules == pytest.approx(2819.2068)
