@@ -23,6 +23,7 @@ TRIAL_STEPS = 10
 MOST_OVERHEAD_RATIO = 0.02
 PATIENCE_SECONDS = 180.0
 _LOOPBACK = "127.0.0.1"
+_TCPStore = dist.TCPStore  # type: ignore[attr-defined]
 _LIBRARIES = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
 _STAY_LOCAL = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -30,8 +31,8 @@ _STAY_LOCAL = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "GLOO_SOCKET_
 def check_overhead(name: str, bench: Bench, backend: str, ranks: int) -> Check:
     listener = socket.create_server((_LOOPBACK, 0))  # torch's own would listen on every address
     port = listener.getsockname()[1]
-    store = dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-    job = start_processes(_rank, (ranks, port, bench, backend), ranks, join=False)
+    store = _TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+    job = start_processes(_rank, (ranks, port, bench, backend), ranks, join=False)  # type: ignore[no-untyped-call]
     give_up = time.monotonic() + PATIENCE_SECONDS + 6 * ROUNDS * bench.seconds
     try:
         while not job.join(1.0):
@@ -86,7 +87,7 @@ def _rank(rank: int, ranks: int, port: int, bench: Bench, backend: str) -> None:
     os.environ.update(_STAY_LOCAL)
     device = torch.device(backend, rank)
     getattr(torch, backend).set_device(device)
-    store = dist.TCPStore(_LOOPBACK, port)
+    store = _TCPStore(_LOOPBACK, port)
     dist.init_process_group(_LIBRARIES[backend], store=store, rank=rank, world_size=ranks)
     ratios = throughput_ratios(bench, device)
     if rank == 0:
