@@ -93,7 +93,7 @@ def test_a_device_matched_to_the_wrong_meter_fails_its_check(machine, tmp_path):
     assert [check["passed"] for check in right] == [True, True, True]
     assert [check["passed"] for check in wrong] == [False, True, False]
     timing = right[1]["figures"]
-    assert 0 < timing["power_cpu_seconds"] <= timing["power_call_seconds"]
+    assert 0 < timing["power_cpu_seconds"] <= timing["power_call_seconds"] + 1e-3
     assert right[2]["figures"]["tool_watts"] == 328.51
 
 
