@@ -10,6 +10,7 @@ LEDGER_SUFFIX = ".jsonl"
 LATEST_SUFFIX = ".latest.json"
 LOG_SUFFIX = ".log"
 EXCHANGE = ".exchange"  # where tasks of `greentrain run` meet; no part of the record
+CLAIM = ".starting"  # with a number: a job is beginning an attempt; no part of the record
 _ATTEMPT = re.compile(r"attempt-(\d{4,9})")
 
 
@@ -25,7 +26,9 @@ def attempt_numbers(run_dir: Path) -> list[int]:
 def file_stem(text: str) -> str:
     """`text` as a file name. If that changes it, a checksum keeps two names apart."""
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip(".-")[:80]
-    return safe if safe == text else f"{safe}-{crc32(text.encode()):08x}".lstrip("-")
+    return (
+        safe if safe == text else f"{safe}-{crc32(text.encode(errors='replace')):08x}".lstrip("-")
+    )
 
 
 def node_file(run_dir: Path, attempt: int, node: str, suffix: str) -> Path:

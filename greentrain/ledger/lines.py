@@ -8,6 +8,7 @@ from zlib import crc32
 import msgspec
 
 from greentrain.ledger.records import Record
+from greentrain.texts import printable
 
 MAX_LINE_BYTES = 4 << 20
 READING_PREFIX = b'{"type":"reading"'
@@ -29,7 +30,11 @@ def _sealed(body: bytes) -> bytes:
 
 
 def encode_line(record: Record) -> bytes:
-    return _sealed(msgspec.json.encode(record)[:-1]) + b"\n"
+    try:
+        text = msgspec.json.encode(record)
+    except UnicodeEncodeError:
+        text = msgspec.json.encode(printable(msgspec.to_builtins(record)))
+    return _sealed(text[:-1]) + b"\n"
 
 
 def decode_line(line: bytes) -> Record | None:

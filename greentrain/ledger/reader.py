@@ -27,7 +27,7 @@ from greentrain.ledger.records import (
     Snapshot,
     Status,
 )
-from greentrain.processes import is_running, machine_id
+from greentrain.processes import still_runs
 
 R = TypeVar("R")
 # A live agent rewrites its side file every second; the rest allows for clocks and caches.
@@ -205,9 +205,7 @@ def is_live(snapshot: Snapshot) -> bool:
     """Whether the agent that wrote `snapshot` is still at work, as far as can be told from here."""
     if snapshot.status != "running" or time.time() - snapshot.time > STALE_SECONDS:
         return False
-    if snapshot.machine != machine_id():
-        return True
-    return is_running(snapshot.pid)
+    return still_runs(snapshot.machine, snapshot.pid, snapshot.born) is not False
 
 
 def _check_format(header: Header, path: Path) -> None:

@@ -166,6 +166,7 @@ class Snapshot(Entry, frozen=True, kw_only=True):
     status: Status
     pid: int  # the agent's
     machine: str = ""  # where that pid is valid
+    born: float | None = None  # tells it from a later process with that pid
     meters: tuple[Meter, ...] = ()
     states: tuple[MeterState, ...] = ()
     reading: Reading

@@ -12,6 +12,7 @@ from pathlib import Path
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
 from greentrain.ledger.records import JobState, Reading, Record, Snapshot
+from greentrain.texts import printable
 
 # Past this backlog only events are kept. Readings are cumulative, so the next makes up for them.
 _BACKLOG_FOR_READINGS = 1_000
@@ -23,7 +24,7 @@ _SYNC_SECONDS = 60.0
 class LedgerWriter:
     def __init__(self, path: Path, warn: Callable[[str, str], None]) -> None:
         self._path = path
-        self._warn = warn
+        self._warn: Callable[[str, str], None] = lambda key, text: warn(key, printable(text))
         self._lines: deque[bytes] = deque()
         self._snapshot: Snapshot | None = None
         self._written_snapshot: Snapshot | None = None
