@@ -13,6 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from greentrain.agent.protocol import AnyMessage, Message
+from greentrain.texts import from_json, to_json
 
 MAX_BUFFER_BYTES = 16 << 20
 # A host that has given SIGPIPE its default action must not die of writing to a dead agent.
@@ -37,7 +38,7 @@ class Channel:
         """Queue `message` and send what fits. If the peer is gone or far behind, it is dropped."""
         with self._sending:
             if len(self._unsent) < MAX_BUFFER_BYTES:
-                self._unsent += msgspec.json.encode(message) + b"\n"
+                self._unsent += to_json(message) + b"\n"
             self.flush()
 
     def send_descriptor(self, descriptor: int) -> None:
@@ -70,9 +71,16 @@ class Channel:
             return None
         *lines, self._received = (self._received + data).split(b"\n")
         try:
-            return [self._decoder.decode(line) for line in lines if line]
-        except msgspec.DecodeError:
+            return [self._decode(line) for line in lines if line]
+        except (ValueError, msgspec.DecodeError):
             return None
+
+    def _decode(self, line: bytes) -> AnyMessage:
+        try:
+            return self._decoder.decode(line)
+        except msgspec.DecodeError:
+            message: AnyMessage = from_json(line, AnyMessage)
+            return message
 
     def hang_up(self) -> None:
         """End the conversation for both sides, and wake a thread that waits for it."""

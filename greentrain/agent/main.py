@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +38,12 @@ def main(first_descriptor: int, listener_descriptor: int) -> None:
     for number in (*_IGNORED, signal.SIGTERM):
         # A handler, not SIG_IGN, which a site's cap command would inherit.
         signal.signal(number, lambda *_: None)
+    # What the job has set for itself is inherited, and should not hinder putting caps back.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with suppress(ValueError, OSError):
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for descriptor in (first_descriptor, listener_descriptor):
         os.set_inheritable(descriptor, False)
     first = Channel(socket.socket(fileno=first_descriptor))

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from greentrain.agent.channel import Channel, close_listener, connect
 from greentrain.agent.protocol import AnyMessage, Assignment, Done, Hello, Message, Ready
 from greentrain.agent.spawn import spawn_agent
+from greentrain.processes import birth, is_running
 from greentrain.training.speech import warn
 
 # An agent speaks at least every five seconds, and none of its waits is this long.
@@ -31,16 +32,21 @@ class AgentKeeper:
     def __init__(self, listener: socket.socket, log_path: Path) -> None:
         self.assignment: Assignment | None = None
         self.pid: int | None = None
+        self.born: float | None = None
         self._listener = listener
         self._log_path = log_path
-        self._cwd = str(Path.cwd())
+        self._cwd = "/"
+        with suppress(OSError):  # it may have been deleted
+            self._cwd = str(Path.cwd())
         self._restarts: list[float] = []
-        log_path.parent.mkdir(parents=True, exist_ok=True)
-        self._log = log_path.open("ab")
+        try:
+            log_path.parent.mkdir(parents=True, exist_ok=True)
+            self._log = log_path.open("ab")
+        except OSError:  # the agent says that it cannot record, and keeps the budget all the same
+            self._log = Path(os.devnull).open("ab")  # noqa: SIM115
 
     def spawn(self) -> Channel:
-        cwd = self._cwd if Path(self._cwd).is_dir() else "/"
-        return spawn_agent(self._listener, self._log.fileno(), cwd)
+        return spawn_agent(self._listener, self._log.fileno(), self._cwd)
 
     def next_assignment(self) -> Assignment | None:
         """For a replacement, or None if agents keep dying."""
@@ -58,7 +64,7 @@ class AgentKeeper:
         return self.assignment
 
     def send_signal(self, number: int) -> None:
-        if self.pid is not None:
+        if self.pid is not None and is_running(self.pid, self.born):
             with suppress(OSError):
                 os.kill(self.pid, number)
 
@@ -109,7 +115,7 @@ class AgentLink:
                 self._inbox += messages
         message = self._inbox.pop(0) if self._inbox else None
         if isinstance(message, Ready) and self.keeper:
-            self.keeper.pid = message.pid
+            self.keeper.pid, self.keeper.born = message.pid, birth(message.pid)
         return message
 
     def listen(self, deliver: Callable[[AnyMessage], None]) -> None:
