@@ -2,79 +2,95 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from msgspec import Struct
 
 from greentrain.agent.protocol import Earlier
-from greentrain.errors import SettingError, StartError
+from greentrain.errors import SettingError
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
-from greentrain.ledger.reader import is_live
-from greentrain.ledger.records import FORMAT, Header
-from greentrain.processes import is_running, machine_id
+from greentrain.ledger.reader import is_live, read_side_file
+from greentrain.ledger.records import FORMAT, Header, Snapshot
+from greentrain.processes import still_runs
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
+from greentrain.texts import printable
 from greentrain.training import handover
+from greentrain.training.claim import Claim, in_use
+from greentrain.training.folders import DEFAULT_PARENT as DEFAULT_PARENT
+from greentrain.training.folders import default_parent
 from greentrain.training.scheduler import BatchJob, batch_job
 from greentrain.training.world import World
 from greentrain.version import __version__
 
-DEFAULT_PARENT = "greentrain-runs"
 # After a restart, the last attempt's agent may still be putting its caps back.
 _HANDOVER_SECONDS = 8.0
+# These come from a wrong `run_dir`. Others, such as a full disk, are no mistake of the user's.
+_WRONG_FOLDER = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError)
+_WRONG_NAME = (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
+_chosen: set[Path] = set()  # a monitor that starts again names its folder, but the user has not
 
 
 class OpenAttempt(Struct, frozen=True):
     run_dir: Path
     header: Header
     earlier: Earlier
-    created: tuple[Path, ...]  # folders made for it, innermost first
     takes_over: bool  # it carries on the attempt that `greentrain run` began
-
-    def abandon(self) -> None:
-        """Remove what was made for it, unless something has been recorded there."""
-        for folder in self.created:
-            with suppress(OSError):
-                folder.rmdir()
+    abandon: Callable[[], None]  # removes what was made for it, unless it holds a record
 
 
 def open_attempt(
     settings: Settings, world: World, node: str, restarted_run: Path | None
 ) -> OpenAttempt:
     """`restarted_run` is the run of the processes that a launcher has just replaced, if any."""
-    job, run_dir = batch_job(), settings.run_dir or Path(DEFAULT_PARENT).absolute()
-    try:
-        run_dir = settings.run_dir or _default_run_dir(settings, job, restarted_run)
-        wrapper = _dismiss_wrapper(run_dir) if WRAPPED_VARIABLE in os.environ else None
-        history = _settled_history(run_dir)
-        # An attempt has one lead node, so it can only be carried on from the same one.
-        takes_over = wrapper is not None and wrapper.node == node
-        number = max(layout.attempt_numbers(run_dir), default=0) + (not takes_over)
-        folder = layout.attempt_dir(run_dir, number)
-        created = tuple(path for path in (folder, *folder.parents) if not path.exists())
-        run_dir.mkdir(parents=True, exist_ok=True)
-        folder.mkdir(exist_ok=takes_over)
-    except OSError as error:
-        raise unusable(run_dir, error) from None
+    job, wrapped = batch_job(), bool(os.environ.get(WRAPPED_VARIABLE))
+    run_dir = settings.run_dir or _default_run_dir(settings, job, restarted_run)
+    is_given = settings.run_dir is not None and not wrapped and run_dir not in _chosen
+    claim, wrapper, history, takes_over, number = None, None, None, False, 1
+    with ExitStack() as undo:
+        with _recording_to(run_dir, is_given):
+            # Waiting comes before the claim, or it would hold up a handover in the other job.
+            history = None if wrapped else _settled_history(run_dir)
+            _make_folder(run_dir, undo)
+            claim = Claim(run_dir, node, _HANDOVER_SECONDS, waits=wrapped)
+            undo.callback(claim.release)
+        with _recording_to(run_dir, is_given):
+            wrapper = _dismiss_wrapper(run_dir) if wrapped else None
+            if _snapshots(read_history(run_dir)) != _snapshots(history):
+                history = _settled_history(run_dir)
+            # An attempt has one lead node, so it can only be carried on from the same one.
+            takes_over = wrapper is not None and wrapper.node == node
+            number = max(layout.attempt_numbers(run_dir), default=0) + (not takes_over)
+            _make_folder(layout.attempt_dir(run_dir, number), undo)
+        if claim:
+            ledger = layout.node_file(run_dir, number, node, layout.LEDGER_SUFFIX)
+            before = read_side_file(ledger)
+            claim.release_when(lambda: read_side_file(ledger) != before)
+        abandon = undo.pop_all().close
+    if not is_given:
+        _chosen.add(run_dir)
     last = history.header if history else None
     header = Header(
         time=time.time(),
         format=FORMAT,
         version=__version__,
         run_id=last.run_id if last else os.urandom(6).hex(),
-        name=settings.name or (last.name if last else run_dir.name),
+        name=settings.name or (last.name if last else printable(run_dir.name)),
         project=settings.project or (last.project if last else None),
         run_started=last.run_started if last else time.time(),
         attempt=number,
         node="",
         world_size=world.size,
         wrapper=world.wrapper,
-        job_id=job.id,
+        job_id=printable(job.id),
         restart_count=job.restart_count,
         time_limit=_time_limit(settings, job, last if takes_over else None),
         first_step=history.steps if history else 0,
@@ -82,7 +98,29 @@ def open_attempt(
         pue=settings.pue,
         settings=settings.public(),
     )
-    return OpenAttempt(run_dir, header, _earlier(history), created, takes_over)
+    return OpenAttempt(run_dir, header, _earlier(history), takes_over, abandon)
+
+
+@contextmanager
+def _recording_to(run_dir: Path, is_given: bool) -> Iterator[None]:
+    """The job can do without a disk: the agent then says so, and keeps the record in memory."""
+    try:
+        yield
+    except OSError as error:
+        if is_given and (isinstance(error, _WRONG_FOLDER) or error.errno in _WRONG_NAME):
+            raise unusable(run_dir, error) from None
+
+
+def _make_folder(folder: Path, undo: ExitStack) -> None:
+    for path in reversed((folder, *folder.parents)):
+        if not path.exists():
+            undo.callback(_remove_if_empty, path)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _time_limit(settings: Settings, job: BatchJob, wrapper: Header | None) -> float | None:
@@ -103,7 +141,8 @@ def unusable(run_dir: Path, error: OSError) -> SettingError:
     is_file = isinstance(error, FileExistsError | NotADirectoryError)
     cause = "a file is in the way" if is_file and not run_dir.is_dir() else error.strerror
     return SettingError(
-        f"run_dir: cannot record to {run_dir}: {cause}. Choose a folder that you can write to"
+        f"run_dir: cannot record to {printable(str(run_dir))}: {cause}. "
+        "Choose a folder that you can write to"
     )
 
 
@@ -111,27 +150,27 @@ def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | No
     history = restarted_run and _settled_history(restarted_run)
     if restarted_run and history and _is_unfinished(history, settings, is_newest=True):
         return restarted_run
-    parent, stem = Path(DEFAULT_PARENT).absolute(), layout.file_stem(settings.name or "run")
+    stem = layout.file_stem(settings.name or "run")
     if job.id is None:
-        return parent / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        return (
+            default_parent(None) / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        )
     stem += f"-job{layout.file_stem(job.id)}"
     if settings.standalone and job.task is not None:
         stem += f"-task{job.task}"
-    parent.mkdir(exist_ok=True)
-    number = 0
-    while True:
-        number += 1
-        run_dir, is_newest = (
-            parent / f"{stem}-{number}",
-            not (parent / f"{stem}-{number + 1}").exists(),
-        )
-        history = read_history(run_dir)
-        requeued = history and _was_requeued(history, settings, job)
-        if history and requeued and _is_unfinished(history, settings, is_newest):
-            return run_dir
-        with suppress(FileExistsError):  # another process of the same job may be choosing too
-            run_dir.mkdir()
-            return run_dir
+    parent = default_parent(f"{stem}-1")
+    with suppress(OSError):
+        for number in count(1):
+            run_dir = parent / f"{stem}-{number}"
+            is_newest = not (parent / f"{stem}-{number + 1}").exists()
+            history = read_history(run_dir)
+            requeued = history and _was_requeued(history, settings, job)
+            if history and requeued and _is_unfinished(history, settings, is_newest):
+                break
+            with suppress(FileExistsError):  # another process of the same job may be choosing too
+                run_dir.mkdir(parents=True)
+                break
+    return run_dir
 
 
 def _is_unfinished(history: History, settings: Settings, is_newest: bool) -> bool:
@@ -165,26 +204,36 @@ def _dismiss_wrapper(run_dir: Path) -> Header | None:
     finally:
         handover.withdraw(run_dir, history.header.attempt)
     # Its agent holds the metrics port until it has gone.
-    local_pids = [item.pid for item in history.snapshots if item.machine == machine_id()]
     give_up = time.monotonic() + _HANDOVER_SECONDS
-    while any(map(is_running, local_pids)) and time.monotonic() < give_up:
+    while any(map(_agent_runs, history.snapshots)) and time.monotonic() < give_up:
         time.sleep(0.02)
     return history.header
+
+
+def _snapshots(history: History | None) -> list[Snapshot] | None:
+    return history.snapshots if history else None
+
+
+def _agent_runs(snapshot: Snapshot) -> bool:
+    """Whether that is certain."""
+    return bool(still_runs(snapshot.machine, snapshot.pid, snapshot.born))
+
+
+def _may_write(snapshot: Snapshot) -> bool:
+    """The agent of a suspended job is silent, but will go on."""
+    return is_live(snapshot) or (snapshot.status == "running" and _agent_runs(snapshot))
 
 
 def _settled_history(run_dir: Path, patience_seconds: float = 0.0) -> History | None:
     """The run's history, once nothing writes to it any more."""
     first = history = read_history(run_dir)
     give_up = time.monotonic() + (patience_seconds or _HANDOVER_SECONDS)
-    while first and history and (live := [item for item in history.snapshots if is_live(item)]):
+    while first and history and (live := list(filter(_may_write, history.snapshots))):
         if time.monotonic() > give_up:
-            # A process on another machine shows that it lives only by writing.
-            if history.snapshots == first.snapshots and live[0].machine != machine_id():
+            # A process on another machine, or in another container, shows life only by writing.
+            if history.snapshots == first.snapshots and not any(map(_agent_runs, live)):
                 break
-            raise StartError(
-                f"run_dir: {run_dir} is in use by a run that is still going on "
-                f"{live[0].header.node}. Stop that run, or choose another folder"
-            )
+            raise in_use(run_dir, "still going", live[0].header.node)
         time.sleep(0.1)
         history = read_history(run_dir)
     return history
