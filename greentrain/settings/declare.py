@@ -52,6 +52,8 @@ def parse_path(value: object) -> Path:
         return Path(value).expanduser().absolute()
     except RuntimeError:
         raise SettingError(f"the home directory in {value!r} is unknown") from None
+    except OSError:
+        raise SettingError(f"the working folder is gone, so give {value!r} in full") from None
 
 
 def parse_switch(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,9 +16,10 @@ MAX_FILE_BYTES = 1 << 20
 
 def read_settings_file(environ: Mapping[str, str]) -> tuple[str, dict[str, object]]:
     """The file's name and keys: the one that GREENTRAIN_CONFIG names, or the working folder's."""
-    named = environ.get(FILE_VARIABLE)
-    path = Path(named or FILE_NAME).expanduser()
-    if not named and not path.is_file():
+    named = environ.get(FILE_VARIABLE, "").strip()
+    # Unlike Path's, these two do not raise for an unknown user or a folder that is closed to us.
+    path = Path(os.path.expanduser(named or FILE_NAME))  # noqa: PTH111
+    if not named and not os.path.isfile(path):  # noqa: PTH113
         return FILE_NAME, {}
     table = _parse(path)
     if isinstance(nested := table.get("greentrain"), dict):

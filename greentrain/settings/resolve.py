@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -20,6 +21,7 @@ from greentrain.settings.file import FILE_VARIABLE, read_settings_file
 from greentrain.settings.goal import GoalSettings
 from greentrain.settings.hardware import HardwareSettings
 from greentrain.settings.run import RunSettings
+from greentrain.texts import from_json, printable
 
 PREFIX = "GREENTRAIN_"
 WRAPPED_VARIABLE = "GREENTRAIN_WRAPPED"
@@ -27,6 +29,7 @@ WRAPPED_VARIABLE = "GREENTRAIN_WRAPPED"
 OTHER_VARIABLES = frozenset(
     {FILE_VARIABLE, WRAPPED_VARIABLE}
     | {PREFIX + name for name in ("LEASE_DIR", "SITES_DIR", "STEP_FILE", "SYSFS_ROOT")}
+    | {PREFIX + "RESTORE_ARRANGED"}
 )
 Layer = dict[str, tuple[object, str]]  # by name: the value, and where it came from
 
@@ -78,7 +81,7 @@ class Settings(ExportSettings, HardwareSettings, CarbonSettings, GoalSettings, R
     def public(self) -> dict[str, Any]:
         """The given values that may be written down."""
         declared = declared_settings()
-        return {name: value for name, value in self.given.items() if not declared[name].private}
+        return {k: printable(v) for k, v in self.given.items() if not declared[k].private}
 
 
 @cache
@@ -98,8 +101,12 @@ def resolve_settings(
     keywords: Mapping[str, object] | None = None,
     flags: Mapping[str, object] | None = None,
     environ: Mapping[str, str] | None = None,
+    check: Callable[[Settings], object] = lambda _: None,
 ) -> Settings:
-    """Raises SettingError on the first value that cannot be used. None means "not given"."""
+    """Raises SettingError on the first value that cannot be used. None means "not given".
+
+    A default from CodeCarbon's settings is dropped instead, also if `check` raises for it.
+    """
     environ = os.environ if environ is None else environ
     file_name, file_values = read_settings_file(environ)
     wrapped = wrapper_settings(environ)
@@ -113,11 +120,10 @@ def resolve_settings(
         _layer({"run_dir": wrapped.get("run_dir")}, flag_name),
     ]
     chosen = _merged(routes)
-    defaults = [
-        _layer(codecarbon_settings(environ), lambda name: f"{name} from CodeCarbon's settings")
-    ]
+    defaults = [_layer(_codecarbon_defaults(environ, check), str)]
     if "site" in chosen:
-        merely_found = chosen["site"] is routes[0].get("site") and not environ.get(FILE_VARIABLE)
+        is_named = environ.get(FILE_VARIABLE, "").strip()
+        merely_found = chosen["site"] is routes[0].get("site") and not is_named
         site = _site_defaults(*chosen["site"], explicit=not merely_found)
         defaults.append(_layer(site, lambda name: f"{name} of the site"))
     chosen = _merged([*defaults, *routes])
@@ -130,8 +136,8 @@ def resolve_settings(
 def wrapper_settings(environ: Mapping[str, str]) -> dict[str, Any]:
     """What `greentrain run` was given, if this process is part of its command."""
     try:
-        return msgspec.json.decode(environ.get(WRAPPED_VARIABLE) or "{}", type=dict[str, Any])
-    except msgspec.DecodeError:
+        return dict(from_json(environ.get(WRAPPED_VARIABLE) or "{}", dict[str, Any]))
+    except (ValueError, msgspec.DecodeError):
         raise SettingError(f"{WRAPPED_VARIABLE} is for `greentrain run` to set; unset it") from None
 
 
@@ -164,19 +170,49 @@ def _site_defaults(site: object, origin: str, explicit: bool) -> dict[str, objec
 
 def _variables(environ: Mapping[str, str]) -> dict[str, str]:
     names = {variable_name(name): name for name in declared_settings()}
-    for variable in environ:
+    given = {key: text for key, text in environ.items() if key.startswith(PREFIX) and text.strip()}
+    for variable in given:
         known = variable in names or variable in OTHER_VARIABLES or variable.endswith("_TOKEN")
-        if known or not variable.startswith(PREFIX):
+        if known or _describes_a_service(variable, given):
             continue
         # Other software may own a variable with our prefix, so only a near miss is an error.
         if matches := closest(variable.removeprefix(PREFIX), declared_settings(), cutoff=0.75):
             raise SettingError(
                 f"{variable} is not a setting. Did you mean {variable_name(matches[0])}?"
             )
-        import logging
+        _warn(f"{variable} is not a setting, and is ignored")
+    return {name: given[key] for key, name in names.items() if key in given}
 
-        logging.getLogger("greentrain").warning("%s is not a setting, and is ignored", variable)
-    return {name: environ[key] for key, name in names.items() if environ.get(key, "").strip()}
+
+def _describes_a_service(variable: str, environ: Mapping[str, str]) -> bool:
+    """Kubernetes sets several for each service, whose name may well begin with ours."""
+    service = re.fullmatch(r"(.+?)_(SERVICE_(HOST|PORT.*)|PORT(_\d.*)?)", variable)
+    return service is not None and "://" in environ.get(f"{service[1]}_PORT", "")
+
+
+def _codecarbon_defaults(
+    environ: Mapping[str, str], check: Callable[[Settings], object]
+) -> dict[str, object]:
+    """They were written for another program, so what is of no use here stops nothing."""
+    usable: dict[str, object] = {}
+    try:
+        found = codecarbon_settings(environ)
+    except SettingError as error:
+        _warn(f"CodeCarbon's settings are ignored: {error}")
+        return usable
+    for name, value in found.items():
+        try:
+            check(Settings.parse({name: value}))
+            usable[name] = value
+        except SettingError as error:
+            _warn(f"One of CodeCarbon's settings is ignored. {error}")
+    return usable
+
+
+def _warn(text: str) -> None:
+    import logging
+
+    logging.getLogger("greentrain").warning("%s", text)
 
 
 def _plain(value: object) -> object:
