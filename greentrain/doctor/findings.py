@@ -16,7 +16,14 @@ from greentrain.energy import Lever, Meter, MeterState
 from greentrain.hardware import discovery, simulated, visibility
 from greentrain.hardware.actuator import capping_advice
 from greentrain.hardware.interface import RankView, describes_hardware
-from greentrain.hardware.leases import LeaseError, lease_folder, live_leases, stale_terms
+from greentrain.hardware.leases import (
+    UNWATCHED,
+    LeaseError,
+    can_be_put_back,
+    lease_folder,
+    live_leases,
+    stale_terms,
+)
 from greentrain.hardware.node import open_hardware
 from greentrain.hardware.sensor import Device, Sensor, attempt, explain
 from greentrain.hardware.threads import run_all
@@ -135,6 +142,8 @@ def _lease_advice() -> list[str]:
 def _untried_control(gpus: Sequence[Gpu], settings: Settings) -> str:
     if not gpus and not simulated.requested(settings):
         return "There is no GPU to cap. A budget is kept by precision, and by stopping in time."
+    if not all(can_be_put_back(gpu.id) for gpu in gpus):
+        return f"No GPU will be capped: {UNWATCHED}."
     how = "`greentrain doctor --probe` tries it, and leaves every setting as it was."
     if not gpus or settings.cap_command or os.geteuid() == 0:
         return f"Capping may work here. {how}"

@@ -21,6 +21,7 @@ from greentrain.hardware.sensor import Sensor
 from greentrain.hardware.sources.cray import WITHOUT_GPUS
 from greentrain.hardware.sources.estimate import CpuEstimate, MemoryEstimate
 from greentrain.hardware.sysfs import driver_devices
+from greentrain.processes import can_inspect
 
 _DRIVERS = {"cuda": ("nvidia",), "hip": ("amdgpu",), "xpu": ("i915", "xe")}
 
@@ -77,8 +78,10 @@ def host_sensors(
     expected = selection.held or (selection.gpus if share.basis == "GPUs" else ())
     if any(gpu.includes_host or gpu.module for gpu in expected):
         return []
-    cpus = _first_source(offered, "cpu") or [CpuEstimate(job, share.ratio)]
-    return cpus + (_first_source(offered, "memory") or [MemoryEstimate(job)])
+    cpus, memory = _first_source(offered, "cpu"), _first_source(offered, "memory")
+    if not can_inspect():  # an estimate is made from the job's processes
+        return cpus + memory
+    return (cpus or [CpuEstimate(job, share.ratio)]) + (memory or [MemoryEstimate(job)])
 
 
 def _first_source(offered: Sequence[Sensor], covers: Covers) -> list[Sensor]:

@@ -159,14 +159,16 @@ class Undone(Struct, frozen=True):
     text: str
 
 
-def _undo(lease: Lease, sensors: Sequence[Sensor]) -> str:
+def _undo(lease: Lease, sensors: Sequence[Sensor], command: tuple[str, ...] | None) -> str:
     terms = lease.terms
     found = format_value(terms.kind, terms.found)
     try:
         sensor = next((item for item in sensors if terms.gpu in (item.id, item.pci)), None)
         if sensor is None:
             raise Unsupported("it is not visible from here")
-        knob = open_knob(sensor, terms.kind, terms.command)
+        knob = open_knob(sensor, terms.kind, terms.command if command is None else command)
+        if knob.kind != terms.kind:
+            raise Unsupported("cap_command sets something else than what was changed")
         if not terms.written or (terms.kind == "power_cap" and knob.holds(terms.found)):
             outcome = f"is at {found}, as it was found"
         elif terms.kind == "clock" or any(knob.holds(value) for value in terms.written):
@@ -184,10 +186,17 @@ def _undo(lease: Lease, sensors: Sequence[Sensor]) -> str:
     return outcome
 
 
-def undo_stale_leases(sensors: Sequence[Sensor], seconds: float = RESTORE_SECONDS) -> list[Undone]:
-    """Put back what this user's killed agents left."""
+def undo_stale_leases(
+    sensors: Sequence[Sensor],
+    seconds: float = RESTORE_SECONDS,
+    command: tuple[str, ...] | None = None,
+) -> list[Undone]:
+    """Put back what this user's killed agents left.
+
+    A `command` is used in place of any that a lease names. An empty one means the driver.
+    """
     leases = claim_stale_leases()
-    results = run_all([partial(_undo, lease, sensors) for lease in leases], seconds)
+    results = run_all([partial(_undo, lease, sensors, command) for lease in leases], seconds)
     undone = []
     for lease, result in zip(leases, results, strict=True):
         terms = lease.terms

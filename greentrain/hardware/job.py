@@ -7,23 +7,18 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
+from greentrain.hardware.containers import in_pid_namespace
+from greentrain.processes import can_inspect, is_running
+
 RESCAN_SECONDS = 5.0
-_HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's fixed inode for it
-
-
-def _in_pid_namespace() -> bool:
-    with suppress(OSError):
-        return Path("/proc/self/ns/pid").stat().st_ino != _HOST_PID_NAMESPACE
-    return False
 
 
 def _process(pid: int) -> psutil.Process | None:
     try:
-        return psutil.Process(pid)
+        return psutil.Process(pid) if can_inspect() else None
     except (psutil.Error, ValueError, OverflowError):
         return None
 
@@ -59,8 +54,8 @@ class JobProcesses:
         `on_gpu` and none of its own is listed, as many as it has ranks are taken to be those.
         """
         others = [pid for pid in pids if not self.owns(pid)]
-        if on_gpu and len(others) == len(pids) and _in_pid_namespace():
-            unknown = [pid for pid in others if not psutil.pid_exists(pid)]
+        if on_gpu and len(others) == len(pids) and in_pid_namespace():
+            unknown = [pid for pid in others if not is_running(pid)]
             if len(unknown) <= len(self.rank_pids):
                 return [pid for pid in others if pid not in unknown]
         return others

@@ -2,6 +2,9 @@
 
 Each user has a folder that only they can write. An agent holds a lock on its lease for as long as
 it lives, so a lease that can be locked was left by one that was killed.
+
+A container takes its agent and its files with it. There a lease is only worth having if a watcher
+outside shares the folder. A watcher shows itself in the same way, by a locked file for each GPU.
 """
 
 from __future__ import annotations
@@ -18,13 +21,24 @@ from pathlib import Path
 import msgspec
 
 from greentrain.energy import LeverKind
+from greentrain.errors import SettingError
+from greentrain.hardware.containers import in_container, namespaces
 from greentrain.hardware.sensor import SensorError
 from greentrain.processes import machine_id
+from greentrain.settings.declare import parse_switch
 
 FOLDER_PREFIX = "greentrain-leases-"
 SUFFIX = ".lease"
+WATCH_SUFFIX = ".watch"
+ARRANGED_VARIABLE = "GREENTRAIN_RESTORE_ARRANGED"
 MAX_LEASE_BYTES = 1 << 16
 _OPEN = os.O_NOFOLLOW | os.O_NONBLOCK  # a planted link or pipe is neither followed nor waited for
+UNWATCHED = (
+    "if this container ended abruptly, nothing would be left to put the GPU back. Run `greentrain "
+    "restore --watch` outside it as the same user, and give both one shared folder as "
+    "GREENTRAIN_LEASE_DIR. If the host runs `greentrain restore` there after each job, set "
+    f"{ARRANGED_VARIABLE}=1 instead"
+)
 
 
 class LeaseError(SensorError):
@@ -37,7 +51,6 @@ class Terms(msgspec.Struct, frozen=True):
     found: float
     command: tuple[str, ...] = ()
     written: tuple[float, ...] = ()  # the last two values, one of which is in force
-    pid: int = 0
     boot: str = ""
 
 
@@ -51,8 +64,8 @@ def lease_folder() -> Path:
     return base / f"{FOLDER_PREFIX}{os.geteuid()}"
 
 
-def _file_name(gpu: str) -> str:
-    return re.sub(r"[^\w-]", "_", gpu, flags=re.ASCII) + SUFFIX
+def _file_name(gpu: str, suffix: str = SUFFIX) -> str:
+    return re.sub(r"[^\w-]", "_", gpu, flags=re.ASCII) + suffix
 
 
 @contextmanager
@@ -95,7 +108,9 @@ class Lease:
     def take(cls, gpu: str, kind: LeverKind, found: float, command: tuple[str, ...]) -> Lease:
         if held_by_other_user(gpu):
             raise LeaseError("another user's job holds a lease on it")
-        terms = Terms(gpu, kind, found, command, pid=os.getpid(), boot=boot_id())
+        if not can_be_put_back(gpu):
+            raise LeaseError(UNWATCHED)
+        terms = Terms(gpu, kind, found, command, boot=boot_id())
         draft = f"{_file_name(gpu)}.{os.urandom(8).hex()}"
         with _own_folder() as folder:
             lease = cls(
@@ -201,6 +216,31 @@ def _is_held(path: Path) -> bool:
         return stat.S_ISREG(os.fstat(file).st_mode) and not _try_lock(file, fcntl.F_RDLCK)
     finally:
         os.close(file)
+
+
+def _watcher_text() -> bytes:
+    return msgspec.json.encode(namespaces())
+
+
+def watch_over(gpu: str) -> None:
+    """Show, for as long as this process lives, that it will put `gpu` back."""
+    with _own_folder() as folder:
+        name = _file_name(gpu, WATCH_SUFFIX)
+        file = os.open(name, os.O_RDWR | os.O_CREAT | _OPEN, 0o600, dir_fd=folder)
+        if not _try_lock(file, fcntl.F_WRLCK):
+            raise LeaseError(f"{gpu} is being watched already")
+        os.ftruncate(file, os.write(file, _watcher_text()))
+
+
+def can_be_put_back(gpu: str) -> bool:
+    """Whether anything would be left to do that, however this job ended."""
+    with suppress(SettingError):
+        if not in_container() or parse_switch(os.environ.get(ARRANGED_VARIABLE)):
+            return True
+    path = lease_folder() / _file_name(gpu, WATCH_SUFFIX)
+    with suppress(OSError):
+        return _is_held(path) and path.read_bytes() != _watcher_text()
+    return False
 
 
 def _other_folders() -> list[Path]:

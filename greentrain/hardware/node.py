@@ -20,6 +20,7 @@ from greentrain.hardware.sampler import Sampler
 from greentrain.hardware.selection import Selection
 from greentrain.hardware.sensor import Sensor, explain
 from greentrain.hardware.sources.simulated import SimulatedSensor
+from greentrain.processes import can_inspect
 from greentrain.settings import Settings
 
 FIRST_READ_SECONDS = 2.0
@@ -49,6 +50,9 @@ class Node:
         if not self._simulation:
             self._see_to_stale_leases()
             selection.warn_of_sharing()
+        if not (self._host or can_inspect()):
+            text = "The host's energy is not counted, since /proc does not show this job."
+            self._notices.add("no-proc", text)
         self._list_meters()
         deadline = time.monotonic() + FIRST_READ_SECONDS
         for sampler in self._samplers.values():
