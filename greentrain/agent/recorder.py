@@ -15,7 +15,7 @@ from greentrain.ledger.attempts import earlier_use
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import MeterAdded, Methods, Snapshot
 from greentrain.ledger.writer import LedgerWriter
-from greentrain.processes import machine_id
+from greentrain.processes import birth, machine_id
 
 SIDE_FILE_SECONDS = 0.9  # just under the longest tick, so that none is skipped
 
@@ -57,6 +57,7 @@ class Recorder:
             status=node.status,
             pid=os.getpid(),
             machine=machine_id(),
+            born=birth(os.getpid()),
             meters=tuple(node.book.meters),
             states=tuple(node.book.states),
             reading=reading,
