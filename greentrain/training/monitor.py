@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from greentrain.agent.marks import MARK, MAX_PHASE_BYTES, RING_BYTES, SLOTS, create_ring
 from greentrain.agent.protocol import Checkpoint, Loaded, RankState
+from greentrain.agent.spawn import fill_standard_descriptors
 from greentrain.carbon.sources import check_carbon_settings
 from greentrain.control.interface import ExpectedPhase, Work
 from greentrain.errors import StartError
@@ -51,7 +52,7 @@ class Monitor:
     """
 
     def __init__(self, **settings: Any) -> None:
-        self._prepare(resolve_settings(settings))
+        self._prepare(resolve_settings(settings, check=check_carbon_settings))
 
     add_arguments = staticmethod(add_arguments)
 
@@ -59,7 +60,9 @@ class Monitor:
     def from_args(cls, args: argparse.Namespace, **settings: Any) -> Monitor:
         """From the flags that `Monitor.add_arguments(parser)` added. Keywords win over them."""
         monitor = cls.__new__(cls)
-        monitor._prepare(resolve_settings(settings, given_arguments(args)))
+        monitor._prepare(
+            resolve_settings(settings, given_arguments(args), check=check_carbon_settings)
+        )
         return monitor
 
     def _prepare(self, settings: Settings) -> None:
@@ -113,6 +116,7 @@ class Monitor:
 
     def _open_session(self, settings: Settings) -> Session:
         try:
+            fill_standard_descriptors()
             world = self._find_world(settings)
             descriptor, ring = create_ring()
         except StartError:

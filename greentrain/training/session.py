@@ -32,6 +32,7 @@ from greentrain.training.deferred import Deferred
 from greentrain.training.devices import devices_in_use, rank_view
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.relay import Relay
+from greentrain.training.rendezvous import Unavailable
 from greentrain.training.speech import inform, warn
 from greentrain.training.startup import Startup
 from greentrain.training.world import World
@@ -73,23 +74,27 @@ class Session:
         self.settings, self.run_dir, self.header = started.settings, started.run_dir, started.header
         self._link = started.link
         self._follows = self.settings.steers or started.header.time_limit is not None
-        self.relay = Relay(
-            started.board,
-            started.verdict,
-            started.bulletin,
-            node_index=started.node_index,
-            node_count=started.node_count,
-            follows_verdicts=self._follows,
-            to_agent=self._link.send,
-            at_check=self._tell_agent,
-            on_lost=self._store_lost,
-        )
-        self.follower = Follower(
-            started.verdict, self.relay.verdicts, self.relay.ask, self._must_stop_in_time
-        )
-        threading.Thread(
-            target=self._link.listen, args=(self._deliver,), name="greentrain-link", daemon=True
-        ).start()
+        try:
+            self.relay = Relay(
+                started.board,
+                started.verdict,
+                started.bulletin,
+                node_index=started.node_index,
+                node_count=started.node_count,
+                follows_verdicts=self._follows,
+                to_agent=self._link.send,
+                at_check=self._tell_agent,
+                on_lost=self._store_lost,
+            )
+            self.follower = Follower(
+                started.verdict, self.relay.verdicts, self.relay.ask, self._must_stop_in_time
+            )
+            threading.Thread(
+                target=self._link.listen, args=(self._deliver,), name="greentrain-link", daemon=True
+            ).start()
+        except RuntimeError as error:  # the limit on processes counts threads too
+            self._link.close()
+            raise Unavailable(f"it could not start: {error!r}") from error
 
     def update(self, **changes: Any) -> None:
         with self._state_lock:

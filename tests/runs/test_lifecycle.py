@@ -5,7 +5,6 @@ import logging
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 from pathlib import Path
@@ -129,7 +128,8 @@ def test_a_fault_of_our_own_does_not_reach_the_loop(monkeypatch, caplog):
 
 
 def test_without_an_agent_a_budget_is_refused_and_plain_measuring_is_skipped(monkeypatch, caplog):
-    monkeypatch.setattr(sys, "executable", "/bin/false")
+    Path("sitecustomize.py").write_text("import os; os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
 
     with pytest.raises(StartError, match="cannot keep a budget"):
         Monitor(budget="1 kWh").start()
