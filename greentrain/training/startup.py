@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import socket
 import time
@@ -25,7 +26,7 @@ from greentrain.settings.goal import GoalSettings
 from greentrain.training.link import AgentKeeper, AgentLink
 from greentrain.training.relay import read_bulletin, report_keys
 from greentrain.training.rendezvous import Meeting, Offer, Unavailable
-from greentrain.training.run_dir import OpenAttempt, open_attempt, unusable
+from greentrain.training.run_dir import OpenAttempt, open_attempt
 from greentrain.training.store import Board
 from greentrain.training.world import World
 
@@ -85,7 +86,7 @@ class Startup:
         self._adopt(offer.shared_settings)
         self._takes_over = offer.takes_over
         self.settings.check_exports()
-        run_dir = Path(offer.run_dir)
+        run_dir = Path(json.loads(offer.run_dir))
         header = replace(offer.header, node=self._node, lead=self._world.rank == 0)
         link = self._link(run_dir, header, ring, greeter(self.settings))
         board = meeting.board
@@ -110,10 +111,10 @@ class Startup:
         self._meeting.host(offer)  # first, so that a failure below has a place to be told
         lobby = Board(self._world.store)
         token, _, last_run = (lobby.peek("last-run") or b"").decode().partition(" ")
-        restarted_run = Path(last_run) if last_run and token != _PROCESS_TOKEN else None
+        restarted_run = Path(json.loads(last_run)) if last_run and token != _PROCESS_TOKEN else None
         self._attempt = open_attempt(self.settings, self._world, self._node, restarted_run)
         self._undo.callback(self._attempt.abandon)
-        run_dir = str(self._attempt.run_dir)
+        run_dir = json.dumps(str(self._attempt.run_dir))  # a path need not be UTF-8
         lobby.post("last-run", f"{_PROCESS_TOKEN} {run_dir}".encode())
         given = self.settings.given
         shared = {name: given[name] for name in (*_JOB_WIDE, *_UNLESS_GIVEN_HERE) if name in given}
@@ -143,10 +144,7 @@ class Startup:
         keeper = None
         if claim.rank == self._world.rank:
             log_path = layout.node_file(run_dir, header.attempt, self._node, layout.LOG_SUFFIX)
-            try:
-                keeper = AgentKeeper(listener, log_path)
-            except OSError as error:
-                raise unusable(run_dir, error) from None
+            keeper = AgentKeeper(listener, log_path)
             self._undo.callback(keeper.take_log)
         else:
             close_listener(listener)
