@@ -16,7 +16,11 @@ class StepCount:
     def __init__(self) -> None:
         memory = Path("/dev/shm")
         folder = memory if os.access(memory, os.W_OK) else None
-        self._descriptor, self._path = tempfile.mkstemp(prefix="greentrain-steps-", dir=folder)
+        try:
+            self._descriptor, self._path = tempfile.mkstemp(prefix="greentrain-steps-", dir=folder)
+        except OSError:  # no folder can be written to
+            self._descriptor = os.memfd_create("greentrain-steps")
+            self._path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         os.write(self._descriptor, bytes(8))
 
     def environ(self) -> dict[str, str]:
@@ -36,4 +40,4 @@ class StepCount:
 
     def close(self) -> None:
         os.close(self._descriptor)
-        Path(self._path).unlink(missing_ok=True)
+        Path(self._path).unlink(missing_ok=True)  # under /proc it is gone by now
