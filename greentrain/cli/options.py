@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from greentrain.carbon.sources import check_carbon_settings
 from greentrain.errors import SettingError
 from greentrain.settings import Settings, declared_settings, resolve_settings
 from greentrain.settings.arguments import REPEATABLE
@@ -48,4 +49,4 @@ def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_from(flags: Mapping[str, Any]) -> Settings:
-    return resolve_settings(flags=given_flags(flags))
+    return resolve_settings(flags=given_flags(flags), check=check_carbon_settings)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+from greentrain.carbon.sources import check_carbon_settings
 from greentrain.errors import SettingError
 from greentrain.integrations.batches import token_shape
 from greentrain.integrations.metrics import job_metrics
@@ -225,7 +226,8 @@ class TrainerMonitor(Monitor):
 def with_flags(args: Namespace, settings: dict[str, Any]) -> dict[str, Any]:
     """Keywords for a constructor. A bad flag is reported under the flag's name."""
     keywords = {name: value for name, value in settings.items() if name != "count_tokens"}
-    return {**settings, **resolve_settings(keywords, given_arguments(args)).given}
+    resolved = resolve_settings(keywords, given_arguments(args), check=check_carbon_settings)
+    return {**settings, **resolved.given}
 
 
 def _unstarted(given: dict[str, Any], count_tokens: TokenCounter | None) -> TrainerMonitor:
