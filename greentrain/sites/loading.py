@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from greentrain.errors import SettingError, did_you_mean
 from greentrain.sites.profile import Site, build_site
@@ -12,7 +14,6 @@ from greentrain.sites.profile import Site, build_site
 SITES_VARIABLE = "GREENTRAIN_SITES_DIR"
 CAP_PRESETS = ("frontier-sclk", "sudo-nvidia-smi")
 MAX_PROFILE_BYTES = 1 << 16
-_BUILT_IN = Path(__file__).parent / "profiles"
 
 
 def site_names() -> list[str]:
@@ -31,7 +32,9 @@ def load_site(name: str) -> Site:
             f"{name!r} is not a known site.{did_you_mean(name, profiles)} "
             f"Choose from {', '.join(sorted(profiles))}, or give the path of a .toml profile"
         )
-    return build_site(name.lower(), profiles[name.lower()], _read(profiles[name.lower()]))
+    return build_site(
+        name.lower(), Path(str(profiles[name.lower()])), _read(profiles[name.lower()])
+    )
 
 
 def site_settings(name: str, *, explicit: bool = False) -> dict[str, object]:
@@ -54,11 +57,12 @@ def _is_path(name: str) -> bool:
     return os.sep in name or name.lower().endswith(".toml")
 
 
-def _profiles() -> dict[str, Path]:
+def _profiles() -> dict[str, Any]:
     """The user's folders, of which the first wins, override the built-in profiles."""
     named = filter(None, os.environ.get(SITES_VARIABLE, "").split(os.pathsep))
-    profiles: dict[str, Path] = {}
-    for folder in reversed([*named, str(_BUILT_IN)]):
+    built_in = (files("greentrain.sites") / "profiles").iterdir()  # perhaps in a zip file
+    profiles = {item.name.removesuffix(".toml"): item for item in built_in}
+    for folder in reversed(list(named)):
         try:
             paths = list(Path(folder).expanduser().iterdir())
         except (OSError, RuntimeError):
@@ -74,8 +78,10 @@ def _read(path: Path) -> dict[str, object]:
         from tomli import loads
 
     try:
-        if path.is_file() and path.stat().st_size <= MAX_PROFILE_BYTES:
-            return loads(path.read_text(encoding="utf-8-sig"))
+        if path.is_file():
+            with path.open("rb") as file:
+                if len(content := file.read(MAX_PROFILE_BYTES + 1)) <= MAX_PROFILE_BYTES:
+                    return loads(content.decode("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise SettingError(f"the site profile {path} is not readable UTF-8 TOML: {error}") from None
     raise SettingError(f"the site profile {path} must be an existing file of at most 64 KiB")
