@@ -30,6 +30,7 @@ BUDGET_SHARES = (0.25, 0.5, 0.75)
 TARGETS = {2000: (0.98, 0.007, 0.02), 20000: (0.99, 0.0025, 0.0075)}
 # Zeus's defaults: 10 + 40 steps at every 25 W, then the least 0.5 energy + 0.5 top power x time.
 ZEUS_STEPS, ZEUS_STRIDE_WATTS, ZEUS_ETA = 50, 25, 0.5
+JOB: dict[str, int] = {}  # what the flags add to each scenario
 PARTS = ("measured", "synthetic", "rescaled", "slowdown", "stop")
 
 
@@ -43,7 +44,7 @@ def least_energy(sweep: Sweep) -> Cost:
 
 def run(sweep: Sweep, steps: int, seed: int, **goal: str) -> Outcome:
     settings = Settings.parse({"total_steps": steps, **goal})
-    return simulate(Scenario(sweep=sweep, steps=steps, seed=seed), settings, INTENSITY)
+    return simulate(Scenario(sweep=sweep, steps=steps, seed=seed, **JOB), settings, INTENSITY)
 
 
 def zeus(sweep: Sweep, steps: int) -> Cost:
@@ -143,7 +144,9 @@ def main() -> int:
     parser.add_argument("--steps", type=int, nargs="+", default=list(TARGETS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--every", type=int, default=1, help="take only every Nth case")
+    parser.add_argument("--queue", type=int, default=0, help="steps that the CPU runs ahead")
     options = parser.parse_args()
+    JOB["queue_steps"] = options.queue
     measured, every = can_save(read_sweeps(options.sweeps)), options.every
     parts = {
         "measured": lambda n: budgets("Measured sweeps", measured, n, every),

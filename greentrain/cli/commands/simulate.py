@@ -108,6 +108,19 @@ def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
     callback=_parsed(parse_seconds, 600),
     help="How long a new cap takes to act; 2s by default.",
 )
+@click.option(
+    "--drift",
+    default="0%",
+    callback=_parsed(parse_ratio, 0.5),
+    help="How much dearer a step grows as cold GPUs warm up; real ones show 2% to 4%.",
+)
+@click.option(
+    "--queue",
+    type=click.IntRange(0, 10_000),
+    default=2,
+    metavar="STEPS",
+    help="How far the CPU runs ahead of the GPUs; 2 steps by default.",
+)
 @click.option("--seed", default=0, help="Of the noise.")
 @click.option(
     "--plot",
@@ -140,6 +153,8 @@ def command(plot: Path | None, as_json: bool, **flags: Any) -> None:
         host_watts=flags["host_watts"],
         noise=flags["noise"],
         settle_seconds=flags["settle"],
+        drift=flags["drift"],
+        queue_steps=flags["queue"],
         can_cap=settings.power_caps != "off",
         speedups=speedups(settings, flags["speedup"]),
         loss=lambda step, precision: 1.0,  # what a precision does to the loss is not simulated
