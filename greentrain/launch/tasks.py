@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 
 from greentrain.errors import SettingError
-from greentrain.launch.folder_store import FolderStore
 from greentrain.ledger import layout
 from greentrain.settings import Settings
+from greentrain.training.folder_store import FolderStore
 from greentrain.training.run_dir import DEFAULT_PARENT, unusable
 from greentrain.training.scheduler import batch_job
 from greentrain.training.store import LocalStore

@@ -13,10 +13,10 @@ from torch.distributed import TCPStore
 from greentrain.agent.protocol import Bulletin
 from greentrain.control.interface import Orders
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
-from greentrain.launch.folder_store import FolderStore
 from greentrain.ledger.records import JobState
 from greentrain.training import agreement
 from greentrain.training.agreement import Follower
+from greentrain.training.folder_store import FolderStore
 from greentrain.training.relay import Relay
 from greentrain.training.store import Board, LocalStore
 

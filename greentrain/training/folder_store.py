@@ -14,7 +14,6 @@ _VISIBLE_WITHIN_SECONDS = 90.0  # NFS may hide a new file for as long as it cach
 class FolderStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._token = os.urandom(6).hex()
         folder.mkdir(parents=True, exist_ok=True)
 
     def set(self, key: str, value: str, /) -> None:
@@ -57,7 +56,7 @@ class FolderStore:
         return self._folder / quote(key, safe="")
 
     def _draft(self, value: str) -> Path:
-        draft = self._folder / f".draft-{self._token}"
+        draft = self._folder / f".draft-{os.urandom(6).hex()}"
         draft.write_text(value)
         return draft
 
