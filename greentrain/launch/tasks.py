@@ -4,61 +4,47 @@ from __future__ import annotations
 
 import os
 import shutil
-from pathlib import Path
 
 from greentrain.errors import SettingError
 from greentrain.ledger import layout
 from greentrain.settings import Settings
 from greentrain.training.folder_store import FolderStore
-from greentrain.training.run_dir import DEFAULT_PARENT, unusable
+from greentrain.training.launchers import find_place, sign_of_others
+from greentrain.training.run_dir import unusable
 from greentrain.training.scheduler import batch_job
 from greentrain.training.store import LocalStore
-from greentrain.training.world import World
-
-# Rank and size, innermost launcher first.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("PALS_RANKID", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
+from greentrain.training.world import World, meeting_folder
 
 
-def find_task(given: str | None) -> tuple[int, int]:
+def find_task(given: str | None, has_goal: bool = True) -> tuple[int, int]:
     """Rank and size, from `--task I/N` or from the launcher."""
     if given is not None:
         rank, _, size = given.partition("/")
         if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
             raise SettingError(f"--task: {given!r} should look like 0/4, and count from 0")
         return int(rank), int(size)
-    for names in _LAUNCHERS:
-        rank, size = (os.environ.get(name, "") for name in names)
-        if rank.isdecimal() and size.isdecimal():
-            return int(rank), int(size)
-    if "PALS_RANKID" in os.environ:
+    if place := find_place():
+        return place.rank, place.size
+    if has_goal and "PALS_RANKID" in os.environ:
         raise SettingError(
             "PALS does not say how many tasks there are. Pass mpiexec's -n as in "
             "`mpiexec -n 8 --env PMI_SIZE=8 greentrain run ...`"
         )
+    # A script that sets PET_NNODES for its own srun is still the only task.
+    if has_goal and sign_of_others() == "PET_NNODES" and batch_job().id is None:
+        raise SettingError(
+            f"PET_NNODES={os.environ['PET_NNODES']} does not say which pod this is, so each would "
+            "get the whole budget. Pass --task I/N, or use a Monitor in the script"
+        )
     return 0, 1
-
-
-def exchange_folder(settings: Settings) -> Path:
-    """Where the tasks meet: a place that all of them can name before they have spoken."""
-    if settings.run_dir:
-        return settings.run_dir / layout.EXCHANGE
-    job = batch_job()
-    if job.id is None:
-        raise SettingError("run_dir: several tasks need --run-dir, on a file system that all share")
-    step = layout.file_stem(f"{job.id}.{os.environ.get('SLURM_STEP_ID', 0)}")
-    return Path(DEFAULT_PARENT).absolute() / f"{layout.EXCHANGE}-{step}"
 
 
 def task_world(settings: Settings, rank: int, size: int) -> World:
     if size == 1:
         return World(0, 1, LocalStore(), wrapper=True)
-    folder = exchange_folder(settings)
+    if settings.steers and not (settings.run_dir or batch_job().id):
+        raise SettingError("run_dir: several tasks need --run-dir, on a file system that all share")
+    folder = meeting_folder(settings, layout.EXCHANGE)
     try:
         store = FolderStore(folder)
     except OSError as error:
@@ -71,4 +57,4 @@ def task_world(settings: Settings, rank: int, size: int) -> World:
 
 
 def clear_exchange(settings: Settings) -> None:
-    shutil.rmtree(exchange_folder(settings), ignore_errors=True)
+    shutil.rmtree(meeting_folder(settings, layout.EXCHANGE), ignore_errors=True)

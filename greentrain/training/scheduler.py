@@ -3,24 +3,81 @@
 from __future__ import annotations
 
 import os
+import re
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import Struct
+
+from greentrain.training.launchers import number
+
+_ANSWER_SECONDS = 5.0
+_NO_LIMIT_SECONDS = 2**31  # Flux prints the largest unsigned integer
 
 
 class BatchJob(Struct, frozen=True):
     id: str | None = None
     restart_count: int | None = None  # None where the scheduler does not tell
-    end_time: float | None = None
     task: int | None = None
+    find_end: Callable[[], float | None] = lambda: None
+
+    @property
+    def end_time(self) -> float | None:
+        """Flux and LSF have no variable for it, so this may run their command."""
+        return self.find_end()
 
 
 def batch_job() -> BatchJob:
-    if job_id := os.environ.get("SLURM_JOB_ID"):
-        restart_count, end_time = _number("SLURM_RESTART_COUNT"), _number("SLURM_JOB_END_TIME")
-        return BatchJob(job_id, restart_count or 0, end_time, _number("SLURM_PROCID"))
-    return BatchJob(os.environ.get("PBS_JOBID"), task=_number("PALS_RANKID"))
+    # Flux comes first, since it often runs inside another scheduler's job.
+    if job_id := _flux_id():
+        return BatchJob(job_id, 0, number("FLUX_TASK_RANK"), _flux_end)
+    if job_id := os.environ.get("SLURM_JOB_ID", ""):
+        restart_count = number("SLURM_RESTART_COUNT") or 0
+        return BatchJob(job_id, restart_count, number("SLURM_PROCID"), _slurm_end)
+    if job_id := _lsf_id():
+        task = number("JSM_NAMESPACE_RANK")
+        return BatchJob(job_id, None, number("LSF_PM_TASKID") if task is None else task, _lsf_end)
+    return BatchJob(os.environ.get("PBS_JOBID"), task=number("PALS_RANKID"))
 
 
-def _number(variable: str) -> int | None:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else None
+def _slurm_end() -> float | None:
+    return number("SLURM_JOB_END_TIME")
+
+
+def _flux_id() -> str:
+    """An id is unique only within its instance. A batch script has the instance's alone."""
+    names = ("FLUX_ENCLOSING_ID", "FLUX_JOB_ID")
+    job_id = ".".join(filter(None, map(os.environ.get, names)))
+    if not job_id and "FLUX_URI" in os.environ:
+        job_id = _ask("flux", "getattr", "jobid")
+    return job_id.replace("ƒ", "f")  # Flux reads both
+
+
+def _flux_end() -> float | None:
+    now, left = time.time(), _ask("flux", "job", "timeleft")
+    return now + int(left) if left.isdecimal() and int(left) < _NO_LIMIT_SECONDS else None
+
+
+def _lsf_id() -> str:
+    """The jobs of an array share an id."""
+    job_id, index = os.environ.get("LSB_JOBID", ""), number("LSB_JOBINDEX")
+    return f"{job_id}[{index}]" if job_id and index else job_id
+
+
+def _lsf_end() -> float | None:
+    now, left = time.time(), _ask("bjobs", "-noheader", "-o", "time_left", _lsf_id())
+    # Hours and minutes. With the letter E they are only the user's estimate, which ends no job.
+    match = re.fullmatch(r"(\d+):(\d+) +[LX]", left)
+    return now + 3600 * int(match[1]) + 60 * int(match[2]) if match else None
+
+
+def _ask(*command: str) -> str:
+    """The command's answer, or nothing if it is missing, fails or is slow."""
+    with suppress(OSError, subprocess.SubprocessError):
+        answer = subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_ANSWER_SECONDS
+        )
+        return answer.decode(errors="replace").strip()
+    return ""
