@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class Store(Protocol):
@@ -71,3 +75,14 @@ class Board:
 
     def remove(self, key: str) -> None:
         self._store.delete_key(self._prefix + key)
+
+
+def poll(attempt: Callable[[], T | None], ranks: int, seconds: float) -> T | None:
+    """The first true value that `attempt` gives within `seconds`."""
+    # The longest pause grows with the job, so that thousands of ranks do not swamp the store.
+    pause, longest = 0.002, max(0.02, ranks * 2e-4)
+    give_up = time.monotonic() + seconds
+    while not (result := attempt()) and time.monotonic() < give_up:
+        time.sleep(pause)
+        pause = min(longest, pause * 1.5)
+    return result
