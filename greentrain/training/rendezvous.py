@@ -1,9 +1,17 @@
-"""How the ranks find each other at the start, and how one rank's failure reaches all of them."""
+"""How the ranks find each other at the start, and how one rank's failure reaches all of them.
+
+A run starts with the ranks that are there, and others may join it at any time. Without a goal,
+none has to. With one, all must have joined by the end of the first step.
+"""
 
 from __future__ import annotations
 
+import math
+import os
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -12,27 +20,41 @@ from msgspec import Struct
 from greentrain.control.verdict import Verdict
 from greentrain.errors import GreentrainError, SettingError, StartError
 from greentrain.ledger.records import Header
+from greentrain.training.group_store import GroupStore
+from greentrain.training.parting import Parting
 from greentrain.training.speech import warn
-from greentrain.training.store import Board
+from greentrain.training.store import Board, poll
 from greentrain.training.world import World
 
 T = TypeVar("T")
 _HINT_AFTER_SECONDS = 30.0
 _FAREWELL_SECONDS = 3.0
-_joined_meetings: set[str] = set()
+# How long a start waits for the other ranks, and how long they wait for rank 0 to lead it.
+_GATHER_SECONDS = 1.0
+_GATHER_FOR_GOAL_SECONDS = 10.0
+_RANK_0_SECONDS = 2.0
+_BUSY_LEAD_SECONDS = 30.0  # its thread that answers may be stuck behind the GIL
+_LAST_CALL_SECONDS = 3.0
+_SLOWEST_ANSWER_SECONDS = 0.25
+joined_meetings: set[str] = set()
 
 
 class Unavailable(StartError):
     """greentrain itself failed, through no mistake of the user's."""
 
 
+class LeadClaim(Struct, frozen=True):
+    meeting: str
+    rank: int
+    size: int
+
+
 class Offer(Struct, frozen=True):
-    """Rank 0's invitation."""
+    """The lead's invitation."""
 
     meeting: str
-    arrivals: int = 0  # how many ranks had ever arrived when it was posted
-    run_dir: str = ""
-    header: Header | None = None
+    run_dir: str
+    header: Header
     shared_settings: dict[str, Any] = {}
     takes_over: bool = False
 
@@ -55,8 +77,8 @@ class NodeClaim(Struct, frozen=True):
 
 
 class Meeting:
-    """Keys outlive a launcher's restart, so each start works under a fresh name. A rank accepts
-    that name only from an offer posted after its own arrival, which a dead rank 0 cannot have made.
+    """Keys outlive a launcher's restart, so each start works under a fresh name. A rank joins
+    only a lead that has answered since the rank arrived, which a dead lead cannot have done.
     """
 
     def __init__(self, world: World, timeout_seconds: float) -> None:
@@ -64,35 +86,76 @@ class Meeting:
         self._lobby = Board(world.store)
         self._began = time.monotonic()
         self._timeout_seconds = timeout_seconds
-        self._hinted = False
-        self._offer: Offer | None = None
-        self.board = self._lobby
+        self._hinted = self._awaits_ranks = False
+        self._ended = threading.Event()
+        self._answering: threading.Thread | None = None
+        self.lead = LeadClaim("", -1, 0)  # until this rank has found one
+        self.board = self._lobby.corner(os.urandom(8).hex())
 
-    def host(self, offer: Offer) -> None:
-        """As rank 0: take `offer`, which is then posted during each wait."""
-        self._enter(offer)
+    @property
+    def leads(self) -> bool:
+        return self.lead.rank == self._world.rank
 
-    def accept(self) -> Offer:
+    def accept(self, has_goal: bool = True) -> Offer | None:
+        """The offer of a living lead, or None if this rank leads."""
+        world, rank = self._world, self._world.rank
         ticket = self._lobby.count("arrivals", 1)
+        own = LeadClaim(os.urandom(8).hex(), rank, world.size)
+        claims: list[LeadClaim] = []
+        free_since = quiet_since = time.monotonic()
 
-        def fresh_offer() -> Offer | None:
-            posted = self._lobby.peek("offer")
-            offer = msgspec.json.decode(posted, type=Offer) if posted else None
-            if offer and offer.arrivals >= ticket and offer.meeting not in _joined_meetings:
-                return offer
-            return None
+        def find_lead() -> LeadClaim | None:
+            nonlocal free_since, quiet_since
+            now = time.monotonic()
+            while posted := self._lobby.peek(f"lead/{len(claims)}"):
+                claims.append(msgspec.json.decode(posted, type=LeadClaim))
+                quiet_since = now
+            state = self._state_of(claims[-1], ticket) if claims else "over"
+            if state == "answered":
+                return claims[-1]
+            if state == "silent" and now - quiet_since < _BUSY_LEAD_SECONDS:
+                free_since = now
+                return None
+            # A goal needs the run's history, which may be on rank 0's disk alone. A launcher may
+            # have given the goal to some ranks only, so those tell the rest.
+            goal = f"goal/{len(claims)}"
+            if has_goal and rank:
+                self._lobby.post(goal, b"1")
+            # Rank 1 goes before the rest, since it is likely to be on rank 0's node.
+            patience = _RANK_0_SECONDS + (rank > 1) / 2
+            if rank and (now - free_since < patience or self._lobby.peek(goal)):
+                return None
+            proposal = msgspec.json.encode(own)
+            return own if self._lobby.settle(f"lead/{len(claims)}", proposal) == proposal else None
 
-        offer = self.wait(fresh_offer, "rank 0")
-        self._enter(offer)
-        return offer
+        self.lead = self.wait(find_lead, "rank 0")
+        self.board = self._lobby.corner(self.lead.meeting)
+        self.board.post(f"seat/{rank}", b"1")
+        joined_meetings.add(self.lead.meeting)
+        if not self.leads:
+            offer = self.wait(lambda: self.board.peek("offer"), f"rank {self.lead.rank}")
+            return msgspec.json.decode(offer, type=Offer)
+        if world.size > 1:
+            self._answering = threading.Thread(
+                target=self._answer, name="greentrain-meeting", daemon=True
+            )
+            self._answering.start()
+        return None
 
     def claim_node(self, node: str, address: str) -> NodeClaim:
         """The claim of the rank that will start the node's agent."""
         proposal = msgspec.json.encode(NodeClaim(self._world.rank, address))
         return msgspec.json.decode(self.board.settle(f"node/{node}", proposal), type=NodeClaim)
 
-    def wait_for_count(self, key: str, wanted: int, whom: str) -> None:
-        self.wait(lambda: self.board.count(key) >= wanted or None, whom)
+    def gather(self, has_goal: bool) -> bool:
+        """Wait for the other ranks, and say whether all have come."""
+        seconds = _GATHER_SECONDS
+        if has_goal:  # only a process group can show later that a rank will never come
+            is_group = isinstance(self._world.store, GroupStore)
+            seconds = _GATHER_FOR_GOAL_SECONDS if is_group else math.inf
+        until = time.monotonic() + seconds
+        self.wait(lambda: self._is_full() or time.monotonic() > until, "the other ranks")
+        return self._is_full()
 
     def wait_for_verdict(self) -> Verdict:
         return self.wait(self._verdict, "the other nodes")
@@ -102,11 +165,44 @@ class Meeting:
         self.board.settle("outcome", msgspec.json.encode(Outcome(verdict)))
         return self.wait_for_verdict()
 
-    def fail(self, error: GreentrainError) -> None:
-        """Tell the others. Rank 0 may host the store, so it stays a moment for them to hear."""
-        if self._offer is None:
+    def begin(self, has_goal: bool) -> None:
+        """This rank's start has succeeded."""
+        if self._is_full():
+            self.board.remove(f"seat/{self._world.rank}")  # so that a large job leaves few keys
+        else:
+            self._awaits_ranks = has_goal
+        Parting(self._world, self.board, self.leads).watch_group()
+
+    def require_all(self) -> None:
+        """After a step: raise unless every rank has joined, if the run has a goal.
+
+        A slow rank holds up the step's collectives. One that has taken part in them without
+        joining has gone past its Monitor. Where there were none, only the timeout can tell.
+        """
+        if not self._awaits_ranks:
             return
-        text = str(error) if self._world.rank == 0 else f"{error} (on rank {self._world.rank})"
+        world, self._began = self._world, time.monotonic()
+        try:
+            assert isinstance(world.store, GroupStore)
+            partners = () if self._is_full() else sorted(set(world.store.collective_partners()))
+            absent = next((r for r in partners if not self.board.peek(f"seat/{r}")), None)
+            if absent is not None and not poll(self._is_full, world.size, _LAST_CALL_SECONDS):
+                raise StartError(
+                    f"rank {absent} is training without a Monitor, so the job's goal cannot be "
+                    f"kept. {world.advice}. To only measure from some ranks, set no goal"
+                )
+            self.wait(self._is_full, "the other ranks")
+        except StartError:
+            raise
+        except Exception:  # the relay deals with a lost store
+            pass
+        self._awaits_ranks = False
+
+    def fail(self, error: GreentrainError) -> None:
+        """Tell the others. The lead may host the store, so it stays a moment for them to hear."""
+        if not self.lead.meeting:
+            return
+        text = str(error) if self.leads else f"{error} (on rank {self._world.rank})"
         outcome = Outcome(
             error=text, kind="setting" if isinstance(error, SettingError) else "start"
         )
@@ -114,41 +210,54 @@ class Meeting:
             outcome = Outcome(error=text, kind="unavailable")
         self.board.settle("outcome", msgspec.json.encode(outcome))
         self.board.count("failed", 1)
-        give_up = time.monotonic() + _FAREWELL_SECONDS
-        while self._world.rank == 0 and self.board.count("failed") < self._world.size:
-            # If training will go on unmonitored, even a late rank must learn that.
-            if time.monotonic() > max(give_up, self._deadline * isinstance(error, Unavailable)):
-                return
-            self._post_offer()
-            time.sleep(0.02)
+        if self.leads:
+            size = self._world.size
+            poll(lambda: self.board.count("failed") >= size, size, _FAREWELL_SECONDS)
+
+    def leave(self, together: bool) -> None:
+        self._ended.set()
+        if self._answering:
+            self._answering.join(_SLOWEST_ANSWER_SECONDS)
+        if self._world.size > 1:
+            Parting(self._world, self.board, self.leads).leave(together)
 
     def wait(self, attempt: Callable[[], T | None], whom: str) -> T:
-        # The longest pause grows with the job, so that thousands of ranks do not swamp the store.
-        pause, longest = 0.002, max(0.02, self._world.size * 2e-4)
-        while (result := attempt()) is None:
-            if self._offer is not None:
-                self._verdict()
-                self._post_offer()
-            self._mind_the_time(whom)
-            time.sleep(pause)
-            pause = min(longest, pause * 1.5)
+        """Until `attempt` gives a true value. Raises what another rank has failed with."""
+
+        def watchful() -> T | None:
+            if not (result := attempt()):
+                if self.lead.meeting:
+                    self._verdict()
+                self._mind_the_time(whom)
+            return result
+
+        result = poll(watchful, self._world.size, math.inf)
+        assert result is not None
         return result
 
-    @property
-    def _deadline(self) -> float:
-        return self._began + self._timeout_seconds
+    def _is_full(self) -> bool:
+        return self.board.count("joined") >= self._world.size
 
-    def _enter(self, offer: Offer) -> None:
-        self._offer = offer
-        self.board = self._lobby.corner(offer.meeting)
-        _joined_meetings.add(offer.meeting)
+    def _state_of(self, claim: LeadClaim, ticket: int) -> Literal["answered", "silent", "over"]:
+        """What another rank's meeting is to this one."""
+        board, rank = self._lobby.corner(claim.meeting), self._world.rank
+        if claim.rank == rank or board.peek("closed"):
+            return "over"
+        if claim.meeting in joined_meetings:  # its lead has yet to stop, and may lead the next
+            return "silent" if rank else "over"
+        if board.peek(f"seat/{rank}") or board.count("joined") >= claim.size:
+            return "over"  # this process replaces one that was in it
+        return "answered" if int(board.peek("heard") or 0) >= ticket else "silent"
 
-    def _post_offer(self) -> None:
-        if self._world.rank == 0 and self._offer is not None:
-            arrivals = self._lobby.count("arrivals")
-            if arrivals > self._offer.arrivals:
-                self._offer = msgspec.structs.replace(self._offer, arrivals=arrivals)
-                self._lobby.post("offer", msgspec.json.encode(self._offer))
+    def _answer(self) -> None:
+        """Show the ranks that arrive that the lead lives."""
+        heard, pause = 0, 0.002
+        with suppress(Exception):  # the relay deals with a lost store
+            while not (self._ended.wait(pause) or self._is_full()):
+                pause = min(_SLOWEST_ANSWER_SECONDS, pause * 1.2)
+                if (arrivals := self._lobby.count("arrivals")) > heard:
+                    heard = arrivals
+                    self.board.post("heard", str(heard).encode())
 
     def _verdict(self) -> Verdict | None:
         """Raises what another rank has failed with."""
@@ -162,10 +271,11 @@ class Meeting:
         advice = self._world.advice
         waited = time.monotonic() - self._began
         if waited > self._timeout_seconds:
-            raise StartError(
-                f"gave up waiting for {whom} after {waited:.0f} s. {advice}; "
+            raise Unavailable(
+                f"greentrain gave up waiting for {whom} after {waited:.0f} s. {advice}; "
                 "if some are just slow, raise start_timeout"
             )
-        if waited > _HINT_AFTER_SECONDS and not self._hinted and self._world.rank < 2:
+        if waited > _HINT_AFTER_SECONDS and not self._hinted:
             self._hinted = True
-            warn(f"Still waiting for {whom}. {advice}.")
+            if self.board.count("hints", 1) <= 2:  # of thousands of ranks, two will do
+                warn(f"Still waiting for {whom}. {advice}.")

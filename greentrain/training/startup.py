@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -18,18 +17,21 @@ from greentrain.agent.channel import close_listener, listen
 from greentrain.agent.protocol import Assignment, Bulletin, Hello, NodeReport, Ready, Refused
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
 from greentrain.errors import GreentrainError, SettingError, StartError
+from greentrain.hardware.interface import RankView
 from greentrain.ledger import layout
 from greentrain.ledger.records import Header
 from greentrain.settings import Settings
 from greentrain.settings.goal import GoalSettings
+from greentrain.training.group_store import GroupStore
 from greentrain.training.link import AgentKeeper, AgentLink
 from greentrain.training.relay import read_bulletin, report_keys
-from greentrain.training.rendezvous import Meeting, Offer, Unavailable
+from greentrain.training.rendezvous import Meeting, Offer, Unavailable, joined_meetings
 from greentrain.training.run_dir import OpenAttempt, open_attempt, unusable
+from greentrain.training.speech import warn
 from greentrain.training.store import Board
 from greentrain.training.world import World
 
-# Rank 0's values hold for all: a launcher that passes variables to some ranks only must not leave
+# The lead's values hold for all: a launcher that passes variables to some ranks only must not leave
 # the others deaf to verdicts. Nothing that names a command or an address travels through the store.
 _JOB_WIDE = (
     *(item.name for item in fields(GoalSettings)),
@@ -37,23 +39,22 @@ _JOB_WIDE = (
 )
 _UNLESS_GIVEN_HERE = ("power_caps", "sensors")
 _AGENT_START_SECONDS = 120.0
-_PROCESS_TOKEN = os.urandom(8).hex()
 
 
 class Started(msgspec.Struct, frozen=True):
     settings: Settings
     run_dir: Path
     header: Header
-    board: Board
+    meeting: Meeting
     link: AgentLink
     node_index: int | None  # set on the rank that speaks for its node
-    node_count: int
+    node_count: int  # on the lead: the nodes that have reported so far
     verdict: Verdict
     bulletin: Bulletin
 
 
 class Startup:
-    """Either every rank's `run` returns, or every rank's raises the same kind of error."""
+    """Of the ranks that start together, all return from `run`, or all raise the same error."""
 
     def __init__(self, settings: Settings, world: World) -> None:
         self.settings = settings
@@ -62,81 +63,107 @@ class Startup:
         self._node = settings.node_name or socket.gethostname()
         self._undo = ExitStack()
         self._attempt: OpenAttempt | None = None
-        self._takes_over = False
 
     def run(self, ring: int, greeter: Callable[[Settings], Callable[[], Hello]]) -> Started:
-        try:
-            with self._undo:
-                started = self._start(ring, greeter)
-                self._undo.pop_all()
-                return started
-        except Exception as cause:
-            error = cause if isinstance(cause, GreentrainError) else Unavailable(repr(cause))
-            with suppress(Exception):  # the store may be what has failed
-                self._meeting.fail(error)
-            raise error from (None if error is cause else cause)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._meeting.leave, together=False)
+            try:
+                with self._undo:
+                    started = self._start(ring, greeter)
+                    self._undo.pop_all()
+            except Exception as cause:
+                error = cause if isinstance(cause, GreentrainError) else Unavailable(repr(cause))
+                with suppress(Exception):  # the store may be what has failed
+                    self._meeting.fail(error)
+                raise error from (None if error is cause else cause)
+            on_failure.pop_all()
+            return started
 
     def _start(self, ring: int, greeter: Callable[[Settings], Callable[[], Hello]]) -> Started:
         meeting = self._meeting
-        offer = self._host() if self._world.rank == 0 else meeting.accept()
-        if offer.header is None:
-            meeting.wait_for_verdict()  # raises what rank 0 has failed with
-        assert offer.header is not None
-        self._adopt(offer.shared_settings)
-        self._takes_over = offer.takes_over
+        if offer := meeting.accept(self.settings.steers):
+            self._adopt(offer)
+        else:
+            offer = self._host()
         self.settings.check_exports()
         run_dir = Path(offer.run_dir)
-        header = replace(offer.header, node=self._node, lead=self._world.rank == 0)
-        link = self._link(run_dir, header, ring, greeter(self.settings))
+        header = replace(offer.header, node=self._node, lead=meeting.leads)
+        hello = greeter(self.settings)
+        link = self._link(run_dir, header, ring, hello)
         board = meeting.board
         node_index = board.count("nodes", 1) - 1 if link.keeper else None
         board.count(f"size/{self._node}", 1)
         board.count("joined", 1)
+        if meeting.leads:  # only now, so that it starts its node's agent, and that node is first
+            board.post("offer", msgspec.json.encode(offer))
         node_count = 0
         if link.keeper:
-            meeting.wait_for_count("joined", self._world.size, "the other ranks")
-            node_count = board.count("nodes")
-            self._bring_up(link, link.keeper, run_dir, header, node_index or 0, node_count)
+            neighbours = () if meeting.gather(self.settings.steers) else self._neighbours(hello())
+            node_count = board.count("nodes") if meeting.leads else 0
+            assignment = Assignment(
+                run_dir=str(run_dir),
+                header=header,
+                settings=dict(self.settings.given),
+                local_ranks=board.count(f"size/{self._node}"),
+                neighbours=neighbours,
+                clock_offset=time.time() - time.monotonic(),
+                node_index=node_index or 0,
+                takes_over=offer.takes_over,
+            )
+            self._bring_up(link, link.keeper, assignment, node_count)
         verdict = meeting.wait_for_verdict()
         bulletin = read_bulletin(board)
         if node_index:
             link.send(bulletin)
+        meeting.begin(self.settings.steers)
         return Started(
-            self.settings, run_dir, header, board, link, node_index, node_count, verdict, bulletin
+            self.settings, run_dir, header, meeting, link, node_index, node_count, verdict, bulletin
         )
 
     def _host(self) -> Offer:
-        offer = Offer(meeting=os.urandom(8).hex())
-        self._meeting.host(offer)  # first, so that a failure below has a place to be told
-        lobby = Board(self._world.store)
-        token, _, last_run = (lobby.peek("last-run") or b"").decode().partition(" ")
-        restarted_run = Path(last_run) if last_run and token != _PROCESS_TOKEN else None
-        self._attempt = open_attempt(self.settings, self._world, self._node, restarted_run)
-        self._undo.callback(self._attempt.abandon)
-        run_dir = str(self._attempt.run_dir)
-        lobby.post("last-run", f"{_PROCESS_TOKEN} {run_dir}".encode())
+        lobby, name = Board(self._world.store), self._meeting.lead.meeting
+        last_meeting, _, last_run = (lobby.peek("last-run") or b"").decode().partition(" ")
+        restarted_run = Path(last_run) if last_run and last_meeting not in joined_meetings else None
+        try:
+            attempt = open_attempt(self.settings, self._world, self._node, restarted_run)
+        except StartError as error:
+            # The folder may be in use by ranks of this job that could not be reached.
+            raise (Unavailable(str(error)) if self._world.rank else error) from None
+        self._attempt = attempt
+        self._undo.callback(attempt.abandon)
+        lobby.post("last-run", f"{name} {attempt.run_dir}".encode())
         given = self.settings.given
-        shared = {name: given[name] for name in (*_JOB_WIDE, *_UNLESS_GIVEN_HERE) if name in given}
-        offer = replace(
-            offer,
-            run_dir=run_dir,
-            header=self._attempt.header,
-            shared_settings=shared,
-            takes_over=self._attempt.takes_over,
-        )
-        self._meeting.host(offer)
-        return offer
+        shared = {key: given[key] for key in (*_JOB_WIDE, *_UNLESS_GIVEN_HERE) if key in given}
+        return Offer(name, str(attempt.run_dir), attempt.header, shared, attempt.takes_over)
 
-    def _adopt(self, shared: dict[str, Any]) -> None:
-        if self._world.rank != 0:
-            names = (*_JOB_WIDE, *_UNLESS_GIVEN_HERE)
-            own = {key: value for key, value in self.settings.given.items() if key not in _JOB_WIDE}
-            self.settings = Settings.parse({k: v for k, v in shared.items() if k in names} | own)
+    def _adopt(self, offer: Offer) -> None:
+        mine, lead = self.settings, self._meeting.lead.rank
+        names = (*_JOB_WIDE, *_UNLESS_GIVEN_HERE)
+        shared = {key: value for key, value in offer.shared_settings.items() if key in names}
+        own = {key: value for key, value in mine.given.items() if key not in _JOB_WIDE}
+        self.settings = Settings.parse(shared | own)
+        if lead and mine.steers:
+            raise StartError(
+                f"rank {lead} has already begun this run without a goal, so rank "
+                f"{self._world.rank}'s cannot be kept. Give every rank the same settings"
+            )
+        if self._world.rank == 0:
+            lost = [key for key in _JOB_WIDE if getattr(mine, key) != getattr(self.settings, key)]
+            lost += ["run_dir"] * (mine.run_dir not in (None, Path(offer.run_dir)))
+            if lost:
+                warn(f"Rank {lead} began this run first, so its {', '.join(lost)} will be used.")
+
+    def _neighbours(self, hello: Hello) -> tuple[RankView, ...]:
+        from greentrain.training.neighbours import find_neighbours
+
+        store = self._world.store
+        port = store.port if isinstance(store, GroupStore) else None
+        return () if self._world.wrapper else find_neighbours(hello.view, port)
 
     def _link(
         self, run_dir: Path, header: Header, ring: int, hello: Callable[[], Hello]
     ) -> AgentLink:
-        """Connect to the node's agent. The first rank to ask starts it, and rank 0 asks first."""
+        """Connect to the node's agent. The first rank to ask starts it, and the lead asks first."""
         listener, address = listen()
         self._undo.callback(close_listener, listener)
         claim = self._meeting.claim_node(self._node, address)
@@ -153,39 +180,23 @@ class Startup:
         try:
             link = AgentLink(claim.address, keeper, ring, hello)
         except (ConnectionError, FileNotFoundError):
-            raise StartError(
-                f"cannot reach the agent that rank {claim.rank} started on {self._node}. If two "
+            raise Unavailable(
+                f"it cannot reach the agent that rank {claim.rank} started on {self._node}. If two "
                 "machines or containers have that host name, give each its own node_name"
             ) from None
         self._undo.callback(link.close)
         return link
 
     def _bring_up(
-        self,
-        link: AgentLink,
-        keeper: AgentKeeper,
-        run_dir: Path,
-        header: Header,
-        index: int,
-        count: int,
+        self, link: AgentLink, keeper: AgentKeeper, assignment: Assignment, node_count: int
     ) -> None:
         meeting, board = self._meeting, self._meeting.board
-        assignment = Assignment(
-            run_dir=str(run_dir),
-            header=header,
-            settings=dict(self.settings.given),
-            local_ranks=board.count(f"size/{self._node}"),
-            clock_offset=time.time() - time.monotonic(),
-            node_index=index,
-            takes_over=self._takes_over,
-        )
         if self._attempt:
-            meeting.wait_for_count("reported", count - 1, "the other nodes")
-            assignment = replace(
-                assignment,
-                earlier=self._attempt.earlier,
-                reports=board.read_posted(report_keys(count)),
-            )
+            keys = report_keys(node_count)
+            for key in keys:
+                meeting.wait(partial(board.peek, key), "the other nodes")
+            earlier = self._attempt.earlier
+            assignment = replace(assignment, earlier=earlier, reports=board.read_posted(keys))
         keeper.assignment = assignment
         link.send(assignment)
         first_word = self._first_word(link, keeper)
@@ -193,8 +204,7 @@ class Startup:
             board.post("bulletin", msgspec.json.encode(first_word))
             meeting.conclude(next_verdict(BEFORE_FIRST, first_word.orders))
         else:
-            board.post(f"report/{index}", msgspec.json.encode(first_word))
-            board.count("reported", 1)
+            board.post(f"report/{assignment.node_index}", msgspec.json.encode(first_word))
 
     def _first_word(self, link: AgentLink, keeper: AgentKeeper) -> Bulletin | NodeReport:
         give_up = time.monotonic() + _AGENT_START_SECONDS

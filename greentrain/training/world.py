@@ -3,38 +3,34 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 from datetime import timedelta
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from greentrain.errors import StartError
+from greentrain.ledger import layout
 from greentrain.settings import Settings
+from greentrain.training.folder_store import FolderStore
+from greentrain.training.group_store import GroupStore
+from greentrain.training.launchers import find_place, sign_of_others
+from greentrain.training.scheduler import batch_job
 from greentrain.training.store import LocalStore, Store
-
-# Launchers nest (srun torchrun), so the innermost comes first. SLURM_NTASKS is not among them: it
-# is also set in a batch script that runs a single process.
-_SIZE_VARIABLES = (
-    "WORLD_SIZE",
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "PALS_LOCAL_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-)
 
 
 class World(Struct, frozen=True):
     rank: int
     size: int
     store: Store
-    # If rank 0 hosts the store, this keeps it serving after destroy_process_group().
-    server: object = None
     advice: str = (  # for when the others do not come
-        "Every rank must start a Monitor, at the same point in the program"
+        "Every rank must start a Monitor, with no `if rank == 0` around it"
     )
     wrapper: bool = False  # the ranks are tasks of `greentrain run`
+    folder: Path | None = None  # of the store, if the last rank to leave should remove it
 
 
 def find_world(settings: Settings) -> World:
@@ -42,32 +38,38 @@ def find_world(settings: Settings) -> World:
         return World(0, 1, LocalStore())
     distributed: Any = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        if distributed.get_world_size() == 1:
-            return World(0, 1, LocalStore())
-        shared = distributed.distributed_c10d._get_default_store()
-        return World(
-            distributed.get_rank(), distributed.get_world_size(), _own_client(shared), shared
+        size = distributed.get_world_size()
+        store = GroupStore(distributed) if size > 1 else LocalStore()
+        return World(distributed.get_rank(), size, store)
+    place, variable = find_place(), sign_of_others()
+    if place and variable and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return World(place.rank, place.size, _torchrun_store())
+    if variable and settings.steers:
+        raise StartError(
+            f"{variable}={os.environ[variable]} says that this is one of several ranks, but "
+            "torch.distributed is not initialised. Call init_process_group() before starting the "
+            "Monitor, or pass standalone=True if each process is a run of its own"
         )
-    variable = next((name for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()), None)
-    if variable is None or int(os.environ[variable]) <= 1:
-        return World(0, 1, LocalStore())
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return World(int(os.environ["RANK"]), int(os.environ[variable]), _torchrun_store())
-    raise StartError(
-        f"{variable}={os.environ[variable]} says that this is one of several ranks, but "
-        "torch.distributed is not initialised. Call init_process_group() before starting the "
-        "Monitor, or pass standalone=True if each process is a run of its own"
-    )
+    if place and variable:
+        folder = meeting_folder(settings, f"{layout.EXCHANGE}-ranks")
+        return World(place.rank, place.size, FolderStore(folder), folder=folder)
+    return World(0, 1, LocalStore())
 
 
-def _own_client(shared: Any) -> Store:
-    """One client serves one call at a time, so sharing torch's could hold up training."""
-    inner = shared
-    while hasattr(inner, "underlying_store"):
-        inner = inner.underlying_store
-    can_clone = type(inner).__name__ == "TCPStore" and hasattr(shared, "clone")
-    store: Store = shared.clone() if can_clone else shared
-    return store
+def meeting_folder(settings: Settings, name: str) -> Path:
+    """A place that the processes of one launch can all name before they have spoken."""
+    from greentrain.training.run_dir import DEFAULT_PARENT  # which imports this module
+
+    if settings.run_dir:
+        return settings.run_dir / name
+    launch = launch_name() or f"{socket.gethostname()}.{os.getppid()}"
+    return Path(DEFAULT_PARENT).absolute() / f"{name}-{layout.file_stem(launch)}"
+
+
+def launch_name() -> str:
+    """The same on every node of this launch, or empty if nothing names it."""
+    names = ("SLURM_STEP_ID", "PMIX_NAMESPACE", "PALS_APID", "PET_MASTER_ADDR")
+    return ".".join(filter(None, (batch_job().id, *map(os.environ.get, names))))
 
 
 def _torchrun_store() -> Store:

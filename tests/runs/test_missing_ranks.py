@@ -1,0 +1,146 @@
+"""Jobs in which some ranks start their Monitor late, or never."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from greentrain import Monitor, StartError, load_run
+from greentrain.cli.main import main
+from greentrain.training import rendezvous
+from tests.runs.jobs import ENV, busy_gpus, snapshots, wait_for_agents
+from tests.runs.scripted import hear, init, run_ranks, tell, train
+from tests.standins import StandInNode
+from tests.tools import wait_until
+
+FORMATS = ("table", "html", "markdown", "latex", "huggingface", "sci", "eu", "csv", "codecarbon")
+
+
+def only_on(rank, ranks, nodes=None, **settings):
+    import torch.distributed as dist
+
+    rendezvous._GATHER_FOR_GOAL_SECONDS = rendezvous._LAST_CALL_SECONDS = 0.3
+    if nodes:
+        os.environ["GREENTRAIN_NODE_NAME"] = nodes[rank]
+    if "STANDIN_STATE" in os.environ:
+        StandInNode.attach().set_processes(rank, [os.getpid()])
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
+    init()
+    if rank not in ranks:
+        train(None, 1)
+        if settings:
+            return hear("failed")
+        train(None, 4)
+        return dist.barrier()
+    try:
+        with Monitor(run_dir="run", **settings) as monitor:
+            train(monitor)
+    except StartError as error:
+        tell("failed")
+        return [monitor.steps, str(error)]
+    return dist.barrier()
+
+
+def test_a_monitor_on_rank_0_alone_measures_the_gpus_of_its_node(tmp_path):
+    gpus = busy_gpus(tmp_path, 3)
+    gpus.set_processes(2, [1])  # another job's
+
+    _, output = run_ranks(only_on, env=gpus.env, ranks=[0])
+
+    report = load_run("run")
+    assert sorted(gpu.uuid for gpu in report.devices) == sorted(gpus.uuids[:2])
+    assert report.energy.gpu_joules == pytest.approx(600 * report.duration_seconds, abs=200)
+    assert (report.status, report.steps) == ("completed", 5)
+    assert report.throughput.joules_per_token is None
+    for text in (output, report.caveats[0]):
+        assert "Only 1 of 2 ranks" in text and "2 GPUs on 1 node, where 2 of 2 ranks ran" in text
+
+
+def test_with_a_goal_it_fails_at_the_first_step_and_names_the_fix():
+    ((steps, error), _), _ = run_ranks(only_on, ranks=[0], budget="1 kWh")
+
+    assert steps == 1
+    assert "rank 1 is training without a Monitor" in error and "Every rank must" in error
+
+
+def late(rank, order, nodes, **settings):
+    """Each rank comes only once the one before it has started."""
+    rendezvous._GATHER_FOR_GOAL_SECONDS = rendezvous._RANK_0_SECONDS = 0.3
+    rendezvous._GATHER_SECONDS = 0.1
+    os.environ["GREENTRAIN_NODE_NAME"] = nodes[rank]
+    init()
+    if turn := order.index(rank):
+        hear(f"started-{turn - 1}")
+    with Monitor(sensors="simulated:a100@5ms", **settings) as monitor:
+        tell(f"started-{turn}")
+        train(monitor, 1)
+        while not monitor.should_stop and (settings or monitor.steps < 20):
+            train(monitor, 1)
+    return [monitor.steps, str(monitor.run_dir)]
+
+
+@pytest.mark.parametrize(
+    ("order", "settings"), [([2, 1, 0], {}), ([0, 2, 1], {"budget": "2500 J", "scope": "gpu"})]
+)
+def test_ranks_that_come_late_join_the_same_run(order, settings):
+    results, output = run_ranks(late, 3, order=order, nodes="aab", **settings)
+
+    (run_dir,) = Path("greentrain-runs").absolute().iterdir()
+    wait_for_agents(run_dir)
+    report, (lead,) = load_run(run_dir), [item for item in snapshots(run_dir) if item.job]
+    assert results == [[report.steps, str(run_dir)]] * 3
+    assert (report.attempts, report.gpus, report.tokens) == (1, 3, 30 * report.steps)
+    assert report.coverage is None and "Only" not in output
+    assert sorted(lead.header.nodes) == ["a", "b"]
+    assert lead.job.totals.energy.gpu_joules == pytest.approx(report.energy.gpu_joules, rel=0.01)
+    assert report.status == ("budget_exhausted" if settings else "completed")
+
+
+def goal_on_some(rank):
+    """Rank 2 has no goal, and outwaits its patience for rank 0."""
+    rendezvous._RANK_0_SECONDS = -1.0
+    init()
+    store = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
+    if rank != 1:
+        store.wait(["greentrain/goal/0"])
+    if rank == 0:
+        wait_until(lambda: store.add("greentrain/arrivals", 0) == 2, "rank 2")
+    with Monitor(**({"budget": "1 kWh"} if rank < 2 else {})) as monitor:
+        return len(monitor.live.budgets)
+
+
+def test_a_goal_that_reached_only_some_ranks_holds_for_all_though_rank_0_is_late():
+    assert run_ranks(goal_on_some, 3)[0] == [1, 1, 1]
+
+
+def test_ranks_without_a_process_group_make_one_run_and_every_format_says_what_it_covers(tmp_path):
+    """Of five ranks, two have a Monitor, one more is on their node, and rank 0 is elsewhere."""
+    gpus = busy_gpus(tmp_path, 4)
+    script = (
+        "import os, greentrain\n"
+        "from tests.runs.scripted import hear, tell\n"
+        "with greentrain.Monitor(name='part') as monitor:\n"
+        "    tell(os.environ['PMI_RANK']); hear('1'); hear('2'); monitor.step(50)\n"
+    )
+    launch = {**os.environ, **ENV, **gpus.env, "PMI_SIZE": "5", "PMIX_NAMESPACE": str(os.getpid())}
+
+    def start(rank, *command):
+        own = {"PMI_RANK": str(rank), "CUDA_VISIBLE_DEVICES": str(rank)}
+        return subprocess.Popen(command, env=launch | own, stdin=subprocess.PIPE)
+
+    with start(3, "cat"):
+        codes = [rank.wait() for rank in [start(n, sys.executable, "-c", script) for n in (1, 2)]]
+
+    (run_dir,) = Path("greentrain-runs").iterdir()
+    wait_for_agents(run_dir)
+    report = load_run(run_dir)
+    assert (codes, report.tokens) == ([0, 0], 100)
+    assert sorted(gpu.uuid for gpu in report.devices) == sorted(gpus.uuids[1:])
+    assert "the whole job used more" in report.caveats[0]
+    assert report.to_dict()["coverage"]["monitored_ranks"] == 2
+    for command in (*(["report", "--format", name] for name in FORMATS), ["compare"]):
+        text = CliRunner().invoke(main, [*command, str(run_dir)]).output
+        assert "3 of 5 ranks" in " ".join(text.split()), command
