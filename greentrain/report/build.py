@@ -115,6 +115,7 @@ def _assemble(
         gpu_hours=totals.gpu_seconds / 3600,
         node_hours=totals.node_seconds / 3600,
         hardware=meters.describe_hardware(last),
+        coverage=next((track.coverage for track in reversed(tracks) if track.coverage), None),
         site=settings.site,
         region=settings.region,
         scope=settings.scope,

@@ -57,7 +57,7 @@ def _fields(report: Report, training_type: str | None) -> dict[str, str]:
         "source": source,
         "training_type": training_type,
         "geographical_location": next(filter(None, places), report.region),
-        "hardware_used": report.hardware,
+        "hardware_used": report.with_coverage(report.hardware),
     }
     quoted = {k: json.dumps(printable(v), ensure_ascii=False) for k, v in texts.items() if v}
     return {"emissions": format_number(grams, 6), **quoted}

@@ -57,6 +57,7 @@ class RunLine(Struct, frozen=True, kw_only=True):
     facility_joules: float | None
     operational_grams: float | None
     it_joules_per_token: float | None = None
+    covers: str | None = None  # where some of the job's ranks were not measured
 
 
 class Comparison(Struct, frozen=True):
@@ -151,6 +152,7 @@ def _lines(path: Path, repricing: dict[str, object]) -> list[RunLine]:
 
 
 def _run_line(report: Report, path: Path) -> RunLine:
+    part = report.coverage
     return RunLine(
         name=report.name,
         project=report.project,
@@ -165,6 +167,7 @@ def _run_line(report: Report, path: Path) -> RunLine:
         facility_joules=report.energy.facility_joules,
         operational_grams=report.emissions.operational_grams,
         it_joules_per_token=report.throughput.joules_per_token,
+        covers=part.label if part and part.covered_ranks < part.ranks else None,
     )
 
 
@@ -210,6 +213,8 @@ def _notes(runs: Sequence[RunLine], found: int, repriced: bool) -> Iterator[str]
         yield f"{nameless} rows have no run_id. Each counts, though some may repeat one run."
     if unknown := sum(None in (run.operational_grams, run.facility_joules) for run in runs):
         yield f"The total is too low: energy or emissions are missing for {count(unknown, 'run')}."
+    if names := [f"{run.name} ({run.covers})" for run in runs if run.covers]:
+        yield f"The total is too low, since only a part was measured of {listed(names)}."
     if names := [run.name for run in runs if run.status not in ("completed", CODECARBON)]:
         yield f"Not completed: {listed(names)}."
     if len({"simulated" in run.basis for run in runs}) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from greentrain.report.coverage import describe_coverage
 from greentrain.report.figures import describe_sources, span_text
 from greentrain.report.footprint import INTENSITY_FACTORS
 from greentrain.report.meters import ESTIMATE_ERROR, SENSOR_ERROR
@@ -36,6 +37,8 @@ def energy_method(report: Report) -> Iterator[str]:
     """Sentences on how the energy was obtained."""
     energy = report.energy
     yield f"Energy was recorded on each node with greentrain {report.version}."
+    if report.coverage:
+        yield describe_coverage(report.coverage)
     if how := _how(report.devices):
         yield f"GPU energy was {how}."
     how = _how(report.host_meters)

@@ -14,6 +14,7 @@ from msgspec import Struct
 from greentrain.control.interface import ActionKind, Range
 from greentrain.energy import Covers, Method, Scope
 from greentrain.ledger.records import Status
+from greentrain.report.coverage import Coverage
 from greentrain.units import Amount
 
 
@@ -269,6 +270,7 @@ class Report(Part, frozen=True, kw_only=True):
     gpu_hours: float
     node_hours: float
     hardware: str
+    coverage: Coverage | None = None  # None where every rank started a Monitor
     site: str | None
     region: str | None
     scope: Scope
@@ -309,6 +311,10 @@ class Report(Part, frozen=True, kw_only=True):
     @property
     def simulated(self) -> bool:
         return "simulated" in self.energy.it_basis
+
+    def with_coverage(self, text: str) -> str:
+        """For a format that has no room for caveats."""
+        return f"{text}, {self.coverage.label}" if self.coverage else text
 
     def gpu_watts(self, row: Interval) -> float | None:
         """Of one whole GPU, which is what a cap applies to. torch may count it as several."""

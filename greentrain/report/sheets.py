@@ -60,7 +60,7 @@ def render_series(report: Report) -> str:
             r.grams if known else None,
             r.cap_watts,
             str(r.intensity_filled).lower(),
-            report.energy.facility_basis,
+            report.with_coverage(report.energy.facility_basis),
         )
         for r in report.series
     )
@@ -86,7 +86,7 @@ def _codecarbon_row(report: Report) -> Mapping[str, Cell]:
         report.emissions.operational_grams,
     )
     memory = add_known(meter.joules for meter in report.host_meters if meter.covers == "memory")
-    host = energy.host_joules
+    host, basis = energy.host_joules, report.with_coverage(energy.gpu_basis)
     parts = {"gpu": energy.gpu_joules, "ram": memory, "cpu": host and host - (memory or 0.0)}
     row: dict[str, Cell] = {
         "timestamp": f"{datetime.fromtimestamp(report.end_time):%Y-%m-%dT%H:%M:%S}",
@@ -100,7 +100,7 @@ def _codecarbon_row(report: Report) -> Mapping[str, Cell]:
         "water_consumed": report.water.litres if report.water else None,
         "cpu_model": next((m.name for m in report.host_meters if m.covers == "cpu"), None),
         "gpu_count": report.gpus,
-        "gpu_model": f"{report.hardware} ({energy.gpu_basis})" if report.gpus else None,
+        "gpu_model": f"{report.hardware} ({basis})" if report.gpus or report.coverage else None,
         "tracking_mode": "machine",
         "pue": energy.pue,
         "wue": report.water.litres_per_kwh if report.water else None,

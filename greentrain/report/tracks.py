@@ -14,6 +14,7 @@ from greentrain.energy import Energy, Meter
 from greentrain.ledger import layout
 from greentrain.ledger.reader import Attempt, NodeLedger, RunLedger, ledger_files, read_run
 from greentrain.ledger.records import JobState, Reading
+from greentrain.report.coverage import Coverage, partial_coverage
 
 # Readings kept over all files. Only a very large run is thinned, and its totals stay exact.
 MAX_READINGS = 400_000
@@ -113,6 +114,10 @@ class AttemptTrack:
     def gpu_count(self) -> int:
         seen = sum(meter.devices for node in self.attempt.nodes for meter in node.meters)
         return max(seen, self.job.devices if self.job else 0)
+
+    @property
+    def coverage(self) -> Coverage | None:
+        return partial_coverage(self.attempt.header, self.job)
 
     def sample(self, times: Sequence[float]) -> tuple[list[float], list[float]]:
         """The job's cumulative GPU and host joules at each time."""

@@ -8,6 +8,7 @@ from greentrain.carbon.places import country_of
 from greentrain.energy import Totals
 from greentrain.ledger.reader import RunLedger
 from greentrain.ledger.records import Note
+from greentrain.report.coverage import Coverage, describe_coverage
 from greentrain.report.model import BudgetUse, EnergyUse, Report
 from greentrain.report.tracks import AttemptTrack
 from greentrain.report.words import count, listed, percent, utc
@@ -96,11 +97,22 @@ def list_caveats(
     run: RunLedger, tracks: Sequence[AttemptTrack], report: Report, settings: Settings
 ) -> list[str]:
     return [
+        *_about_coverage(tracks),
         *_about_figures(report),
         *_about_source(report, settings),
         *_about_nodes(tracks, report),
         *_about_files(run, tracks),
     ]
+
+
+def _about_coverage(tracks: Sequence[AttemptTrack]) -> Iterator[str]:
+    attempts: dict[Coverage, list[str]] = {}
+    for track in tracks:
+        if track.coverage:
+            attempts.setdefault(track.coverage, []).append(str(track.attempt.number))
+    for coverage, numbers in attempts.items():
+        when = f"In attempt {listed(numbers)}: " * (len(numbers) < len(tracks))
+        yield when + describe_coverage(coverage)
 
 
 def _about_figures(report: Report) -> Iterator[str]:

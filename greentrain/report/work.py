@@ -120,6 +120,8 @@ def throughput_of(
 ) -> Throughput:
     processed = [_processed(track) for track in tracks]
     steps, tokens = sum(item[0] for item in processed), sum(item[1] for item in processed)
+    if any((part := t.coverage) and part.monitored_ranks < part.covered_ranks for t in tracks):
+        tokens = 0.0  # they are of fewer ranks than the energy, so no ratio would hold
     workloads = (track.job.workload for track in reversed(tracks) if track.job)
     workload = next((item for item in workloads if item != Workload()), Workload())
     flops = tokens * (settings.flops_per_token or workload.flops_per_token or 0) or None
