@@ -47,7 +47,8 @@ class Monitor:
                 monitor.step(tokens=n, loss=loss)
 
     Every rank makes one, and calls `step` equally often. Keywords are settings, which
-    docs/settings.md lists. Bad ones raise here or in `start`; after that, nothing raises.
+    docs/settings.md lists. Bad ones raise here or in `start`. After that nothing raises, except
+    the first `step` of a run with a goal if some ranks have no Monitor.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -329,6 +330,8 @@ class Monitor:
         if session is None:
             self._step_outside_a_run()
             return
+        if self._steps:
+            session.meeting.require_all()
         if session.gpu and self._steps:
             with session.guard("The simulated GPU"):
                 session.gpu.end_step(self._switch.current)

@@ -142,6 +142,9 @@ class Relay:
 
     def _publish(self, bulletin: Bulletin) -> None:
         self._board.post("bulletin", msgspec.json.encode(bulletin))
+        keys, known = report_keys(self._board.count("nodes")), set(self._report_keys)
+        # A node may join late.
+        self._report_keys += [key for key in keys if key not in known and self._board.peek(key)]
         if self._report_keys:
             self._to_agent(Reports(encoded=self._board.read_posted(self._report_keys)))
         self._chain.prune(bulletin.verdict_index)

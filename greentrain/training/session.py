@@ -52,7 +52,7 @@ class Session:
     def __init__(
         self, settings: Settings, world: World, ring: int, switch: PrecisionSwitch, state: RankState
     ) -> None:
-        """Blocks until every rank has started. `ring` is the descriptor of the marks."""
+        """Meets the other ranks. `ring` is the descriptor of the marks."""
         self.gpu: simulated.SimulatedGpu | None = None
         self.world = world
         self.check_soon: Callable[[], None] = lambda: None
@@ -71,10 +71,10 @@ class Session:
                 self.gpu.close()
             raise
         self.settings, self.run_dir, self.header = started.settings, started.run_dir, started.header
-        self._link = started.link
+        self._link, self.meeting = started.link, started.meeting
         self._follows = self.settings.steers or started.header.time_limit is not None
         self.relay = Relay(
-            started.board,
+            started.meeting.board,
             started.verdict,
             started.bulletin,
             node_index=started.node_index,
@@ -188,11 +188,12 @@ class Session:
         elif not link.keeper:
             seconds = _OTHER_RANK_END_SECONDS
         try:
-            if link.done.wait(seconds) and self.world.rank == 0 and outcome != "interrupted":
+            if link.done.wait(seconds) and self.header.lead and outcome != "interrupted":
                 link.closed.wait(_PAGE_SECONDS)
         finally:
             link.hang_up()
             self.relay.close(1.0)
+            self.meeting.leave(together=outcome != "interrupted")
             if self.gpu:
                 self.gpu.close()
         if self._summary and not self.settings.quiet:
