@@ -215,6 +215,8 @@ class Lead:
             host_methods=tuple(sorted({m for report in reports for m in report.host_methods})),
             nodes=len(reports),
             devices=self._devices(),
+            ranks=sum(report.ranks for report in reports),
+            covered_ranks=sum(report.covered_ranks for report in reports),
             silent_nodes=self._silent_nodes(),
             filled_joules=sum(report.filled_joules for report in reports),
             budgets=tuple(

@@ -28,7 +28,10 @@ _HELLO_WAIT_SECONDS = 3.0
 _TIDY_WAIT_SECONDS = 10.0
 _RESTORE_WAIT_SECONDS = 60.0  # outlasts a driver that hangs for half a minute
 # Schedulers signal every process of a job. The agent's end comes from the ranks' end.
-_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_IGNORED = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGXCPU, signal.SIGALRM),
+)
 
 
 def main(first_descriptor: int, listener_descriptor: int) -> None:
@@ -64,7 +67,10 @@ def _serve(ranks: Ranks) -> None:
         if header.lead:
             intensity = open_intensity(settings, notices.warn)
             cleanup.callback(intensity.close)
-        hardware = open_hardware(settings, [rank.hello.view for rank in ranks.all])
+        views = {view.pid: view for view in assignment.neighbours}
+        views |= {rank.hello.view.pid: rank.hello.view for rank in ranks.all}
+        ranks.on_node = 1 + len(assignment.neighbours)
+        hardware = open_hardware(settings, list(views.values()))
         cleanup.callback(hardware.close, _RESTORE_WAIT_SECONDS)
         agent = Agent(assignment, settings, ranks, hardware, intensity, notices)
         signal.signal(signal.SIGTERM, lambda *_: setattr(agent, "told_to_end", True))

@@ -60,7 +60,8 @@ class Node:
         self._devices = {device for rank in ranks.all for device in rank.hello.view.devices}
 
     def sample(self, final: bool = False) -> None:
-        self._add_devices([device for rank in self._ranks.all for device in rank.state.devices])
+        ranks = self._ranks.all  # one may have joined late
+        self._add_devices([d for r in ranks for d in (*r.hello.view.devices, *r.state.devices)])
         states = self.hardware.read(_FINAL_READ_WAIT_SECONDS if final else _READ_WAIT_SECONDS)
         now = time.monotonic()
         self.time = now + self._clock_offset
@@ -93,6 +94,10 @@ class Node:
             replace(state, cap_watts=left.get(meter.id, state.cap_watts))
             for meter, state in zip(self.book.meters, self.book.states, strict=True)
         ]
+
+    @property
+    def rank_numbers(self) -> tuple[int, ...]:
+        return tuple(sorted(rank.hello.rank for rank in self._ranks.all))
 
     @property
     def executed_steps(self) -> int:
@@ -133,6 +138,8 @@ class Node:
             tokens=self._ranks.tokens() / self._replicas,
             phases=self.timeline.overheads,
             devices=sum(meter.devices for meter in self.book.meters),
+            ranks=len(states),
+            covered_ranks=max(len(states), self._ranks.on_node),
             methods=self.book.methods(gpu=True),
             host_methods=self.book.methods(gpu=False),
             lever=self.hardware.lever,

@@ -86,6 +86,8 @@ class NodeReport(Message, frozen=True, kw_only=True):
     tokens: float = 0.0
     phases: dict[str, PhaseTotal] = {}
     devices: int = 0
+    ranks: int = 0  # that have a Monitor
+    covered_ranks: int = 0  # with or without one
     methods: tuple[Method, ...] = ()
     host_methods: tuple[Method, ...] = ()
     lever: Lever | None = None
@@ -128,6 +130,7 @@ class Assignment(Message, frozen=True, kw_only=True):
     header: Header
     settings: dict[str, Any]
     local_ranks: int
+    neighbours: tuple[RankView, ...] = ()  # the node's other ranks, if the job's are not all there
     clock_offset: float  # Unix time less monotonic time, fixed for the whole attempt
     node_index: int = 0
     restarts: int = 0

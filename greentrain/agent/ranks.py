@@ -34,6 +34,7 @@ class Ranks:
         self.first = first
         self.first_is_gone = False
         self.all: list[Rank] = []
+        self.on_node = 1  # ranks that were seen here, with or without a Monitor
         self.awaiting_flush: list[Channel] = []
         self._listener = listener
         self._by_channel: dict[Channel, Rank] = {}

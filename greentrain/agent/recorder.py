@@ -50,6 +50,10 @@ class Recorder:
 
     def snapshot(self, lead: Lead | None) -> Snapshot:
         node = self._node
+        ranks, nodes = node.rank_numbers, tuple(lead.tally.tracks) if lead else ()
+        if len(ranks) > len(node.header.ranks) or len(nodes) > len(node.header.nodes):
+            node.header = replace(node.header, ranks=ranks, nodes=nodes or node.header.nodes)
+            self._writer.append(node.header)  # some have joined late
         reading = node.reading()
         snapshot = Snapshot(
             time=reading.time,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from greentrain.energy import Method
 from greentrain.ledger.records import Action, Header, JobState, Snapshot
+from greentrain.report.coverage import describe_coverage, partial_coverage
 from greentrain.report.words import count, percent
 from greentrain.units import (
     JOULES_PER_KWH,
@@ -86,6 +87,8 @@ def closing(snapshot: Snapshot, job: JobState, run_dir: Path) -> str:
         if not any(state.spent for state in job.budgets):
             verdict = "nothing that it counts was measured"
         lines.append(f"  budget  {verdict}: {_budgets(job)}")
+    if coverage := partial_coverage(snapshot.header, job):
+        lines.append(f"  covers  {describe_coverage(coverage)}")
     lines.append(f"  report  greentrain report {_quoted(run_dir)}")
     return "\n".join(lines)
 
