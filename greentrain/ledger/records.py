@@ -136,6 +136,8 @@ class JobState(Entry, frozen=True, kw_only=True):
     host_methods: tuple[Method, ...] = ()
     nodes: int = 1
     devices: int = 0
+    ranks: int = 0  # that have a Monitor; 0 if not known
+    covered_ranks: int = 0  # on the measured nodes, with or without a Monitor
     silent_nodes: tuple[str, ...] = ()  # these are charged at their last known power
     filled_joules: float = 0.0  # what silent GPUs were charged in this attempt
     budgets: tuple[BudgetState, ...] = ()
