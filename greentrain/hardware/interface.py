@@ -26,6 +26,7 @@ class RankView(Struct, frozen=True, omit_defaults=True):
     environ: dict[str, str] = {}  # its variables that `describes_hardware` picks
     devices: tuple[DeviceRef, ...] = ()  # those it is known to use
     will_tell: bool = False  # its framework has GPU support, and will name devices once it uses any
+    unmonitored: bool = False  # it has no Monitor, so only the driver can name its devices
 
 
 class HardwareNotice(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -24,6 +25,7 @@ from greentrain.settings import Settings
 
 FIRST_READ_SECONDS = 2.0
 PROBE_SECONDS = 20.0
+SEARCH_SECONDS = 2.0  # for the GPUs of ranks without a Monitor
 
 
 class Node:
@@ -37,6 +39,7 @@ class Node:
         self._meters: dict[Sensor, Meter] = {}
         self._actuator: Actuator | None = None
         self._final: Sequence[MeterState] | None = None
+        self._next_search = 0.0 if any(rank.unmonitored for rank in ranks) else math.inf
         offered = self._select()
         self._share = covering.node_share(self._selection, ranks, self._job)
         self._host = covering.host_sensors(offered, self._selection, self._share, self._job)
@@ -74,6 +77,8 @@ class Node:
     def read(self, wait_seconds: float) -> Sequence[MeterState]:
         if self._final is not None:
             return self._final
+        if time.monotonic() >= self._next_search:
+            self.add_devices(())
         meters = [(self._samplers[sensor], meter) for sensor, meter in self._meters.items()]
         self._refresh([sampler for sampler, _ in meters], wait_seconds)
         now = time.monotonic()
@@ -86,6 +91,9 @@ class Node:
         if self._simulation:
             self._selection.gpus += self._open_simulated(devices, self._selection.gpus)
         self._selection.add(self._usable(devices))
+        if time.monotonic() >= self._next_search:
+            self._next_search = time.monotonic() + SEARCH_SECONDS
+            self._selection.find_unmonitored()
         if before == {gpu: len(held) for gpu, held in self._selection.held.items()}:
             return
         share = covering.node_share(self._selection, self._ranks, self._job)

@@ -62,6 +62,18 @@ class Selection:
             self._matched.update(matches)
             self._hold(matches or self._unseen(ref))
 
+    def find_unmonitored(self) -> None:
+        """Hold the GPUs on which the driver shows the job's processes."""
+        if self.fixed:
+            return
+        free = [gpu for gpu in self.gpus if gpu not in self.held]
+        for gpu, pids in zip(free, self._list_pids(free), strict=True):
+            # In a container no pid can be matched, and then each rank may stand for one device.
+            has_room = sum(map(len, self.held.values())) < len(self._ranks)
+            unknown = pids and has_room and not self._job.strangers(pids, on_gpu=True)
+            if unknown or any(map(self._job.owns, pids)):
+                self._hold(gpu.devices)
+
     def share(self, gpu: Sensor) -> float:
         """The part of the package that the job holds."""
         fraction = sum(device.fraction for device in self.held.get(gpu, ()))
