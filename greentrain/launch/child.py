@@ -15,7 +15,7 @@ import psutil
 from greentrain.errors import SettingError, did_you_mean
 from greentrain.processes import is_running
 
-_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "tcsh", "csh"})
 
