@@ -64,7 +64,7 @@ class CommandMonitor(Monitor):
 def run_command(command: Sequence[str], settings: Settings, options: Options) -> int:
     """The command's exit code; of its last start, if the run pauses."""
     check_command(command)
-    rank, size = (0, 1) if settings.standalone else find_task(options.task)
+    rank, size = (0, 1) if settings.standalone else find_task(options.task, settings.steers)
     while True:
         code, monitor, child = _run_once(command, settings, options, rank, size)
         run_dir = monitor.run_dir
