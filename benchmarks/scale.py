@@ -67,7 +67,6 @@ def play_ranks(port, size, ranks, steps, clock, results):
             speakers[rank] = node = board.count("nodes", 1) - 1
             board.post(f"report/{node}", msgspec.json.encode(node_report(node, 0.0)))
     clients = {rank: Board(TCPStore("127.0.0.1", port)).corner(offer.meeting) for rank in ranks}
-    board.count("reported", len(speakers))
     board.count("joined", len(ranks))
     first, bulletin = meeting.wait_for_verdict(), read_bulletin(board)
 

@@ -6,7 +6,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-_FOREIGN = ("GREENTRAIN_", "CODECARBON_", "SLURM_", "PBS_", "TORCHELASTIC_")
+_FOREIGN = ("GREENTRAIN_", "CODECARBON_", "SLURM_", "PBS_", "TORCHELASTIC_", "FLUX_", "LSB_")
 
 
 @pytest.fixture(autouse=True)

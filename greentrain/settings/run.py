@@ -49,7 +49,7 @@ class RunSettings:
         False, parse_switch, "Treat this process as a run of its own, whatever launched it."
     )
     start_timeout: float = setting(
-        600.0, parse_seconds, "How long to wait for every rank to start its monitor."
+        600.0, parse_seconds, "How long a run with a goal waits for every rank's monitor."
     )
     time_limit: Deadline | None = setting(
         None, parse_deadline, "When the scheduler ends this attempt, if it does not say so itself."

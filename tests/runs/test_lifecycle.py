@@ -163,8 +163,8 @@ def test_a_bad_start_names_its_cause_and_leaves_nothing(settings, message):
 def test_ranks_without_a_store_are_told_what_to_do(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
     with pytest.raises(StartError, match="init_process_group"):
-        Monitor().start()
-    with Monitor(standalone=True) as monitor:
+        Monitor(budget="1 kWh").start()
+    with Monitor(budget="1 kWh", standalone=True) as monitor:
         assert monitor.live.nodes == 1
 
 
