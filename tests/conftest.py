@@ -9,7 +9,7 @@ from greentrain.hardware.leases import ARRANGED_VARIABLE
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-_FOREIGN = ("GREENTRAIN_", "CODECARBON_", "SLURM_", "PBS_", "TORCHELASTIC_")
+_FOREIGN = ("GREENTRAIN_", "CODECARBON_", "SLURM_", "PBS_", "TORCHELASTIC_", "FLUX_", "LSB_")
 
 # The suite may itself run in a container, whose stand-in GPUs end with it.
 os.environ[ARRANGED_VARIABLE] = "1" if in_container() else "0"
