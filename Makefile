@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 HAS_GPU := $(wildcard /dev/nvidiactl /dev/kfd)
 
-.PHONY: demo test lint bench faults installs clean
+.PHONY: demo test lint bench faults ordinary installs clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/greentrain demo $(ARGS)
@@ -27,6 +27,10 @@ bench: $(VENV)/.bench
 
 faults: $(VENV)/.dev
 	tests/offline $(BIN)/python -m tests.faults.campaign $(ARGS)
+
+ordinary: $(VENV)/.dev
+	$(BIN)/python -m tests.control.ordinary 2000
+	tests/offline $(BIN)/python -m tests.runs.ordinary 100
 
 installs:
 	$(PYTHON) -m tests.release.installs --torch "torch==$(TORCH)" $(ARGS)

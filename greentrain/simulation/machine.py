@@ -28,6 +28,13 @@ def step_cost(sweep: Sweep, cap_watts: float, host_watts: float, settings: Setti
     return Cost(point.step_seconds, point.step_seconds * watts)
 
 
+def warmed(step: Cost, scenario: Scenario) -> Cost:
+    """The mean of a run of such steps, on GPUs that start cold."""
+    length = step.seconds * scenario.steps / WARMING_SECONDS
+    factor = 1 + scenario.drift * (1 + math.expm1(-length) / length)
+    return Cost(step.seconds * math.sqrt(factor), step.joules * factor)
+
+
 def scoped_watts(gpu_watts: float, host_watts: float, settings: Settings) -> float:
     if settings.scope == "gpu":
         return gpu_watts

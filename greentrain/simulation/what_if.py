@@ -20,7 +20,7 @@ from greentrain.report.words import utc
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import measured_points, under_limit
 from greentrain.simulation.hours import clean_hindsight
-from greentrain.simulation.machine import Machine
+from greentrain.simulation.machine import Machine, warmed
 from greentrain.simulation.outcome import Outcome
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
@@ -130,6 +130,7 @@ def open_clock(settings: Settings, start: float | None) -> tuple[IntensitySource
 
 def what_if(scenario: Scenario, settings: Settings, intensity: IntensitySource) -> WhatIf:
     points = measured_points(mean_sweep(scenario), scenario.host_watts, settings)
+    points = [Point(one.level, warmed(one.step, scenario)) for one in points]
     frugal = min(points, key=lambda point: point.step.joules)
     cap_watts = frugal.level * scenario.sweep.points[-1].cap_watts
     steps = [("uncontrolled", "No control", points[-1].step)]
