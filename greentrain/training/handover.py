@@ -1,28 +1,163 @@
-"""How a Monitor inside `greentrain run` takes the run over, so that no joule is counted twice.
+"""How `greentrain run` and the Monitors in its command take turns, so each joule is counted once.
 
-Rank 0 leaves a note in the attempt's folder. Each wrapper sees it and ends its agent, and the
-ranks' own agents carry on the same ledgers.
+They leave notes in a folder of the run directory. A Monitor's rank 0 leaves a claim for as long as
+it runs; the wrappers see it and end their agents. The first wrapper's note says whether they hold
+the run. Each side writes its own note before it reads the other's, so both cannot go ahead. Every
+turn's agents carry on the same ledgers, and charge the gap.
 """
 
 from __future__ import annotations
 
+import os
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from greentrain.ledger import layout
+import msgspec
 
-_NOTE = "handover"
+from greentrain.atomic import write_atomically
+from greentrain.ledger.attempts import History, read_history
+from greentrain.ledger.reader import is_live
+from greentrain.ledger.records import Header
+from greentrain.processes import is_running, machine_id
+from greentrain.training.world import World
+
+VARIABLE = "GREENTRAIN_HANDOVER"
+_WRAPPER_NOTE = "wrapper"
+_WRAPPER_END_SECONDS = 64.0  # NFS may hide a new file for a minute
+_AGENT_EXIT_SECONDS = 8.0
+_REMOTE_START_SECONDS = 150.0  # after this, only the ledger shows that a distant Monitor lives
 
 
-def request(run_dir: Path, attempt: int) -> None:
-    (layout.attempt_dir(run_dir, attempt) / _NOTE).touch()
+class Note(msgspec.Struct, frozen=True):
+    machine: str
+    pid: int
+    turn: int = 0  # how often the wrappers have taken the run back
+    holds: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return self.machine == machine_id()
+
+    @property
+    def is_dead(self) -> bool:
+        return self.is_local and not is_running(self.pid)
 
 
-def is_requested(run_dir: Path, attempt: int) -> bool:
-    try:
-        return (layout.attempt_dir(run_dir, attempt) / _NOTE).exists()
-    except OSError:
+_claims: set[Path] = set()  # of this process
+_returning: set[Path] = set()  # the runs that this process, a wrapper, takes back
+os.register_at_fork(after_in_child=_claims.clear)
+
+
+def take(run_dir: Path, world: World) -> Header | None:
+    """Rank 0's first move at a start. Returns the header of the attempt to carry on, if any."""
+    if run_dir not in _returning and not _claim(run_dir):
+        return None
+    if (history := read_history(run_dir)) is None:
+        return None
+    if not is_in_use(history):  # its agent holds the metrics port until it has gone
+        pids = [item.pid for item in history.snapshots if item.machine == machine_id()]
+        _wait_while(lambda: any(map(is_running, pids)), _AGENT_EXIT_SECONDS)
+    # An attempt's totals are those of its nodes, so it cannot go on with fewer.
+    header, nodes = history.header, world.size if world.wrapper else 1
+    return header if header.wrapper or len(header.nodes) <= nodes else None
+
+
+def is_awaited(world: World) -> bool:
+    """Whether a wrapper will take this Monitor's run back, and so have the last word."""
+    notes = (_read(claim.with_name(_WRAPPER_NOTE)) for claim in _claims)
+    return not world.wrapper and any(note and not note.is_dead for note in notes)
+
+
+def give_back(world: World) -> None:
+    """A wrapper inside another keeps its claim through all its own turns, until it exits."""
+    while _claims and not world.wrapper:
+        with suppress(OSError):
+            _claims.pop().unlink()
+
+
+def is_in_use(history: History) -> bool:
+    return any(map(is_live, history.snapshots))
+
+
+class Turns:
+    """The wrappers' side. The first of them decides when all take the run back."""
+
+    def __init__(self, run_dir: Path, header: Header, is_first: bool) -> None:
+        self.folder = run_dir / f".handover-{header.time:.6f}"
+        self._is_first = is_first
+        self._turn = 0
+        self.let_go(holds=True)
+
+    def claims(self) -> list[Note]:
+        """Those of the Monitors that run, or are about to."""
+        claims = []
+        with suppress(OSError):
+            for path in self.folder.glob("claim-*"):
+                if (note := _read(path)) and not note.is_dead:
+                    age = time.time() - path.stat().st_mtime
+                    claims += [note] * (note.is_local or age < _REMOTE_START_SECONDS)
+        return claims
+
+    def let_go(self, holds: bool = False) -> None:
+        if self._is_first:
+            with suppress(OSError):
+                self.folder.mkdir(exist_ok=True)
+                _write(self.folder / _WRAPPER_NOTE, self._turn, holds)
+
+    def take_back(self) -> bool:
+        """False if it is not the wrappers' turn after all."""
+        if self._is_first:
+            self.let_go(holds=True)
+            is_ours = not self.claims()
+            self._turn += is_ours
+            self.let_go(holds=is_ours)
+        else:
+            note = _read(self.folder / _WRAPPER_NOTE)
+            is_ours = note is not None and note.turn > self._turn
+            self._turn += is_ours
+        if is_ours:
+            _returning.add(self.folder.parent)
+        return is_ours
+
+    def close(self) -> None:
+        _returning.discard(self.folder.parent)
+        if self._is_first:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _claim(run_dir: Path) -> bool:
+    """Ask the wrappers for the run, and wait until they have let go. False if there are none."""
+    folder = Path(os.environ.get(VARIABLE, ""))
+    if folder.parent != run_dir or not folder.is_dir():
         return False
 
+    def wrappers_hold_it() -> bool:
+        if (note := _read(folder / _WRAPPER_NOTE)) and note.holds and not note.is_dead:
+            return True
+        history = read_history(run_dir)
+        return history is not None and history.header.wrapper and is_in_use(history)
 
-def withdraw(run_dir: Path, attempt: int) -> None:
-    (layout.attempt_dir(run_dir, attempt) / _NOTE).unlink(missing_ok=True)
+    _claims.add(claim := folder / f"claim-{os.urandom(6).hex()}")
+    _write(claim)
+    _wait_while(wrappers_hold_it, _WRAPPER_END_SECONDS)
+    return True
+
+
+def _write(path: Path, turn: int = 0, holds: bool = False) -> None:
+    write_atomically(path, msgspec.json.encode(Note(machine_id(), os.getpid(), turn, holds)))
+
+
+def _read(path: Path) -> Note | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Note)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    give_up = time.monotonic() + seconds
+    while condition() and time.monotonic() < give_up:
+        time.sleep(0.02)
