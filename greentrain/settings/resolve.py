@@ -26,7 +26,7 @@ WRAPPED_VARIABLE = "GREENTRAIN_WRAPPED"
 # Variables that greentrain reads but that are not settings.
 OTHER_VARIABLES = frozenset(
     {FILE_VARIABLE, WRAPPED_VARIABLE}
-    | {PREFIX + name for name in ("LEASE_DIR", "SITES_DIR", "STEP_FILE", "SYSFS_ROOT")}
+    | {PREFIX + name for name in ("HANDOVER", "LEASE_DIR", "SITES_DIR", "STEP_FILE", "SYSFS_ROOT")}
 )
 Layer = dict[str, tuple[object, str]]  # by name: the value, and where it came from
 

@@ -47,6 +47,11 @@ def forget(session: Session) -> None:
     _running.pop(session, None)
 
 
+def is_running() -> bool:
+    """Whether any monitor of this process is."""
+    return bool(_running)
+
+
 def end_run_in(run_dir: Path | None) -> None:
     """A notebook may start a new monitor in the folder of one that it never stopped."""
     for session, reference in list(_running.items()):

@@ -16,9 +16,8 @@ from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.reader import is_live
 from greentrain.ledger.records import FORMAT, Header
-from greentrain.processes import is_running, machine_id
+from greentrain.processes import machine_id
 from greentrain.settings import Settings
-from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training import handover
 from greentrain.training.scheduler import BatchJob, batch_job
 from greentrain.training.world import World
@@ -50,7 +49,7 @@ def open_attempt(
     job, run_dir = batch_job(), settings.run_dir or Path(DEFAULT_PARENT).absolute()
     try:
         run_dir = settings.run_dir or _default_run_dir(settings, job, restarted_run)
-        wrapper = _dismiss_wrapper(run_dir) if WRAPPED_VARIABLE in os.environ else None
+        wrapper = handover.take(run_dir, world)
         history = _settled_history(run_dir)
         # An attempt has one lead node, so it can only be carried on from the same one.
         takes_over = wrapper is not None and wrapper.node == node
@@ -154,28 +153,10 @@ def _was_requeued(history: History, settings: Settings, job: BatchJob) -> bool:
     return (history.header.restart_count or 0) < job.restart_count
 
 
-def _dismiss_wrapper(run_dir: Path) -> Header | None:
-    """End the measuring of `greentrain run`, if that is going on. Returns its lead's header."""
-    history = read_history(run_dir)
-    if history is None or not (history.header.wrapper and history.status == "running"):
-        return None
-    handover.request(run_dir, history.header.attempt)
-    try:
-        _settled_history(run_dir, patience_seconds=8 * _HANDOVER_SECONDS)
-    finally:
-        handover.withdraw(run_dir, history.header.attempt)
-    # Its agent holds the metrics port until it has gone.
-    local_pids = [item.pid for item in history.snapshots if item.machine == machine_id()]
-    give_up = time.monotonic() + _HANDOVER_SECONDS
-    while any(map(is_running, local_pids)) and time.monotonic() < give_up:
-        time.sleep(0.02)
-    return history.header
-
-
-def _settled_history(run_dir: Path, patience_seconds: float = 0.0) -> History | None:
+def _settled_history(run_dir: Path) -> History | None:
     """The run's history, once nothing writes to it any more."""
     first = history = read_history(run_dir)
-    give_up = time.monotonic() + (patience_seconds or _HANDOVER_SECONDS)
+    give_up = time.monotonic() + _HANDOVER_SECONDS
     while first and history and (live := [item for item in history.snapshots if is_live(item)]):
         if time.monotonic() > give_up:
             # A process on another machine shows that it lives only by writing.

@@ -27,6 +27,7 @@ from greentrain.hardware import simulated
 from greentrain.ledger.records import Status
 from greentrain.processes import machine_id
 from greentrain.settings import Settings
+from greentrain.training import handover
 from greentrain.training.agreement import Follower
 from greentrain.training.deferred import Deferred
 from greentrain.training.devices import devices_in_use, rank_view
@@ -67,6 +68,7 @@ class Session:
         try:
             started = Startup(settings, world).run(ring, self._greeter)
         except BaseException:
+            handover.give_back(world)
             if self.gpu:
                 self.gpu.close()
             raise
@@ -164,6 +166,8 @@ class Session:
         with self.guard("Restoring the precision"):
             self._switch.switch(None, self.state.precisions)
         self.find_devices()
+        if handover.is_awaited(self.world):
+            self.update(handed_over=True)
         self.announce(outcome=outcome)
         self._see_out(outcome)
 
@@ -192,6 +196,7 @@ class Session:
                 link.closed.wait(_PAGE_SECONDS)
         finally:
             link.hang_up()
+            handover.give_back(self.world)
             self.relay.close(1.0)
             if self.gpu:
                 self.gpu.close()
