@@ -97,6 +97,8 @@ class Lead:
     @property
     def work_is_done(self) -> bool:
         """Whether the job stands at its total. One that has gone past it had more work to do."""
+        if self._node.header.wrapper:  # it gives a reason if, and only if, it cut its command off
+            return self._state.stop_reason is None
         job, tokens = self.job(), self._settings.total_tokens
         two_steps = 2 * job.tokens / max(1, job.steps)
         at_tokens = tokens is not None and tokens <= job.tokens < tokens + two_steps
