@@ -45,6 +45,7 @@ class NodeLedger(Struct):
     events: list[Record] = []
     snapshot: Snapshot | None = None
     damaged_lines: int = 0
+    turns: list[Reading] = []  # the last reading of each agent that handed the attempt over
 
     def of_type(self, kind: type[R]) -> list[R]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -170,9 +171,14 @@ def read_node(path: Path, max_readings: int | None = None) -> NodeLedger | None:
     headers += [snapshot.header] if snapshot else []
     if not headers:
         return None
-    header = replace(headers[-1], time=headers[0].time)
+    first = headers[0]
+    header = replace(
+        headers[-1], time=first.time, first_step=first.first_step, first_tokens=first.first_tokens
+    )
     _check_format(header, path)
     node = NodeLedger(header, snapshot=snapshot, damaged_lines=damaged)
+    last_start = max((n for n, item in enumerate(records) if isinstance(item, Header)), default=0)
+    node.turns = [item.reading for item in records[:last_start] if isinstance(item, Snapshot)]
     for record in records:
         if isinstance(record, Reading):
             node.readings.append(record)

@@ -39,11 +39,13 @@ def progress_of(track: AttemptTrack) -> tuple[int, float]:
 
 
 def _processed(track: AttemptTrack) -> tuple[int, float]:
-    readings = [node.last for node in track.attempt.nodes]
-    steps = max(reading.executed_steps for reading in readings)
+    # Each turn of `greentrain run`, or of a Monitor inside it, counts from zero.
+    turns = [(*node.turns, node.last) for node in track.attempt.nodes]
+    done = [(sum(r.executed_steps for r in ends), sum(r.tokens for r in ends)) for ends in turns]
+    steps = max(steps for steps, _ in done)
     if track.cover is None:
-        return steps, sum(reading.tokens for reading in readings)
-    per_step = [item.tokens / item.executed_steps for item in readings if item.executed_steps]
+        return steps, sum(tokens for _, tokens in done)
+    per_step = [tokens / steps for steps, tokens in done if steps]
     return steps, steps * track.node_count * sum(per_step) / max(1, len(per_step))
 
 
