@@ -7,8 +7,9 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -17,6 +18,7 @@ from greentrain.processes import is_running
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_TORCHRUN = ("torchrun", "torch.distributed.run")
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "tcsh", "csh"})
 
 
@@ -61,18 +63,29 @@ class Child:
             time.sleep(0.1)
         return code
 
-    def ask_to_stop(self, number: int, workers: Sequence[int] | None) -> None:
+    def programs(self, running: Collection[int] = ()) -> list[psutil.Process]:
+        """What the command's shells run now; only those behind the pids `running`, if any is."""
+        programs = [process for process in self._through_shells() if not _is_shell(process)]
+        behind = [top for top in programs if any(p.pid in running for p in _family(top))]
+        return behind or programs
+
+    def handles(self, number: int) -> bool:
+        """Whether any of its processes catches a signal, or waits for it."""
+        return any(_handles(process, number) for process in self._family())
+
+    def ask_to_stop(
+        self, number: int, workers: Collection[int] | None, spared: Collection[int] = ()
+    ) -> None:
         """Signal the command, or its `workers`. If none has stepped yet, any process may be one."""
-        with suppress(psutil.Error):
-            top = psutil.Process(self._process.pid)
-            family = (top, *top.children(recursive=True))
-            if workers is None:
-                self._signalled = _through_shells(top)
-            else:
-                self._signalled = [p for p in family if p.pid in workers] or list(family)
-        for process in self._signalled:
+        if workers is None:
+            chosen = self._through_shells()
+        else:
+            chosen = [p for p in self._family() if p.pid in workers] or self._family()
+        self._signalled = chosen  # the spared are waited for too, since their shell will not
+        for process in chosen:
             with suppress(psutil.Error):
-                process.send_signal(number)
+                if process.pid not in spared:
+                    process.send_signal(number)
 
     def kill(self) -> None:
         with suppress(psutil.Error):
@@ -84,6 +97,16 @@ class Child:
                     with suppress(psutil.Error):
                         member.kill()
 
+    def _family(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return _family(psutil.Process(self._process.pid))
+        return []
+
+    def _through_shells(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return _through_shells(psutil.Process(self._process.pid))
+        return []
+
     def _pass_on(self, number: int, _: object) -> None:
         self.told_to_end |= number not in (signal.SIGUSR1, signal.SIGUSR2)
         if number not in _FROM_THE_KEYBOARD or not _owns_the_terminal():
@@ -93,9 +116,31 @@ class Child:
 def _through_shells(process: psutil.Process) -> list[psutil.Process]:
     """A shell does not pass signals on, so the programs that it runs are included."""
     with suppress(psutil.Error):
-        if os.path.basename(process.exe()) in _SHELLS:  # noqa: PTH119
+        if _is_shell(process):
             return [process, *(p for child in process.children() for p in _through_shells(child))]
     return [process]
+
+
+def _is_shell(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return Path(process.exe()).name in _SHELLS
+    return False
+
+
+def _family(process: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def _handles(process: psutil.Process, number: int) -> bool:
+    with suppress(OSError, psutil.Error):
+        if any(word.endswith(_TORCHRUN) for word in process.cmdline()[:3]):
+            return False  # it only passes the signal on
+        lines = Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines()
+        masks = [int(line[7:], 16) for line in lines if line.startswith(("SigCgt:", "SigBlk:"))]
+        return any(mask >> (number - 1) & 1 for mask in masks)
+    return False
 
 
 def _owns_the_terminal() -> bool:

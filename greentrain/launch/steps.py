@@ -1,39 +1,71 @@
-"""The wrapper's end of step counting; `injected/sitecustomize.py` is the command's."""
+"""The wrapper's end of the file that it shares with the workers; `injected/` is the command's."""
 
 from __future__ import annotations
 
 import os
-import struct
 import tempfile
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
-_MAX_WORKERS = 4096
+from greentrain.launch.injected import shared
 
 
-class StepCount:
-    """A file in memory: the count, and then the pid of each process that steps."""
+class Worker(NamedTuple):
+    """A process that has stepped an optimizer."""
 
-    def __init__(self) -> None:
+    slot: int
+    pid: int
+    begun: int  # steps
+    in_group: int  # of torch.distributed
+    way: int
+    state: int
+
+
+class StepFile:
+    def __init__(self, stop_signal: int) -> None:
         memory = Path("/dev/shm")
         folder = memory if os.access(memory, os.W_OK) else None
         self._descriptor, self._path = tempfile.mkstemp(prefix="greentrain-steps-", dir=folder)
-        os.write(self._descriptor, bytes(8))
+        os.write(self._descriptor, bytes(shared.SIZE))
+        self._file = shared.Shared(self._descriptor)
+        self._file.lock(shared.WRAPPER)
+        self._numbers = self._file.numbers
+        self._numbers[shared.SIGNAL] = stop_signal
 
     def environ(self) -> dict[str, str]:
         paths = (str(Path(__file__).with_name("injected")), os.environ.get("PYTHONPATH"))
-        return {
-            "GREENTRAIN_STEP_FILE": self._path,
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        }
+        return {shared.VARIABLE: self._path, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
-    def read(self) -> int:
-        return int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
+    @property
+    def count(self) -> int:
+        return self._numbers[shared.COUNT]
 
-    def workers(self) -> list[int]:
-        """The pids of the processes that have stepped an optimizer."""
-        pids = os.pread(self._descriptor, 8 * _MAX_WORKERS, 8)
-        return [pid for (pid,) in struct.iter_unpack("<q", pids)]
+    @property
+    def has_torch(self) -> bool:
+        return bool(self._numbers[shared.HAS_TORCH])
+
+    def workers(self) -> list[Worker]:
+        """Those that are alive."""
+        numbers, size = self._numbers, shared.SLOTS.step
+        used = takewhile(lambda slot: numbers[slot + shared.PID], shared.SLOTS)
+        return [Worker(at, *numbers[at : at + size]) for at in used if self._file.is_alive(at)]
+
+    def hold(self) -> int:
+        """Let no step begin. Returns the furthest that a rank may already have begun."""
+        self._numbers[shared.STOP_AT] = shared.HOLD
+        return max((worker.begun for worker in self.workers() if worker.in_group), default=0)
+
+    def stop_before(self, step: int, folder: Path) -> None:
+        self._file.folder = str(folder)
+        self._numbers[shared.STOP_AT] = step
+
+    def release(self, signalled: list[Worker] | None = None) -> None:
+        for worker in signalled or ():
+            self._numbers[worker.slot + shared.STATE] = shared.SIGNALLED
+        self._numbers[shared.STOP_AT] = 0
 
     def close(self) -> None:
+        self.release()
         os.close(self._descriptor)
         Path(self._path).unlink(missing_ok=True)

@@ -4,36 +4,41 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from pathlib import Path
 
-from greentrain.launch import pausing
+from greentrain.agent.wording import closing as closing_summary
+from greentrain.launch import pausing, wording
 from greentrain.launch.child import Child, check_command
-from greentrain.launch.steps import StepCount
+from greentrain.launch.delivery import Delivery
+from greentrain.launch.injected.shared import HAS_NO_WAY
+from greentrain.launch.options import Options
+from greentrain.launch.steps import StepFile
 from greentrain.launch.stopping import StopRule
 from greentrain.launch.tasks import clear_exchange, find_task, task_world
+from greentrain.ledger import layout
+from greentrain.ledger.attempts import History, read_history
+from greentrain.ledger.records import JobState
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training import handover
 from greentrain.training.monitor import Monitor
 from greentrain.training.session import Session
+from greentrain.training.speech import inform, warn
 from greentrain.training.world import World
 
 _POLL_SECONDS = 0.02
 _LOOK_AROUND_SECONDS = 0.2
 _TASKS_START_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Options:
-    stop_signal: signal.Signals
-    signal_workers: bool
-    grace_seconds: float | None
-    kill_at_budget: bool
-    count_steps: bool
-    task: str | None
+_LAST_AGENT_SECONDS = 15.0  # to close its ledger, once the command has ended
+# A program that has ended its Monitor has this long to exit, before an agent is started for it.
+_EXIT_SECONDS = 1.0
+_TORCH_IMPORT_SECONDS = 3.0
+_STEPLESS_SHARE = 0.1  # of what was left of a budget
+# The settings of a Monitor in the command hold for the rest of the run, apart from these.
+_NOT_INHERITED = ("node_name", "replicas", "run_dir", "stage", "standalone", "start_timeout")
 
 
 class CommandMonitor(Monitor):
@@ -47,18 +52,20 @@ class CommandMonitor(Monitor):
     def session(self) -> Session | None:
         return self._session
 
-    @property
-    def attempt(self) -> int:
-        return self._last_session.header.attempt if self._last_session else 0
-
     def _find_world(self, settings: Settings) -> World:
         return self._world
 
-    def end(self, exit_code: int | None) -> None:
-        """None hands the run over to a Monitor in the command."""
-        if self._session and exit_code is None:
-            self._session.update(handed_over=True)
-        self._end("completed" if exit_code == 0 else "interrupted")
+    def note_stop(self, reason: str) -> None:
+        """Only this makes the run a stopped one. An empty reason leaves the words to the lead."""
+        if session := self._session:
+            session.announce(stopped_at=self._steps, stop_reason=reason)
+
+    def end(self, completed: bool, handed_over: bool = False) -> None:
+        if self._session and self._session.state.stop_reason is None:
+            self._session.update(stopped_at=None, resume_time=None)  # it never came to that
+        if self._session:
+            self._session.update(handed_over=handed_over)
+        self._end("completed" if completed else "interrupted")
 
 
 def run_command(command: Sequence[str], settings: Settings, options: Options) -> int:
@@ -66,93 +73,226 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
     check_command(command)
     rank, size = (0, 1) if settings.standalone else find_task(options.task)
     while True:
-        code, monitor, child = _run_once(command, settings, options, rank, size)
-        run_dir = monitor.run_dir
-        if rank or run_dir is None or child.told_to_end:
+        start = _Start(settings, options, task_world(settings, rank, size))
+        code = start.run(command)
+        if rank == 0 and size > 1:
+            clear_exchange(settings)
+        if rank or start.attempt == 0 or start.child.told_to_end:
             return code
-        until = pausing.resume_time(run_dir, monitor.attempt)
-        if until is None or child.told_to_end:  # a signal may have come during that wait
+        until = pausing.resume_time(start.run_dir, start.attempt)
+        if until is None or start.child.told_to_end:  # a signal may have come during that wait
             return code
-        # After our own signal, any code but a signal's may mean that a checkpoint was written.
-        saved = code < 128 if monitor.resume_time else code == 0
-        if not pausing.should_restart(until, saved, size, settings.quiet):
+        if not pausing.should_restart(until, start.can_resume(code), size, settings.quiet):
             return code
         if (interrupted := pausing.wait_until(until)) is not None:
             return interrupted
-        settings = Settings.parse({**settings.given, "run_dir": str(run_dir)})
+        settings = Settings.parse({**settings.given, "run_dir": str(start.run_dir)})
 
 
-def _run_once(
-    command: Sequence[str], settings: Settings, options: Options, rank: int, size: int
-) -> tuple[int, CommandMonitor, Child]:
-    given = dict(settings.given)
-    own = Settings.parse({"start_timeout": f"{_TASKS_START_SECONDS}s", **given})
-    monitor = CommandMonitor(own, task_world(settings, rank, size))
-    steps = StepCount()
-    code: int | None = 1
-    try:
+def _must_stop(monitor: CommandMonitor, age_seconds: float, grace: float | None) -> str | None:
+    """Why the command must stop now, if it must. `age_seconds` is that of `monitor.live`."""
+    session, job = monitor.session, monitor.live
+    assert session and job
+    reason = StopRule(session.settings, grace, session.header).reason(job, age_seconds)
+    is_stepping = monitor.steps > session.header.first_step
+    cut_short = (
+        is_stepping and monitor.should_stop and monitor.steps != session.settings.total_steps
+    )
+    return reason or ("" if cut_short else None)
+
+
+class _Start:
+    """One start of the command. The wrapper measures whenever no Monitor in the command does."""
+
+    child: Child
+    run_dir: Path
+
+    def __init__(self, settings: Settings, options: Options, world: World) -> None:
+        self.attempt = 0  # none, unless the run is measured
+        self._given = dict(settings.given)
+        self._own = {"start_timeout": f"{_TASKS_START_SECONDS}s", **self._given}
+        self._options, self._world = options, world
+        self._monitor = CommandMonitor(Settings.parse(self._own), world)
+        self._inner: History | None = None  # as the last Monitor in the command left the run
+        self._has_warned = False
+
+    def run(self, command: Sequence[str]) -> int:
+        with ExitStack() as cleanup:
+            self._steps = cleanup.enter_context(closing(StepFile(self._options.stop_signal)))
+            self._monitor.start()
+            if (session := self._monitor.session) is None:
+                self.child = Child(command, os.environ)
+                return self.child.wait()
+            self.run_dir, self.attempt = session.run_dir, session.header.attempt
+            self._own["run_dir"] = str(self.run_dir)
+            turns = handover.Turns(self.run_dir, session.header, self._world.rank == 0)
+            self._turns = cleanup.enter_context(closing(turns))
+            cleanup.callback(lambda: self._monitor.end(completed=False))
+            session.wait_for_record()  # a Monitor in the command must find this run
+            self.child = Child(command, self._environ())
+            self._delivery = Delivery(
+                self.child, self._steps, self._options, self._world, turns.folder.name
+            )
+            try:
+                self._take_turns()
+            except Exception as error:
+                warn(f"The command goes on, but is no longer measured or stopped: {error!r}")
+        code = self.child.wait()
+        if self._delivery.lost_work:
+            warn(wording.NOTHING_SAVED)
+        elif self._delivery.saved_in and self._world.rank == 0:
+            warn(wording.saved(self._delivery.saved_in))
+        return code
+
+    def can_resume(self, code: int) -> bool:
+        """After our own signal, any code but a signal's may mean that it wrote a checkpoint."""
+        delivery = self._delivery
+        if delivery.lost_work or delivery.saved_in:
+            return False  # it would begin from nothing
+        return code < 128 if delivery.cut_off else code == 0
+
+    def _environ(self) -> dict[str, str]:
+        return {
+            **os.environ,
+            **(self._steps.environ() if self._options.count_steps else {}),
+            WRAPPED_VARIABLE: json.dumps(self._given | {"run_dir": str(self.run_dir)}),
+            handover.VARIABLE: str(self._turns.folder),
+        }
+
+    def _take_turns(self) -> None:
+        while session := self._monitor.session:
+            if (code := self._watch(session)) is not None:
+                failed = self._inner is not None and self._inner.status == "interrupted"
+                self._monitor.end(completed=code == 0 and not failed)
+                return
+            self._delivery.withdraw()
+            self._monitor.end(completed=False, handed_over=True)
+            self._turns.let_go()
+            if self._wait_for_turn():
+                self._take_back()
+        if self._world.rank == 0:
+            self._close_as_recorded()
+
+    def _watch(self, session: Session) -> int | None:
+        """Until the command ends, or a Monitor in it asks for the run."""
+        monitor, delivery, began = self._monitor, self._delivery, time.monotonic()
+        first = newest = session.relay.bulletin.job
+        counted = self._steps.count if delivery.has_trained else 0
+        next_look, arrived, reason = 0.0, began, None
+        folder = layout.attempt_dir(self.run_dir, session.header.attempt)
+        while True:
+            code = self.child.exit_code()
+            for _ in range(counted, counted := self._steps.count):
+                monitor.step()
+            if code is not None:
+                return code
+            if (now := time.monotonic()) >= next_look and (job := monitor.live):
+                next_look = now + _LOOK_AROUND_SECONDS
+                if self._turns.claims():
+                    return None
+                session.relay.refresh()
+                delivery.look()
+                if job.time != newest.time:
+                    newest, arrived = job, now
+                if reason is None or not delivery.is_under_way:
+                    reason = _must_stop(monitor, now - arrived, self._grace_seconds)
+                    reason = "" if reason is None and delivery.is_asked_elsewhere else reason
+                self._warn_if_unprotected(session, first, now - began)
+                if reason is not None and any(s.spent > s.budget.value for s in job.budgets):
+                    self._overrun(session)
+            if reason is not None and not delivery.cut_off:
+                delivery.press(folder, monitor.steps == session.settings.total_steps)
+            if delivery.cut_off and session.state.stop_reason is None:
+                monitor.note_stop(reason or "")
+            time.sleep(_POLL_SECONDS)
+
+    @property
+    def _grace_seconds(self) -> float | None:
+        """What follows the training has no checkpoint to write, and may use the reserve."""
+        given = self._options.grace_seconds
+        return 0.0 if given is None and self._delivery.is_past_training else given
+
+    def _overrun(self, session: Session) -> None:
+        session.notice("overrun", wording.overrun(self._options, self._delivery.cut_off))
+        if self._options.kill_at_budget:
+            self._delivery.kill()
+
+    def _warn_if_unprotected(self, session: Session, first: JobState, seconds: float) -> None:
+        settings, steps, job = session.settings, self._steps, session.relay.bulletin.job
+        may_stop = settings.budget and settings.on_exhausted == "stop"
+        if self._has_warned or not (may_stop or settings.pause or session.header.time_limit):
+            return
+        pairs = zip(first.budgets, job.budgets, strict=False)
+        if any(worker.way == HAS_NO_WAY for worker in steps.workers()):
+            seen = "DeepSpeed's ZeRO 3 hides the model's state"
+        elif self._delivery.has_trained:
+            return
+        elif any(
+            b.spent - a.spent > _STEPLESS_SHARE * (a.budget.value - a.spent) for a, b in pairs
+        ):
+            seen = "no optimizer step has been seen yet"
+        elif seconds > _TORCH_IMPORT_SECONDS and not steps.has_torch:
+            seen = "no use of torch has been seen yet"
+        else:
+            return
+        self._has_warned = True
+        if self._world.rank == 0 and not self.child.handles(self._options.stop_signal):
+            warn(wording.unprotected(seen, self._options))
+
+    def _wait_for_turn(self) -> bool:
+        """While Monitors in the command have the run. False if there is no more to record."""
+        is_first, is_alone = self._world.rank == 0, self._world.size == 1
+        patience = _LAST_AGENT_SECONDS if is_first else _TASKS_START_SECONDS
+        needed_at = claimed_at = time.monotonic()
+        while time.monotonic() < needed_at + patience and self._turns.folder.exists():
+            code, claims = self.child.exit_code(), self._turns.claims()
+            self._delivery.look(tuple(claim.pid * claim.is_local for claim in claims))
+            if code is None or (claims and not is_first):
+                needed_at = time.monotonic()
+            if code is not None and self.child.told_to_end and not is_alone:
+                return False  # the other tasks may be gone
+            history = None if claims or not is_first else read_history(self.run_dir)
+            if not is_first:
+                is_due = True
+            elif history is None or handover.is_in_use(history):
+                is_due, claimed_at = False, time.monotonic()
+            elif code is None or not is_alone:
+                goes_on = self._delivery.is_past_training and bool(self.child.programs())
+                is_due = goes_on or time.monotonic() > claimed_at + _EXIT_SECONDS
+            elif history.header.wrapper or (code and history.status == "completed"):
+                is_due = True  # the ledger has the wrong ending
+            else:
+                return False
+            if is_due and self._turns.take_back():
+                return True
+            time.sleep(_LOOK_AROUND_SECONDS / 2)
+        return False
+
+    def _take_back(self) -> None:
+        """Go on as the Monitor in the command would have: with its settings, and its ending."""
+        if (history := read_history(self.run_dir)) and not history.header.wrapper:
+            self._inner = history
+        inner, given = self._inner, self._own
+        if inner:
+            public = Settings.parse(given).public()
+            given = {k: v for k, v in given.items() if k in _NOT_INHERITED or k not in public}
+            given |= {k: v for k, v in inner.header.settings.items() if k not in _NOT_INHERITED}
+        self._monitor = monitor = CommandMonitor(Settings.parse(given), self._world)
+        lead = inner.lead if inner else None
+        if lead and lead.job:
+            monitor.describe_model(lead.job.workload.flops_per_token, lead.job.workload.parameters)
         monitor.start()
-        environ = dict(os.environ)
-        if monitor.session:
-            monitor.session.wait_for_record()  # a Monitor in the command must find this run
-            environ[WRAPPED_VARIABLE] = json.dumps(given | {"run_dir": str(monitor.run_dir)})
-            environ |= steps.environ() if options.count_steps else {}
-        child = Child(command, environ)
-        code = None
-        if monitor.session:
-            with monitor.session.guard("Watching the command"):
-                code = _watch(child, monitor, monitor.session, steps, options)
-    finally:
-        monitor.end(code)
-        steps.close()
-    code = child.wait()
-    if rank == 0 and size > 1:
-        clear_exchange(settings)
-    return code, monitor, child
+        if inner and lead and lead.job and monitor.session and inner.status != "completed":
+            monitor.session.update(resume_time=lead.job.resume_time)
+            if inner.status == "budget_exhausted" or lead.job.resume_time:
+                monitor.note_stop("")
 
+    def _close_as_recorded(self) -> None:
+        """A Monitor in the command had the last turn, and left the summary and the page to us."""
+        from greentrain.report.html import write_html
 
-def _watch(
-    child: Child, monitor: CommandMonitor, session: Session, steps: StepCount, options: Options
-) -> int | None:
-    """Until the command ends, or a Monitor in it asks for the run."""
-    rule = StopRule(session.settings, options.grace_seconds, session.header)
-    counted, next_look, signalled = 0, 0.0, False
-    newest_time = arrived = 0.0
-    while True:
-        code = child.exit_code()
-        for _ in range(counted, counted := steps.read()):
-            monitor.step()
-        if code is not None:
-            return code
-        if time.monotonic() >= next_look and (job := monitor.live):
-            next_look = time.monotonic() + _LOOK_AROUND_SECONDS
-            if handover.is_requested(session.run_dir, session.header.attempt):
-                return None
-            session.relay.refresh()
-            if job.time != newest_time:
-                newest_time, arrived = job.time, time.monotonic()
-            reason = rule.reason(job, time.monotonic() - arrived)
-            cut_short = monitor.should_stop and monitor.steps != session.settings.total_steps
-            if not signalled and (reason or cut_short):
-                signalled = True
-                session.stop_now(counted, reason)
-                child.ask_to_stop(
-                    options.stop_signal, steps.workers() if options.signal_workers else None
-                )
-            elif signalled and any(state.spent > state.budget.value for state in job.budgets):
-                _overrun(child, session, options)
-        time.sleep(_POLL_SECONDS)
-
-
-def _overrun(child: Child, session: Session, options: Options) -> None:
-    if options.kill_at_budget:
-        session.notice(
-            "killed", "The budget is spent and the command has not ended, so it is killed."
-        )
-        child.kill()
-    else:
-        session.notice(
-            "overrun",
-            f"The budget is spent, but the command still runs after {options.stop_signal.name}."
-            " Next time raise --grace, choose another --stop-signal, or pass --kill-at-budget.",
-        )
+        history = read_history(self.run_dir)
+        if history and history.status != "running" and history.lead and history.lead.job:
+            if not Settings.parse(history.header.settings).quiet:
+                inform(closing_summary(history.lead, history.lead.job, self.run_dir))
+            write_html(self.run_dir)

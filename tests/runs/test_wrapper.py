@@ -79,7 +79,7 @@ def test_steps_are_counted_once_under_torchrun_and_the_environments_own_hook_sti
 
     result = greentrain(
         *("run", "--run-dir", "run", "--", sys.executable, *torchrun, UNCHANGED, 40),
-        env={**ENV, "PYTHONPATH": str(tmp_path)},
+        env={**ENV, "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"},
     )
 
     assert result.returncode == 0, result.stderr

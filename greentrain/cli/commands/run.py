@@ -6,7 +6,8 @@ import click
 
 from greentrain.cli.options import parse_flag, setting_options, settings_from
 from greentrain.launch.child import parse_signal
-from greentrain.launch.wrapper import Options, run_command
+from greentrain.launch.options import Options
+from greentrain.launch.wrapper import run_command
 from greentrain.units import parse_seconds
 
 
@@ -15,7 +16,7 @@ from greentrain.units import parse_seconds
 @click.option("--signal-workers", is_flag=True, help="Signal the ranks, not their launcher.")
 @click.option("--grace", help="Time the command needs to checkpoint and exit; 60s by default.")
 @click.option("--kill-at-budget", is_flag=True, help="Kill a command that outlasts the budget.")
-@click.option("--count-steps/--no-count-steps", default=True, help="Hook torch's optimizers.")
+@click.option("--count-steps/--no-count-steps", default=True, help="Hook optimizers and Trainers.")
 @click.option("--task", metavar="I/N", help="Which of N nodes this is, if no launcher says so.")
 @setting_options()
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)

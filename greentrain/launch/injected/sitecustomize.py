@@ -1,96 +1,67 @@
-"""Counts optimizer steps in the Python processes of a wrapped command.
-
-`greentrain run` puts this folder on PYTHONPATH. The command may use another environment, so this
-file needs only the standard library, and it does nothing until the command itself imports torch.
-"""
+"""Found through PYTHONPATH. It does nothing until the command itself imports torch."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
 import os
-import struct
 import sys
-import weakref
 from typing import Any
 
-_TARGET = "torch.optim.optimizer"
-_COUNT = struct.Struct("<q")
-
-
-class _Counter:
-    """Follows the first optimizer that steps, in the first process on the node that has one."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._memory: Any = None
-        self._optimizer: Any = None
-        self._entered = False
-        self._given_up = False
-        os.register_at_fork(after_in_child=self._leave_to_parent)
-
-    def before(self, optimizer: Any, *_: Any) -> None:
-        compiler: Any = getattr(sys.modules["torch"], "compiler", None)
-        compiling = hasattr(compiler, "is_compiling") and compiler.is_compiling()  # from torch 2.3
-        if not self._given_up and not compiling:
-            self._entered = True
-
-    def after(self, optimizer: Any, *_: Any) -> None:
-        # A subclass that calls super().step() enters twice and then leaves twice: one step.
-        if not self._entered:
-            return
-        self._entered = False
-        try:
-            if self._optimizer is None or self._optimizer() is None:
-                self._optimizer = weakref.ref(optimizer)
-            if self._optimizer() is optimizer:
-                self._memory = self._memory or self._claim()
-                _COUNT.pack_into(self._memory, 0, _COUNT.unpack_from(self._memory)[0] + 1)
-        except Exception:
-            self._given_up = True
-
-    def _claim(self) -> Any:
-        import fcntl
-        import mmap
-
-        descriptor = os.open(self._path, os.O_RDWR | os.O_APPEND)
-        os.write(descriptor, _COUNT.pack(os.getpid()))
-        # Held until this process ends, so that a restarted worker can take over.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return mmap.mmap(descriptor, _COUNT.size)
-
-    def _leave_to_parent(self) -> None:
-        self._given_up = self._given_up or self._memory is not None
+_HERE = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would slow every start)
+_PACKAGE = "_greentrain_injected"
+_LIGHTNING = ".trainer.connectors.callback_connector"
+# A module of the command's, and our module and function that it is passed to once it has loaded.
+_HOOKS = {
+    "torch.optim.optimizer": ("optimizers", "follow"),
+    "transformers.trainer_callback": ("trainers", "hook_transformers"),
+    "lightning.pytorch" + _LIGHTNING: ("trainers", "hook_lightning"),
+    "pytorch_lightning" + _LIGHTNING: ("trainers", "hook_lightning"),
+}
 
 
 class _Finder:
-    """Lets the usual finders load torch's optimizers, and then adds the hooks."""
+    """Lets the usual finders load a module, and then adds our hooks."""
+
+    def __init__(self) -> None:
+        self._asking: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != _TARGET:
+        if name == _PACKAGE:
+            from importlib.util import spec_from_file_location
+
+            return spec_from_file_location(name, f"{_HERE}/__init__.py")
+        if name == "torch":  # its import can take a minute, and the wrapper should not wonder
+            _call("shared", "announce_torch")
+        if name not in _HOOKS or name in self._asking:
             return None
         from importlib.util import find_spec
 
-        sys.meta_path.remove(self)
-        spec: Any = find_spec(name)
+        self._asking.add(name)
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._asking.discard(name)
         if spec is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_hook(module: Any) -> None:
             execute(module)
-            with contextlib.suppress(Exception):
-                counter = _Counter(os.environ["GREENTRAIN_STEP_FILE"])
-                module.register_optimizer_step_pre_hook(counter.before)
-                module.register_optimizer_step_post_hook(counter.after)
+            if module.__name__ == name:  # a loader may serve a whole archive
+                _call(*_HOOKS[name], module)
 
         spec.loader.exec_module = execute_and_hook
         return spec
 
 
+def _call(module: str, function: str, *arguments: Any) -> None:
+    with contextlib.suppress(Exception):
+        getattr(importlib.import_module(f"{_PACKAGE}.{module}"), function)(*arguments)
+
+
 def _run_the_environments_own() -> None:
-    here = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would slow every start)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     ours = sys.modules.pop("sitecustomize")
     try:
         importlib.import_module("sitecustomize")

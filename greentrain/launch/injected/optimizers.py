@@ -1,0 +1,149 @@
+"""Counts steps through torch's optimizer hooks, and stops between two of them when asked.
+
+The stop comes as a step begins. So every optimizer has finished the one before, and a process that
+has done its last step never meets it.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from . import shared
+from .shared import BEGUN, COUNT, IN_GROUP, PID, SIGNAL, STATE, STOP_AT, WAY
+
+# An optimizer that steps this often while the followed one rests has taken over from it.
+_TAKES_OVER_AFTER_STEPS = 32
+_LAUNCHER_SECONDS = 2.0  # for a launcher to pass the signal on
+
+
+def follow(module: Any) -> None:
+    worker = _Worker(shared.opened())
+    module.register_optimizer_step_pre_hook(worker.before)
+    module.register_optimizer_step_post_hook(worker.after)
+
+
+class _Worker:
+    """Follows the first optimizer that steps. The node's first worker counts for all."""
+
+    def __init__(self, file: shared.Shared) -> None:
+        self._file, self._numbers = file, file.numbers
+        self._slot = 0  # none before the first step
+        self._followed: Any = lambda: None
+        # In the order of their first steps: during which step each last stepped, and how often.
+        self._optimizers: Any = weakref.WeakKeyDictionary()
+        self._entered = self._given_up = False
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+
+    def before(self, optimizer: Any, *_: Any) -> None:
+        compiler: Any = getattr(sys.modules["torch"], "compiler", None)
+        compiling = hasattr(compiler, "is_compiling") and compiler.is_compiling()  # from torch 2.3
+        if compiling or self._given_up:
+            return
+        try:
+            begins = self._begin(optimizer)
+        except Exception:
+            self._given_up = True
+            self._file.unlock(self._slot)  # the wrapper must not wait for us
+            return
+        # Outside the `try`, since the script's own signal handler may raise while we wait.
+        if begins and self._numbers[STOP_AT] and self._is_due():
+            self._stop()
+
+    def after(self, optimizer: Any, *_: Any) -> None:
+        # A subclass that calls super().step() enters twice and then leaves twice: one step.
+        if self._entered and self._followed() is optimizer:
+            self._entered = False
+            if self._slot == shared.SLOTS[0]:
+                self._numbers[COUNT] += 1
+
+    def _begin(self, optimizer: Any) -> bool:
+        """Whether a new step of the training begins here."""
+        begun = self._numbers[self._slot + BEGUN] if self._slot else 0
+        followed = self._followed()
+        if followed is not optimizer:
+            since, steps = self._optimizers.get(optimizer, (begun, 0))
+            steps = steps + 1 if since == begun else 1
+            self._optimizers[optimizer] = (begun, steps)
+            if followed is not None and (self._entered or steps < _TAKES_OVER_AFTER_STEPS):
+                return False
+            self._followed, self._entered = weakref.ref(optimizer), False
+        if self._entered:
+            return False
+        self._slot = self._slot or self._take_slot()
+        self._entered = True
+        self._numbers[self._slot + BEGUN] = begun + 1
+        return True
+
+    def _take_slot(self) -> int:
+        slot, numbers = next(slot for slot in shared.SLOTS if self._file.lock(slot)), self._numbers
+        numbers[slot + BEGUN], numbers[slot + STATE] = 0, shared.STEPPING
+        numbers[slot + IN_GROUP], numbers[slot + WAY] = _rank() is not None, self._way()
+        numbers[slot + PID] = os.getpid()
+        return slot
+
+    def _way(self) -> int:
+        if shared.handles(self._numbers[SIGNAL]):
+            return shared.HANDLES_SIGNAL
+        frame: Any = sys._getframe()
+        while frame and frame.f_globals.get("__name__") != "deepspeed.runtime.zero.stage3":
+            frame = frame.f_back
+        # ZeRO 3 shows neither its modules nor its optimizer the whole of a rank's share.
+        return shared.HAS_NO_WAY if frame else shared.SAVES
+
+    def _is_due(self) -> bool:
+        """The ranks of one job stop at the same step, and a process on its own at once."""
+        numbers, slot = self._numbers, self._slot
+        while numbers[STOP_AT] == shared.HOLD and self._file.is_alive(shared.WRAPPER):
+            time.sleep(0.001)
+        step = numbers[STOP_AT]
+        reached = numbers[slot + BEGUN] >= step or not numbers[slot + IN_GROUP]
+        return step > 0 and reached and self._file.is_alive(shared.WRAPPER)
+
+    def _stop(self) -> None:
+        numbers, slot = self._numbers, self._slot
+        numbers[slot + STATE] = shared.SAVING
+        numbers[slot + WAY] = way = self._way()
+        kept = way == shared.HANDLES_SIGNAL or (way == shared.SAVES and self._save())
+        if way != shared.HANDLES_SIGNAL and hasattr(
+            signal.getsignal(numbers[SIGNAL]), "signal_handlers"
+        ):
+            with suppress(ValueError):  # Lightning's would wait for ranks that are ending too
+                signal.signal(numbers[SIGNAL], signal.SIG_DFL)
+        numbers[slot + STATE] = shared.KEPT if kept else shared.LOST
+        while numbers[STOP_AT] and self._file.is_alive(shared.WRAPPER):
+            time.sleep(0.005)
+        signalled = numbers[slot + STATE] == shared.SIGNALLED
+        numbers[slot + STATE] = shared.STEPPING
+        if signalled and way != shared.HANDLES_SIGNAL:
+            time.sleep(_LAUNCHER_SECONDS)  # further steps would be in no file
+            os.kill(os.getpid(), numbers[SIGNAL])
+
+    def _save(self) -> bool:
+        steps, index = self._numbers[self._slot + BEGUN] - 1, shared.SLOTS.index(self._slot)
+        if steps == 0:
+            return False
+        try:
+            from .state import save
+
+            save(self._file.folder, list(self._optimizers), steps, _rank(), index)
+        except Exception as error:
+            shared.say(f"The state could not be saved in {self._file.folder}: {error!r}")
+            return False
+        return True
+
+    def _leave_to_parent(self) -> None:
+        self._given_up = self._given_up or self._slot != 0
+        self._entered = False
+
+
+def _rank() -> int | None:
+    """None for a process on its own."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    in_group = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed.get_rank() if in_group and distributed.get_world_size() > 1 else None
