@@ -45,6 +45,10 @@ class StepFile:
     def has_torch(self) -> bool:
         return bool(self._numbers[shared.HAS_TORCH])
 
+    @property
+    def has_trainer(self) -> bool:
+        return bool(self._numbers[shared.HAS_TRAINER])
+
     def workers(self) -> list[Worker]:
         """Those that are alive."""
         numbers, size = self._numbers, shared.SLOTS.step

@@ -36,6 +36,7 @@ _LAST_AGENT_SECONDS = 15.0  # to close its ledger, once the command has ended
 # A program that has ended its Monitor has this long to exit, before an agent is started for it.
 _EXIT_SECONDS = 1.0
 _TORCH_IMPORT_SECONDS = 3.0
+_START_UP_SECONDS = 60.0
 _STEPLESS_SHARE = 0.1  # of what was left of a budget
 # The settings of a Monitor in the command hold for the rest of the run, apart from these.
 _NOT_INHERITED = ("node_name", "replicas", "run_dir", "stage", "standalone", "start_timeout")
@@ -223,13 +224,12 @@ class _Start:
         if self._has_warned or not (may_stop or settings.pause or session.header.time_limit):
             return
         pairs = zip(first.budgets, job.budgets, strict=False)
+        shares = [(b.spent - a.spent) / max(a.budget.value - a.spent, 1e-9) for a, b in pairs]
         if any(worker.way == HAS_NO_WAY for worker in steps.workers()):
             seen = "DeepSpeed's ZeRO 3 hides the model's state"
-        elif self._delivery.has_trained:
+        elif self._delivery.has_trained or steps.has_trainer:
             return
-        elif any(
-            b.spent - a.spent > _STEPLESS_SHARE * (a.budget.value - a.spent) for a, b in pairs
-        ):
+        elif seconds > _START_UP_SECONDS and max(shares, default=0.0) > _STEPLESS_SHARE:
             seen = "no optimizer step has been seen yet"
         elif seconds > _TORCH_IMPORT_SECONDS and not steps.has_torch:
             seen = "no use of torch has been seen yet"

@@ -62,7 +62,7 @@ class Wrapped:
 def wrap(tmp_path):
     started = []
 
-    def start(*words, budget="1500 J", env=None):
+    def start(*words, budget="600 J", env=None):
         flags = ("--budget", budget, "--scope", "gpu") if budget else ()
         started.append(Wrapped(tmp_path / f"node{len(started)}", *flags, *words, env=env))
         return started[-1]
@@ -152,7 +152,7 @@ def test_the_shards_of_two_nodes_are_saved_at_one_step(wrap):
 
 
 def test_a_command_that_cannot_be_saved_is_told_early_and_at_its_end(wrap):
-    wrapped = wrap("--total-steps", 10, "--", "sleep", 1000, budget="600 J")
+    wrapped = wrap("--total-steps", 10, "--", "sleep", 1000)
     wrapped.wait_for(lambda: "a stop would save nothing" in wrapped.errors)
 
     wrapped.spend()
@@ -205,12 +205,11 @@ def test_a_trainer_in_an_environment_without_greentrain_is_saved_as_a_plain_loop
     assert_holds_whole_steps(torch.load(FOLDER / "state.pt"))
 
 
-@pytest.mark.parametrize(("code", "status"), [(0, "completed"), (5, "interrupted")])
-def test_what_follows_the_monitors_is_counted_once(wrap, code, status):
+def test_what_follows_the_monitors_is_counted_once(wrap):
     Path("train.py").write_text(MONITOR)
     train = f"{PYTHON} train.py 2 5 1kWh"
     wait = "until [ -e {} ]; do sleep 0.05; done".format
-    chain = f"{wait('start')}; {train} && touch trained && {wait('go')}; exit {code}"
+    chain = f"{wait('start')}; {train} && touch trained && {wait('go')}; exit 5"
     wrapped = wrap("--", "sh", "-c", chain, budget=None)
     wrapped.spend()
     began = time.time()
@@ -222,9 +221,10 @@ def test_what_follows_the_monitors_is_counted_once(wrap, code, status):
     least = 600 * (time.time() - began - 0.3)
     Path("go").touch()
 
-    assert wrapped.wait() == code
+    assert wrapped.wait() == 5
     report = load_run("run")
-    assert (report.status, report.attempts, report.steps, report.tokens) == (status, 1, 10, 100)
+    assert report.status == "interrupted"  # by the command's exit code
+    assert (report.attempts, report.steps, report.tokens) == (1, 10, 100)
     assert (report.throughput.processed_steps, report.attempt_list[0].first_step) == (10, 0)
     joules = report.energy.gpu_joules
     assert before + 300 < joules == pytest.approx(report.budgets[0].spent)

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 VARIABLE = "GREENTRAIN_STEP_FILE"
 # The first numbers. STOP_AT is the step that must not begin: 0 for none, or HOLD.
-COUNT, STOP_AT, SIGNAL, HAS_TORCH = range(4)
+COUNT, STOP_AT, SIGNAL, HAS_TORCH, HAS_TRAINER = range(5)
 HOLD = -1  # begin no step until the wrapper has named one
 # A slot's numbers:
 PID, BEGUN, IN_GROUP, WAY, STATE = range(5)
@@ -24,7 +24,7 @@ SAVES, HANDLES_SIGNAL, HAS_NO_WAY = range(3)
 # Its STATE. From KEPT on, it waits for the signal.
 STEPPING, SAVING, KEPT, LOST, SIGNALLED = range(5)
 
-SLOTS = range(HAS_TORCH + 1, 5 * 1024, STATE + 1)  # where each begins
+SLOTS = range(HAS_TRAINER + 1, 5 * 1024, STATE + 1)  # where each begins
 WRAPPER = 0  # the byte that the wrapper locks; a worker's is its slot's
 _FOLDER_AT = 8 * (SLOTS.stop + SLOTS.step)
 SIZE = _FOLDER_AT + 4096
@@ -78,6 +78,10 @@ def opened() -> Shared:
 
 def announce_torch() -> None:
     opened().numbers[HAS_TORCH] = 1
+
+
+def announce_trainer() -> None:
+    opened().numbers[HAS_TRAINER] = 1
 
 
 def handles(number: int) -> bool:

@@ -19,7 +19,10 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 def save(folder: str, optimizers: list[Any], steps: int, rank: int | None, index: int) -> None:
     """`rank` is None for a process on its own, which is the node's worker number `index`."""
     parameters = [p for each in optimizers for group in each.param_groups for p in group["params"]]
-    models = _models(parameters)
+    modules, schedulers, scalers = _instances(
+        torch.nn.Module, torch.optim.lr_scheduler.LRScheduler, getattr(torch.amp, "GradScaler", ())
+    )
+    models = _models(modules, parameters)
     name = f"state-{index}.pt" if index else "state.pt"
     if rank is not None:
         group = _replicas(models, optimizers, parameters)
@@ -27,26 +30,26 @@ def save(folder: str, optimizers: list[Any], steps: int, rank: int | None, index
             return
         is_whole = group is not None and group.size() == torch.distributed.get_world_size()
         name = "state.pt" if is_whole else f"state-rank{rank}.pt"
-    schedulers = _instances(torch.optim.lr_scheduler.LRScheduler)
     state = {
         "steps": steps,
         "models": [_unwrapped(model).state_dict() for model in models if not _gathers(model)],
         "optimizers": [_state_of(each) for each in optimizers if not _is_zero(each)],
         "parameters": [parameter.detach() for parameter in parameters],
         "schedulers": _small_states([s for o in optimizers for s in schedulers if _drives(s, o)]),
-        "scalers": _small_states(_instances(getattr(torch.amp, "GradScaler", ()))),
+        "scalers": _small_states(scalers),
     }
     _write(state, Path(folder, name))
 
 
-def _instances(kind: Any) -> list[Any]:
+def _instances(*kinds: Any) -> list[list[Any]]:
     # Not isinstance, which asks each object for its class: proxies and lazy modules act on that.
-    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+    found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
+    return [[item for item in found if issubclass(type(item), kind)] for kind in kinds]
 
 
-def _models(parameters: list[Any]) -> list[Any]:
+def _models(modules: list[Any], parameters: list[Any]) -> list[Any]:
     """The outermost modules that hold the parameters, in the parameters' order."""
-    modules = [module for module in _instances(torch.nn.Module) if "_modules" in vars(module)]
+    modules = [module for module in modules if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module._modules.values()}
     roots = [module for module in modules if id(module) not in inner]
     places = {id(parameter): place for place, parameter in enumerate(parameters)}

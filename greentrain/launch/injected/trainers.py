@@ -22,6 +22,7 @@ def hook_transformers(module: Any) -> None:
         return begin(handler, *args, **kwargs)
 
     module.CallbackHandler.on_train_begin = on_train_begin
+    shared.announce_trainer()
 
 
 def hook_lightning(module: Any) -> None:
@@ -37,6 +38,7 @@ def hook_lightning(module: Any) -> None:
             trainer.callbacks = reorder([*trainer.callbacks, *ours])
 
     module._CallbackConnector._attach_model_callbacks = attach_model_callbacks
+    shared.announce_trainer()
 
 
 def _missing(framework: str, callbacks: list[Any]) -> list[Any]:
