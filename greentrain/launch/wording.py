@@ -21,7 +21,7 @@ def saved(folder: Path) -> str:
     where = f"{len(files)} files, {folder}/state*.pt; each process loads its own"
     path = files[0] if files else folder / "state.pt"
     return (
-        f"The model and optimizer were saved in {where if len(files) > 1 else path}. To go on:\n"
+        f"The training state was saved in {where if len(files) > 1 else path}. To go on:\n"
         f"  state = torch.load({str(path)!r})\n"
         '  model.load_state_dict(state["models"][0])\n'
         '  optimizer.load_state_dict(state["optimizers"][0])'

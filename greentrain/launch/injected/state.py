@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from .shared import say
+
 
 def save(folder: str, optimizers: list[Any], steps: int, rank: int | None, index: int) -> None:
     """`rank` is None for a process on its own, which is the node's worker number `index`."""
@@ -103,6 +105,7 @@ def _state_of(optimizer: Any) -> Any:
     """None if a framework has taken it apart for its step. The weights are still worth saving."""
     with suppress(KeyError):
         return optimizer.state_dict()
+    say("The optimizer's state is hidden by its framework, so only the weights are saved.")
     return None
 
 
