@@ -92,6 +92,8 @@ class Lead:
     @property
     def work_is_done(self) -> bool:
         """Whether the job stands at its total. One that has gone past it had more work to do."""
+        if self._node.header.wrapper:  # it tells of a stop only if it cut its command off
+            return self._state.stop is None
         job, tokens = self.job(), self._settings.total_tokens
         two_steps = 2 * job.tokens / max(1, job.steps)
         at_tokens = tokens is not None and tokens <= job.tokens < tokens + two_steps

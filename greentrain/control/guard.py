@@ -136,8 +136,7 @@ class Guard:
         draw = budget.rate.of(reserve.step.lasting(1.0))
         seconds_left = max(0.0, room) / draw if draw > 0 else math.inf
         if is_command:
-            # One that has done all its steps is saving its work.
-            last_step, stops = None, not can_step and remaining != 0
+            last_step, stops = None, not can_step
         elif not can_step:
             last_step, stops = done, seen.is_waiting
         else:

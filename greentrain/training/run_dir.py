@@ -57,13 +57,13 @@ def open_attempt(
     claim, wrapper, history, takes_over, number = None, None, None, False, 1
     with ExitStack() as undo:
         with _recording_to(run_dir, is_given):
-            # Waiting comes before the claim, or it would hold up a handover in the other job.
-            history = None if wrapped else _settled_history(run_dir)
+            # Waiting comes before the claim, or it would hold up whoever is waited for.
+            wrapper = handover.take(run_dir, world)
+            history = _settled_history(run_dir)
             _make_folder(run_dir, undo)
-            claim = Claim(run_dir, node, _HANDOVER_SECONDS, waits=wrapped)
+            claim = Claim(run_dir, node, _HANDOVER_SECONDS, waits=wrapper is not None)
             undo.callback(claim.release)
         with _recording_to(run_dir, is_given):
-            wrapper = _dismiss_wrapper(run_dir) if wrapped else None
             if _snapshots(read_history(run_dir)) != _snapshots(history):
                 history = _settled_history(run_dir)
             # An attempt has one lead node, so it can only be carried on from the same one.
@@ -193,23 +193,6 @@ def _was_requeued(history: History, settings: Settings, job: BatchJob) -> bool:
     return (history.header.restart_count or 0) < job.restart_count
 
 
-def _dismiss_wrapper(run_dir: Path) -> Header | None:
-    """End the measuring of `greentrain run`, if that is going on. Returns its lead's header."""
-    history = read_history(run_dir)
-    if history is None or not (history.header.wrapper and history.status == "running"):
-        return None
-    handover.request(run_dir, history.header.attempt)
-    try:
-        _settled_history(run_dir, patience_seconds=8 * _HANDOVER_SECONDS)
-    finally:
-        handover.withdraw(run_dir, history.header.attempt)
-    # Its agent holds the metrics port until it has gone.
-    give_up = time.monotonic() + _HANDOVER_SECONDS
-    while any(map(_agent_runs, history.snapshots)) and time.monotonic() < give_up:
-        time.sleep(0.02)
-    return history.header
-
-
 def _snapshots(history: History | None) -> list[Snapshot] | None:
     return history.snapshots if history else None
 
@@ -224,10 +207,10 @@ def _may_write(snapshot: Snapshot) -> bool:
     return is_live(snapshot) or (snapshot.status == "running" and _agent_runs(snapshot))
 
 
-def _settled_history(run_dir: Path, patience_seconds: float = 0.0) -> History | None:
+def _settled_history(run_dir: Path) -> History | None:
     """The run's history, once nothing writes to it any more."""
     first = history = read_history(run_dir)
-    give_up = time.monotonic() + (patience_seconds or _HANDOVER_SECONDS)
+    give_up = time.monotonic() + _HANDOVER_SECONDS
     while first and history and (live := list(filter(_may_write, history.snapshots))):
         if time.monotonic() > give_up:
             # A process on another machine, or in another container, shows life only by writing.

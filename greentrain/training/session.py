@@ -27,6 +27,7 @@ from greentrain.hardware import simulated
 from greentrain.ledger.records import Status
 from greentrain.processes import machine_id
 from greentrain.settings import Settings
+from greentrain.training import handover
 from greentrain.training.agreement import (
     ANSWER_SECONDS,
     LATE_VERDICT_SECONDS,
@@ -78,12 +79,14 @@ class Session:
         try:
             started = Startup(settings, world).run(ring, self._greeter)
         except BaseException:
+            handover.give_back(world)
             if self.gpu:
                 self.gpu.close()
             raise
         self.settings, self.run_dir, self.header = started.settings, started.run_dir, started.header
         self._link, self.meeting = started.link, started.meeting
-        self._follows = self.settings.steers or started.header.time_limit is not None
+        may_stop = self.settings.steers or started.header.time_limit is not None
+        self._follows = may_stop and not world.wrapper  # which reads the orders itself
         try:
             self.relay = Relay(
                 started.meeting.board,
@@ -192,6 +195,8 @@ class Session:
         with self.guard("Restoring the precision"):
             self._switch.switch(None, self.state.precisions)
         self.find_devices()
+        if handover.is_awaited(self.world):
+            self.update(handed_over=True)
         self.announce(outcome=outcome)
         self._see_out(outcome)
 
@@ -245,6 +250,7 @@ class Session:
                 link.closed.wait(_PAGE_SECONDS)
         finally:
             link.hang_up()
+            handover.give_back(self.world)
             self.relay.close(1.0)
             self.meeting.leave(together=outcome != "interrupted")
             if self.gpu:
