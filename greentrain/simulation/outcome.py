@@ -22,7 +22,7 @@ class Said(Struct, frozen=True):
     key: str
     text: str
     warning: bool
-    spent: Usage  # by then
+    joules: float  # spent by then
 
 
 class Moment(NamedTuple):

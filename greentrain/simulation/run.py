@@ -9,8 +9,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from msgspec.structs import replace
-
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.core import Core
 from greentrain.control.guard import Allocation
@@ -82,9 +80,8 @@ class Job:
         for notice in plan.notices:
             if notice.key not in self._said:
                 self._said.add(notice.key)
-                spent = replace(seen.spent, joules=machine.joules)
                 outcome.notices.append(
-                    Said(outcome.steps, notice.key, notice.text, notice.warning, spent)
+                    Said(outcome.steps, notice.key, notice.text, notice.warning, machine.joules)
                 )
         moved = machine.level != seen.level
         if moved:

@@ -155,7 +155,7 @@ def simulated(job):
     outcome = simulate(scenario, Settings.parse(given), grid)
     used = outcome.spent.joules / budget
     told = any(
-        notice.key.startswith("budget_crossing") and notice.spent.joules <= budget
+        notice.key.startswith("budget_crossing") and notice.joules <= budget
         for notice in outcome.notices
     )
     return judge(job, outcome.steps, used, told), used, outcome

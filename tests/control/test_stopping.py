@@ -105,7 +105,7 @@ def test_a_first_evaluation_is_allowed_for_or_warned_of(announced):
     if announced:
         assert outcome.steps == 979 and not warning
     else:
-        assert used(outcome) > 0.5 and warning.spent.joules < uncapped_joules(sweep(), 1000)
+        assert used(outcome) > 0.5 and warning.joules < uncapped_joules(sweep(), 1000)
 
 
 @pytest.mark.parametrize("queue_steps", [30, 100, 5000])
