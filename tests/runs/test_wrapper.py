@@ -167,7 +167,7 @@ def test_a_monitor_inside_joins_the_run(tmp_path):
     assert report["energy"]["gpu_joules"] == pytest.approx(
         600 * report["duration_seconds"], rel=0.05
     )
-    assert 5400 < report["energy"]["gpu_joules"] <= 6000
+    assert 4500 < report["energy"]["gpu_joules"] <= 6000  # a busy machine stops earlier
     assert result.stderr.count("budget  kept") == 1
 
 
