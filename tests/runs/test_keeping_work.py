@@ -105,6 +105,15 @@ def test_a_command_that_has_done_its_steps_saves_in_peace(wrap, flags):
     assert "EXCEEDED" in wrapped.errors
 
 
+def test_a_loop_that_replays_a_graph_is_counted_and_saved(wrap):
+    wrapped = wrap("--", PYTHON, SCRIPT, "graphed", FOREVER)
+
+    wrapped.spend(from_step=5)
+
+    assert wrapped.wait() == 143
+    assert_holds_whole_steps(torch.load(FOLDER / "state.pt"))
+
+
 def test_a_plain_loop_is_saved_between_two_steps(wrap):
     wrapped = wrap("--", "sh", "-c", f"{PYTHON} {SCRIPT} two_stages {FOREVER} && touch went-on")
 

@@ -155,7 +155,7 @@ def test_a_monitor_inside_joins_the_run(tmp_path):
         "    while not monitor.should_stop:\n"
         "        time.sleep(0.02); monitor.step(tokens=1)\n"
     )
-    flags = ("--run-dir", "run", "--budget", "6000 J", "--scope", "gpu", "--grace", "0s")
+    flags = ("--run-dir", "run", "--budget", "15 kJ", "--scope", "gpu", "--grace", "0s")
 
     result = greentrain("run", *flags, "--", sys.executable, "-c", script, env=gpus.env)
 
@@ -167,7 +167,7 @@ def test_a_monitor_inside_joins_the_run(tmp_path):
     assert report["energy"]["gpu_joules"] == pytest.approx(
         600 * report["duration_seconds"], rel=0.05
     )
-    assert 4500 < report["energy"]["gpu_joules"] <= 6000  # a busy machine stops earlier
+    assert 13_500 < report["energy"]["gpu_joules"] <= 15_000
     assert result.stderr.count("budget  kept") == 1
 
 

@@ -53,6 +53,30 @@ def two_stages(steps):
     plain(steps, model)
 
 
+def graphed(steps):
+    """After a step to warm up, Python's part of the optimizer never runs again."""
+    model, capturing = Model(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    plain(1, model, [optimizer])
+
+    class Graph:
+        def capture_end(self):
+            capturing.clear()
+
+        def replay(self):
+            time.sleep(0.02)
+            for weights in model.parameters():
+                weights.data -= 1
+
+    torch.cuda.CUDAGraph, torch.cuda.is_initialized = Graph, lambda: True
+    torch.cuda.is_current_stream_capturing = lambda: bool(capturing)
+    capturing.append(graph := Graph())
+    optimizer.step()  # with no gradients, so that it changes nothing, as in a real capture
+    graph.capture_end()
+    for _ in range(steps):
+        graph.replay()
+
+
 def ddp(steps):
     dist.init_process_group("gloo")
     plain(steps, torch.nn.parallel.DistributedDataParallel(Model()))

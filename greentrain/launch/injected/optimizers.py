@@ -46,6 +46,10 @@ class _Worker:
         if compiling or self._given_up:
             return
         try:
+            cuda: Any = sys.modules["torch"].cuda
+            if cuda.is_initialized() and cuda.is_current_stream_capturing():
+                self._follow_graph(cuda.CUDAGraph, optimizer)
+                return
             begins = self._begin(optimizer)
         except Exception:
             self._given_up = True
@@ -61,6 +65,24 @@ class _Worker:
             self._entered = False
             if self._slot == shared.SLOTS[0]:
                 self._numbers[COUNT] += 1
+
+    def _follow_graph(self, kind: Any, optimizer: Any) -> None:
+        """This step is only being captured. It is taken whenever that graph is replayed."""
+        capture_end = kind.capture_end
+
+        def end(graph: Any) -> None:
+            kind.capture_end = capture_end
+            capture_end(graph)
+            replay, same = vars(graph).get("replay"), weakref.ref(graph)
+
+            def step() -> None:
+                self.before(optimizer)
+                replay() if replay else kind.replay(same())
+                self.after(optimizer)
+
+            graph.replay = step
+
+        kind.capture_end = end
 
     def _begin(self, optimizer: Any) -> bool:
         """Whether a new step of the training begins here."""
