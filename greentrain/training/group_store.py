@@ -24,9 +24,10 @@ _NEXT_GROUP_SECONDS = 0.01
 
 
 class GroupStore:
-    def __init__(self, distributed: Any) -> None:
+    def __init__(self, distributed: Any, from_start: bool = False) -> None:
+        """`from_start` also counts the collectives from before the loan."""
         self._groups = distributed.distributed_c10d._world
-        self._counts_at_start = self._collective_counts()
+        self._counts_at_start = {} if from_start else self._collective_counts()
         self._borrowed = inner = distributed.distributed_c10d._get_default_store()
         while hasattr(inner, "underlying_store"):
             inner = inner.underlying_store

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from greentrain.agent.marks import MARK, MAX_PHASE_BYTES, RING_BYTES, SLOTS, create_ring
 from greentrain.agent.protocol import Checkpoint, Loaded, RankState
 from greentrain.agent.spawn import fill_standard_descriptors
 from greentrain.carbon.sources import check_carbon_settings
 from greentrain.control.interface import CHECKPOINT_PHASE, ExpectedPhase, Work
-from greentrain.errors import StartError
+from greentrain.errors import GreentrainError, StartError
+from greentrain.ledger.attempts import read_history
 from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import add_arguments, given_arguments
@@ -25,7 +27,7 @@ from greentrain.training.checkpoints import from_state, job_tokens, to_state
 from greentrain.training.deferred import DeviceSum, is_on_device
 from greentrain.training.device_queue import DeviceQueue
 from greentrain.training.precision import PrecisionSwitch
-from greentrain.training.rendezvous import Unavailable
+from greentrain.training.rendezvous import Meeting, Unavailable
 from greentrain.training.session import NEVER, Session
 from greentrain.training.speech import warn
 from greentrain.training.world import World, find_world
@@ -37,6 +39,16 @@ Model = TypeVar("Model")
 _write_mark = MARK.pack_into
 _MARK_BYTES = MARK.size
 _CHECKPOINT = CHECKPOINT_PHASE.encode()
+
+
+class _Ahead(NamedTuple):
+    """A start that has returned before rank 0 came, and is finished by the first step."""
+
+    settings: Settings
+    meeting: Meeting
+    first_step: int  # as far as this rank can tell
+    pid: int
+    thread: int
 
 
 class Monitor:
@@ -51,7 +63,7 @@ class Monitor:
 
     Every rank makes one, and calls `step` for each of its steps. Keywords are settings, which
     docs/settings.md lists. Bad ones raise here or in `start`. After that nothing raises, except
-    the first `step` of a run with a goal if some ranks have no Monitor.
+    the first `step` if some ranks were late, or have no Monitor and the run has a goal.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -75,6 +87,7 @@ class Monitor:
         """True on every rank from the same step on: save a checkpoint and leave the loop."""
         self._session: Session | None = None
         self._last_session: Session | None = None
+        self._ahead: _Ahead | None = None
         self._switch = PrecisionSwitch()
         self._workload = Workload(settings.flops_per_token)
         self._expected: dict[str, ExpectedPhase] = {}
@@ -93,8 +106,8 @@ class Monitor:
         self._device_tokens: DeviceSum | None = None
 
     def start(self) -> Monitor:
-        """Wait for the other ranks and begin to measure. After a `stop`, it resumes the run."""
-        if self._session is not None:
+        """Meet the other ranks and begin to measure. After a `stop`, it resumes the run."""
+        if self._session or self._ahead:
             return self
         settings, self._expects_start = self.settings, False
         if self._last_session:
@@ -102,31 +115,26 @@ class Monitor:
                 {**settings.given, "run_dir": str(self._last_session.run_dir)}
             )
         lifecycle.end_run_in(settings.run_dir)
-        try:
-            session = self._open_session(settings)
-        except Unavailable as error:
-            if settings.steers:
-                raise StartError(f"cannot keep a budget, since {error}") from error
-            warn(f"This run will not be measured, since {error}.")
-            return self
-        self._session = self._last_session = session
-        self.should_stop = False
-        lifecycle.watch(self, session)
-        self._check(None)
+        with _starting(settings):
+            fill_standard_descriptors()
+            meeting = Meeting(self._find_world(settings), settings.start_timeout)
+            if settings.steers or not meeting.goes_ahead():
+                self._join(settings, meeting)
+                return self
+            first_step = self.steps
+            with suppress(Exception):
+                if settings.run_dir and (history := read_history(settings.run_dir)):
+                    first_step = history.steps
+            self._reset(bytearray(RING_BYTES))
+            self.should_stop = False
+            self._ahead = _Ahead(settings, meeting, first_step, os.getpid(), threading.get_ident())
         return self
 
     def _find_world(self, settings: Settings) -> World:
         return find_world(settings)
 
-    def _open_session(self, settings: Settings) -> Session:
-        try:
-            fill_standard_descriptors()
-            world = self._find_world(settings)
-            descriptor, ring = create_ring()
-        except StartError:
-            raise
-        except Exception as error:
-            raise Unavailable(f"it could not start: {error!r}") from error
+    def _join(self, settings: Settings, meeting: Meeting) -> None:
+        descriptor, ring = create_ring()
         try:
             state = RankState(
                 stage=settings.stage,
@@ -134,12 +142,48 @@ class Monitor:
                 expected=tuple(self._expected.values()),
                 loaded=self._loaded,
             )
-            session = Session(settings, world, descriptor, self._switch, state)
+            session = Session(settings, meeting, descriptor, self._switch, state)
         finally:
             os.close(descriptor)
         self._loaded = None
         self._reset(ring)
-        return session
+        self._session = self._last_session = session
+        self.should_stop = False
+        lifecycle.watch(self, session)
+        self._check(None)
+        if self.should_stop and meeting.ranks_ahead:  # those may be in their first step already
+            self.should_stop = False
+            self._check_soon()
+
+    def _finish_start(self) -> None:
+        """For a rank that has gone ahead: join rank 0, or lead if it has no Monitor."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is None or ahead.pid != os.getpid():
+            return
+        done = self._steps, self._tokens, self._device_tokens, self._work_seconds, self._phase
+        with _starting(ahead.settings):
+            self._join(ahead.settings, ahead.meeting)
+        self._steps, self._tokens, self._device_tokens, self._work_seconds, self._phase = done
+        if self._phase:
+            self._mark()
+        session = self._session
+        if session and session.meeting.leads:
+            session.notice("ahead", "Rank 0 has no Monitor, so measuring begins only now.")
+        elif session and session.speaks_for_node and self._steps:
+            session.notice(
+                "ahead",
+                "Rank 0 came late, so other nodes are measured only from the end of the first "
+                "step. To count all of it, put a barrier before the Monitor.",
+            )
+
+    def _join_if_led(self) -> None:
+        """Rank 0 may have come since this rank went ahead. It does not wait for that."""
+        ahead, lead = self._ahead, None
+        if ahead and (ahead.pid, ahead.thread) == (os.getpid(), threading.get_ident()):
+            with suppress(Exception):  # the first step deals with a lost store
+                lead = ahead.meeting.find_lead()
+        if lead:
+            self._finish_start()
 
     def step(self, tokens: Any = None, loss: Any = None) -> None:
         """Call once per optimizer step, with the tokens that this rank processed and its loss."""
@@ -179,6 +223,7 @@ class Monitor:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Count what happens inside apart from training. "checkpoint" also sizes the reserve."""
+        self._join_if_led()
         outer = self._phase
         label = _label(name)
         self._phase = b"" if label == b"train" else label
@@ -251,11 +296,13 @@ class Monitor:
     @property
     def steps(self) -> int:
         """Steps done towards `total_steps`, over all attempts."""
+        self._join_if_led()
         return self._steps + self._step_offset()
 
     @property
     def affordable_steps(self) -> int | None:
         """The value of `steps` at which the run is expected to end; the same on every rank."""
+        self._join_if_led()
         total = self.settings.total_steps
         session = self._last_session
         if session is None or (ahead := session.follower.verdict.affordable_steps) is None:
@@ -279,17 +326,22 @@ class Monitor:
 
     @property
     def run_dir(self) -> Path | None:
+        self._join_if_led()
+        if self._ahead and not self._ahead.settings.run_dir:  # only the lead can name it
+            self._finish_start()
         return self._last_session.run_dir if self._last_session else self.settings.run_dir
 
     @property
     def live(self) -> JobState | None:
-        """The whole job's totals and forecast, a few seconds old at most. It never waits."""
+        """The whole job's totals and forecast, a few seconds old at most. It waits for no rank."""
+        self._join_if_led()
         return self._last_session.relay.bulletin.job if self._last_session else None
 
     def summary(self) -> dict[str, Any]:
         """What `greentrain report --format json` prints. It reads the run directory."""
         from greentrain.report.build import load_run
 
+        self._finish_start()
         if self._last_session is None:
             raise StartError("there is nothing to summarise: the monitor has not measured a run")
         if self._session:
@@ -298,6 +350,7 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain numbers for a checkpoint, so that a resume knows its step and its spending."""
+        self._join_if_led()
         session = self._last_session
         if self._loaded or session is None:
             return to_state(self._loaded.checkpoint if self._loaded else Checkpoint(0, 0.0))
@@ -323,6 +376,8 @@ class Monitor:
         session = self._last_session
         if self._loaded:
             return self._loaded.checkpoint.steps - self._steps
+        if self._ahead:
+            return self._ahead.first_step
         if session and (loaded := session.state.loaded):
             return loaded.checkpoint.steps - loaded.at_step
         return session.header.first_step if session else 0
@@ -339,6 +394,7 @@ class Monitor:
             self._session.follow_device(self._queue, self._marks, self._steps, wait)
 
     def _check(self, loss: Any) -> None:
+        self._finish_start()
         session = self._session
         if session is None:
             self._step_outside_a_run()
@@ -382,6 +438,7 @@ class Monitor:
             warn("step() came before start(), so nothing is measured. Use `with Monitor(...):`.")
 
     def _count_tokens(self, tokens: Any) -> None:
+        self._finish_start()
         if self._session is None:
             return
         with self._session.guard("Counting tokens (give one number, at least zero)"):
@@ -406,7 +463,10 @@ class Monitor:
         self._check_due = self._next_check = 0
 
     def _end(self, outcome: Status) -> None:
-        session, self._session = self._session, None
+        if outcome == "completed":
+            with suppress(GreentrainError):
+                self._finish_start()
+        session, self._session, self._ahead = self._session, None, None
         if session is None:
             return
         try:
@@ -414,6 +474,7 @@ class Monitor:
                 self._mark()
                 session.follow_device(self._queue, self._marks, self._steps, wait=True)
                 self._count_all_device_tokens(session)
+                session.meeting.wait_for_latecomers()
         finally:
             lifecycle.forget(session)
             self._detach()
@@ -426,6 +487,23 @@ class Monitor:
         self._ring = bytearray(RING_BYTES)
         self._queue = DeviceQueue(self._ring)
         self._next_check = 0
+
+
+@contextmanager
+def _starting(settings: Settings) -> Iterator[None]:
+    """Without a goal, a failure of ours costs only the measuring."""
+    try:
+        yield
+        return
+    except Unavailable as cause:
+        error = cause
+    except GreentrainError:
+        raise
+    except Exception as cause:
+        error = Unavailable(f"it could not start: {cause!r}")
+    if settings.steers:
+        raise error.for_goal() from error
+    warn(f"This run will not be measured, since {error}.")
 
 
 def _label(phase: str) -> bytes:

@@ -27,9 +27,11 @@ class Parting:
         self._pid = os.getpid()
         self._groups_destroyed = 0
 
-    def watch_group(self) -> None:
+    def watch_group(self, ranks_ahead: int) -> None:
         if isinstance(store := self._world.store, GroupStore):
-            store.on_destroy(lambda: self._within(2 * _STORE_SECONDS, self._outlive, store))
+            store.on_destroy(
+                lambda: self._within(2 * _STORE_SECONDS, self._outlive, store, ranks_ahead)
+            )
 
     def leave(self, together: bool) -> None:
         """`together` waits a few seconds for the other ranks to leave too."""
@@ -70,13 +72,14 @@ class Parting:
         elif store.group_is_gone:  # the next group must not connect to a store about to end
             time.sleep(_PORT_CLOSES_SECONDS)
 
-    def _outlive(self, store: GroupStore) -> None:
+    def _outlive(self, store: GroupStore, ranks_ahead: int) -> None:
         """The group has been destroyed, and the monitor runs on."""
         board = self._board
-        board.post("closed", b"1")
+        if not ranks_ahead:  # those have yet to join
+            board.post("closed", b"1")
         self._groups_destroyed += 1
         group = board.corner(f"group-{self._groups_destroyed}")
-        if board.count("joined") == 1:  # no other rank needs the store
+        if board.count("joined") + ranks_ahead == 1:  # no other rank needs the store
             store.release()
         elif group.count("destroyed", 1) == 1:
             store.remove_torch_keys(BACKEND_KEYS)

@@ -2,6 +2,9 @@
 
 A run starts with the ranks that are there, and others may join it at any time. Without a goal,
 none has to. With one, all must have joined by the end of the first step.
+
+Rank 0 leads if it has a Monitor, however late. A rank without a goal cannot tell whether it has,
+so it goes ahead, and joins or leads once its first step has shown that.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ from greentrain.training.world import World
 T = TypeVar("T")
 _HINT_AFTER_SECONDS = 30.0
 _FAREWELL_SECONDS = 3.0
-# How long a start waits for the other ranks, and how long they wait for rank 0 to lead it.
+# How long a start waits for the other ranks, and how long they wait for rank 0.
 _GATHER_SECONDS = 1.0
 _GATHER_FOR_GOAL_SECONDS = 10.0
 _RANK_0_SECONDS = 2.0
@@ -41,6 +44,9 @@ joined_meetings: set[str] = set()
 
 class Unavailable(StartError):
     """greentrain itself failed, through no mistake of the user's."""
+
+    def for_goal(self) -> StartError:
+        return StartError(f"cannot keep a budget, since {self}")
 
 
 class LeadClaim(Struct, frozen=True):
@@ -82,53 +88,83 @@ class Meeting:
     """
 
     def __init__(self, world: World, timeout_seconds: float) -> None:
-        self._world = world
+        self.world = world
         self._lobby = Board(world.store)
-        self._began = time.monotonic()
+        self._began = self._free_since = self._quiet_since = time.monotonic()
+        self._ticket = 0
+        self._claims: list[LeadClaim] = []
         self._timeout_seconds = timeout_seconds
         self._hinted = self._awaits_ranks = False
         self._ended = threading.Event()
         self._answering: threading.Thread | None = None
         self.lead = LeadClaim("", -1, 0)  # until this rank has found one
         self.board = self._lobby.corner(os.urandom(8).hex())
+        self.ranks_ahead = 0  # that left `start` before rank 0 came, and join by their first step
+        self._ahead_of: int | None = None  # the number of the meeting that this rank went ahead of
 
     @property
     def leads(self) -> bool:
-        return self.lead.rank == self._world.rank
+        return self.lead.rank == self.world.rank
+
+    def goes_ahead(self) -> bool:
+        """For a rank without a goal: wait a moment for a lead, and say whether none has come."""
+        world = self.world
+        if world.rank == 0 or world.folder or world.wrapper:  # no step will tell these more
+            return False
+        self.wait(lambda: self.find_lead() or self._vacant_seconds() > _RANK_0_SECONDS, "rank 0")
+        if self._vacant_seconds() > _RANK_0_SECONDS:
+            self._ahead_of = len(self._claims)
+            self._ahead().post(str(world.rank), b"1")
+            self._ahead().count("ranks", 1)
+        return self._ahead_of is not None
+
+    def find_lead(self) -> LeadClaim | None:
+        """The claim of a living lead, if there is one now."""
+        now, claims = time.monotonic(), self._claims
+        self._ticket = self._ticket or self._lobby.count("arrivals", 1)
+        while posted := self._lobby.peek(f"lead/{len(claims)}"):
+            claims.append(msgspec.json.decode(posted, type=LeadClaim))
+            self._quiet_since = now
+        state = self._state_of(claims[-1]) if claims else "over"
+        is_busy = state == "silent" and now - self._quiet_since < _BUSY_LEAD_SECONDS
+        is_taken = is_busy or state == "answered"
+        self._free_since = math.inf if is_taken else min(self._free_since, now)
+        return claims[-1] if state == "answered" else None
 
     def accept(self, has_goal: bool = True) -> Offer | None:
         """The offer of a living lead, or None if this rank leads."""
-        world, rank = self._world, self._world.rank
-        ticket = self._lobby.count("arrivals", 1)
+        world, rank = self.world, self.world.rank
         own = LeadClaim(os.urandom(8).hex(), rank, world.size)
-        claims: list[LeadClaim] = []
-        free_since = quiet_since = time.monotonic()
+        self._began = self._free_since = time.monotonic()
+        has_met_others = self._ahead_of is not None and world.has_met_others()
 
-        def find_lead() -> LeadClaim | None:
-            nonlocal free_since, quiet_since
-            now = time.monotonic()
-            while posted := self._lobby.peek(f"lead/{len(claims)}"):
-                claims.append(msgspec.json.decode(posted, type=LeadClaim))
-                quiet_since = now
-            state = self._state_of(claims[-1], ticket) if claims else "over"
-            if state == "answered":
-                return claims[-1]
-            if state == "silent" and now - quiet_since < _BUSY_LEAD_SECONDS:
-                free_since = now
-                return None
-            # A goal needs the run's history, which may be on rank 0's disk alone. A launcher may
-            # have given the goal to some ranks only, so those tell the rest.
-            goal = f"goal/{len(claims)}"
-            if has_goal and rank:
-                self._lobby.post(goal, b"1")
+        def patience() -> float:
+            if rank == 0:
+                return 0.0
+            if has_goal:  # it needs the run's history, which may be on rank 0's disk alone
+                return math.inf
             # Rank 1 goes before the rest, since it is likely to be on rank 0's node.
-            patience = _RANK_0_SECONDS + (rank > 1) / 2
-            if rank and (now - free_since < patience or self._lobby.peek(goal)):
+            turn = (rank > 1) / 2
+            if has_met_others:
+                return turn
+            # Where most ranks have a Monitor, rank 0 is likely to be just late.
+            here = self._ticket if world.wrapper else self._ahead().count("ranks")
+            return turn + (self._timeout_seconds / 2 if 2 * here >= world.size else _RANK_0_SECONDS)
+
+        def find_or_claim() -> LeadClaim | None:
+            if (lead := self.find_lead()) or self._vacant_seconds() < 0:
+                return lead
+            if self._ahead_of not in (None, len(self._claims)):
+                raise Unavailable(f"it ended before rank {rank} could join it")
+            if self._vacant_seconds() < patience():
                 return None
             proposal = msgspec.json.encode(own)
-            return own if self._lobby.settle(f"lead/{len(claims)}", proposal) == proposal else None
+            if self._lobby.settle(f"lead/{len(self._claims)}", proposal) != proposal:
+                return None
+            self._claims.append(own)
+            return own
 
-        self.lead = self.wait(find_lead, "rank 0")
+        self.lead = self.wait(find_or_claim, "rank 0")
         self.board = self._lobby.corner(self.lead.meeting)
         self.board.post(f"seat/{rank}", b"1")
         joined_meetings.add(self.lead.meeting)
@@ -144,17 +180,21 @@ class Meeting:
 
     def claim_node(self, node: str, address: str) -> NodeClaim:
         """The claim of the rank that will start the node's agent."""
-        proposal = msgspec.json.encode(NodeClaim(self._world.rank, address))
+        proposal = msgspec.json.encode(NodeClaim(self.world.rank, address))
         return msgspec.json.decode(self.board.settle(f"node/{node}", proposal), type=NodeClaim)
 
     def gather(self, has_goal: bool) -> bool:
         """Wait for the other ranks, and say whether all have come."""
         seconds = _GATHER_SECONDS
         if has_goal:  # only a process group can show later that a rank will never come
-            is_group = isinstance(self._world.store, GroupStore)
+            is_group = isinstance(self.world.store, GroupStore)
             seconds = _GATHER_FOR_GOAL_SECONDS if is_group else math.inf
         until = time.monotonic() + seconds
-        self.wait(lambda: self._is_full() or time.monotonic() > until, "the other ranks")
+
+        def has_gathered() -> bool:
+            return self.board.count("joined") + self._count_ahead() >= self.world.size
+
+        self.wait(lambda: has_gathered() or time.monotonic() > until, "the other ranks")
         return self._is_full()
 
     def wait_for_verdict(self) -> Verdict:
@@ -167,11 +207,12 @@ class Meeting:
 
     def begin(self, has_goal: bool) -> None:
         """This rank's start has succeeded."""
+        self.ranks_ahead = self._count_ahead()
         if self._is_full():
-            self.board.remove(f"seat/{self._world.rank}")  # so that a large job leaves few keys
+            self.board.remove(f"seat/{self.world.rank}")  # so that a large job leaves few keys
         else:
             self._awaits_ranks = has_goal
-        Parting(self._world, self.board, self.leads).watch_group()
+        Parting(self.world, self.board, self.leads).watch_group(self.ranks_ahead)
 
     def require_all(self) -> None:
         """After a step: raise unless every rank has joined, if the run has a goal.
@@ -181,11 +222,10 @@ class Meeting:
         """
         if not self._awaits_ranks:
             return
-        world, self._began = self._world, time.monotonic()
+        world, self._began = self.world, time.monotonic()
         try:
-            assert isinstance(world.store, GroupStore)
-            partners = () if self._is_full() else sorted(set(world.store.collective_partners()))
-            absent = next((r for r in partners if not self.board.peek(f"seat/{r}")), None)
+            partners = () if self._is_full() else sorted(world.collective_partners())
+            absent = next((rank for rank in partners if not self._has_monitor(rank)), None)
             if absent is not None and not poll(self._is_full, world.size, _LAST_CALL_SECONDS):
                 raise StartError(
                     f"rank {absent} is training without a Monitor, so the job's goal cannot be "
@@ -198,11 +238,19 @@ class Meeting:
             pass
         self._awaits_ranks = False
 
+    def wait_for_latecomers(self) -> None:
+        """At a clean end. After a run of no steps, they would find it over and wait for another."""
+        self._timeout_seconds /= 2  # ranks that will never come may be waiting in a collective
+        with suppress(Exception):
+            self.require_all()
+            if ahead := self.ranks_ahead:
+                poll(lambda: self.board.count("joined") > ahead, ahead, _LAST_CALL_SECONDS)
+
     def fail(self, error: GreentrainError) -> None:
         """Tell the others. The lead may host the store, so it stays a moment for them to hear."""
         if not self.lead.meeting:
             return
-        text = str(error) if self.leads else f"{error} (on rank {self._world.rank})"
+        text = str(error) if self.leads else f"{error} (on rank {self.world.rank})"
         outcome = Outcome(
             error=text, kind="setting" if isinstance(error, SettingError) else "start"
         )
@@ -211,15 +259,15 @@ class Meeting:
         self.board.settle("outcome", msgspec.json.encode(outcome))
         self.board.count("failed", 1)
         if self.leads:
-            size = self._world.size
+            size = self.world.size
             poll(lambda: self.board.count("failed") >= size, size, _FAREWELL_SECONDS)
 
     def leave(self, together: bool) -> None:
         self._ended.set()
         if self._answering:
             self._answering.join(_SLOWEST_ANSWER_SECONDS)
-        if self._world.size > 1:
-            Parting(self._world, self.board, self.leads).leave(together)
+        if self.world.size > 1:
+            Parting(self.world, self.board, self.leads).leave(together)
 
     def wait(self, attempt: Callable[[], T | None], whom: str) -> T:
         """Until `attempt` gives a true value. Raises what another rank has failed with."""
@@ -231,23 +279,37 @@ class Meeting:
                 self._mind_the_time(whom)
             return result
 
-        result = poll(watchful, self._world.size, math.inf)
+        result = poll(watchful, self.world.size, math.inf)
         assert result is not None
         return result
 
     def _is_full(self) -> bool:
-        return self.board.count("joined") >= self._world.size
+        return self.board.count("joined") >= self.world.size
 
-    def _state_of(self, claim: LeadClaim, ticket: int) -> Literal["answered", "silent", "over"]:
+    def _vacant_seconds(self) -> float:
+        """For how long no rank has been seen to lead. Negative while one does."""
+        return time.monotonic() - self._free_since
+
+    def _ahead(self) -> Board:
+        """Where ranks say that they have gone ahead of this meeting, or of the next."""
+        return self._lobby.corner(f"ahead/{len(self._claims) - bool(self.lead.meeting)}")
+
+    def _count_ahead(self) -> int:
+        return 0 if self.lead.rank else self._ahead().count("ranks")
+
+    def _has_monitor(self, rank: int) -> bool:
+        return bool(self.board.peek(f"seat/{rank}") or self._ahead().peek(str(rank)))
+
+    def _state_of(self, claim: LeadClaim) -> Literal["answered", "silent", "over"]:
         """What another rank's meeting is to this one."""
-        board, rank = self._lobby.corner(claim.meeting), self._world.rank
+        board, rank = self._lobby.corner(claim.meeting), self.world.rank
         if claim.rank == rank or board.peek("closed"):
             return "over"
         if claim.meeting in joined_meetings:  # its lead has yet to stop, and may lead the next
             return "silent" if rank else "over"
         if board.peek(f"seat/{rank}") or board.count("joined") >= claim.size:
             return "over"  # this process replaces one that was in it
-        return "answered" if int(board.peek("heard") or 0) >= ticket else "silent"
+        return "answered" if int(board.peek("heard") or 0) >= self._ticket else "silent"
 
     def _answer(self) -> None:
         """Show the ranks that arrive that the lead lives."""
@@ -268,7 +330,7 @@ class Meeting:
         return outcome.verdict
 
     def _mind_the_time(self, whom: str) -> None:
-        advice = self._world.advice
+        advice = self.world.advice
         waited = time.monotonic() - self._began
         if waited > self._timeout_seconds:
             raise Unavailable(

@@ -38,10 +38,9 @@ from greentrain.training.device_queue import DeviceQueue
 from greentrain.training.devices import devices_in_use, event_recorder, rank_view
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.relay import Relay
-from greentrain.training.rendezvous import Unavailable
+from greentrain.training.rendezvous import Meeting, Unavailable
 from greentrain.training.speech import inform, warn
 from greentrain.training.startup import Startup
-from greentrain.training.world import World
 
 NEVER = 1 << 62
 _IDLE_CHECK_SECONDS = 2.0
@@ -60,11 +59,17 @@ _ASKING_SECONDS, _ASKING_SECONDS_PER_RANK = 0.002, 1e-4
 
 class Session:
     def __init__(
-        self, settings: Settings, world: World, ring: int, switch: PrecisionSwitch, state: RankState
+        self,
+        settings: Settings,
+        meeting: Meeting,
+        ring: int,
+        switch: PrecisionSwitch,
+        state: RankState,
     ) -> None:
         """Meets the other ranks. `ring` is the descriptor of the marks."""
         self.gpu: simulated.SimulatedGpu | None = None
-        self.world = world
+        self.meeting = meeting
+        self.world = world = meeting.world
         self.check_soon: Callable[[], None] = lambda: None
         self.state = state
         self._switch = switch
@@ -76,17 +81,17 @@ class Session:
         self._summary = ""
         self._recorded = threading.Event()
         try:
-            started = Startup(settings, world).run(ring, self._greeter)
+            started = Startup(settings, meeting).run(ring, self._greeter)
         except BaseException:
             if self.gpu:
                 self.gpu.close()
             raise
         self.settings, self.run_dir, self.header = started.settings, started.run_dir, started.header
-        self._link, self.meeting = started.link, started.meeting
+        self._link, self.speaks_for_node = started.link, started.node_index is not None
         self._follows = self.settings.steers or started.header.time_limit is not None
         try:
             self.relay = Relay(
-                started.meeting.board,
+                meeting.board,
                 started.verdict,
                 started.bulletin,
                 node_index=started.node_index,

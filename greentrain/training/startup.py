@@ -30,7 +30,6 @@ from greentrain.training.rendezvous import Meeting, Offer, Unavailable, joined_m
 from greentrain.training.run_dir import OpenAttempt, open_attempt
 from greentrain.training.speech import warn
 from greentrain.training.store import Board
-from greentrain.training.world import World
 
 # The lead's values hold for all: a launcher that passes variables to some ranks only must not leave
 # the others deaf to verdicts. Nothing that names a command or an address travels through the store.
@@ -46,7 +45,6 @@ class Started(msgspec.Struct, frozen=True):
     settings: Settings
     run_dir: Path
     header: Header
-    meeting: Meeting
     link: AgentLink
     node_index: int | None  # set on the rank that speaks for its node
     node_count: int  # on the lead: the nodes that have reported so far
@@ -57,10 +55,9 @@ class Started(msgspec.Struct, frozen=True):
 class Startup:
     """Of the ranks that start together, all return from `run`, or all raise the same error."""
 
-    def __init__(self, settings: Settings, world: World) -> None:
+    def __init__(self, settings: Settings, meeting: Meeting) -> None:
         self.settings = settings
-        self._world = world
-        self._meeting = Meeting(world, settings.start_timeout)
+        self._world, self._meeting = meeting.world, meeting
         self._node = settings.node_name or socket.gethostname()
         self._undo = ExitStack()
         self._attempt: OpenAttempt | None = None
@@ -76,6 +73,8 @@ class Startup:
                 error = cause if isinstance(cause, GreentrainError) else Unavailable(repr(cause))
                 with suppress(Exception):  # the store may be what has failed
                     self._meeting.fail(error)
+                if isinstance(error, Unavailable) and self.settings.steers:  # by rank 0's settings
+                    error = error.for_goal()
                 raise error from (None if error is cause else cause)
             on_failure.pop_all()
             return started
@@ -118,7 +117,7 @@ class Startup:
             link.send(bulletin)
         meeting.begin(self.settings.steers)
         return Started(
-            self.settings, run_dir, header, meeting, link, node_index, node_count, verdict, bulletin
+            self.settings, run_dir, header, link, node_index, node_count, verdict, bulletin
         )
 
     def _host(self) -> Offer:

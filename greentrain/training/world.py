@@ -32,16 +32,30 @@ class World(Struct, frozen=True):
     wrapper: bool = False  # the ranks are tasks of `greentrain run`
     folder: Path | None = None  # of the store, if the last rank to leave should remove it
 
+    def collective_partners(self) -> set[int]:
+        """The ranks with which this one has finished a collective, as far as can be told."""
+        store = self.store
+        return set(store.collective_partners()) if isinstance(store, GroupStore) else set()
+
+    def has_met_others(self) -> bool:
+        """Whether this rank has since finished a collective, which a late rank would hold up."""
+        if not isinstance(self.store, GroupStore) and (distributed := _initialised_torch()):
+            return any(True for _ in GroupStore(distributed, from_start=True).collective_partners())
+        return bool(self.collective_partners())
+
 
 def find_world(settings: Settings) -> World:
     if settings.standalone:
         return World(0, 1, LocalStore())
-    distributed: Any = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := _initialised_torch():
         size = distributed.get_world_size()
         store = GroupStore(distributed) if size > 1 else LocalStore()
         return World(distributed.get_rank(), size, store)
     place, variable = find_place(), sign_of_others()
+    # A script may say that it is alone in a launcher's task, or set PET_NNODES for its own srun.
+    is_batch_script = variable == "PET_NNODES" and not place and batch_job().id
+    if is_batch_script or os.environ.get("WORLD_SIZE") == "1":
+        return World(0, 1, LocalStore())
     if place and variable and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return World(place.rank, place.size, _torchrun_store())
     if variable and settings.steers:
@@ -70,6 +84,12 @@ def launch_name() -> str:
     """The same on every node of this launch, or empty if nothing names it."""
     names = ("SLURM_STEP_ID", "PMIX_NAMESPACE", "PALS_APID", "PET_MASTER_ADDR")
     return ".".join(filter(None, (batch_job().id, *map(os.environ.get, names))))
+
+
+def _initialised_torch() -> Any:
+    distributed: Any = sys.modules.get("torch.distributed")
+    is_ready = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed if is_ready else None
 
 
 def _torchrun_store() -> Store:

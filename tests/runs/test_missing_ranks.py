@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,10 @@ from click.testing import CliRunner
 from greentrain import Monitor, StartError, load_run
 from greentrain.cli.main import main
 from greentrain.training import rendezvous
+from greentrain.training.world import find_world
 from tests.runs.jobs import ENV, busy_gpus, snapshots, wait_for_agents
 from tests.runs.scripted import hear, init, run_ranks, tell, train
 from tests.standins import StandInNode
-from tests.tools import wait_until
 
 FORMATS = ("table", "html", "markdown", "latex", "huggingface", "sci", "eu", "csv", "codecarbon")
 
@@ -23,6 +24,7 @@ def only_on(rank, ranks, nodes=None, **settings):
     import torch.distributed as dist
 
     rendezvous._GATHER_FOR_GOAL_SECONDS = rendezvous._LAST_CALL_SECONDS = 0.3
+    rendezvous._RANK_0_SECONDS = 0.0
     if nodes:
         os.environ["GREENTRAIN_NODE_NAME"] = nodes[rank]
     if "STANDIN_STATE" in os.environ:
@@ -59,6 +61,14 @@ def test_a_monitor_on_rank_0_alone_measures_the_gpus_of_its_node(tmp_path):
         assert "Only 1 of 2 ranks" in text and "2 GPUs on 1 node, where 2 of 2 ranks ran" in text
 
 
+def test_a_monitor_on_the_last_rank_alone_leads_from_the_first_step(tmp_path):
+    _, output = run_ranks(only_on, env=busy_gpus(tmp_path, 2).env, ranks=[1])
+
+    report = load_run("run")
+    assert (report.status, report.steps, report.tokens, report.gpus) == ("completed", 5, 50, 2)
+    assert "Rank 0 has no Monitor" in output and "Still waiting" not in output
+
+
 def test_with_a_goal_it_fails_at_the_first_step_and_names_the_fix():
     ((steps, error), _), _ = run_ranks(only_on, ranks=[0], budget="1 kWh")
 
@@ -83,7 +93,8 @@ def late(rank, order, nodes, **settings):
 
 
 @pytest.mark.parametrize(
-    ("order", "settings"), [([2, 1, 0], {}), ([0, 2, 1], {"budget": "2500 J", "scope": "gpu"})]
+    ("order", "settings"),
+    [([2, 1, 0], {}), ([0, 2, 1], {"budget": "2500 J", "scope": "gpu"})],
 )
 def test_ranks_that_come_late_join_the_same_run(order, settings):
     results, output = run_ranks(late, 3, order=order, nodes="aab", **settings)
@@ -99,21 +110,102 @@ def test_ranks_that_come_late_join_the_same_run(order, settings):
     assert report.status == ("budget_exhausted" if settings else "completed")
 
 
-def goal_on_some(rank):
-    """Rank 2 has no goal, and outwaits its patience for rank 0."""
-    rendezvous._RANK_0_SECONDS = -1.0
+def rank_0_is_late(rank, settings, nodes, collectives=True, group_first=True, use="loop"):
+    """Only rank 0 has `settings`, and it comes once the others have left `start`."""
+    rendezvous._RANK_0_SECONDS = 0.0
+    rendezvous._GATHER_FOR_GOAL_SECONDS = 100.0
+    os.environ["GREENTRAIN_NODE_NAME"] = nodes[rank]
+    if group_first:
+        init()
+    for other in () if rank else range(1, len(nodes)):
+        hear(f"started-{other}")
+    with Monitor(sensors="simulated:a100@5ms", **({} if rank else settings)) as monitor:
+        tell(f"started-{rank}")
+        if not group_first:
+            init()
+        early_run_dir = monitor.run_dir if use == "run_dir" else None
+        if use == "checkpoint":
+            monitor.load_state_dict({"steps": 100, "tokens": 2000.0})
+        while not monitor.should_stop and use != "no step":
+            train(monitor, 1) if collectives else monitor.step(tokens=10)
+    return [monitor.steps, str(early_run_dir or monitor.run_dir)]
+
+
+GOAL = {"budget": "1500 J", "scope": "gpu", "run_dir": "run"}
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"nodes": "aab"},
+        {"nodes": "aa", "collectives": False},
+        {"nodes": "aa", "group_first": False, "torchrun_store": True},
+        {"nodes": "ab", "use": "run_dir"},
+        {"nodes": "aa", "use": "checkpoint"},
+        {"nodes": "ab", "use": "no step"},
+    ],
+    ids=str,
+)
+def test_the_settings_of_rank_0_hold_however_late_it_comes(plan):
+    size = len(plan["nodes"])
+    results, output = run_ranks(rank_0_is_late, size, settings=GOAL, **plan)
+
+    wait_for_agents("run")
+    report, (lead,) = load_run("run"), [item for item in snapshots("run") if item.job]
+    assert results == [[report.steps, str(Path("run").absolute())]] * size
+    assert not Path("greentrain-runs").exists() and "not measured" not in output
+    assert (report.attempts, report.gpus, report.tokens) == (1, size, 10 * size * report.steps)
+    assert report.coverage is None
+    assert ("Rank 0 came late" in output) == (plan["nodes"] == "aab")
+    if plan.get("use") != "no step":
+        assert report.status == "budget_exhausted" and report.energy.gpu_joules <= 1500
+        assert lead.job.totals.energy.gpu_joules == pytest.approx(
+            report.energy.gpu_joules, rel=0.01
+        )
+
+
+def spend_the_budget():
+    with Monitor(sensors="simulated:a100@5ms", run_dir="run") as monitor:
+        while monitor.live.totals.energy.gpu_joules < 2:
+            monitor.step()
+    return monitor.steps, GOAL | {"budget": "1 J"}
+
+
+def test_a_spent_budget_stops_all_after_the_step_that_some_have_begun():
+    steps, goal = spend_the_budget()
+
+    results, _ = run_ranks(rank_0_is_late, settings=goal, nodes="aa")
+
+    assert [result[0] for result in results] == [steps + 1] * 2
+
+
+def rank_1_is_late(rank, **settings):
+    rendezvous._GATHER_FOR_GOAL_SECONDS = 0.0
     init()
-    store = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
-    if rank != 1:
-        store.wait(["greentrain/goal/0"])
-    if rank == 0:
-        wait_until(lambda: store.add("greentrain/arrivals", 0) == 2, "rank 2")
-    with Monitor(**({"budget": "1 kWh"} if rank < 2 else {})) as monitor:
-        return len(monitor.live.budgets)
+    if rank:
+        hear("ending")
+        time.sleep(1)  # in which rank 0 would end
+    with Monitor(sensors="simulated:a100@5ms", start_timeout="30s", **settings) as monitor:
+        tell("ending")
+    sys.modules["torch"].distributed.barrier()
+    return [monitor.steps, monitor.should_stop]
 
 
-def test_a_goal_that_reached_only_some_ranks_holds_for_all_though_rank_0_is_late():
-    assert run_ranks(goal_on_some, 3)[0] == [1, 1, 1]
+def test_a_run_with_a_goal_and_no_step_stays_for_a_late_rank():
+    steps, goal = spend_the_budget()
+
+    assert run_ranks(rank_1_is_late, **goal)[0] == [[steps, True]] * 2
+
+
+@pytest.mark.parametrize(
+    "variables",
+    ["WORLD_SIZE=1 SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4", "PET_NNODES=2 SLURM_JOB_ID=7"],
+)
+def test_a_lone_process_is_not_taken_for_one_of_several_ranks(variables, monkeypatch):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+
+    assert find_world(Monitor(budget="1 kWh").settings).size == 1
 
 
 def test_ranks_without_a_process_group_make_one_run_and_every_format_says_what_it_covers(tmp_path):
