@@ -46,7 +46,7 @@ class TrainerMonitor(Monitor):
 
     @property
     def running(self) -> bool:
-        return self._session is not None
+        return bool(self._session or self._ahead)
 
     @property
     def has_token_counter(self) -> bool:
@@ -98,7 +98,7 @@ class TrainerMonitor(Monitor):
             if step is not None and step != saved.steps:  # it was saved before we saw the step
                 state = {**state, "steps": step, "tokens": step * saved.tokens / (saved.steps or 1)}
             self.load_state_dict(state)
-        elif step is not None and step != self.steps:
+        elif step is not None and (step != self.steps or self._ahead):
             job = self.live
             tokens_per_step = job.tokens / job.steps if job and job.steps else 0.0
             self.load_state_dict({"steps": step, "tokens": step * tokens_per_step})
@@ -152,7 +152,7 @@ class TrainerMonitor(Monitor):
         self, batch: Any = None, tokens: Any = None, loss: Any = None, copies: int = 1
     ) -> None:
         """`copies` lets one rank count for those of its replicas that never see the batch."""
-        if self._session is None:
+        if not self.running:
             return
         with self.guard("Counting a batch's tokens"):
             self._add_tokens(batch, tokens, copies)

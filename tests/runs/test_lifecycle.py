@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from greentrain import Monitor, SettingError, StartError, load_run
-from greentrain.training.agreement import VerdictChain
 from greentrain.training.session import Session
 from tests.runs.jobs import busy_gpus, python, torchrun, wait_for_agents
 from tests.tools import need_package, wait_until
@@ -257,30 +256,18 @@ def test_a_job_that_stops_stepping_stops_showing_throughput(tmp_path, monkeypatc
         wait_until(lambda: monitor.live.tokens_per_second == 0, "the rate to fall")
 
 
-@pytest.mark.parametrize("stalls", [False, True])
-def test_a_store_lost_before_the_first_limit_is_known_stops_the_run(monkeypatch, stalls):
-    ended = threading.Event()
-    monkeypatch.setattr(VerdictChain, "extend", lambda *_: (stalls and ended.wait()) / 0)
-    for name in ("LATE_VERDICT_SECONDS", "LATE_VERDICT_AT_STOP_SECONDS"):
-        monkeypatch.setattr(f"greentrain.training.agreement.{name}", 0.1)
-
-    with Monitor(budget="1 kWh") as monitor:
-        while not monitor.should_stop and monitor.steps < 100:
-            monitor.step()
-        ended.set()
-
-    assert (monitor.should_stop, monitor.steps) == (True, 32)
-    assert "store was lost" in monitor.summary()["actions"][-1]["reason"]
-
-
-def test_ranks_that_lose_the_store_a_verdict_apart_still_stop_together():
+@pytest.mark.parametrize("fault", ["1 / 0", "time.sleep(1000)"], ids=["lost", "silent"])
+def test_ranks_that_lose_the_store_a_verdict_apart_still_stop_together(fault):
     Path("train.py").write_text(
-        "import pathlib, greentrain, torch, torch.distributed as dist\n"
+        "import pathlib, time, greentrain, torch, torch.distributed as dist\n"
+        "from greentrain.training import session\n"
         "from greentrain.training.agreement import VerdictChain\n"
+        "session.ANSWER_SECONDS = session.LATE_VERDICT_SECONDS = 0.5\n"
         "dist.init_process_group('gloo')\n"
         "rank, extend = dist.get_rank(), VerdictChain.extend\n"
-        "VerdictChain.extend = lambda c, o: extend(c, o) if c.newest.index <= rank else 1 / 0\n"
-        "with greentrain.Monitor(budget='1 kWh') as monitor:\n"
+        "is_up = lambda chain: chain.newest.index < rank\n"
+        f"VerdictChain.extend = lambda c, *a: extend(c, *a) if is_up(c) else {fault}\n"
+        "with greentrain.Monitor(budget='1 kWh', run_dir='run') as monitor:\n"
         "    while not monitor.should_stop:\n"
         "        dist.all_reduce(torch.ones(1))\n"
         "        monitor.step()\n"
@@ -291,7 +278,9 @@ def test_ranks_that_lose_the_store_a_verdict_apart_still_stop_together():
     result = torchrun("train.py")
 
     assert result.returncode == 0, result.stderr
-    assert [Path(f"steps-{rank}").read_text() for rank in (0, 1)] == ["32", "32"]
+    assert [Path(f"steps-{rank}").read_text() for rank in (0, 1)] == ["3", "3"]
+    report = greentrain.load_run("run")
+    assert report.status == "interrupted" and "did not answer" in report.actions[-1].reason
 
 
 def test_a_rank_and_its_agent_stay_light():
