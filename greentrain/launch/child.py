@@ -16,7 +16,10 @@ import psutil
 from greentrain.errors import SettingError, did_you_mean
 from greentrain.processes import is_running
 
-_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_PASSED_ON = (
+    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
+)
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _TORCHRUN = ("torchrun", "torch.distributed.run")
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "tcsh", "csh"})
@@ -39,16 +42,23 @@ def check_command(command: Sequence[str]) -> None:
 
 class Child:
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+        self.told_to_end = False  # by whoever started the wrapper
+        self._signalled: list[psutil.Process] = []
+        # A signal that ended us as the command starts would leave it running on its own.
+        early: list[int] = []
+        ignored = [number for number in _PASSED_ON if signal.getsignal(number) is signal.SIG_IGN]
+        for number in set(_PASSED_ON).difference(ignored):  # the command inherits the ignored ones
+            signal.signal(number, lambda heard, _: early.append(heard))
         try:
             # Launchers such as mpirun hand their ranks open descriptors, which must pass through.
             self._process = subprocess.Popen(command, env=environ, close_fds=False)
         except OSError as error:
             raise SettingError(f"cannot run {command[0]!r}: {error.strerror}") from None
-        self.told_to_end = False  # by whoever started the wrapper
-        self._signalled: list[psutil.Process] = []
-        for name in _PASSED_ON:
-            if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
-                signal.signal(getattr(signal, name), self._pass_on)
+        for number in _PASSED_ON:
+            if number != signal.SIGHUP or number not in ignored:  # nohup
+                signal.signal(number, self._pass_on)
+        for heard in early:
+            self._pass_on(heard, None)
 
     def exit_code(self) -> int | None:
         """None while it runs, or while a program that its shell left behind still checkpoints."""

@@ -35,7 +35,7 @@ _FAREWELL_SECONDS = 3.0
 # How long a start waits for the other ranks, and how long they wait for rank 0.
 _GATHER_SECONDS = 1.0
 _GATHER_FOR_GOAL_SECONDS = 10.0
-_RANK_0_SECONDS = 2.0
+_RANK_0_SECONDS = 10.0
 _BUSY_LEAD_SECONDS = 30.0  # its thread that answers may be stuck behind the GIL
 _LAST_CALL_SECONDS = 3.0
 _SLOWEST_ANSWER_SECONDS = 0.25

@@ -279,7 +279,7 @@ def test_ranks_that_lose_the_store_a_verdict_apart_still_stop_together(fault):
 
     assert result.returncode == 0, result.stderr
     assert [Path(f"steps-{rank}").read_text() for rank in (0, 1)] == ["3", "3"]
-    report = greentrain.load_run("run")
+    report = load_run("run")
     assert report.status == "interrupted" and "did not answer" in report.actions[-1].reason
 
 
