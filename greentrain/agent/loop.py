@@ -274,7 +274,8 @@ class Agent:
             time.sleep(0.02)
         lead.add_up(self._ranks.timing.state, self._node.time)
         failed = any(track.report.status == "interrupted" for track in tracks)
-        if self._ranks.timing.state.stop and lead.work_is_done:
+        state = self._ranks.timing.state
+        if state.stop and state.outcome == "completed" and lead.work_is_done:
             self._node.status = "completed"
         elif failed and self._node.status == "completed":
             self._node.status = "interrupted"

@@ -13,6 +13,7 @@ MAX_PHASES = 32
 # Counters tick about ten times a second. One that stands still for longer is taken at its word.
 _LONGEST_TICK_SECONDS = 0.5
 _MAX_SAMPLES = 4096
+_INNER_STEPS = 3  # a phase that comes in this many steps in a row is a part of each
 
 
 class Timeline:
@@ -29,6 +30,7 @@ class Timeline:
         self._cursor = (now, energy)  # all before this has been shared out
         self._waiting: deque[Mark] = deque()
         self._stepping: set[str] = set()
+        self._streaks: dict[str, tuple[int, int]] = {}  # its latest step, and how many in a row
         self.phase: str | None = None
         self.phases = dict(phases)
         self.mark = NodeMark()
@@ -37,7 +39,10 @@ class Timeline:
 
     @property
     def overheads(self) -> dict[str, PhaseTotal]:
-        """The phases apart from training. One in which steps end is training by another name."""
+        """The phases apart from training.
+
+        One in which steps end, or that comes in every step, is training by another name.
+        """
         return {name: total for name, total in self.phases.items() if name not in self._stepping}
 
     def add(
@@ -97,6 +102,7 @@ class Timeline:
         if mark.step > self.mark.step:
             if self.phase is not None and self.phase == phase:
                 self._stepping.add(self.phase)
+            self._stepping.update(n for n, (_, run) in self._streaks.items() if run >= _INNER_STEPS)
             time, energy = self._cursor
             seconds = time - self._started
             for total in self.overheads.values():
@@ -108,4 +114,6 @@ class Timeline:
         if phase is not None and phase != self.phase:
             total = self.phases.get(phase, PhaseTotal())
             self.phases[phase] = PhaseTotal(total.count + 1, total.seconds, total.energy)
+            step, run = self._streaks.get(phase, (-2, 0))
+            self._streaks[phase] = mark.step, run + mark.step - step if mark.step <= step + 1 else 1
         self.phase = phase

@@ -11,13 +11,7 @@ from greentrain.settings import Settings
 def alarms(settings: Settings, seen: Observation) -> Iterator[Notice]:
     for budget in settings.budget:
         spent = getattr(seen.spent, budget.dimension)
-        if spent > budget.value and settings.on_exhausted == "stop":
-            yield Notice(
-                f"budget_exhausted:{budget.dimension}",
-                f"The budget of {budget} is spent. Training stops at the next step that all ranks "
-                "can agree on, provided that the loop looks at should_stop.",
-            )
-        elif spent >= budget.value and settings.on_exhausted == "warn":
+        if spent >= budget.value and settings.on_exhausted == "warn":
             yield Notice(
                 f"budget_exhausted:{budget.dimension}",
                 f"The budget of {budget} is used up. The run goes on, as on_exhausted is 'warn'.",

@@ -15,12 +15,11 @@ from greentrain.control import wording
 from greentrain.control.cost import NOTHING, Budget, Cost
 from greentrain.control.interface import Notice, Observation, Pause, StopReason
 from greentrain.control.outlook import read_budgets
-from greentrain.control.phases import Phases
+from greentrain.control.phases import PHASE_MARGIN, Phases
 from greentrain.control.recent import RecentSteps
 from greentrain.control.reserve import (
     COMMAND_SAVE_SECONDS,
     LARGEST_SHARE,
-    PHASE_MARGIN,
     SAVE_DRAW_RATIO,
     SAVE_SECONDS,
     WORST_CASE,
@@ -95,9 +94,12 @@ class Guard:
 
     def warnings(self, seen: Observation, observe_seconds: float) -> list[Notice]:
         """For what no stop can prevent: a phase or a checkpoint that outlasts the reserve."""
-        step, notices = self.recent.step or NOTHING, []
+        step, notices = self.recent.step or _at_present_draw(seen), []
         reserve = self.reserve(seen, step)
-        for budget in self._budgets(seen):
+        # `greentrain run` knows better what a command is doing, and tells the user itself.
+        for budget in () if self._allocation.is_command else self._budgets(seen):
+            if budget.left < 0:
+                notices.append(wording.spent_notice(budget))
             soon = budget.rate.of(step.lasting(ALARM_SECONDS + 2 * observe_seconds))
             if 0 <= budget.left < soon and budget.left < reserve.to_finish(budget) / 2:
                 notices.append(wording.crossing_notice(budget, seen.phase))
@@ -127,8 +129,8 @@ class Guard:
     ) -> Ruling:
         step, is_command = self.recent.step or planned, self._allocation.is_command
         if is_command:  # it may take no steps, or do dearer things between them
-            step = Cost(1.0, seen.watts).lasting(step.seconds if step else 1e-3)
-        reserve, done = self.reserve(seen, step or NOTHING), seen.finished_step
+            step = _at_present_draw(seen, step.seconds if step else 0.0)
+        reserve, done = self.reserve(seen, step or _at_present_draw(seen)), seen.finished_step
         shortfall = None if remaining is None else self._shortfall(budget, reserve, remaining)
         room = budget.left - reserve.to_stop(budget, shortfall)
         fits = bool(remaining) and shortfall is not None and shortfall < 0
@@ -189,3 +191,8 @@ class Guard:
         if self._allocation.is_command:
             guess = min(max(guess, COMMAND_SAVE_SECONDS), COMMAND_TIME_MARGIN_SHARE * allocated)
         return max(guess, min(LARGEST_SHARE * allocated, writing_seconds(seen.parameters)))
+
+
+def _at_present_draw(seen: Observation, seconds: float = 0.0) -> Cost:
+    """Stands in for a step. A reserve is reckoned by its draw, so it lasts a moment at least."""
+    return Cost(1.0, seen.watts).lasting(max(seconds, 1e-3))

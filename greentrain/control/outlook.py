@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, TIME, Budget, Cost, Limit, Rate
 from greentrain.control.interface import Observation
-from greentrain.control.reserve import PHASE_MARGIN, Reserve
+from greentrain.control.phases import PHASE_MARGIN
+from greentrain.control.reserve import Reserve
 from greentrain.settings import Settings
 
 # A plan aims this far under a limit, as a share of what is still to come. The margin melts as the

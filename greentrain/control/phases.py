@@ -8,6 +8,8 @@ from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.interface import CHECKPOINT_PHASE, ExpectedPhase, Observation, PhaseCost
 
 MAX_PHASES = 32
+PHASE_MARGIN = 1.25  # times a phase's cost
+OVERDUE_RATIO = 1.25  # of a phase's period
 LONG_STALL_SECONDS = 2.0  # shorter ones are jitter, which the margin on each step covers
 
 
@@ -43,15 +45,21 @@ class Recurring:
             return self.last_step / self.visits
         return (self.last_step - self._first_step) / (self.visits - self._first_visits)
 
+    def keeps_rhythm(self, step: int) -> bool:
+        """Not if it is long overdue, or was one visit at the start, as a sanity check is."""
+        if not self.visits or (self.visits == 1 and self.last_step < 10):
+            return False
+        return step - self.last_step <= OVERDUE_RATIO * self.period + self._slack
+
     def visits_within(self, step: int, steps: float, surely: bool) -> float:
-        if not self.visits:
-            return 0.0
-        if self.visits == 1 and self.last_step < 10:
-            return float(not surely)  # a sanity check at the start says nothing of a rhythm
+        if not self.keeps_rhythm(step):  # it may come again, but ever more rarely
+            is_over = surely or self.visits < 2
+            return 0.0 if is_over else math.floor(steps / max(1, step - self.last_step))
         due = max(0.0, self.last_step + self.period + (1 if surely else -1) * self._slack - step)
         if steps < due:
             return 0.0
-        return 1.0 + math.floor((steps - due) / max(self.period, step - self.last_step, 1e-3))
+        visits = 1.0 + math.floor((steps - due) / max(self.period, 1e-3))
+        return min(visits, 1.0) if surely and self.visits == 1 else visits
 
 
 class Phases:
@@ -71,6 +79,8 @@ class Phases:
         self._step, self._earlier_steps = seen.finished_step, seen.steps_done - seen.mark.step
         self._expected = {phase.name: phase for phase in seen.expected}
         self._step_cost = step_cost
+        for name in self._phases.keys() - seen.phases.keys():  # it has turned out to be training
+            del self._phases[name]
         for name, total in seen.phases.items():
             if self._step == 0 or name not in self._phases:
                 if name not in self._phases and len(self._phases) >= MAX_PHASES:
@@ -90,11 +100,13 @@ class Phases:
         self._long_stalls += excess.seconds >= LONG_STALL_SECONDS
 
     @property
-    def dearest_visit(self) -> Cost:
-        dearest = self.checkpoint or NOTHING
+    def margin(self) -> Cost:
+        """For a visit that is dearer than usual, or for one of a phase that keeps no rhythm."""
+        margin = (self.checkpoint or NOTHING) * (PHASE_MARGIN - 1)
         for name in self._phases.keys() | self._expected.keys():
-            dearest = dearest.at_least(self._visit(name))
-        return dearest
+            is_foreseen = name in self._expected or self._phases[name].keeps_rhythm(self._step)
+            margin = margin.at_least(self._visit(name) * (PHASE_MARGIN - 1 if is_foreseen else 1))
+        return margin
 
     def within(self, steps: float, surely: bool = False) -> Cost:
         """What phases and stalls may add to the next `steps` steps, or else `surely` will."""

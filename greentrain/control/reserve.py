@@ -13,7 +13,6 @@ from greentrain.control.phases import Phases
 from greentrain.control.sampling import TICK_SECONDS
 
 WORST_CASE = 2.05  # times a step's cost
-PHASE_MARGIN = 1.25  # times a phase's cost
 FINISH_SHARE = 0.04  # the largest margin for which a run that might finish is stopped
 LARGEST_SHARE = 0.08  # the largest that a plan leaves, or a run that will be cut off anyway
 # A checkpoint that nobody has timed, in seconds at the draw of training:
@@ -70,8 +69,7 @@ class Reserve(Struct, frozen=True, kw_only=True):
     ) -> float:
         rate, amount, step = budget.rate, budget.amount.value, self.step
         unseen = rate.of(step.lasting(TICK_SECONDS + self.lag_seconds))
-        margin = unseen + rate.of(step * (WORST_CASE - 1) + self.stall + more)
-        margin += rate.of(self.phases.dearest_visit) * (PHASE_MARGIN - 1)
+        margin = unseen + rate.of(step * (WORST_CASE - 1) + self.stall + self.phases.margin + more)
         if (checkpoint := self.checkpoint(budget)) is None:
             generous = min(guess[0] * amount, rate.of(step.lasting(guess[1])))
             margin = max(generous, margin + rate.of(step.lasting(self.save_seconds)))

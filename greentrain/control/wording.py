@@ -88,6 +88,14 @@ def stop_reason(budget: Budget) -> str:
     return f"what is left of the budget of {budget.amount} is kept for a last checkpoint"
 
 
+def spent_notice(budget: Budget) -> Notice:
+    text = (
+        f"The budget of {budget.amount} is spent. Training stops at the next step that all ranks "
+        "can agree on, provided that the loop looks at should_stop."
+    )
+    return Notice(f"budget_exhausted:{budget.amount.dimension}", text)
+
+
 def crossing_notice(budget: Budget, phase: str | None) -> Notice:
     doing = f"the phase {phase!r}" if phase else "what the job does between its steps"
     text = (

@@ -185,5 +185,5 @@ def format_pci(domain: int, bus: int, device: int) -> str:
 
 
 def explain(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:300]
-    return text if isinstance(error, SensorError) else f"{type(error).__name__}: {text}"
+    text = " ".join(str(error).split())
+    return text[:600] if isinstance(error, SensorError) else f"{type(error).__name__}: {text[:300]}"

@@ -22,6 +22,8 @@ _PASSED_ON = (
 )
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _TORCHRUN = ("torchrun", "torch.distributed.run")
+# These end by themselves with their input. Signalled, they would break the pipe of one that saves.
+_FILTERS = frozenset({"tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "tr", "ts", "gzip"})
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "tcsh", "csh"})
 
 
@@ -94,7 +96,7 @@ class Child:
         self._signalled = chosen  # the spared are waited for too, since their shell will not
         for process in chosen:
             with suppress(psutil.Error):
-                if process.pid not in spared:
+                if process.pid not in spared and not _is_filter(process):
                     process.send_signal(number)
 
     def kill(self) -> None:
@@ -119,7 +121,12 @@ class Child:
 
     def _pass_on(self, number: int, _: object) -> None:
         self.told_to_end |= number not in (signal.SIGUSR1, signal.SIGUSR2)
-        if number not in _FROM_THE_KEYBOARD or not _owns_the_terminal():
+        if number in _FROM_THE_KEYBOARD and _owns_the_terminal():
+            return
+        top = self._through_shells()[:1]
+        if top and _is_shell(top[0]) and not _handles(top[0], number):
+            self.ask_to_stop(number, None)  # the shell would end, and leave its programs running
+        else:
             self._process.send_signal(number)
 
 
@@ -134,6 +141,12 @@ def _through_shells(process: psutil.Process) -> list[psutil.Process]:
 def _is_shell(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return Path(process.exe()).name in _SHELLS
+    return False
+
+
+def _is_filter(process: psutil.Process) -> bool:
+    with suppress(psutil.Error, OSError):
+        return process.name() in _FILTERS and Path(f"/proc/{process.pid}/fd/0").is_fifo()
     return False
 
 

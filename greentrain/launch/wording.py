@@ -22,7 +22,7 @@ def saved(folder: Path) -> str:
     path = files[0] if files else folder / "state.pt"
     return (
         f"The training state was saved in {where if len(files) > 1 else path}. To go on:\n"
-        f"  state = torch.load({str(path)!r})\n"
+        f"  state = torch.load({str(path)!r}, weights_only=False)\n"
         '  model.load_state_dict(state["models"][0])\n'
         '  optimizer.load_state_dict(state["optimizers"][0])'
     )

@@ -42,6 +42,7 @@ class DeviceQueue:
         self._ring = ring
         self._pending: deque[_Place] = deque()
         self._reached: _Place | None = None
+        self._is_capturing = False
         self._written = 0
         self._step_seconds = 0.0
         self._stride = 1
@@ -57,6 +58,7 @@ class DeviceQueue:
             return
         with self._giving_up_on_errors():
             event = self.record()
+        self._is_capturing = event is None
         if event is not None:
             if len(self._pending) == MAX_EVENTS:
                 self._pending.pop()
@@ -66,7 +68,7 @@ class DeviceQueue:
     def is_empty(self) -> bool:
         """Whether the GPU has passed the newest event. It never waits."""
         with self._giving_up_on_errors():
-            while self._pending:
+            while self._pending and not self._is_capturing:  # a capture begins with a wait
                 place, now = self._pending.popleft(), time.monotonic()
                 if not place.event.query():
                     self._pending.appendleft(place._replace(earliest=now))

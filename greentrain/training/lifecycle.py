@@ -91,11 +91,18 @@ def _at_exit() -> None:
             thread.join()
 
 
+def _never_free(objects: object) -> None:
+    """They may hold CUDA events, and freeing one in a forked child aborts the child."""
+    if ctypes := sys.modules.get("ctypes"):  # torch has imported it
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
 def _in_child() -> None:
     for session, reference in list(_running.items()):
         forget(session)
         session.close_in_child()
         if monitor := reference():
+            _never_free((session, dict(vars(monitor))))
             monitor._detach()
 
 

@@ -230,6 +230,10 @@ class Monitor:
         self._mark_for_device(wait=label == _CHECKPOINT)
         try:
             yield
+        except Exception as error:
+            if label == _CHECKPOINT and self._session:  # or the record would look like a clean stop
+                self._session.notice("checkpoint-failed", f"The checkpoint failed: {error!r:.200}")
+            raise
         finally:
             self._phase = outer
             if self._session:

@@ -7,7 +7,7 @@ import pytest
 from greentrain.carbon.sources import open_intensity
 from greentrain.control.steering import Steering
 from greentrain.settings import Settings
-from greentrain.simulation.run import simulate
+from greentrain.simulation.run import Attempt, simulate
 from greentrain.simulation.scenario import Phase, Scenario
 from tests.control.jobs import changes, run, said, sweep, uncapped_joules, used
 from tests.control.ordinary import ordinary_job, simulated
@@ -59,6 +59,18 @@ def test_four_slow_steps_among_quick_ones_stop_nothing(first):
         {"share": 1.12}, of, 40_000, size=lambda step: 400 if first <= step < first + 4 else 1
     )
     assert outcome.steps == 40_000
+
+
+@pytest.mark.parametrize("total", [2000, None])
+@pytest.mark.parametrize("step", [1, 300])
+def test_a_phase_that_came_once_is_not_reserved_for_ever(monkeypatch, step, total):
+    visit = Attempt._visit
+    monkeypatch.setattr(
+        Attempt, "_visit", lambda self, phase: self._mark.step == step and visit(self, phase)
+    )
+    phase = Phase("eval", every_steps=step, seconds=500, power_ratio=1)
+    outcome = run({"share": 1.25 / 0.95, "total_steps": total}, can_cap=False, phases=(phase,))
+    assert outcome.steps == 2000 and used(outcome) > 1.24
 
 
 @pytest.mark.parametrize("reserve", [None, 20_000])

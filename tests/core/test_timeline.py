@@ -60,6 +60,16 @@ def test_a_phase_in_which_steps_end_is_training():
     assert timeline.phases["pretrain"].energy.gpu_joules == 150
 
 
+def test_a_phase_in_every_step_is_a_part_of_it():
+    timeline = Timeline(0.0, 0.0, Energy(0.0), {})
+    for step in range(1, 6):
+        marks = [Mark(step - 1, step - 1, 0, b"forward"), Mark(step - 1, step), Mark(step, step)]
+        timeline.add(step, Energy(100.0 * step), marks)
+
+    assert (timeline.step_seconds, timeline.overheads) == (1, {})
+    assert timeline.phases["forward"].energy.gpu_joules == 500
+
+
 def test_the_ring_gives_the_newest_marks_when_it_is_lapped():
     descriptor, ring = create_ring()
     reader = Progress(os.dup(descriptor))

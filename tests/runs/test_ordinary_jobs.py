@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from tests.control.ordinary import EVAL_DRAW, OrdinaryJob
-from tests.runs.jobs import busy_gpus, snapshots
+from tests.runs.jobs import busy_gpus, python, snapshots
 from tests.runs.ordinary import judged, start
 from tests.runs.rank import LOAD_WATTS
 
@@ -95,7 +95,7 @@ def test_queued_work_stays_in_its_phase_and_the_end_waits_for_it(tmp_path, start
     assert report["energy"]["gpu_joules"] >= 0.95 * (4 + 2 * EVAL_DRAW) * LOAD_WATTS
 
 
-@pytest.mark.parametrize("shards", [(11, 10), (200, 20)])
+@pytest.mark.parametrize("shards", [(11, 10), (400, 5)])
 def test_ranks_with_unequal_shards_stop_together(tmp_path, start_job, shards):
     job = replace(PLAIN, steps=600, step_seconds=0.03, shards=shards, budget_ratio=0.5)
     process, _, budget = start(start_job, tmp_path, job)
@@ -138,3 +138,34 @@ def test_a_silent_gpu_at_its_cap_costs_the_budget_little(tmp_path, start_job):
     spent = result["truth_at_end"][0] - result["truth_at_start"][0]
     assert job.report()["energy"]["filled_joules"] > 0
     assert result["stopped"] and 0.88 < spent / (15 * LOAD_WATTS) <= 1
+
+
+ON_A_GPU = """
+import os, sys
+from greentrain import Monitor
+from tests.standins import StandInNode
+from tests.standins.cuda import QueuedGpu
+
+gpu = QueuedGpu(StandInNode.attach(), 0, 30).install()
+with Monitor(budget="1 kWh") as monitor:
+    for step in range(1, 20):
+        gpu.launch(0.02, 300)
+        if step == 3:  # at which the ranks ask for more
+            gpu.synchronize()
+            with gpu.capture():
+                monitor.step()
+        else:
+            monitor.step()
+    if not (child := os.fork()):
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    with monitor.phase("checkpoint"):
+        raise OSError("no space")
+"""
+
+
+def test_events_are_left_alone_in_a_capture_and_in_a_forked_worker(tmp_path):
+    result = python("-c", ON_A_GPU, env=busy_gpus(tmp_path, 1).env)
+
+    assert result.stderr.strip().endswith("OSError: no space")
+    assert "The checkpoint failed" in result.stderr and "training goes on" not in result.stderr

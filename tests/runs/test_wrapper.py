@@ -221,3 +221,28 @@ def test_bad_input_exits_2_before_the_command_runs(arguments, message):
     assert result.returncode == 2
     assert message in result.stderr
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("by", ["the budget", "a signal to the wrapper"])
+def test_a_stop_reaches_a_program_behind_a_shell_and_spares_its_log(tmp_path, by):
+    Path("train.py").write_text(
+        "import pathlib, signal, time\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n"
+        "print('ready', flush=True)\n"
+        "signal.sigwait([signal.SIGTERM])\n"
+        "time.sleep(0.5)\n"
+        "print('saved', flush=True)\n"
+    )
+    gpus, log = busy_gpus(tmp_path), Path("log")
+    gpus.configure(None, low=0.001, high=0.001)
+    line = f"{sys.executable} train.py | tee log; touch went-on"
+    task = start("--budget", "600 J", "--scope", "gpu", "--", "sh", "-c", line, env=gpus.env)
+    wait_until(lambda: log.exists() and log.read_text(), "the program")
+
+    if by == "the budget":
+        gpus.configure(None, low=300, high=300)
+    else:
+        task.terminate()
+    task.communicate(timeout=100)
+
+    assert log.read_text() == "ready\nsaved\n" and not Path("went-on").exists()

@@ -1,5 +1,6 @@
 """A launch queue for stand-in GPUs, and the part of `torch.cuda` that looks into it."""
 
+import os
 import sys
 import threading
 from collections import Counter, deque
@@ -160,6 +161,11 @@ def _cuda_names(gpu):
         def __init__(self, enable_timing=False, blocking=False, interprocess=False, external=False):
             self._timing, self._captured = enable_timing, False
             self._after = self._recorded_at = self._device = None
+            self._pid = os.getpid()
+
+        def __del__(self, getpid=os.getpid, abort=os.abort):
+            if getpid() != self._pid:  # CUDA cannot be used after a fork, and this cannot raise
+                abort()
 
         def record(self, stream=None):
             device = stream.device_index if stream else 0
