@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from greentrain.agent.marks import MARK, MAX_PHASE_BYTES, RING_BYTES, SLOTS, create_ring
+from greentrain.agent.marks import RING_BYTES, create_ring
 from greentrain.agent.protocol import Checkpoint, Loaded, RankState
 from greentrain.agent.spawn import fill_standard_descriptors
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.control.interface import CHECKPOINT_PHASE, ExpectedPhase, Work
+from greentrain.control.interface import ExpectedPhase
 from greentrain.errors import GreentrainError, StartError
 from greentrain.ledger.attempts import read_history
 from greentrain.ledger.records import JobState, Status, Workload
@@ -24,21 +22,17 @@ from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import add_arguments, given_arguments
 from greentrain.training import lifecycle
 from greentrain.training.checkpoints import from_state, job_tokens, to_state
-from greentrain.training.deferred import DeviceSum, is_on_device
-from greentrain.training.device_queue import DeviceQueue
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.rendezvous import Meeting, Unavailable
 from greentrain.training.session import NEVER, Session
 from greentrain.training.speech import warn
+from greentrain.training.stepping import Stepper, phase_label
 from greentrain.training.world import World, find_world
 
 if TYPE_CHECKING:
     import argparse
 
 Model = TypeVar("Model")
-_write_mark = MARK.pack_into
-_MARK_BYTES = MARK.size
-_CHECKPOINT = CHECKPOINT_PHASE.encode()
 
 
 class _Ahead(NamedTuple):
@@ -51,7 +45,7 @@ class _Ahead(NamedTuple):
     thread: int
 
 
-class Monitor:
+class Monitor(Stepper):
     """Measures a training run and keeps it inside its budget.
 
         with Monitor(budget="50 kWh", total_steps=10_000) as monitor:
@@ -94,16 +88,6 @@ class Monitor:
         self._loaded: Loaded | None = None
         self._expects_start = True
         self._reset(bytearray(RING_BYTES))
-
-    def _reset(self, ring: mmap.mmap | bytearray) -> None:
-        self._ring = ring
-        self._queue = DeviceQueue(ring)
-        self._marks = self._steps = 0
-        self._tokens = self._work_seconds = 0.0
-        self._phase = b""
-        self._next_check = 0
-        self._check_due = 0  # `_next_check` may be sooner, to follow a GPU
-        self._device_tokens: DeviceSum | None = None
 
     def start(self) -> Monitor:
         """Meet the other ranks and begin to measure. After a `stop`, it resumes the run."""
@@ -185,29 +169,6 @@ class Monitor:
         if lead:
             self._finish_start()
 
-    def step(self, tokens: Any = None, loss: Any = None) -> None:
-        """Call once per optimizer step, with the tokens that this rank processed and its loss."""
-        self._steps = steps = self._steps + 1
-        if tokens is not None:
-            if tokens.__class__ is int and 0 <= tokens < NEVER:
-                self._tokens += tokens
-            else:
-                self._count_tokens(tokens)
-        if steps >= self._next_check:
-            self._check(loss)
-            return
-        self._marks = n = self._marks + 1
-        _write_mark(
-            self._ring, n % SLOTS * _MARK_BYTES, n, steps, monotonic(), self._tokens, self._phase, n
-        )
-
-    def worked(self, seconds: float) -> None:
-        """Optional: this rank's GPU has computed for so long, not counting waits for others."""
-        if isinstance(seconds, int | float) and 0 <= seconds < 1e9:
-            self._work_seconds += float(seconds)  # numpy's is a float too, but cannot be sent
-        elif self._session:
-            self._session.notice("worked", "worked() ignores all but a plain number of seconds.")
-
     def stop(self) -> None:
         """Put the hardware back, close the ledger and print the summary."""
         self._end(lifecycle.outcome_now())
@@ -220,26 +181,6 @@ class Monitor:
     ) -> None:
         self._end(lifecycle.outcome_of(error))
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Count what happens inside apart from training. "checkpoint" also sizes the reserve."""
-        self._join_if_led()
-        outer = self._phase
-        label = _label(name)
-        self._phase = b"" if label == b"train" else label
-        self._mark_for_device(wait=label == _CHECKPOINT)
-        try:
-            yield
-        except Exception as error:
-            if label == _CHECKPOINT and self._session:  # or the record would look like a clean stop
-                self._session.notice("checkpoint-failed", f"The checkpoint failed: {error!r:.200}")
-            raise
-        finally:
-            self._phase = outer
-            if self._session:
-                self._session.find_devices()
-            self._mark_for_device()
-
     def expect_phase(
         self, name: str, every_steps: int, *, steps: float = 0.0, seconds: float = 0.0
     ) -> None:
@@ -249,7 +190,7 @@ class Monitor:
         """
         if not (1 <= every_steps < NEVER and 0 <= steps < NEVER and 0 <= seconds < NEVER):
             raise ValueError("expect_phase needs every_steps of 1 or more, and no negative cost")
-        label = _label(name).decode(errors="ignore")
+        label = phase_label(name).decode(errors="ignore")
         self._expected[label] = ExpectedPhase(label, int(every_steps), float(steps), float(seconds))
         if self._session:
             self._session.announce(expected=tuple(self._expected.values()))
@@ -386,86 +327,6 @@ class Monitor:
             return loaded.checkpoint.steps - loaded.at_step
         return session.header.first_step if session else 0
 
-    def _mark(self) -> None:
-        self._marks = n = self._marks + 1
-        values = (n, self._steps, monotonic(), self._tokens, self._phase, n)
-        _write_mark(self._ring, n % SLOTS * _MARK_BYTES, *values)
-
-    def _mark_for_device(self, wait: bool = False) -> None:
-        """A mark whose time will be when the GPU gets there."""
-        self._mark()
-        if self._session:
-            self._session.follow_device(self._queue, self._marks, self._steps, wait)
-
-    def _check(self, loss: Any) -> None:
-        self._finish_start()
-        session = self._session
-        if session is None:
-            self._step_outside_a_run()
-            return
-        if self._steps:
-            session.meeting.require_all()
-        if session.gpu and self._steps:
-            with session.guard("The simulated GPU"):
-                session.gpu.end_step(self._switch.current)
-        self._follow_orders(session, loss)
-
-    def _follow_orders(self, session: Session, loss: Any) -> None:
-        due = self._steps >= self._check_due
-        if due and self._device_tokens:
-            with session.guard("Reading the token count"):
-                self._tokens += self._device_tokens.take_arrived()
-        if due:
-            session.find_devices()
-        self._mark_for_device()
-        if due and self._work_seconds:
-            session.update(work=Work(self._steps, self._work_seconds))
-        if due:
-            self._check_due = self._steps + 1  # should the check fail, the next step tries again
-            with session.guard("Checking the budget"):
-                self._check_due = session.check(self._steps, loss, self._queue)
-            self.should_stop = session.state.stopped_at is not None
-        event_due = self._steps + session.steps_to_next_event(self._queue)
-        self._next_check = 0 if session.gpu else min(self._check_due, event_due)
-
-    def _catch_up(self, session: Session, steps: int) -> None:
-        """With the other ranks, which have taken steps while this one had no data."""
-        if steps > self._steps:
-            self._steps = steps
-            self._follow_orders(session, None)
-
-    def _step_outside_a_run(self) -> None:
-        if self._last_session:
-            self._steps -= 1  # it comes after the end, and is no part of the run
-        elif self._expects_start:
-            self._expects_start = False
-            warn("step() came before start(), so nothing is measured. Use `with Monitor(...):`.")
-
-    def _count_tokens(self, tokens: Any) -> None:
-        self._finish_start()
-        if self._session is None:
-            return
-        with self._session.guard("Counting tokens (give one number, at least zero)"):
-            if is_on_device(tokens) and self._device_tokens:
-                self._device_tokens.add(tokens)
-            elif is_on_device(tokens):
-                self._device_tokens = DeviceSum(tokens)
-            elif 0 <= (number := float(tokens)) < NEVER:
-                self._tokens += number
-            else:
-                raise ValueError(tokens)
-
-    def _count_all_device_tokens(self, session: Session) -> None:
-        """This waits for the device, so it is only for a checkpoint or the end."""
-        if self._device_tokens:
-            with session.guard("Reading the token count"):
-                self._tokens += self._device_tokens.take_all()
-                self._mark()
-
-    def _check_soon(self) -> None:
-        """Called from another thread."""
-        self._check_due = self._next_check = 0
-
     def _end(self, outcome: Status) -> None:
         if outcome == "completed":
             with suppress(GreentrainError):
@@ -485,13 +346,6 @@ class Monitor:
             with session.guard("Ending the run"):
                 session.end(outcome)
 
-    def _detach(self) -> None:
-        """From here on, this monitor touches nothing. A forked child's copy ends so too."""
-        self._session = None
-        self._ring = bytearray(RING_BYTES)
-        self._queue = DeviceQueue(self._ring)
-        self._next_check = 0
-
 
 @contextmanager
 def _starting(settings: Settings) -> Iterator[None]:
@@ -508,10 +362,6 @@ def _starting(settings: Settings) -> Iterator[None]:
     if settings.steers:
         raise error.for_goal() from error
     warn(f"This run will not be measured, since {error}.")
-
-
-def _label(phase: str) -> bytes:
-    return str(phase).encode(errors="replace")[:MAX_PHASE_BYTES]
 
 
 def _from_given(given: dict[str, Any]) -> Monitor:
