@@ -23,6 +23,8 @@ from greentrain.errors import GreentrainError, SettingError
 from greentrain.hardware.node import open_hardware
 from greentrain.hardware.threads import run_all
 from greentrain.ledger import layout
+from greentrain.ledger.reader import read_node
+from greentrain.ledger.records import Note
 from greentrain.settings import Settings
 
 _HELLO_WAIT_SECONDS = 3.0
@@ -67,16 +69,18 @@ def _serve(ranks: Ranks) -> None:
     assignment = _meet(ranks)
     if assignment is None:
         return
-    settings, notices, header = Settings.parse(assignment.settings), Notices(), assignment.header
+    settings, header = Settings.parse(assignment.settings), assignment.header
+    notices = Notices(_said_before(assignment))
     with ExitStack() as cleanup:
         intensity = None
         if header.lead:
             intensity = open_intensity(settings, notices.warn)
             cleanup.callback(intensity.close)
-        views = {view.pid: view for view in assignment.neighbours}
+        wrappers = [view for view in assignment.neighbours if view.wrapper]
+        views = {view.pid: view for view in assignment.neighbours if not view.wrapper}
+        ranks.on_node = 1 + len(views)
         views |= {rank.hello.view.pid: rank.hello.view for rank in ranks.all}
-        ranks.on_node = 1 + len(assignment.neighbours)
-        hardware = open_hardware(settings, list(views.values()))
+        hardware = open_hardware(settings, [*views.values(), *wrappers])
         cleanup.callback(hardware.close, _RESTORE_WAIT_SECONDS)
         agent = Agent(assignment, settings, ranks, hardware, intensity, notices)
         signal.signal(signal.SIGTERM, lambda *_: setattr(agent, "told_to_end", True))
@@ -89,6 +93,14 @@ def _serve(ranks: Ranks) -> None:
         agent.run()
     log = layout.node_file(Path(assignment.run_dir), header.attempt, header.node, layout.LOG_SUFFIX)
     run_all([partial(_remove_if_empty, log)], _TIDY_WAIT_SECONDS)  # the disk may have stalled
+
+
+def _said_before(assignment: Assignment) -> list[str]:
+    """By the agents that had the earlier turns of this attempt."""
+    run_dir, header = Path(assignment.run_dir), assignment.header
+    path = layout.node_file(run_dir, header.attempt, header.node, layout.LEDGER_SUFFIX)
+    ledger = read_node(path, max_readings=1) if assignment.takes_over else None
+    return [note.text for note in ledger.of_type(Note)] if ledger else []
 
 
 def _remove_if_empty(path: Path) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from greentrain.control.interface import Notice
@@ -13,7 +13,9 @@ MAX_KEYS = 500
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, said: Iterable[str] = ()) -> None:
+        """`said` are the texts that the user has heard already."""
+        self._said = frozenset(said)
         self._seen: set[str] = set()
         self._new: deque[Notice] = deque()
         self.faults: Counter[str] = Counter()
@@ -38,7 +40,7 @@ class Notices:
     def take_new(self) -> list[Notice]:
         new = [self._new.popleft() for _ in range(len(self._new))]
         self.latest_warnings.extend(notice for notice in new if notice.warning)
-        return new
+        return [notice for notice in new if notice.text not in self._said]
 
     @contextmanager
     def guard(self, part: str) -> Iterator[None]:

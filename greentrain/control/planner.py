@@ -96,7 +96,7 @@ class Planner:
             self.affordable_steps = expected_end(outlook, endless, step, self.affordable_steps)
         if remaining is not None:
             self._forecast(outlook, self._unchanged(step), 0.0, is_cut_off=False)
-        elif self._settings.steers:
+        elif self._settings.steers and seen.newest_step:  # a Trainer may yet bring a total
             has_total = self._settings.total_tokens is not None
             self._notices.append(wording.NO_TOKENS if has_total else wording.NO_TOTAL)
 

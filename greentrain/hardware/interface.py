@@ -27,6 +27,7 @@ class RankView(Struct, frozen=True, omit_defaults=True):
     devices: tuple[DeviceRef, ...] = ()  # those it is known to use
     will_tell: bool = False  # its framework has GPU support, and will name devices once it uses any
     unmonitored: bool = False  # it has no Monitor, so only the driver can name its devices
+    wrapper: bool = False  # no rank, but a `greentrain run` whose GPUs are the job's too
 
 
 class HardwareNotice(Struct, frozen=True):

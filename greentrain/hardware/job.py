@@ -24,8 +24,9 @@ def _process(pid: int) -> psutil.Process | None:
 
 
 class JobProcesses:
-    def __init__(self, rank_pids: Iterable[int]) -> None:
-        self.rank_pids = frozenset(rank_pids)
+    def __init__(self, rank_pids: Iterable[int], wrapper_pids: Iterable[int] = ()) -> None:
+        ranks = frozenset(rank_pids)
+        self.rank_pids, self._rank_count = ranks.union(wrapper_pids), len(ranks)
         self._parents: dict[int, int] = {}
         self._trees: dict[int, list[psutil.Process]] = {}
         self._scanned = -math.inf
@@ -56,7 +57,7 @@ class JobProcesses:
         others = [pid for pid in pids if not self.owns(pid)]
         if on_gpu and len(others) == len(pids) and in_pid_namespace():
             unknown = [pid for pid in others if not is_running(pid)]
-            if len(unknown) <= len(self.rank_pids):
+            if len(unknown) <= self._rank_count:
                 return [pid for pid in others if pid not in unknown]
         return others
 

@@ -35,7 +35,9 @@ class Node:
         self._may_write = settings.steers and settings.power_caps != "off"
         self._simulation = simulated.requested(settings)
         self._notices = Notices()
-        self._job = JobProcesses(rank.pid for rank in ranks)
+        self._job = JobProcesses(
+            (rank.pid for rank in ranks if not rank.wrapper), (rank.pid for rank in ranks)
+        )
         self._samplers: dict[Sensor, Sampler] = {}
         self._meters: dict[Sensor, Meter] = {}
         self._actuator: Actuator | None = None

@@ -45,6 +45,8 @@ class Selection:
         said = [self._follow_variables(rank) for rank in self._ranks]
         for rank in self._ranks:
             self.add(rank.devices)
+        if any(rank.wrapper and not told for rank, told in zip(self._ranks, said, strict=True)):
+            self._hold(device for gpu in self.free_gpus() for device in gpu.devices)
         if not (any(said) or self.held or any(rank.will_tell for rank in self._ranks)):
             self._guess()
 
@@ -69,7 +71,7 @@ class Selection:
         free = [gpu for gpu in self.gpus if gpu not in self.held]
         for gpu, pids in zip(free, self._list_pids(free), strict=True):
             # In a container no pid can be matched, and then each rank may stand for one device.
-            has_room = sum(map(len, self.held.values())) < len(self._ranks)
+            has_room = sum(map(len, self.held.values())) < sum(not r.wrapper for r in self._ranks)
             unknown = pids and has_room and not self._job.strangers(pids, on_gpu=True)
             if unknown or any(map(self._job.owns, pids)):
                 self._hold(gpu.devices)

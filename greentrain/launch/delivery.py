@@ -7,6 +7,7 @@ A program that has trained and steps no more is finishing, and is left alone.
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -40,7 +41,8 @@ class Delivery:
         self._trainers: set[psutil.Process] = set()
         self._seen: set[int] = set()
         self._round = 0
-        self._asked = False
+        self._asked = self._aside = False
+        self._stopped_aside: set[int] = set()
         self._count = 0
         self._stepped_at = self._trained_at = self._busy_at = time.monotonic()
 
@@ -52,6 +54,10 @@ class Delivery:
     @property
     def is_under_way(self) -> bool:
         return self._asked or self.cut_off
+
+    @property
+    def is_saving(self) -> bool:
+        return self._aside and any(w.state != shared.STEPPING for w in self._steps.workers())
 
     @property
     def is_asked_elsewhere(self) -> bool:
@@ -92,10 +98,25 @@ class Delivery:
         else:
             self._busy_at = time.monotonic()
 
+    def press_aside(self, folder: Path) -> None:
+        """A Monitor in the command stops its own ranks. This stops the other workers, only."""
+        stopped = self._stopped_aside
+        workers = [w for w in self._steps.workers() if not (w.has_monitor or w.pid in stopped)]
+        # A job over several nodes needs all tasks to agree, which they do in their own turn.
+        if not workers or (self._world.size > 1 and any(w.in_group for w in workers)):
+            self.withdraw()
+        elif not self._aside:
+            self._steps.stop_before(self._steps.hold(aside=True) + 1, folder)
+            self._aside, self._busy_at = True, time.monotonic()
+        elif all(worker.state == shared.STEPPING for worker in workers):
+            self._busy_at = time.monotonic()
+        else:
+            self._signal_when_ready(workers, folder)
+
     def withdraw(self) -> None:
         self._steps.release()
         self._round += self._asked
-        self._asked = False
+        self._asked = self._aside = False
 
     def kill(self) -> None:
         self.lost_work |= not self.cut_off and not self.is_past_training
@@ -120,17 +141,27 @@ class Delivery:
         if savers := [worker for worker in ready if worker.way != shared.HANDLES_SIGNAL]:
             # One node's end brings the others down, so none goes before all have saved.
             lost = any(worker.state == shared.LOST for worker in savers)
-            self.lost_work = any(self._meet("lost", lost, _SAVING_TASK_SECONDS))
+            self.lost_work = (
+                lost if self._aside else any(self._meet("lost", lost, _SAVING_TASK_SECONDS))
+            )
             self.saved_in = None if self.lost_work else folder
         # A late worker on its own is finishing. A late rank waits for the others, or will.
         ranks = [worker for worker in late if worker.in_group]
         self._signal([*ready, *ranks], [worker.pid for worker in late if not worker.in_group])
 
     def _signal(self, workers: list[Worker], spared: list[int]) -> None:
-        pids = [worker.pid for worker in workers] if self._options.signal_workers else None
-        self._child.ask_to_stop(self._options.stop_signal, pids, spared)
+        pids, number = [worker.pid for worker in workers], self._options.stop_signal
+        if self._aside:  # never their shell or launcher, under which a Monitor may be saving
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    if process.pid in pids:
+                        process.send_signal(number)
+            self._stopped_aside.update(pids)
+        else:
+            self._child.ask_to_stop(number, pids if self._options.signal_workers else None, spared)
+            self.cut_off = True
         self._steps.release(workers)
-        self.cut_off = True
+        self._aside = False
 
     def _meet(self, topic: str, value: int, seconds: float) -> list[int]:
         """The values of all tasks, or of those that give one in time."""

@@ -18,6 +18,7 @@ class Worker(NamedTuple):
     pid: int
     begun: int  # steps
     in_group: int  # of torch.distributed
+    has_monitor: int
     way: int
     state: int
 
@@ -53,16 +54,26 @@ class StepFile:
     def has_trainer(self) -> bool:
         return bool(self._numbers[shared.HAS_TRAINER])
 
+    @property
+    def was_refused(self) -> bool:
+        """Whether a script was ended as a Trainer began, since the run had been stopped."""
+        return bool(self._numbers[shared.WAS_REFUSED])
+
     def workers(self) -> list[Worker]:
         """Those that are alive."""
         numbers, size = self._numbers, shared.SLOTS.step
         used = takewhile(lambda slot: numbers[slot + shared.PID], shared.SLOTS)
         return [Worker(at, *numbers[at : at + size]) for at in used if self._file.is_alive(at)]
 
-    def hold(self) -> int:
-        """Let no step begin. Returns the furthest that a rank may already have begun."""
+    def hold(self, aside: bool = False) -> int:
+        """Let no step begin. Returns the furthest that a rank may already have begun.
+
+        A stop `aside` leaves out the workers that have a Monitor.
+        """
+        self._numbers[shared.ASIDE] = aside
         self._numbers[shared.STOP_AT] = shared.HOLD
-        return max((worker.begun for worker in self.workers() if worker.in_group), default=0)
+        held = [worker for worker in self.workers() if not (aside and worker.has_monitor)]
+        return max((worker.begun for worker in held if worker.in_group), default=0)
 
     def stop_before(self, step: int, folder: Path) -> None:
         self._file.folder = str(folder)

@@ -21,7 +21,8 @@ from greentrain.launch.steps import StepFile
 from greentrain.launch.tasks import clear_exchange, find_task, task_world
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
-from greentrain.ledger.records import JobState
+from greentrain.ledger.reader import read_side_file
+from greentrain.ledger.records import JobState, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training import handover
@@ -100,6 +101,17 @@ def _ordered_stop(session: Session, age_seconds: float) -> StopReason | None:
     return orders.stop
 
 
+def _is_stopping(lead: Snapshot | None, since: float) -> bool:
+    """Whether a Monitor in the command has stopped, or is too late for that."""
+    # Ranks without a Monitor may belong to those that have one, and must not end under them.
+    if not (lead and lead.job) or lead.job.ranks < lead.header.world_size:
+        return False
+    if any(action.kind in ("stop", "pause") and action.time > since for action in lead.actions):
+        return True
+    is_spent = any(state.spent >= state.budget.value for state in lead.job.budgets)
+    return is_spent and lead.header.settings.get("on_exhausted", "stop") == "stop"
+
+
 class _Start:
     """One start of the command. The wrapper measures whenever no Monitor in the command does."""
 
@@ -113,7 +125,7 @@ class _Start:
         self._options, self._world = options, world
         self._monitor = CommandMonitor(Settings.parse(self._own), world)
         self._inner: History | None = None  # as the last Monitor in the command left the run
-        self._has_warned = False
+        self._has_warned = self._was_refused = False
 
     def run(self, command: Sequence[str]) -> int:
         with ExitStack() as cleanup:
@@ -123,6 +135,7 @@ class _Start:
                 self.child = Child(command, os.environ)
                 return self.child.wait()
             self.run_dir, self.attempt = session.run_dir, session.header.attempt
+            self._node = session.header.node
             self._own["run_dir"] = str(self.run_dir)
             turns = handover.Turns(self.run_dir, session.header, self._world.rank == 0)
             self._turns = cleanup.enter_context(closing(turns))
@@ -136,6 +149,7 @@ class _Start:
                 self._take_turns()
             except Exception as error:
                 warn(f"The command goes on, but is no longer measured or stopped: {error!r}")
+            self._was_refused = self._steps.was_refused
         code = self.child.wait()
         if self._delivery.lost_work:
             warn(wording.NOTHING_SAVED)
@@ -148,7 +162,7 @@ class _Start:
         delivery = self._delivery
         if delivery.lost_work or delivery.saved_in:
             return False  # it would begin from nothing
-        return code < 128 if delivery.cut_off else code == 0
+        return self._was_refused or (code < 128 if delivery.cut_off else code == 0)
 
     def _environ(self) -> dict[str, str]:
         return {
@@ -245,6 +259,8 @@ class _Start:
         is_first, is_alone = self._world.rank == 0, self._world.size == 1
         patience = _LAST_AGENT_SECONDS if is_first else _TASKS_START_SECONDS
         needed_at = claimed_at = time.monotonic()
+        began, is_stopping = time.time(), False
+        ledger = layout.node_file(self.run_dir, self.attempt, self._node, layout.LEDGER_SUFFIX)
         while time.monotonic() < needed_at + patience and self._turns.folder.exists():
             code, claims = self.child.exit_code(), self._turns.claims()
             self._delivery.look(tuple(claim.pid * claim.is_local for claim in claims))
@@ -252,6 +268,10 @@ class _Start:
                 needed_at = time.monotonic()
             if code is not None and self.child.told_to_end and not is_alone:
                 return False  # the other tasks may be gone
+            if not is_stopping and any(not w.has_monitor for w in self._steps.workers()):
+                is_stopping = _is_stopping(read_side_file(ledger), began)
+            if is_stopping:
+                self._delivery.press_aside(layout.attempt_dir(self.run_dir, self.attempt))
             history = None if claims or not is_first else read_history(self.run_dir)
             if not is_first:
                 is_due = True
@@ -264,7 +284,8 @@ class _Start:
                 is_due = True  # the ledger has the wrong ending
             else:
                 return False
-            if is_due and self._turns.take_back():
+            if is_due and not self._delivery.is_saving and self._turns.take_back():
+                self._delivery.withdraw()
                 return True
             time.sleep(_LOOK_AROUND_SECONDS / 2)
         return False

@@ -14,10 +14,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from greentrain.atomic import write_atomically
+from greentrain.hardware.interface import RankView, describes_hardware
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.reader import is_live
 from greentrain.ledger.records import Header
@@ -37,6 +39,8 @@ class Note(msgspec.Struct, frozen=True):
     born: float | None
     turn: int = 0  # how often the wrappers have taken the run back
     holds: bool = False
+    node: str = ""
+    environ: dict[str, str] = {}  # the variables that say which hardware is a wrapper's
 
     @property
     def is_local(self) -> bool:
@@ -66,6 +70,26 @@ def take(run_dir: Path, world: World) -> Header | None:
     return header if header.wrapper or len(header.nodes) <= nodes else None
 
 
+def other_wrappers(run_dir: Path) -> list[Note]:
+    """Those of another job that may live. Between two turns, no ledger shows that they do."""
+    if run_dir in _returning or Path(os.environ.get(VARIABLE, "")).parent == run_dir:
+        return []
+    return _wrappers(run_dir)
+
+
+def wrapper_views(run_dir: Path, node: str) -> tuple[RankView, ...]:
+    """Whoever has the run must cover all that this node's wrappers did."""
+    notes = (note for note in _wrappers(run_dir) if note.is_local and note.node == node)
+    return tuple(RankView(note.pid, note.environ, wrapper=True) for note in notes)
+
+
+def _wrappers(run_dir: Path) -> list[Note]:
+    with suppress(OSError):
+        notes = map(_read, run_dir.glob(".handover-*/task-*"))
+        return [note for note in notes if note and not note.is_dead]
+    return []
+
+
 def is_awaited(world: World) -> bool:
     """Whether a wrapper will take this Monitor's run back, and so have the last word."""
     notes = (_read(claim.with_name(_WRAPPER_NOTE)) for claim in _claims)
@@ -91,6 +115,11 @@ class Turns:
         self._is_first = is_first
         self._turn = 0
         self.let_go(holds=True)
+        environ = {name: value for name, value in os.environ.items() if describes_hardware(name)}
+        self._task = self.folder / f"task-{os.urandom(6).hex()}"
+        with suppress(OSError, UnicodeError):
+            self.folder.mkdir(exist_ok=True)
+            _write(self._task, node=header.node, environ=environ)
 
     def claims(self) -> list[Note]:
         """Those of the Monitors that run, or are about to."""
@@ -106,7 +135,7 @@ class Turns:
         if self._is_first:
             with suppress(OSError):
                 self.folder.mkdir(exist_ok=True)
-                _write(self.folder / _WRAPPER_NOTE, self._turn, holds)
+                _write(self.folder / _WRAPPER_NOTE, turn=self._turn, holds=holds)
 
     def take_back(self) -> bool:
         """False if it is not the wrappers' turn after all."""
@@ -125,6 +154,8 @@ class Turns:
 
     def close(self) -> None:
         _returning.discard(self.folder.parent)
+        with suppress(OSError):
+            self._task.unlink()
         if self._is_first:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -147,8 +178,8 @@ def _claim(run_dir: Path) -> bool:
     return True
 
 
-def _write(path: Path, turn: int = 0, holds: bool = False) -> None:
-    note = Note(machine_id(), os.getpid(), birth(os.getpid()), turn, holds)
+def _write(path: Path, **more: Any) -> None:
+    note = Note(machine_id(), os.getpid(), birth(os.getpid()), **more)
     write_atomically(path, msgspec.json.encode(note))
 
 

@@ -17,7 +17,7 @@ from greentrain.agent.protocol import Earlier
 from greentrain.errors import SettingError
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
-from greentrain.ledger.reader import is_live, read_side_file
+from greentrain.ledger.reader import STALE_SECONDS, is_live, read_side_file
 from greentrain.ledger.records import FORMAT, Header, Snapshot
 from greentrain.processes import still_runs
 from greentrain.settings import Settings
@@ -207,16 +207,26 @@ def _may_write(snapshot: Snapshot) -> bool:
     return is_live(snapshot) or (snapshot.status == "running" and _agent_runs(snapshot))
 
 
+def _users(run_dir: Path, history: History) -> list[tuple[str, bool]]:
+    """The nodes that may write to the run, and whether what would do so is certain to live."""
+    users = [(s.header.node, _agent_runs(s)) for s in history.snapshots if _may_write(s)]
+    is_recent = any(time.time() - s.time < STALE_SECONDS for s in history.snapshots)
+    for note in handover.other_wrappers(run_dir):
+        if (lives := bool(still_runs(note.machine, note.pid, note.born))) or is_recent:
+            users.append((note.node, lives))
+    return users
+
+
 def _settled_history(run_dir: Path) -> History | None:
     """The run's history, once nothing writes to it any more."""
     first = history = read_history(run_dir)
     give_up = time.monotonic() + _HANDOVER_SECONDS
-    while first and history and (live := list(filter(_may_write, history.snapshots))):
+    while first and history and (users := _users(run_dir, history)):
         if time.monotonic() > give_up:
             # A process on another machine, or in another container, shows life only by writing.
-            if history.snapshots == first.snapshots and not any(map(_agent_runs, live)):
+            if history.snapshots == first.snapshots and not any(lives for _, lives in users):
                 break
-            raise in_use(run_dir, "still going", live[0].header.node)
+            raise in_use(run_dir, "still going", users[0][0])
         time.sleep(0.1)
         history = read_history(run_dir)
     return history

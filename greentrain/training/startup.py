@@ -23,6 +23,7 @@ from greentrain.ledger import layout
 from greentrain.ledger.records import Header
 from greentrain.settings import Settings
 from greentrain.settings.goal import GoalSettings
+from greentrain.training import handover
 from greentrain.training.group_store import GroupStore
 from greentrain.training.link import AgentKeeper, AgentLink
 from greentrain.training.relay import read_bulletin, report_keys
@@ -105,7 +106,7 @@ class Startup:
                 header=header,
                 settings=dict(self.settings.given),
                 local_ranks=board.count(f"size/{self._node}"),
-                neighbours=neighbours,
+                neighbours=(*neighbours, *handover.wrapper_views(run_dir, self._node)),
                 clock_offset=time.time() - time.monotonic(),
                 node_index=node_index or 0,
                 takes_over=offer.takes_over,

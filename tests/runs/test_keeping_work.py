@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from greentrain import load_run
+from greentrain import Monitor, load_run
+from greentrain.errors import StartError
+from greentrain.training import handover, run_dir
 from tests.runs.jobs import ENV, FOREVER, busy_gpus, snapshots
 from tests.tools import ROOT, free_port, need_package, wait_until
 
@@ -239,6 +241,8 @@ def test_what_follows_the_monitors_is_counted_once(wrap):
     assert before + 300 < joules == pytest.approx(report.budgets[0].spent)
     assert 0.9 * least < joules < 1.1 * 600 * report.duration_seconds
     assert wrapped.errors.count("  energy  ") == 1
+    lines = wrapped.errors.splitlines()
+    assert len(set(lines)) == len(lines)
     wait_until(Path("run/report.html").exists, "the page")
 
 
@@ -274,3 +278,62 @@ def test_two_nodes_take_the_run_back_together(wrap):
     assert [node.wait() for node in nodes] == [0, 0]
     report = load_run("run")
     assert (report.status, report.steps, report.gpus) == ("completed", 5, 4)
+
+
+def test_a_script_ends_before_a_trainer_that_follows_a_stop(wrap):
+    need_package("transformers")
+    wrapped = wrap("--", PYTHON, SCRIPT, "stages", 10**6)
+
+    wrapped.spend(from_step=8)
+
+    assert wrapped.wait() == 143, wrapped.errors
+    report = load_run("run")
+    assert report.steps == 2 + 3 + int(Path("final").read_text()) >= 8
+    assert report.status == "budget_exhausted" and f"after {report.steps} steps" in wrapped.errors
+    assert "nothing saved" not in wrapped.errors and "Without total_steps" not in wrapped.errors
+
+
+def test_a_monitor_covers_the_whole_command_and_the_other_workers_stop_with_it(wrap):
+    # It holds on to the run after its stop, as a slow checkpoint would.
+    saving = "        while not os.path.exists('go'): time.sleep(0.02)\n"
+    script = MONITOR.replace("import sys", "import os, sys").replace("if not", "if")
+    script = script.replace("should_stop:\n    ", "should_stop: break\n")
+    Path("train.py").write_text(script + saving)
+    first = f"CUDA_VISIBLE_DEVICES=0 {PYTHON} train.py 1 {10**6} 600J"
+    second = f"CUDA_VISIBLE_DEVICES=1 {PYTHON} {SCRIPT} beside {FOREVER}; touch ended"
+    wrapped = wrap("--", "sh", "-c", f"{first} & {second}; wait")
+    wrapped.wait_for(lambda: Path("stepped").exists() and not snapshots("run")[0].header.wrapper)
+
+    wrapped.spend(from_step=3)
+    wrapped.wait_for(Path("ended").exists)
+
+    assert (job().devices, job().covered_ranks) == (2, 1)
+    assert torch.load(FOLDER / "state.pt")["steps"] > 0
+    Path("go").touch()
+    wrapped.wait()
+    assert load_run("run").status == "budget_exhausted"
+
+
+def test_another_job_is_refused_the_folder_between_two_turns(monkeypatch):
+    monkeypatch.setattr(run_dir, "_HANDOVER_SECONDS", 0.3)
+    with Monitor(run_dir="run"):
+        pass
+    turns = handover.Turns(Path("run").absolute(), snapshots("run")[0].header, is_first=True)
+    turns.let_go()
+
+    with pytest.raises(StartError, match="in use"):
+        Monitor(run_dir="run").start()
+
+    turns.close()
+    Monitor(run_dir="run").start().stop()
+
+
+def test_a_resume_says_nothing_of_a_total_before_it_has_stepped(wrap):
+    with Monitor(run_dir="run", budget="1 kWh", total_steps=1000) as monitor:
+        for _ in range(100):
+            time.sleep(0.02)
+            monitor.step()
+
+    wrapped = wrap("--", "sleep", 1.5, budget="1 kWh")
+
+    assert wrapped.wait() == 0 and "Without total_steps" not in wrapped.errors

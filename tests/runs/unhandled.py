@@ -46,6 +46,12 @@ def slow_save(steps):
         print("second half", file=file)
 
 
+def beside(steps):
+    plain(1)
+    Path("stepped").touch()
+    plain(steps)
+
+
 def two_stages(steps):
     model = Model()
     warm_up = torch.optim.SGD(model.parameters(), lr=0)
@@ -96,6 +102,20 @@ def transformers(steps):
     options |= {"max_grad_norm": 0, "use_cpu": True, "disable_tqdm": True, "save_strategy": "no"}
     arguments = TrainingArguments("out", max_steps=steps, report_to="none", **options)
     Trainer(Model(), arguments, train_dataset=ROWS).train()
+
+
+def stages(steps):
+    """Two short stages, one that the budget stops, and one more."""
+    from transformers import Trainer, TrainingArguments
+
+    for length in (2, 3, steps, steps):
+        options = {"report_to": "none", "use_cpu": True, "disable_tqdm": True}
+        arguments = TrainingArguments("out", max_steps=length, **options)
+        trainer = Trainer(Model(), arguments, train_dataset=ROWS)
+        try:
+            trainer.train()
+        finally:
+            Path("final").write_text(str(trainer.state.global_step))
 
 
 def lightning(steps):

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import shared
-from .shared import BEGUN, COUNT, IN_GROUP, PID, SIGNAL, STATE, STOP_AT, WAY
+from .shared import BEGUN, COUNT, HAS_MONITOR, IN_GROUP, PID, SIGNAL, STATE, STOP_AT, WAY
 
 # An optimizer that steps this often while the followed one rests has taken over from it.
 _TAKES_OVER_AFTER_STEPS = 32
@@ -100,6 +100,8 @@ class _Worker:
         self._slot = self._slot or self._take_slot()
         self._entered = True
         self._numbers[self._slot + BEGUN] = begun + 1
+        monitors = sys.modules.get("greentrain.training.lifecycle")
+        self._numbers[self._slot + HAS_MONITOR] = bool(getattr(monitors, "_running", None))
         return True
 
     def _take_slot(self) -> int:
@@ -121,6 +123,8 @@ class _Worker:
     def _is_due(self) -> bool:
         """The ranks of one job stop at the same step, and a process on its own at once."""
         numbers, slot = self._numbers, self._slot
+        if numbers[shared.ASIDE] and numbers[slot + HAS_MONITOR]:
+            return False
         while numbers[STOP_AT] == shared.HOLD and self._file.is_alive(shared.WRAPPER):
             time.sleep(0.001)
         step = numbers[STOP_AT]

@@ -16,15 +16,18 @@ from contextlib import suppress
 VARIABLE = "GREENTRAIN_STEP_FILE"
 # The first numbers. STOP_AT is the step that must not begin: 0 for none, or HOLD.
 COUNT, STOP_AT, SIGNAL, HAS_TORCH, HAS_TRAINER = range(5)
+ASIDE = 5  # a Monitor has the run, so the stop is only for workers that have none
+# Of the Trainers that got our callback: their steps, if one was stopped, and if one was refused.
+TRAINED, WAS_STOPPED, WAS_REFUSED = range(6, 9)
 HOLD = -1  # begin no step until the wrapper has named one
 # A slot's numbers:
-PID, BEGUN, IN_GROUP, WAY, STATE = range(5)
+PID, BEGUN, IN_GROUP, HAS_MONITOR, WAY, STATE = range(6)
 # Its WAY of keeping its work:
 SAVES, HANDLES_SIGNAL, HAS_NO_WAY = range(3)
 # Its STATE. From KEPT on, it waits for the signal.
 STEPPING, SAVING, KEPT, LOST, SIGNALLED = range(5)
 
-SLOTS = range(HAS_TRAINER + 1, 5 * 1024, STATE + 1)  # where each begins
+SLOTS = range(WAS_REFUSED + 1, 6 * 1024, STATE + 1)  # where each begins
 WRAPPER = 0  # the byte that the wrapper locks; a worker's is its slot's
 _FOLDER_AT = 8 * (SLOTS.stop + SLOTS.step)
 SIZE = _FOLDER_AT + 4096

@@ -13,6 +13,39 @@ from typing import Any
 from . import shared
 
 
+class _Stages:
+    """What the command's Trainers leave to the next. They may be in several processes."""
+
+    def __init__(self) -> None:
+        self._numbers: Any = [0] * shared.SLOTS.start
+        with suppress(OSError, KeyError):  # no wrapper runs on this node
+            self._numbers = shared.opened().numbers
+
+    @property
+    def steps(self) -> int:
+        return int(self._numbers[shared.TRAINED])
+
+    @property
+    def was_stopped(self) -> bool:
+        return bool(self._numbers[shared.WAS_STOPPED])
+
+    def note_end(self, steps: int, stopped: bool) -> None:
+        self._numbers[shared.TRAINED] = steps
+        self._numbers[shared.WAS_STOPPED] |= stopped
+
+    def end_script(self) -> None:
+        """As a signal would. After an exception, a `finally` could still save untrained weights."""
+        self._numbers[shared.WAS_STOPPED] = self._numbers[shared.WAS_REFUSED] = 1
+        if _is_first_rank():
+            shared.say("The run has been stopped, so the script ends before this Trainer begins.")
+        with suppress(Exception):
+            sys.stdout.flush()
+        os._exit(128 + signal.SIGTERM)
+
+
+_stages = _Stages()
+
+
 def hook_transformers(module: Any) -> None:
     begin = module.CallbackHandler.on_train_begin
 
@@ -41,6 +74,10 @@ def hook_lightning(module: Any) -> None:
     shared.announce_trainer()
 
 
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+
+
 def _missing(framework: str, callbacks: list[Any]) -> list[Any]:
     """Our callback, unless the script sees to a stop by itself."""
     number = int(signal.SIGTERM)
@@ -50,9 +87,9 @@ def _missing(framework: str, callbacks: list[Any]) -> list[Any]:
         if shared.handles(number):
             return []
         attached = importlib.import_module("greentrain.integrations.attached")
-        return list(attached.missing_callbacks(framework, callbacks))
+        return list(attached.missing_callbacks(framework, callbacks, _stages))
     except Exception as error:
-        if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
+        if _is_first_rank():
             shared.say(
                 f"The Trainer gets no callback, since {sys.executable} cannot load it ({error}). "
                 "A stop will save the model and optimizer, but not a checkpoint that the Trainer "
