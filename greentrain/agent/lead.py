@@ -81,7 +81,10 @@ class Lead:
         else:
             runs, memory = assignment.earlier.runs, assignment.earlier.memory
             self._account = Account(settings, header.run_id, runs, header.time, Energy())
-        allocation = Allocation(header.time, header.time_limit, header.world_size, header.wrapper)
+        in_command = not header.wrapper and any(view.wrapper for view in assignment.neighbours)
+        allocation = Allocation(
+            header.time, header.time_limit, header.world_size, header.wrapper, in_command
+        )
         self._core = Core(settings, self._deadline, memory or None, allocation, notices.guard)
         self.controller = self._core.controller
 

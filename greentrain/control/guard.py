@@ -48,6 +48,7 @@ class Allocation(Struct, frozen=True):
     time_limit: float | None = None  # when the scheduler will end it
     ranks: int = 1
     is_command: bool = False  # of `greentrain run`, which cannot be made to wait at a step
+    in_command: bool = False  # a Monitor inside one, whose script is counted until it exits
 
 
 class Ruling(Struct, frozen=True):
@@ -71,12 +72,14 @@ class Guard:
     def reserve(self, seen: Observation, step: Cost) -> Reserve:
         is_command = self._allocation.is_command
         least = COMMAND_SAVE_SECONDS if is_command else SAVE_SECONDS
+        save_seconds = least + SAVE_DRAW_RATIO * writing_seconds(seen.parameters)
         return Reserve(
             step=step,
             phases=self.phases,
             lag_seconds=seen.lag_seconds + SIGNAL_SECONDS * is_command,
             stall=self.recent.longest_stall,
-            save_seconds=least + SAVE_DRAW_RATIO * writing_seconds(seen.parameters),
+            save_seconds=save_seconds,
+            exit_seconds=save_seconds * self._allocation.in_command,
             grace_seconds=seen.grace_seconds,
         )
 

@@ -38,6 +38,7 @@ class Reserve(Struct, frozen=True, kw_only=True):
     lag_seconds: float  # in which the job spends on, beyond what an observation shows
     stall: Cost  # the longest so far
     save_seconds: float  # the guess
+    exit_seconds: float = 0.0  # in which a script saves its model once more, and ends
     grace_seconds: float | None = None  # the user's word
 
     def checkpoint(self, budget: Budget) -> float | None:
@@ -70,6 +71,8 @@ class Reserve(Struct, frozen=True, kw_only=True):
         rate, amount, step = budget.rate, budget.amount.value, self.step
         unseen = rate.of(step.lasting(TICK_SECONDS + self.lag_seconds))
         margin = unseen + rate.of(step * (WORST_CASE - 1) + self.stall + self.phases.margin + more)
+        if self.grace_seconds is None and budget.given_reserve is None:
+            margin += rate.of(step.lasting(self.exit_seconds))
         if (checkpoint := self.checkpoint(budget)) is None:
             generous = min(guess[0] * amount, rate.of(step.lasting(guess[1])))
             margin = max(generous, margin + rate.of(step.lasting(self.save_seconds)))

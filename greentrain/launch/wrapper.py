@@ -137,7 +137,8 @@ class _Start:
             self.run_dir, self.attempt = session.run_dir, session.header.attempt
             self._node = session.header.node
             self._own["run_dir"] = str(self.run_dir)
-            turns = handover.Turns(self.run_dir, session.header, self._world.rank == 0)
+            is_first, grace = self._world.rank == 0, self._options.grace_seconds
+            turns = handover.Turns(self.run_dir, session.header, is_first, grace)
             self._turns = cleanup.enter_context(closing(turns))
             cleanup.callback(lambda: self._monitor.end(completed=False))
             session.wait_for_record()  # a Monitor in the command must find this run

@@ -41,6 +41,7 @@ class Note(msgspec.Struct, frozen=True):
     holds: bool = False
     node: str = ""
     environ: dict[str, str] = {}  # the variables that say which hardware is a wrapper's
+    grace_seconds: float | None = None  # a wrapper's --grace
 
     @property
     def is_local(self) -> bool:
@@ -83,6 +84,11 @@ def wrapper_views(run_dir: Path, node: str) -> tuple[RankView, ...]:
     return tuple(RankView(note.pid, note.environ, wrapper=True) for note in notes)
 
 
+def grace_seconds(run_dir: Path) -> float | None:
+    """What the user gave the command to save and exit, which holds for a Monitor in it too."""
+    return next((note.grace_seconds for note in _wrappers(run_dir)), None)
+
+
 def _wrappers(run_dir: Path) -> list[Note]:
     with suppress(OSError):
         notes = map(_read, run_dir.glob(".handover-*/task-*"))
@@ -110,7 +116,9 @@ def is_in_use(history: History) -> bool:
 class Turns:
     """The wrappers' side. The first of them decides when all take the run back."""
 
-    def __init__(self, run_dir: Path, header: Header, is_first: bool) -> None:
+    def __init__(
+        self, run_dir: Path, header: Header, is_first: bool, grace_seconds: float | None = None
+    ) -> None:
         self.folder = run_dir / f".handover-{header.time:.6f}"
         self._is_first = is_first
         self._turn = 0
@@ -119,7 +127,7 @@ class Turns:
         self._task = self.folder / f"task-{os.urandom(6).hex()}"
         with suppress(OSError, UnicodeError):
             self.folder.mkdir(exist_ok=True)
-            _write(self._task, node=header.node, environ=environ)
+            _write(self._task, node=header.node, environ=environ, grace_seconds=grace_seconds)
 
     def claims(self) -> list[Note]:
         """Those of the Monitors that run, or are about to."""

@@ -90,6 +90,8 @@ class Session:
             raise
         self.settings, self.run_dir, self.header = started.settings, started.run_dir, started.header
         self._link, self.speaks_for_node = started.link, started.node_index is not None
+        if world.rank == 0:
+            self.update(grace_seconds=handover.grace_seconds(self.run_dir))
         may_stop = self.settings.steers or started.header.time_limit is not None
         self._follows = may_stop and not world.wrapper  # which reads the orders itself
         try:

@@ -8,8 +8,11 @@ import sys
 import pytest
 
 from greentrain.control.core import Core
+from greentrain.control.cost import Cost
 from greentrain.control.curve import first_levels
+from greentrain.control.guard import Allocation, Guard
 from greentrain.control.interface import Observation, PhaseCost, StepMark
+from greentrain.control.outlook import read_budgets
 from greentrain.energy import Lever, Usage
 from greentrain.settings import Settings
 
@@ -153,3 +156,16 @@ def test_what_ranks_import_stays_light():
     code = "import sys, greentrain.control.verdict; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "numpy" not in modules and "greentrain.control.controller" not in modules
+
+
+@pytest.mark.parametrize(("reserve", "more_joules"), [({}, 400), ({"reserve": "1 kJ"}, 0)])
+def test_a_monitor_in_a_command_keeps_back_the_scripts_exit(reserve, more_joules):
+    settings = Settings.parse({"budget": "100 kJ", **reserve})
+    observation = seen(10)
+    [budget] = read_budgets(settings, observation)
+
+    def kept(in_command):
+        guard = Guard(settings, Allocation(in_command=in_command))
+        return guard.reserve(observation, Cost(1, 100)).to_finish(budget)
+
+    assert kept(True) - kept(False) == pytest.approx(more_joules)

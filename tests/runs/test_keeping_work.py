@@ -337,3 +337,15 @@ def test_a_resume_says_nothing_of_a_total_before_it_has_stepped(wrap):
     wrapped = wrap("--", "sleep", 1.5, budget="1 kWh")
 
     assert wrapped.wait() == 0 and "Without total_steps" not in wrapped.errors
+
+
+def test_the_grace_holds_for_a_monitor_in_the_command(wrap):
+    Path("train.py").write_text(MONITOR)
+    command = (PYTHON, "train.py", 1, 10**6, "30 kJ")
+    wrapped = wrap("--grace", "45s", "--", *command, budget="30 kJ")  # 27 kJ at 600 W
+
+    wrapped.spend(from_step=3)
+
+    assert wrapped.wait() == 0
+    report = load_run("run")
+    assert report.status == "budget_exhausted" and report.budgets[0].spent < 20e3
