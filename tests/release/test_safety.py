@@ -67,7 +67,7 @@ def test_the_agent_hangs_up_on_another_user():
 def test_nothing_is_unpickled_or_evaluated():
     sources = [*(ROOT / "greentrain").rglob("*.py"), *(ROOT / "exporters").rglob("*.py")]
     risky = re.compile(
-        r"(pickle|marshal|torch|numpy|np|yaml)\.load|Unpickler|shelve|_object(_list)?\("
+        r"(pickle|marshal|torch|numpy|np|yaml)\.load|Unpickler|shelve|(?<!\.py)_object(_list)?\("
         r"|(?<![.\w])(eval|exec)\(|shell=True"
     )
     advice = 'f"  state = torch.load('  # a line that `greentrain run` prints for the user

@@ -127,7 +127,7 @@ def test_a_plain_loop_is_saved_between_two_steps(wrap):
     assert first.tolist() == second.tolist() == [-state["schedulers"][0]["last_epoch"]] * 4
     assert len(state["optimizers"]) == 3
     assert load_run("run").status == "budget_exhausted" and not Path("went-on").exists()
-    assert f"torch.load('{FOLDER.absolute()}/state.pt')" in wrapped.errors
+    assert f"torch.load('{FOLDER.absolute()}/state.pt', weights_only=False)" in wrapped.errors
     assert "nothing" not in wrapped.errors
 
 
