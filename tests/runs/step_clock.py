@@ -14,13 +14,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 POLL_SECONDS = 0.001
+# A held clock still creeps, since the lead takes two reports of one instant for the same report.
+CREEP = 0.001
 MOST_NODES = 4
 real_monotonic = time.monotonic
 
 
 class Shared(ctypes.Structure):
     _fields_ = (
-        ("held_at", ctypes.c_double),  # 0 while it runs
+        ("held_at", ctypes.c_double),  # less the creep; 0 while it runs
         ("offset", ctypes.c_double),
         ("asleep_until", ctypes.c_double * MOST_NODES),  # of each node's agent
     )
@@ -46,15 +48,16 @@ class StepClock:
         return cls(path)
 
     def now(self):
-        return self._shared.held_at or real_monotonic() + self._shared.offset
+        held_at, real = self._shared.held_at, real_monotonic()
+        return held_at + CREEP * real if held_at else real + self._shared.offset
 
     @contextmanager
     def held(self):
-        self._shared.held_at = self.now()
+        self._shared.held_at = self.now() - CREEP * real_monotonic()
         try:
             yield
         finally:
-            self._shared.offset = self._shared.held_at - real_monotonic()
+            self._shared.offset = self.now() - real_monotonic()
             self._shared.held_at = 0.0
 
     @contextmanager

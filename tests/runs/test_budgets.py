@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from greentrain.control.reserve import SAVE_SECONDS
 from tests.runs import test_balancing
 from tests.runs.jobs import busy_gpus
 from tests.runs.rank import LOAD_WATTS
@@ -36,7 +37,10 @@ def test_caps_fit_all_steps_into_92_percent(tmp_path, start_job):
 
     report = job.report()
     assert (report["status"], report["steps"]) == ("completed", STEPS)
-    assert 0.98 * budget < sum(step["watts"] * step["seconds"] for step in steps) <= budget
+    training = sum(step["watts"] * step["seconds"] for step in steps)
+    watts = training / sum(step["seconds"] for step in steps)
+    save, margin = SAVE_SECONDS * watts, 2 * training / STEPS
+    assert 0.98 * budget - save - margin < training <= budget - save
     assert report["energy"]["gpu_joules"] <= budget
     assert kinds(report) == {"power_cap"}
     assert all(action["reason"] for action in report["actions"])
