@@ -147,6 +147,7 @@ class Guard:
         else:
             # Start-up and compilation make the first steps dear, so they only hold the ranks back.
             dearest = step.at_least(planned or NOTHING) if step else self.recent.latest
+            dearest = dearest.at_least(self.recent.high)
             most = MAX_STEP if self.recent.is_sure else max(FIRST_STEPS, UNPRICED_GROWTH * done)
             last_step, stops = min(most, done + self._safe_steps(budget, room, dearest)), False
         if stops:

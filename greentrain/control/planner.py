@@ -150,7 +150,8 @@ class Planner:
         shortfalls = {budget: outlook.shortfall(budget, mix.step) for budget in short}
         self.affordable_steps = expected_end(outlook, shortfalls, mix.step, self.affordable_steps)
         if state.measured is None:
-            self._notices += self._adviser.withdraw(state)
+            if not self._guard.recent.is_in_dip:
+                self._notices += self._adviser.withdraw(state)
             self._check_slowdown(state, mix)
         elif self.precision.trial is None and curve.windows and not self._learner.paused:
             self._resolve(state)

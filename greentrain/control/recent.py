@@ -10,6 +10,8 @@ from greentrain.control.interface import Observation, StepMark
 SPAN_SECONDS = 0.2  # two ticks of an energy counter
 SURE_SECONDS = 2.0  # of steps, by when a GPU is at its full draw and its counter shows that
 STALL_RATIO = 1.2  # a span this much slower than the steps before it holds a stall
+USUAL_SPANS = 9
+RETURN_RATIO = 5  # how far above the usual step a dearer time of the past is expected back
 STALL_SPANS = 6  # more slow spans in a row are a new workload
 
 
@@ -17,8 +19,9 @@ class RecentSteps:
     def __init__(self) -> None:
         self.step: Cost | None = None  # the cheaper of two spans, so that one stall does not count
         self.longest_stall = NOTHING
+        self._dearest_usual = NOTHING
         self._mark: StepMark | None = None
-        self._spans: deque[Cost] = deque(maxlen=2)
+        self._spans: deque[Cost] = deque(maxlen=USUAL_SPANS)
         self._seconds = 0.0  # of steps like the latest
         self._setting: object = None
         self._before_stall: Cost | None = None
@@ -28,6 +31,22 @@ class RecentSteps:
     def latest(self) -> Cost:
         """A step of the latest span, whatever else that held."""
         return self._spans[-1] if self._spans else NOTHING
+
+    @property
+    def usual(self) -> Cost:
+        """A step of the median span, so that a burst of skipped or short steps does not count."""
+        spans = sorted(self._spans, key=lambda step: step.joules)
+        return spans[(len(spans) - 1) // 2] if spans else NOTHING
+
+    @property
+    def high(self) -> Cost:
+        """What steps have cost before may come back, as with batches that are sorted by length."""
+        usual = self.usual
+        return self._dearest_usual.at_least(usual).at_most(usual * RETURN_RATIO)
+
+    @property
+    def is_in_dip(self) -> bool:
+        return self.step is not None and STALL_RATIO * self.step.joules < self.usual.joules
 
     @property
     def is_sure(self) -> bool:
@@ -47,9 +66,11 @@ class RecentSteps:
         if span.seconds >= SPAN_SECONDS:
             self._mark = mark
             self._spans.append(span * (1 / steps))
-            if len(self._spans) == 2:
-                self.step = self._spans[0].at_most(self._spans[1])
+            if len(self._spans) > 1:
+                self.step = self._spans[-2].at_most(self._spans[-1])
                 self._seconds += self.step.seconds * steps
+                if len(self._spans) == USUAL_SPANS:  # the first steps may be compiling
+                    self._dearest_usual = self._dearest_usual.at_least(self.usual)
                 self._look_for_stall(span, steps, self.step)
         elif self.step and 0 < span.seconds / steps < self.step.seconds / 2:
             self.step = self.step.lasting(span.seconds / steps)  # a slow stretch has just ended

@@ -61,6 +61,41 @@ def test_four_slow_steps_among_quick_ones_stop_nothing(first):
     assert outcome.steps == 40_000
 
 
+@pytest.mark.parametrize("first", range(700, 950, 35))
+def test_a_burst_of_cheap_steps_is_not_taken_for_the_new_price(first):
+    """Skipped batches, or a rank that catches up with the others' count after `join`."""
+    of = sweep(step_seconds=0.04)
+    outcome = run(
+        {"share": 0.5, "reserve": "0 J"},
+        of,
+        can_cap=False,
+        queue_steps=500,
+        size=lambda step: 0.2 if first <= step < first + 40 else 1,
+    )
+    assert 0.49 < used(outcome, of) <= 0.5
+    assert not said(outcome, "fits_again")
+
+
+@pytest.mark.parametrize("offset", range(0, 300, 50))
+def test_batches_sorted_by_length_do_not_outrun_the_budget(offset):
+    of = sweep(step_seconds=2)
+    outcome = run(
+        {"share": 0.5},
+        of,
+        can_cap=False,
+        queue_steps=100,
+        size=lambda step: 1.9 - 1.8 * ((step + offset) % 300) / 300,
+    )
+    assert 0.49 < used(outcome, of) <= 0.5
+    assert outcome.held_seconds < 0.001 * outcome.seconds
+
+
+def test_a_run_whose_steps_stay_cheap_is_told_that_it_fits():
+    outcome = run({"share": 0.6}, can_cap=False, size=lambda step: 0.4 if step > 300 else 1)
+    assert outcome.steps == 2000
+    assert said(outcome, "budget_short").step < 300 < said(outcome, "fits_again").step < 350
+
+
 @pytest.mark.parametrize("total", [2000, None])
 @pytest.mark.parametrize("step", [1, 300])
 def test_a_phase_that_came_once_is_not_reserved_for_ever(monkeypatch, step, total):
