@@ -18,6 +18,7 @@ LARGEST_SHARE = 0.08  # the largest that a plan leaves, or a run that will be cu
 # A checkpoint that nobody has timed, in seconds at the draw of training:
 SAVE_SECONDS = 4.0
 COMMAND_SAVE_SECONDS = 60.0  # a command that is sent a signal may also be slow to notice it
+LEAST_EXIT_SECONDS = 2.0  # for Python to unload torch; no guess, so no share limits it
 SAVE_BYTES_PER_PARAMETER = 14  # weights, and Adam's two moments
 SAVE_BYTES_PER_SECOND = 5e8
 LONGEST_WRITING_SECONDS = 600.0  # a larger model is written by many nodes at once
@@ -69,11 +70,12 @@ class Reserve(Struct, frozen=True, kw_only=True):
         self, budget: Budget, guess: tuple[float, float], share: float, more: Cost = NOTHING
     ) -> float:
         rate, amount, step = budget.rate, budget.amount.value, self.step
-        unseen = rate.of(step.lasting(TICK_SECONDS + self.lag_seconds))
-        margin = unseen + rate.of(step * (WORST_CASE - 1) + self.stall + self.phases.margin + more)
+        least = rate.of(step.lasting(TICK_SECONDS + self.lag_seconds))
+        margin = least + rate.of(step * (WORST_CASE - 1) + self.stall + self.phases.margin + more)
         if self.grace_seconds is None and budget.given_reserve is None:
             margin += rate.of(step.lasting(self.exit_seconds))
+            least += rate.of(step.lasting(min(self.exit_seconds, LEAST_EXIT_SECONDS)))
         if (checkpoint := self.checkpoint(budget)) is None:
             generous = min(guess[0] * amount, rate.of(step.lasting(guess[1])))
             margin = max(generous, margin + rate.of(step.lasting(self.save_seconds)))
-        return (checkpoint or 0.0) + max(unseen, min(share * amount, margin))
+        return (checkpoint or 0.0) + max(least, min(share * amount, margin))

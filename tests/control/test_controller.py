@@ -158,9 +158,12 @@ def test_what_ranks_import_stays_light():
     assert "numpy" not in modules and "greentrain.control.controller" not in modules
 
 
-@pytest.mark.parametrize(("reserve", "more_joules"), [({}, 400), ({"reserve": "1 kJ"}, 0)])
-def test_a_monitor_in_a_command_keeps_back_the_scripts_exit(reserve, more_joules):
-    settings = Settings.parse({"budget": "100 kJ", **reserve})
+@pytest.mark.parametrize(
+    ("given", "more_joules"), [({}, 400), ({"reserve": "1 kJ"}, 0), ({"budget": "2 kJ"}, 130)]
+)
+def test_a_monitor_in_a_command_keeps_back_the_scripts_exit(given, more_joules):
+    """A small budget keeps a tick and 2 s, where its share would be 80 J."""
+    settings = Settings.parse({"budget": "100 kJ", **given})
     observation = seen(10)
     [budget] = read_budgets(settings, observation)
 
