@@ -48,6 +48,7 @@ class MeterState(Struct, frozen=True, omit_defaults=True):
     utilization_ratio: float | None = None
     throttle_reasons: tuple[str, ...] = ()
     failed_reads: int = 0
+    counter_zero_joules: float | None = None  # a GPU's own counter, less `joules`
 
 
 class Lever(Struct, frozen=True):

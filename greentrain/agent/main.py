@@ -88,7 +88,7 @@ def _serve(ranks: Ranks) -> None:
             notices.warn(
                 "agent-restarted",
                 f"The agent on {header.node} ended unexpectedly and was restarted. "
-                "The gap is charged at the power known around it, as an estimate.",
+                "What no GPU's counter covers of the gap is estimated from the power around it.",
             )
         agent.run()
     log = layout.node_file(Path(assignment.run_dir), header.attempt, header.node, layout.LOG_SUFFIX)

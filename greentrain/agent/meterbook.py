@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -22,7 +22,10 @@ def doubt_ratio(watts: float | None, most_watts: float | None) -> float:
 
 
 class MeterBook:
-    def __init__(self, predecessor: NodeLedger | None, now: float) -> None:
+    def __init__(
+        self, predecessor: NodeLedger | None, now: float, first: Mapping[str, MeterState]
+    ) -> None:
+        """`first` is this agent's own first reading, by meter."""
         self.meters: list[Meter] = []
         self.states: list[MeterState] = []
         self.energy = Energy()
@@ -33,7 +36,7 @@ class MeterBook:
         self._caps: dict[str, float] = {}  # by meter, the last that was read
         self._doubts: dict[str, tuple[float, float]] = {}  # filled joules, and what they may lack
         if predecessor:
-            self._inherit(predecessor, now)
+            self._inherit(predecessor, now, first)
 
     def update(self, meters: Sequence[Meter], states: Sequence[MeterState]) -> None:
         for meter, state in zip(meters, states, strict=False):
@@ -81,14 +84,17 @@ class MeterBook:
             doubt *= state.filled_joules / filled
         self._doubts[meter.id] = (state.filled_joules, doubt)
 
-    def _inherit(self, predecessor: NodeLedger, now: float) -> None:
+    def _inherit(
+        self, predecessor: NodeLedger, now: float, first: Mapping[str, MeterState]
+    ) -> None:
         last = predecessor.snapshot
         self._gap_seconds = max(0.0, now - predecessor.last.time)
         detailed = dict(zip((m.id for m in last.meters), last.states, strict=False)) if last else {}
         for meter, newest in zip(predecessor.meters, predecessor.states, strict=False):
-            known = detailed.get(meter.id, newest)
-            self._inherited[meter.id] = replace(known, joules=newest.joules)
-            if newest.joules is not None:
+            known = replace(detailed.get(meter.id, newest), joules=newest.joules)
+            counted = _counted_total(known, first.get(meter.id), self._gap_seconds)
+            self._inherited[meter.id] = known if counted is None else replace(known, joules=counted)
+            if counted is None and newest.joules is not None:
                 self._gap_watts[meter.id] = []
                 self._charge_gap(meter.id, known.watts)
         blank = [MeterState(state.method) for state in self._inherited.values()]
@@ -104,9 +110,20 @@ class MeterBook:
             self._inherited[meter_id] = _with_more(self._inherited[meter_id], gap)
 
 
+def _counted_total(before: MeterState, after: MeterState | None, seconds: float) -> float | None:
+    """The total at the end of a gap, if the GPU's counter has run on plausibly through it."""
+    if after is None or after.counter_zero_joules is None or before.counter_zero_joules is None:
+        return None
+    total = after.counter_zero_joules - before.counter_zero_joules
+    most_watts = _OVER_CAP * max(before.found_cap_watts or 0.0, before.watts or 0.0)
+    return total if 0 < total - (before.joules or 0.0) <= most_watts * (seconds + 1) else None
+
+
 def _with_more(state: MeterState, more: MeterState) -> MeterState:
+    zero = state.counter_zero_joules
     return replace(
         state,
+        counter_zero_joules=None if zero is None else zero - (more.joules or 0.0),
         joules=add_known((state.joules, more.joules)),
         filled_joules=state.filled_joules + more.filled_joules,
         uncertainty_joules=state.uncertainty_joules + more.uncertainty_joules,

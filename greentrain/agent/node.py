@@ -39,7 +39,9 @@ class Node:
         self.hardware = hardware
         self.status: Status = "running"
         self.time = time.monotonic() + clock_offset  # of the latest sample
-        self.book = MeterBook(predecessor, self.time)
+        states = hardware.read(0.0) if predecessor else ()
+        first = {meter.id: state for meter, state in zip(hardware.meters, states, strict=False)}
+        self.book = MeterBook(predecessor, self.time, first)
         snapshot = predecessor.snapshot if predecessor else None
         self.timeline = Timeline(
             header.time - clock_offset,

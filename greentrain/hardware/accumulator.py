@@ -103,6 +103,13 @@ class Accumulator:
             and time - self._anchor.time <= COUNTER_SILENT_SECONDS + self._tick_seconds
         )
 
+    def counter_zero_at(self, time: float) -> float | None:
+        """What the counter would read at a total of zero, while it is believed."""
+        raw_joules = self._anchor.raw_joules
+        if raw_joules is None or not self.counter_live_at(time):
+            return None
+        return raw_joules - sum(self._anchor.settled)
+
     def power_live_at(self, time: float) -> bool:
         return self._power.live_at(time)
 

@@ -79,7 +79,7 @@ class Sampler:
 
     def state(self, now: float, share: float) -> MeterState:
         with self._lock:
-            total = self._sum.total(now)
+            total, counter_zero = self._sum.total(now), self._sum.counter_zero_at(now)
             if self._power_rests and not self._sum.counter_live_at(now):
                 self._power_rests = False
                 self.power.poke()
@@ -89,6 +89,9 @@ class Sampler:
         filled = min(joules, max(0.0, parts.filled) * share)
         unmeasured = total.method == "unmeasured"
         stale = now - self._telemetry_time > 5 * TELEMETRY_SECONDS
+        # Only a real GPU's counter is sure to mean the same to the next agent.
+        is_own = self.sensor.covers == "gpu" and self.sensor.method is None and share == 1
+        counter_zero = counter_zero + sum(self._zero) if is_own and counter_zero else None
         return MeterState(
             "unmeasured" if unmeasured else self.sensor.method or total.method,
             None if unmeasured else joules,
@@ -97,6 +100,7 @@ class Sampler:
             None if total.watts is None else total.watts * share,
             found_cap_watts=self._found_cap_watts,
             failed_reads=self._failed_reads,
+            counter_zero_joules=counter_zero,
             **asdict(Telemetry() if stale else self._telemetry),
         )
 

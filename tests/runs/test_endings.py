@@ -80,7 +80,9 @@ def test_a_killed_agent_is_replaced_and_little_is_lost(tmp_path, start_job):
     assert (report["status"], report["attempts"]) == ("completed", 1)
     assert (report["steps"], report["tokens"]) == (result["steps"], 200 * result["steps"])
     assert report["energy"]["gpu_joules"] == pytest.approx(truth, rel=0.1)
-    assert snapshots(job.run_dir)[0].states[0].filled_joules > 0
+    after = snapshots(job.run_dir)[0]
+    filled = {m.covers: s.filled_joules for m, s in zip(after.meters, after.states, strict=True)}
+    assert filled["gpu"] == 0 < filled["cpu"]  # only a GPU's counter covers the gap
     assert job.output.count("was restarted") == 1
 
 
