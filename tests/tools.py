@@ -8,7 +8,6 @@ import sys
 import time
 from contextlib import suppress
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -40,12 +39,13 @@ def need_root():
 
 def free_port():
     """One that stays free: below those the kernel hands out, and claimed among test processes."""
-    for port in count(10_000):
+    for port in range(10_000, 29_000):
         with socket.socket(socket.AF_UNIX) as claim, socket.socket() as probe, suppress(OSError):
             claim.bind(f"\0greentrain-test-port-{port}")
             probe.bind(("127.0.0.1", port))
             claim.detach()  # it is held until this process ends
             return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, what, seconds=60):
