@@ -26,14 +26,14 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 
 faults: $(VENV)/.dev
-	tests/offline $(BIN)/python -m tests.faults.campaign $(ARGS)
+	tests/offline $(BIN)/python -m tests.jobs.faults.campaign $(ARGS)
 
 ordinary: $(VENV)/.dev
-	$(BIN)/python -m tests.control.ordinary 2000
-	tests/offline $(BIN)/python -m tests.runs.ordinary 100
+	$(BIN)/python -m tests.simulated.ordinary 2000
+	tests/offline $(BIN)/python -m tests.jobs.runs.ordinary 100
 
 installs:
-	$(PYTHON) -m tests.release.installs --torch "torch==$(TORCH)" $(ARGS)
+	$(PYTHON) -m tests.jobs.release.installs --torch "torch==$(TORCH)" $(ARGS)
 
 tables: $(VENV)/.dev
 	$(BIN)/python -m tools.tables
@@ -55,7 +55,7 @@ $(VENV)/.runtime: $(VENV)/.torch pyproject.toml
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml
 	$(PIP) --editable ".[dev]"
 	$(BIN)/python -m tests.standins.amdsmi_releases
-	$(BIN)/python -m tests.integrations.releases
+	$(BIN)/python -m tests.jobs.integrations.releases
 	touch $@ $(VENV)/.runtime
 
 $(VENV)/.bench: $(VENV)/.dev

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from greentrain.carbon.sources import open_intensity
-from greentrain.servers import usual_server
+from greentrain.core.servers import usual_server
 from greentrain.settings import Settings
 from greentrain.simulation.pipeline import Straggler, read_pipelines, schedule_seconds
 from greentrain.simulation.run import simulate

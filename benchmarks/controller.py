@@ -15,7 +15,7 @@ from controller_gpus import rescaled, synthetic_sweeps
 
 from greentrain.carbon.sources import open_intensity
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.servers import usual_server
+from greentrain.core.servers import usual_server
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import fastest_within, measured_points, most_frugal_within
 from greentrain.simulation.machine import step_cost

@@ -18,17 +18,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from greentrain.control.interface import Forecast, Range
-from greentrain.energy import Energy, Meter, MeterState, Totals
+from greentrain.core.energy import Energy, Meter, MeterState, Totals
+from greentrain.core.units import Amount
 from greentrain.ledger.records import BudgetState
 from greentrain.settings import Settings
-from greentrain.units import Amount
 from greentrain_exporters import catalog as m
 from greentrain_exporters.bundled import NAMES, load_dashboard
 from greentrain_exporters.openmetrics import series_name
 from greentrain_exporters.samples import samples_of
-from tests.export import servers
-from tests.export.boards import View, panels
-from tests.export.snapshots import GPU, job_state, snapshot
+from tests.jobs.exporters import servers
+from tests.jobs.exporters.boards import View, panels
+from tests.unit.exporters.snapshots import GPU, job_state, snapshot
 
 GPUS_PER_NODE = 8
 BLOCK_SECONDS = 7200

@@ -21,10 +21,10 @@ import psutil
 
 from greentrain.hardware.sampler import INTEGRATING_SECONDS
 from greentrain.hardware.simulated import MODELS
-from tests.hardware.remote import BUDGET, Remote, rank
-from tests.hardware.test_machines import CASES, metered
-from tests.hardware.virtual import SquareWave, final_joules, simulate, ticking
+from tests.jobs.hardware.remote import BUDGET, Remote, rank
+from tests.jobs.hardware.test_machines import CASES, metered
 from tests.standins import machines
+from tests.unit.hardware.virtual import SquareWave, final_joules, simulate, ticking
 
 READ_SECONDS = 0.5
 COUNTER_TICK_SECONDS = 0.1

@@ -12,9 +12,9 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from greentrain.gpus import find_gpu
+from greentrain.core.gpus import find_gpu
+from greentrain.core.servers import HOST_ERROR, usual_server
 from greentrain.planning.power import device_watts
-from greentrain.servers import HOST_ERROR, usual_server
 
 GPUS = 8
 H100_PEAK_WATTS = 8400  # Latif et al., IEEE Access 2025

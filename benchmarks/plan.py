@@ -15,7 +15,7 @@ from statistics import fmean, median
 from plan_data import Measurement, default_gpus, measurements, number, read_rows
 from plan_fit import fit
 
-from greentrain.gpus import find_gpu
+from greentrain.core.gpus import find_gpu
 from greentrain.planning import plan
 from greentrain.planning.constants import fitted
 from greentrain.planning.layout import fits_memory

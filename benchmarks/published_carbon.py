@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from greentrain.energy import Meter
+from greentrain.core.csv_files import read_table
+from greentrain.core.energy import Meter
 from greentrain.ledger import layout, records
 from greentrain.ledger.lines import encode_line
 from greentrain.report.build import load_run
-from greentrain.tables import read_table
 
 BLOOM_START = 1646956800.0  # 2022-03-11
 

@@ -11,10 +11,10 @@ from uuid import UUID
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.control.interface import CurvePoint, Forecast, Range
-from greentrain.energy import Energy, Lever, Meter, MeterState, PhaseTotal, Totals
+from greentrain.core.energy import Energy, Lever, Meter, MeterState, PhaseTotal, Totals
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger import layout, records
 from greentrain.ledger.lines import encode_line
-from greentrain.units import JOULES_PER_KWH
 
 START = 1709251200.0  # 2024-03-01 00:00 UTC
 DAY = 86400.0

@@ -22,7 +22,7 @@ import psutil
 from torch.distributed import TCPStore
 
 from greentrain.agent.protocol import NodeMark, NodeReport
-from greentrain.energy import Energy
+from greentrain.core.energy import Energy
 from greentrain.launch.wrapper import CommandMonitor
 from greentrain.settings import resolve_settings
 from greentrain.training.agreement import Follower

@@ -6,7 +6,7 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from greentrain.errors import GreentrainError, LedgerError, SettingError, StartError
+from greentrain.core.errors import GreentrainError, LedgerError, SettingError, StartError
 from greentrain.version import __version__
 
 if TYPE_CHECKING:

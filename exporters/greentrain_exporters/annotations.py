@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from greentrain.agent.exporting import Exporter, Warn
 from greentrain.agent.wording import describe
+from greentrain.core.units import format_carbon, format_energy
 from greentrain.ledger.records import Action, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.export import grafana_token
-from greentrain.units import format_carbon, format_energy
 from greentrain_exporters.background import Repeater
 from greentrain_exporters.grafana import Grafana
 from greentrain_exporters.remote import why_unreachable

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from zlib import crc32
 
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.settings.export import GRAFANA_TOKEN_VARIABLE
 from greentrain_exporters import remote
 from greentrain_exporters.remote import RemoteError, quoted

@@ -8,10 +8,10 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from greentrain.energy import Meter, MeterState, add_known
+from greentrain.core.energy import Meter, MeterState, add_known
+from greentrain.core.processes import machine_id
 from greentrain.ledger.overlap import counted_energy
 from greentrain.ledger.records import Snapshot
-from greentrain.processes import machine_id
 from greentrain_exporters import catalog as m
 from greentrain_exporters.catalog import Values
 

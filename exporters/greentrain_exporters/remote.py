@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 from urllib.parse import urlsplit
 
-from greentrain.errors import GreentrainError
+from greentrain.core.errors import GreentrainError
 
 TIMEOUT_SECONDS = 10.0
 _QUOTED_CHARACTERS = 200

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from greentrain.energy import Energy, MeterState, Totals, add_known
+from greentrain.core.energy import Energy, MeterState, Totals, add_known
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import counted_energy
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, read_node

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import get_args
 
-from greentrain import gpus
 from greentrain.control.interface import ActionKind
+from greentrain.core import gpus
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.records import JobState, Snapshot, Status
 from greentrain.settings import Settings
 from greentrain.settings.goal import PRECISIONS
-from greentrain.units import JOULES_PER_KWH
 from greentrain_exporters import catalog as m
 from greentrain_exporters.catalog import Values
 

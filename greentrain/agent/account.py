@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from greentrain.energy import Energy, Totals, Usage
+from greentrain.core.energy import Energy, Totals, Usage
 from greentrain.settings import Settings
 
 

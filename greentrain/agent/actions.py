@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from greentrain.agent.protocol import RankState
 from greentrain.control.interface import ActionKind, Observation, Plan, StopReason
 from greentrain.control.wording import STOP_REASONS
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
 from greentrain.ledger.records import Action, Snapshot
 
 _LEVER_LOST = "the setting can no longer be changed on every GPU, so it is back as it was found"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from greentrain.agent.protocol import NodeReport
-from greentrain.energy import Energy
+from greentrain.core.energy import Energy
 from greentrain.ledger.overlap import Span, devices_elsewhere, least_parts
 
 

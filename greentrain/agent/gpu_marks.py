@@ -8,7 +8,7 @@ from greentrain.agent.marks import Mark
 from greentrain.agent.ranks import Rank
 from greentrain.agent.timeline import Timeline
 from greentrain.control.interface import GpuMark, Work
-from greentrain.energy import Energy, Meter, MeterState
+from greentrain.core.energy import Energy, Meter, MeterState
 from greentrain.hardware.interface import DeviceRef
 
 

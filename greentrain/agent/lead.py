@@ -20,7 +20,7 @@ from greentrain.carbon.prediction import Forecaster
 from greentrain.control.core import Core
 from greentrain.control.guard import Allocation
 from greentrain.control.interface import Notice, Observation, Orders, PhaseCost, Plan, StepMark
-from greentrain.energy import Energy
+from greentrain.core.energy import Energy
 from greentrain.ledger.records import (
     BudgetState,
     IntensityChanged,

@@ -21,7 +21,7 @@ from greentrain.agent.notices import Notices
 from greentrain.agent.protocol import Assignment, Refused
 from greentrain.agent.ranks import Ranks
 from greentrain.carbon.sources import open_intensity
-from greentrain.errors import GreentrainError, SettingError
+from greentrain.core.errors import GreentrainError, SettingError
 from greentrain.hardware.node import open_hardware
 from greentrain.hardware.threads import run_all
 from greentrain.ledger import layout

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from greentrain.energy import Energy, Meter, MeterState, Method, add_known, add_meters
+from greentrain.core.energy import Energy, Meter, MeterState, Method, add_known, add_meters
 from greentrain.hardware.sampler import GUESS_UNCERTAINTY
 from greentrain.ledger.reader import NodeLedger
 

@@ -15,11 +15,11 @@ from greentrain.agent.protocol import NodeReport
 from greentrain.agent.ranks import Ranks
 from greentrain.agent.timeline import Timeline
 from greentrain.control.interface import LossSample, Notice, Sharing
+from greentrain.core.processes import machine_id
 from greentrain.hardware.interface import DeviceRef, NodeHardware
 from greentrain.ledger.overlap import shared_joules, watch_of
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Header, Reading, Status
-from greentrain.processes import machine_id
 
 _READ_WAIT_SECONDS = 0.05
 _FINAL_READ_WAIT_SECONDS = 0.5

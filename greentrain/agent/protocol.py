@@ -19,7 +19,7 @@ from greentrain.control.interface import (
     StopReason,
     Work,
 )
-from greentrain.energy import Energy, Lever, Method, PhaseTotal, Totals
+from greentrain.core.energy import Energy, Lever, Method, PhaseTotal, Totals
 from greentrain.hardware.interface import DeviceRef, RankView
 from greentrain.ledger.overlap import Watch
 from greentrain.ledger.records import Header, JobState, Snapshot, Status, Workload

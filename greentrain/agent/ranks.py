@@ -13,7 +13,7 @@ from greentrain.agent.channel import Channel, is_own
 from greentrain.agent.marks import Mark
 from greentrain.agent.progress import Progress
 from greentrain.agent.protocol import AnyMessage, Flush, Hello, RankState
-from greentrain.processes import is_running, machine_id
+from greentrain.core.processes import is_running, machine_id
 
 
 class Rank(Struct):

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from greentrain.agent.lead import Lead
 from greentrain.agent.node import Node
 from greentrain.agent.notices import Notices
-from greentrain.energy import Method
+from greentrain.core.energy import Method
+from greentrain.core.processes import birth, machine_id
 from greentrain.ledger.attempts import earlier_use
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import MeterAdded, Methods, Snapshot
 from greentrain.ledger.writer import LedgerWriter
-from greentrain.processes import birth, machine_id
 
 SIDE_FILE_SECONDS = 0.9  # just under the longest tick, so that none is skipped
 

@@ -10,7 +10,7 @@ from greentrain.agent.doubles import Doubles
 from greentrain.agent.meterbook import doubt_ratio
 from greentrain.agent.protocol import NodeMark, NodeReport
 from greentrain.control.interface import GpuMark
-from greentrain.energy import Energy, Lever, PhaseTotal
+from greentrain.core.energy import Energy, Lever, PhaseTotal
 from greentrain.ledger.overlap import Watch, least_parts, share_out
 
 _POWER_WINDOW_SECONDS = 2.0

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from greentrain.agent.marks import Mark
 from greentrain.agent.protocol import NodeMark
-from greentrain.energy import Energy, PhaseTotal
+from greentrain.core.energy import Energy, PhaseTotal
 
 MAX_PHASES = 32
 # Counters tick about ten times a second. One that stands still for longer is taken at its word.

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from greentrain.energy import Method
-from greentrain.ledger.records import Action, Header, JobState, Snapshot
-from greentrain.report.coverage import describe_coverage, partial_coverage
-from greentrain.report.words import count, percent
-from greentrain.units import (
+from greentrain.core.energy import Method
+from greentrain.core.units import (
     JOULES_PER_KWH,
     format_carbon,
     format_duration,
@@ -16,6 +13,9 @@ from greentrain.units import (
     format_power,
     parse_price,
 )
+from greentrain.ledger.records import Action, Header, JobState, Snapshot
+from greentrain.report.coverage import describe_coverage, partial_coverage
+from greentrain.report.words import count, percent
 
 _BASIS: dict[Method, str] = {
     "counter": "measured",

@@ -13,14 +13,14 @@ from greentrain.carbon.places import zone_spellings
 from greentrain.carbon.replies import read_saved_reply
 from greentrain.carbon.series import DAY, IntensitySeries, Point
 from greentrain.carbon.times import looks_like_time, mentioned_zone, read_times
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.csv_files import Row, Table, fold, read_data_table
+from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.settings.carbon import (
     GRAMS_PER_POUND,
     MAX_GRAMS_PER_KWH,
     CarbonSettings,
     find_intensity_unit,
 )
-from greentrain.tables import Row, Table, fold, read_data_table
 
 Basis = Literal["direct", "life-cycle", "unknown"]
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")

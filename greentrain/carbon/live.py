@@ -15,14 +15,14 @@ from zlib import crc32
 import msgspec
 from msgspec.structs import replace
 
-from greentrain.atomic import write_atomically
 from greentrain.carbon.intensity import Intensity
 from greentrain.carbon.replies import BadReply, Reply
 from greentrain.carbon.series import DAY, HOLD_SECONDS, IntensitySeries, Point
 from greentrain.carbon.services import Service
 from greentrain.carbon.transport import ServiceError
-from greentrain.errors import SettingError
-from greentrain.units import HOUR
+from greentrain.core.atomic import write_atomically
+from greentrain.core.errors import SettingError
+from greentrain.core.units import HOUR
 
 FIRST_ANSWER_SECONDS = 5.0
 FIRST_RETRY_SECONDS = 30.0

@@ -10,8 +10,8 @@ from typing import Literal, cast
 from msgspec import Struct
 
 from greentrain.carbon.intensity import Intensity
+from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.data import read_rows
-from greentrain.errors import SettingError, did_you_mean
 
 Basis = Literal["direct", "life-cycle", "unknown"]
 _PUNCTUATION = bytes(code for code in range(128) if not chr(code).isalnum())

@@ -9,8 +9,8 @@ from operator import mul
 
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.carbon.series import DAY, IntensitySeries, PriceSeries
-from greentrain.energy import RatesAhead
-from greentrain.units import HOUR, JOULES_PER_KWH
+from greentrain.core.energy import RatesAhead
+from greentrain.core.units import HOUR, JOULES_PER_KWH
 
 HORIZON_SECONDS = 7 * DAY
 FINE_SLOTS = 48  # of the series' own period; hours follow

@@ -6,10 +6,10 @@ import re
 
 from greentrain.carbon.files import read_timed_table, row_times
 from greentrain.carbon.series import FROM_FORECAST, Point, PriceSeries
-from greentrain.errors import SettingError
+from greentrain.core.csv_files import Table, fold
+from greentrain.core.errors import SettingError
+from greentrain.core.units import JOULES_PER_KWH, parse_price
 from greentrain.settings import Settings
-from greentrain.tables import Table, fold
-from greentrain.units import JOULES_PER_KWH, parse_price
 
 MAX_PER_KWH = 1e5
 _UNIT = re.compile(

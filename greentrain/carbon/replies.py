@@ -12,9 +12,9 @@ import msgspec
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.carbon.series import IntensitySeries, Point
-from greentrain.errors import SettingError
+from greentrain.core.csv_files import read_text
+from greentrain.core.errors import SettingError
 from greentrain.settings.carbon import MAX_GRAMS_PER_KWH, find_intensity_unit
-from greentrain.tables import read_text
 
 _GRANULARITY_SECONDS = {"5_minutes": 300.0, "15_minutes": 900.0}
 

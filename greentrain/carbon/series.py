@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.units import HOUR
+from greentrain.core.units import HOUR
 
 DAY = 24 * HOUR
 HOLD_SECONDS = 3 * HOUR

@@ -16,7 +16,7 @@ from greentrain.carbon import replies
 from greentrain.carbon.places import find_place, is_grid_zone
 from greentrain.carbon.replies import BadReply, Reply, parse_reply
 from greentrain.carbon.series import DAY
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_token
 

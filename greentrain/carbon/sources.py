@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from greentrain.carbon.intensity import ConstantIntensity, Intensity, IntensitySource
 from greentrain.carbon.places import Place, find_place, is_grid_zone, other_reading, world
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.settings import Settings
 from greentrain.settings.carbon import parse_grams_per_kwh
 from greentrain.settings.declare import parse_path

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta, timezone, tzinfo
 from typing import NamedTuple
 
-from greentrain.errors import SettingError
+from greentrain.core.csv_files import Row, Table
+from greentrain.core.errors import SettingError
 from greentrain.settings.carbon import parse_timezone
-from greentrain.tables import Row, Table
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?P<name>{'|'.join(_MONTHS)})[a-z]*\.?"

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from greentrain.cli import commands
-from greentrain.errors import GreentrainError, did_you_mean
+from greentrain.core.errors import GreentrainError, did_you_mean
 from greentrain.version import __version__
 
 

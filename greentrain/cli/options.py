@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.settings import Settings, declared_settings, resolve_settings
 from greentrain.settings.arguments import REPEATABLE
 from greentrain.settings.declare import parse_switch

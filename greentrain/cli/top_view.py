@@ -12,15 +12,15 @@ from greentrain.agent.wording import describe
 from greentrain.cli.top_view_charts import Bar, Sparkline
 from greentrain.cli.top_view_gpus import gpu_rows, gpu_table
 from greentrain.cli.top_view_state import Watched
-from greentrain.ledger.records import BudgetState, JobState
-from greentrain.report.words import count, large, percent, printable
-from greentrain.units import (
+from greentrain.core.units import (
     format_carbon,
     format_duration,
     format_energy,
     format_number,
     format_power,
 )
+from greentrain.ledger.records import BudgetState, JobState
+from greentrain.report.words import count, large, percent, printable
 from greentrain_exporters.run_values import mfu_ratio, progress_ratio, token_joules
 
 _STATUS_STYLES = {"running": "green", "completed": "blue", "budget_exhausted": "yellow"}

@@ -9,11 +9,11 @@ from statistics import median
 from rich.table import Table
 from rich.text import Text
 
-from greentrain.energy import MeterState, add_known
+from greentrain.core.energy import MeterState, add_known
+from greentrain.core.units import format_energy
 from greentrain.ledger.reader import is_live
 from greentrain.ledger.records import Snapshot
 from greentrain.report.words import printable
-from greentrain.units import format_energy
 from greentrain_exporters.node_values import gpus_of, is_lowered, throttle_reasons
 
 _IDLE_RATIO = 0.05

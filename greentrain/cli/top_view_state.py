@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from greentrain.errors import LedgerError
+from greentrain.core.errors import LedgerError
 from greentrain.ledger import layout
 from greentrain.ledger.reader import (
     NodeLedger,

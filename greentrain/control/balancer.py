@@ -26,7 +26,7 @@ from greentrain.control.sampling import TICK_SECONDS, Window
 from greentrain.control.search import Search, Trial
 from greentrain.control.shares import SharedCurve, Shares, mean_level, members_of
 from greentrain.control.watch import Survey, Watch
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
 from greentrain.settings import Settings
 
 LEAST_WINDOWS = 50  # a search needs this many windows ahead, to pay for itself

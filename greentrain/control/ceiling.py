@@ -6,9 +6,9 @@ import math
 
 from greentrain.control.interface import Notice, Observation
 from greentrain.control.sampling import TICK_SECONDS, WARM_UP_STEPS
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
+from greentrain.core.units import format_power
 from greentrain.settings import Settings
-from greentrain.units import format_power
 
 AIM = 0.992  # of the limit
 RAISE_BELOW = 0.983

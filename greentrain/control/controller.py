@@ -17,7 +17,7 @@ from greentrain.control.learning import Learner
 from greentrain.control.memory import Memory, known_points, read_memory
 from greentrain.control.outlook import read_budgets, remaining_steps
 from greentrain.control.planner import Planner
-from greentrain.energy import RatesAhead
+from greentrain.core.energy import RatesAhead
 from greentrain.settings import Settings
 
 CALM_SECONDS = 5.0  # between observations, and between checks, when the end is far away

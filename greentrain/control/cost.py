@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from greentrain.units import Amount
+from greentrain.core.units import Amount
 
 
 class Cost(Struct, frozen=True):

@@ -7,7 +7,7 @@ import math
 from greentrain.control.belief import ENERGY, TIME, Belief, Pair
 from greentrain.control.cost import Cost
 from greentrain.control.sampling import Window
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
 
 MAX_LEVELS = 20
 SURPRISE_SIGMAS = 4.0

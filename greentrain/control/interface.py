@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from greentrain.energy import Lever, RatesAhead, Usage
+from greentrain.core.energy import Lever, RatesAhead, Usage
 
 ActionKind = Literal["power_cap", "clock", "precision", "pause", "stop"]
 # "no_answer": the ranks reached the last step known to be affordable, and could not ask for more.

@@ -14,7 +14,7 @@ from greentrain.control.phases import Phases
 from greentrain.control.probing import Prospect
 from greentrain.control.sampling import Average, Sampler, Window
 from greentrain.control.savings import Savings
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
 
 SETTLE_SECONDS = 2.0  # of a real cap, counting the driver's averaging
 SETTLE_SHARE = 0.01  # of the run: a short one cannot wait that long, and takes the error instead

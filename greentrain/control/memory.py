@@ -14,7 +14,7 @@ from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.curve import MAX_LEVELS, Curve
 from greentrain.control.interface import Observation
 from greentrain.control.sampling import Window
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
 
 VERSION = 1
 Positive = Annotated[float, Meta(gt=1e-12, lt=1e30)]

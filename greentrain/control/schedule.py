@@ -17,7 +17,7 @@ from operator import mul
 from typing import NamedTuple
 
 from greentrain.control.mixing import Point
-from greentrain.energy import RatesAhead
+from greentrain.core.energy import RatesAhead
 
 DAY_SLOTS = 24
 

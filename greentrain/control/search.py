@@ -13,7 +13,7 @@ from greentrain.control.draws import CHANGE, WAITING_SHARE, Draws
 from greentrain.control.sampling import Noise
 from greentrain.control.shares import drag_at, level_at
 from greentrain.control.watch import Survey
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
 
 # A move is kept if it trades time for power at a better rate than one cap for all would. Near the
 # top, that makes the step longer by about this share of the fall in power.

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from greentrain.control.belief import Belief, Pair, shape_covariance
 from greentrain.control.curve import Curve
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
 
 # Drag at a depth x = 1 - level is a x + b x^3: between the measured caps of an A40 and an A100.
 _DRAG = {"power_cap": (0.25, 4.0), "clock": (0.7, 1.6)}

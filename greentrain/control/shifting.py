@@ -17,9 +17,9 @@ from greentrain.control.outlook import Outlook
 from greentrain.control.pacing import Pacer, Slowdown, cautious
 from greentrain.control.pauses import Paused, Pauser
 from greentrain.control.schedule import Gear, Schedule, Slot, best_schedule, gears_of, slots_of
-from greentrain.energy import RatesAhead
+from greentrain.core.energy import RatesAhead
+from greentrain.core.units import HOUR, JOULES_PER_KWH, format_duration, format_number
 from greentrain.settings import Settings
-from greentrain.units import HOUR, JOULES_PER_KWH, format_duration, format_number
 
 REPLANS = 40  # at least, in the time that is left
 HELD_SHARE = 1 / 15  # of that time: the longest that a level may stay in force unchecked

@@ -19,7 +19,7 @@ from greentrain.control.cost import NOTHING
 from greentrain.control.guard import Guard
 from greentrain.control.interface import Balance, CurvePoint, Observation, Plan
 from greentrain.control.outlook import read_budgets, remaining_steps
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
 from greentrain.settings import Settings
 
 CEILING_LOOK_SECONDS = 2.0

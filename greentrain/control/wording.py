@@ -11,9 +11,9 @@ from greentrain.control.forecast import Conflict
 from greentrain.control.interface import Notice, StopReason
 from greentrain.control.mixing import Mix, Point, best_mix
 from greentrain.control.outlook import Outlook
-from greentrain.energy import Lever
+from greentrain.core.energy import Lever
+from greentrain.core.units import format_duration, format_number
 from greentrain.settings import Settings
-from greentrain.units import format_duration, format_number
 
 ADVICE_MARGIN = 0.01  # on top of the doubt, so that the figure we name really would do
 

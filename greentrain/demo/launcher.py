@@ -12,7 +12,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from greentrain.errors import StartError
+from greentrain.core.errors import StartError
 from greentrain.settings import Settings
 from greentrain.settings.file import FILE_VARIABLE
 from greentrain.settings.resolve import variable_name

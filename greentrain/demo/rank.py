@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as distributed
 
+from greentrain.core.errors import GreentrainError, StartError
+from greentrain.core.units import format_energy, parse_count
 from greentrain.demo.screen import Screen
 from greentrain.demo.trainer import Trainer
-from greentrain.errors import GreentrainError, StartError
 from greentrain.ledger.records import JobState
 from greentrain.report.build import load_run
 from greentrain.training.monitor import Monitor
-from greentrain.units import format_energy, parse_count
 
 T = TypeVar("T")
 BUDGET_SHARE = 0.94  # with the host counted, the best cap saves about a tenth

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from greentrain.energy import add_meters
+from greentrain.core.energy import add_meters
 from greentrain.hardware.interface import DeviceRef
 from greentrain.hardware.node import open_hardware
 from greentrain.settings import Settings

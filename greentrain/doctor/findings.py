@@ -12,7 +12,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from greentrain.energy import Lever, Meter, MeterState
+from greentrain.core.energy import Lever, Meter, MeterState
 from greentrain.hardware import discovery, simulated, visibility
 from greentrain.hardware.actuator import capping_advice
 from greentrain.hardware.interface import RankView, describes_hardware

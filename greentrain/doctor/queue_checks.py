@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from greentrain.core.units import format_number
 from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import Check
 from greentrain.training.monitor import Monitor
-from greentrain.units import format_number
 
 WARM_UP_STEPS = 5
 LEAST_STEPS = 10

@@ -15,6 +15,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
+from greentrain.core.units import format_number, format_power
 from greentrain.doctor.findings import Check
 from greentrain.hardware import visibility
 from greentrain.hardware.accumulator import PowerIntegral
@@ -22,7 +23,6 @@ from greentrain.hardware.interface import DeviceRef
 from greentrain.hardware.sampler import INTEGRATING_SECONDS, jittered
 from greentrain.hardware.sensor import Sensor, attempt
 from greentrain.hardware.threads import run_all
-from greentrain.units import format_number, format_power
 
 SPARE_SECONDS = 20.0
 TOOL_SECONDS = 15.0

@@ -9,8 +9,8 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from greentrain.core.units import format_power
 from greentrain.doctor.findings import Check, Counted, Findings, Gpu
-from greentrain.units import format_power
 
 _STYLES = {"ok": "green", "failed": "red", "absent": "dim", "skipped": "dim"}
 

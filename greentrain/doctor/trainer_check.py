@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
+from greentrain.core.units import format_energy
 from greentrain.doctor.bench import Bench, scratch_folder
 from greentrain.doctor.findings import Check
 from greentrain.doctor.workload import VOCABULARY, sizes
@@ -14,7 +15,6 @@ from greentrain.integrations.transformers import GreenTrainCallback
 from greentrain.report.build import load_run
 from greentrain.report.html import render_html
 from greentrain.report.model import Report
-from greentrain.units import format_energy
 
 ENDLESS_STEPS = 10**6
 RESUMED_STEPS = 5

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from greentrain.core.units import format_energy, format_number
 from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import Check
 from greentrain.doctor.workload import Workload
 from greentrain.hardware import simulated
 from greentrain.training.precision import PrecisionSwitch
-from greentrain.units import format_energy, format_number
 
 PRECISIONS = ("fp32", "tf32", "bf16")
 WARM_UP_STEPS = 5

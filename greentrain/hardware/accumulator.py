@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from greentrain.energy import Method
+from greentrain.core.energy import Method
 from greentrain.hardware.cross_check import CrossCheck
 
 COUNTER_SILENT_SECONDS = 1.0

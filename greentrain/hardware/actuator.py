@@ -10,7 +10,7 @@ from functools import partial
 from itertools import cycle
 from statistics import fmean
 
-from greentrain.energy import Lever, LeverKind
+from greentrain.core.energy import Lever, LeverKind
 from greentrain.hardware.holds import Hold, Unreadable, format_value
 from greentrain.hardware.notices import Notices
 from greentrain.hardware.returning import Returner

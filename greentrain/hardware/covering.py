@@ -14,8 +14,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from greentrain.energy import Covers
-from greentrain.gpus import find_gpu
+from greentrain.core.energy import Covers
+from greentrain.core.gpus import find_gpu
 from greentrain.hardware.job import JobProcesses
 from greentrain.hardware.selection import Selection
 from greentrain.hardware.sensor import Sensor

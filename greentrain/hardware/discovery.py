@@ -8,7 +8,7 @@ from importlib import import_module
 
 from msgspec import Struct
 
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.hardware.sensor import Device, Found, NotPermitted, Sensor, Unsupported, explain
 from greentrain.hardware.threads import run_all
 

@@ -11,8 +11,8 @@ from functools import partial
 
 from msgspec import Struct
 
-from greentrain.energy import LeverKind
-from greentrain.errors import SettingError
+from greentrain.core.energy import LeverKind
+from greentrain.core.errors import SettingError
 from greentrain.hardware.leases import (
     Lease,
     LeaseError,

@@ -6,7 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from greentrain.energy import OVERHEAD_SOURCE, Meter, MeterState
+from greentrain.core.energy import OVERHEAD_SOURCE, Meter, MeterState
+from greentrain.core.processes import can_inspect
+from greentrain.core.servers import (
+    DESKTOP,
+    LAPTOP,
+    PCIE_SERVER,
+    Server,
+    describe_node,
+    site_has,
+    usual_server,
+)
 from greentrain.hardware import covering
 from greentrain.hardware.job import JobProcesses
 from greentrain.hardware.notices import Notices
@@ -16,16 +26,6 @@ from greentrain.hardware.sensor import Sensor, attempt
 from greentrain.hardware.sources.acpi import PowerMeter
 from greentrain.hardware.sources.estimate import CpuEstimate, MemoryEstimate
 from greentrain.hardware.sysfs import read_text, sys_path
-from greentrain.processes import can_inspect
-from greentrain.servers import (
-    DESKTOP,
-    LAPTOP,
-    PCIE_SERVER,
-    Server,
-    describe_node,
-    site_has,
-    usual_server,
-)
 from greentrain.settings import Settings
 
 REST = Sensor("rest", "Rest of the node", "node", "estimate")

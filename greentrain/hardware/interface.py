@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from greentrain.energy import Lever, Meter, MeterState
+from greentrain.core.energy import Lever, Meter, MeterState
 
 
 class DeviceRef(Struct, frozen=True, omit_defaults=True):

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from greentrain.processes import can_inspect
+from greentrain.core.processes import can_inspect
 
 RESCAN_SECONDS = 5.0
 # They hold a compute context, but do no job's work. The kernel cuts a name at 15 characters.

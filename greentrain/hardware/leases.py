@@ -21,11 +21,11 @@ from pathlib import Path
 
 import msgspec
 
-from greentrain.energy import LeverKind
-from greentrain.errors import SettingError
+from greentrain.core.energy import LeverKind
+from greentrain.core.errors import SettingError
+from greentrain.core.processes import machine_id
 from greentrain.hardware.containers import in_container, namespaces
 from greentrain.hardware.sensor import SensorError
-from greentrain.processes import machine_id
 from greentrain.settings.declare import parse_switch
 
 FOLDER_PREFIX = "greentrain-leases-"

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from greentrain.energy import Lever, Meter, MeterState
-from greentrain.errors import SettingError, StartError
+from greentrain.core.energy import Lever, Meter, MeterState
+from greentrain.core.errors import SettingError, StartError
 from greentrain.hardware import covering, discovery, simulated
 from greentrain.hardware.actuator import Actuator
 from greentrain.hardware.holds import undo_stale_leases

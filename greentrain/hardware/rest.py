@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from greentrain.energy import Meter, MeterState, own_joules
-from greentrain.servers import HOST_ERROR
+from greentrain.core.energy import Meter, MeterState, own_joules
+from greentrain.core.servers import HOST_ERROR
 
 # An estimated host draws at least this much on top of its CPUs and memory.
 LEAST_OVERHEAD = 0.35

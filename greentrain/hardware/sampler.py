@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from msgspec.structs import asdict
 
-from greentrain.energy import MeterState
+from greentrain.core.energy import MeterState
 from greentrain.hardware.accumulator import Accumulator, Parts, Total
 from greentrain.hardware.notices import Notices
 from greentrain.hardware.sensor import (

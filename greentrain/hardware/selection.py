@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.hardware import visibility
 from greentrain.hardware.interface import DeviceRef, RankView
 from greentrain.hardware.job import JobProcesses

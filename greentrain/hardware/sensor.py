@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from greentrain.energy import Covers, LeverKind, Method
+from greentrain.core.energy import Covers, LeverKind, Method
 
 T = TypeVar("T")
 MHZ = 1e6

@@ -12,11 +12,11 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from greentrain.core.processes import is_running
 from greentrain.hardware.containers import in_pid_namespace
 from greentrain.hardware.job import JobProcesses, is_service
 from greentrain.hardware.sensor import DESKTOP_BYTES, NotPermitted, Sensor, SensorError, Unsupported
 from greentrain.hardware.threads import run_all
-from greentrain.processes import is_running
 
 PROCESS_LIST_SECONDS = 2.0
 IDLE_UTILIZATION = 0.1  # a GPU that only draws a desktop stays below this

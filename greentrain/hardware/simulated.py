@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.units import parse_seconds
 from greentrain.hardware.interface import DeviceRef
-from greentrain.units import parse_seconds
 
 if TYPE_CHECKING:
     from greentrain.settings import Settings

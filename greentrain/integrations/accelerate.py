@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.integrations.hooks import Hook
 from greentrain.integrations.loop import LoopMonitor
 from greentrain.integrations.monitor import DEEPSPEED, SHARED_TOKENS, STATE_KEY

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
-from greentrain.errors import GreentrainError
+from greentrain.core.errors import GreentrainError
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.hooks import Changes
 from greentrain.settings import resolve_settings

@@ -7,7 +7,7 @@ from typing import Any
 
 from axonn import axonn, config
 
-from greentrain.errors import StartError
+from greentrain.core.errors import StartError
 from greentrain.integrations.loop import LoopMonitor
 
 _FIXED = "AxoNN fixes the type of what its ranks exchange"

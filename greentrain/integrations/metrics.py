@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.records import JobState
-from greentrain.units import JOULES_PER_KWH
 
 PREFIX = "greentrain/"
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.integrations.batches import token_shape
 from greentrain.integrations.metrics import job_metrics
 from greentrain.settings import Settings, resolve_settings

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from greentrain.errors import SettingError, did_you_mean
-from greentrain.processes import is_running
+from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.processes import is_running
 
 _PASSED_ON = (
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),

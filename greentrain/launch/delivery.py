@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from greentrain.core.processes import is_running
 from greentrain.launch.child import Child
 from greentrain.launch.injected import shared
 from greentrain.launch.options import Options
 from greentrain.launch.steps import StepFile, Worker
-from greentrain.processes import is_running
 from greentrain.training.store import Board
 from greentrain.training.world import World
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.ledger import layout
 from greentrain.settings import Settings
 from greentrain.training.folder_store import FolderStore

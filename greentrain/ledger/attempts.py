@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from greentrain.energy import Energy, Totals
+from greentrain.core.energy import Energy, Totals
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import counted_energy
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, read_node, read_side_file

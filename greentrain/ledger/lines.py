@@ -7,8 +7,8 @@ from zlib import crc32
 
 import msgspec
 
+from greentrain.core.system_text import printable
 from greentrain.ledger.records import Record
-from greentrain.texts import printable
 
 MAX_LINE_BYTES = 4 << 20
 READING_PREFIX = b'{"type":"reading"'

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from greentrain.energy import OVERHEAD_SOURCE, Energy, Meter, add_known, own_joules
+from greentrain.core.energy import OVERHEAD_SOURCE, Energy, Meter, add_known, own_joules
 
 _WHOLE = 0.999  # shares are rounded fractions
 

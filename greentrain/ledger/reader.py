@@ -12,8 +12,9 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.energy import Energy, Meter, MeterState, add_meters
-from greentrain.errors import LedgerError
+from greentrain.core.energy import Energy, Meter, MeterState, add_meters
+from greentrain.core.errors import LedgerError
+from greentrain.core.processes import still_runs
 from greentrain.ledger import layout
 from greentrain.ledger.lines import MAX_LINE_BYTES, READING_PREFIX, DamagedLine, decode_line
 from greentrain.ledger.records import (
@@ -27,7 +28,6 @@ from greentrain.ledger.records import (
     Snapshot,
     Status,
 )
-from greentrain.processes import still_runs
 
 R = TypeVar("R")
 # A live agent rewrites its side file every second; the rest allows for clocks and caches.

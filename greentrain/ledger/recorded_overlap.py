@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from greentrain.energy import Energy
+from greentrain.core.energy import Energy
 from greentrain.ledger.overlap import (
     Watch,
     by_meter,

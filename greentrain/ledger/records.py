@@ -12,8 +12,17 @@ from msgspec import Meta, Struct
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.control.interface import ActionKind, Balance, CurvePoint, Forecast
-from greentrain.energy import Covers, Energy, Lever, Meter, MeterState, Method, PhaseTotal, Totals
-from greentrain.units import Amount
+from greentrain.core.energy import (
+    Covers,
+    Energy,
+    Lever,
+    Meter,
+    MeterState,
+    Method,
+    PhaseTotal,
+    Totals,
+)
+from greentrain.core.units import Amount
 
 FORMAT = 1
 Status = Literal["completed", "budget_exhausted", "interrupted", "running"]

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from greentrain.core.system_text import printable
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
 from greentrain.ledger.records import JobState, Reading, Record, Snapshot
-from greentrain.texts import printable
 
 # Past this backlog only events are kept. Readings are cumulative, so the next makes up for them.
 _BACKLOG_FOR_READINGS = 1_000

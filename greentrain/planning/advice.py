@@ -6,13 +6,13 @@ import math
 import shlex
 from collections.abc import Iterator
 
+from greentrain.core.units import JOULES_PER_KWH, format_energy
 from greentrain.planning.choice import Place
 from greentrain.planning.pricing import DAY
 from greentrain.planning.result import FITS, Estimate
 from greentrain.report.words import large, percent, utc
 from greentrain.settings.resolve import variable_name
 from greentrain.sites import site_settings
-from greentrain.units import JOULES_PER_KWH, format_energy
 
 CARRIED_SETTINGS = (
     *("site", "region", "intensity", "intensity_basis", "intensity_unit", "intensity_timezone"),

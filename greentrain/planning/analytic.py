@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import product
 
 from greentrain.control.interface import Range
-from greentrain.errors import SettingError
-from greentrain.gpus import PRECISIONS, Gpu
+from greentrain.core.errors import SettingError
+from greentrain.core.gpus import PRECISIONS, Gpu
+from greentrain.core.sweeps import LOWEST_LEVEL, OFFERED_LEVELS
 from greentrain.planning import inputs, power
 from greentrain.planning.choice import TUNED, Choice, Pace, Place
 from greentrain.planning.constants import fitted, kernel_family
@@ -19,7 +20,6 @@ from greentrain.planning.search import Wish, choose_layout, default_batch, ranke
 from greentrain.planning.shape import Shape
 from greentrain.planning.step import step_time
 from greentrain.report.words import count, large
-from greentrain.sweeps import LOWEST_LEVEL, OFFERED_LEVELS
 
 GIVEN_RATE = Range(0.97, 1.0, 1.4)  # assumed: restarts, evaluation and checkpoints
 LOW_POWER_RATIO = 0.8

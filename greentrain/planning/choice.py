@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from greentrain.control.interface import Range
-from greentrain.gpus import Gpu
+from greentrain.core.gpus import Gpu
 from greentrain.planning.grid import Grid
 from greentrain.planning.layout import Layout
 from greentrain.planning.result import Setup

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import product
 
 from greentrain.control.ceiling import AIM
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.planning.choice import Choice, Predictor
 from greentrain.planning.layout import Layout
 from greentrain.planning.pricing import DAY, price, scoped_watts

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from greentrain.gpus import Gpu
+from greentrain.core.gpus import Gpu
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 

@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.units import parse_count
 from greentrain.planning.shape import Shape
-from greentrain.units import parse_count
 
 MAX_CONFIG_BYTES = 1 << 22
 _KEYS = {

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from greentrain.errors import SettingError
-from greentrain.gpus import Gpu
+from greentrain.core.errors import SettingError
+from greentrain.core.gpus import Gpu
+from greentrain.core.servers import describe_node, site_has, usual_server
 from greentrain.planning.choice import Place
 from greentrain.planning.hugging_face import read_config
 from greentrain.planning.machine import Machine, gpu_named
 from greentrain.planning.request import MAX_GPUS, Request
 from greentrain.planning.shape import Shape, fill_shape
-from greentrain.servers import describe_node, site_has, usual_server
 from greentrain.settings import Settings
 
 

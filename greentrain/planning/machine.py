@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from greentrain.errors import SettingError, did_you_mean
-from greentrain.gpus import GPUS, Gpu, find_gpu
-from greentrain.servers import Server, usual_server
+from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.gpus import GPUS, Gpu, find_gpu
+from greentrain.core.servers import Server, usual_server
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.units import parse_watts
 from greentrain.report.model import Report
 from greentrain.sites import site_names
-from greentrain.units import parse_watts
 
 LEAST_STEADY_STEPS = 20  # a row's step is rounded, which fewer steps would show
 

@@ -9,8 +9,10 @@ from itertools import product
 from msgspec import structs
 
 from greentrain.control.interface import Range
-from greentrain.errors import SettingError
-from greentrain.gpus import PRECISIONS, find_gpu
+from greentrain.core.errors import SettingError
+from greentrain.core.gpus import PRECISIONS, find_gpu
+from greentrain.core.servers import describe_node, site_has, usual_server
+from greentrain.core.sweeps import interpolate
 from greentrain.planning import inputs
 from greentrain.planning.choice import TUNED, Choice, Pace, Place
 from greentrain.planning.constants import fitted
@@ -29,8 +31,6 @@ from greentrain.planning.shape import PARAMETER_LIMITS, Shape, fill_shape
 from greentrain.planning.step import step_time
 from greentrain.report.build import load_run
 from greentrain.report.words import count, large
-from greentrain.servers import describe_node, site_has, usual_server
-from greentrain.sweeps import interpolate
 
 # Assumed: a longer run meets restarts and evaluation, and each doubling of size adds doubt.
 SAME_SIZE = Range(0.9, 1.0, 1.15)

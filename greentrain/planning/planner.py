@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import asdict
 
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.units import format_number
 from greentrain.planning.advice import job_script, verdict_of
 from greentrain.planning.analytic import Analytic
 from greentrain.planning.choice import Place, Predictor
@@ -20,7 +21,6 @@ from greentrain.planning.result import Estimate, Plan, Starts
 from greentrain.report.words import percent, utc
 from greentrain.settings import Settings, declared_settings, resolve_settings
 from greentrain.sites import load_site
-from greentrain.units import format_number
 
 DEFAULT_WAIT_SECONDS = 7 * DAY
 WORTH_WAITING = 0.02

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.planning.result import Plan, Starts
 from greentrain.planning.terminal import FIT_WORDS, headline
 from greentrain.report.words import printable, utc

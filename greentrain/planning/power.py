@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from greentrain.control.interface import Range
-from greentrain.gpus import Gpu
-from greentrain.sweeps import drawn_share, slowdowns
+from greentrain.core.gpus import Gpu
+from greentrain.core.sweeps import drawn_share, slowdowns
 
 _WAITING_SHARE = 0.3  # assumed: a GPU that waits in a collective spins, and is not idle
 

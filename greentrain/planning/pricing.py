@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import asdict, astuple
 
 from greentrain.control.interface import Range
-from greentrain.energy import Energy, Totals
+from greentrain.core.energy import Energy, Totals
+from greentrain.core.units import HOUR, JOULES_PER_KWH, format_duration, format_power
 from greentrain.planning.choice import Pace, Place
 from greentrain.planning.result import FITS, Estimate, Fit, Limit
-from greentrain.units import HOUR, JOULES_PER_KWH, format_duration, format_power
 
 DAY = 24 * HOUR
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from greentrain.errors import SettingError
-from greentrain.gpus import PRECISIONS, Gpu
+from greentrain.core.errors import SettingError
+from greentrain.core.gpus import PRECISIONS, Gpu
+from greentrain.core.units import parse_count, parse_seconds, split_quantity
 from greentrain.planning.layout import SHARDINGS
 from greentrain.planning.machine import gpu_named
 from greentrain.planning.search import Wish
@@ -26,7 +27,6 @@ from greentrain.settings.declare import (
 )
 from greentrain.settings.goal import Deadline, parse_deadline
 from greentrain.sites import site_names
-from greentrain.units import parse_count, parse_seconds, split_quantity
 
 T = TypeVar("T")
 AUTO = 0  # for `tp` and `pp`: let the search choose

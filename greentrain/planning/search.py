@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product, takewhile
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.planning.constants import Constants
 from greentrain.planning.layout import SHARDINGS, Job, Layout, fits_memory, memory_bytes
 from greentrain.planning.step import step_time

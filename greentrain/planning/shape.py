@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 
 DEFAULT_SEQ_LEN = 2048
 DEFAULT_VOCAB = 51_200

@@ -11,16 +11,16 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from greentrain.control.interface import Range
-from greentrain.planning.pricing import DAY
-from greentrain.planning.result import Estimate, Plan, Starts
-from greentrain.report.words import count, large, percent, printable, utc
-from greentrain.units import (
+from greentrain.core.units import (
     JOULES_PER_KWH,
     format_carbon,
     format_duration,
     format_energy,
     format_number,
 )
+from greentrain.planning.pricing import DAY
+from greentrain.planning.result import Estimate, Plan, Starts
+from greentrain.report.words import count, large, percent, printable, utc
 
 FIT_WORDS = {"yes": "yes", "if_tuned": "if tuned", "no": "no", None: ""}
 _TONES = {"yes": "green", "if_tuned": "yellow", "no": "red", None: "cyan"}

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from greentrain.carbon.places import other_reading
 from greentrain.carbon.sources import site_of
+from greentrain.core.units import JOULES_PER_KWH, format_carbon, format_energy, format_number
 from greentrain.report.model import Interval, OperatingPoint, Report
 from greentrain.report.submission import submission_advice
 from greentrain.report.words import count, percent
 from greentrain.report.work import is_noisy
 from greentrain.settings import Settings
-from greentrain.units import JOULES_PER_KWH, format_carbon, format_energy, format_number
 
 WORTH_SAYING = 0.02
 

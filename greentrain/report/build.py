@@ -11,7 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greentrain.energy import Totals
+from greentrain.core.energy import Totals
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.reader import RunLedger
 from greentrain.report import footprint, meters, tariffs, verdict, work
 from greentrain.report.advice import list_advice
@@ -22,7 +23,6 @@ from greentrain.report.pricing import Slice, Tariff, intensity_uses, price_attem
 from greentrain.report.recounts import recount
 from greentrain.report.tracks import AttemptTrack, read_tracks
 from greentrain.settings import Settings
-from greentrain.units import JOULES_PER_KWH
 
 SERIES_ROWS = 360
 

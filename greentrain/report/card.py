@@ -6,12 +6,12 @@ import json
 import re
 from pathlib import Path
 
-from greentrain.atomic import write_atomically
-from greentrain.errors import SettingError
+from greentrain.core.atomic import write_atomically
+from greentrain.core.errors import SettingError
+from greentrain.core.units import format_energy, format_number
 from greentrain.report.figures import describe_sources
 from greentrain.report.model import Report
 from greentrain.report.words import printable
-from greentrain.units import format_energy, format_number
 
 KEY = "co2_eq_emissions"
 TRAINING_TYPES = ("pre-training", "fine-tuning")

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.carbon.places import world
-from greentrain.energy import Meter, MeterState, Method, Totals
+from greentrain.core.energy import Meter, MeterState, Method, Totals
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.attempts import beyond
 from greentrain.ledger.lineage import merged, other_runs, read_earlier, sums_of
 from greentrain.ledger.reader import Attempt, NodeLedger
@@ -21,7 +22,6 @@ from greentrain.ledger.records import Header, MeterKind, Reading, Snapshot, Spen
 from greentrain.report import work
 from greentrain.report.pricing import Slice, Tariff, price_attempt
 from greentrain.report.tracks import AttemptTrack, Curve, EnergyCurve
-from greentrain.units import JOULES_PER_KWH
 
 SOURCE = "the checkpoint's record"
 _NOISE_RATIO = 1e-3

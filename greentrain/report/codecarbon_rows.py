@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from greentrain.energy import add_known
-from greentrain.errors import LedgerError
+from greentrain.core.csv_files import Row, Table, read_table
+from greentrain.core.energy import add_known
+from greentrain.core.errors import LedgerError
+from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.report.sheets import NEEDED_COLUMNS
 from greentrain.report.words import count, listed
-from greentrain.tables import Row, Table, read_table
-from greentrain.units import HOUR, JOULES_PER_KWH
 
 NO_ID = "no id:"
 _SUMMED = ("seconds", "gpu_hours", "joules", "grams")

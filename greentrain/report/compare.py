@@ -11,8 +11,14 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.energy import add_known
-from greentrain.errors import LedgerError
+from greentrain.core.energy import add_known
+from greentrain.core.errors import LedgerError
+from greentrain.core.units import (
+    format_carbon,
+    format_duration,
+    format_energy,
+    format_number,
+)
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.codecarbon_rows import NO_ID, CodeCarbonRun, read_codecarbon
 from greentrain.report.figures import or_unmeasured
@@ -22,12 +28,6 @@ from greentrain.report.model import Report, Share
 from greentrain.report.shares import count_once, share_sum
 from greentrain.report.side_by_side import Double, Part, SideBySide
 from greentrain.report.words import count, large, listed, percent
-from greentrain.units import (
-    format_carbon,
-    format_duration,
-    format_energy,
-    format_number,
-)
 
 CODECARBON = "CodeCarbon"
 _ROUNDING = 1.001

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from greentrain.energy import Energy, Meter, own_joules
+from greentrain.core.energy import Energy, Meter, own_joules
 from greentrain.ledger.overlap import (
     Span,
     by_meter,

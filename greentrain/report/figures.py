@@ -8,9 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from greentrain.control.interface import Range
-from greentrain.report.model import ActionTaken, IntensityUse, Report
-from greentrain.report.words import count, large, listed, percent
-from greentrain.units import (
+from greentrain.core.units import (
     format_carbon,
     format_duration,
     format_energy,
@@ -18,6 +16,8 @@ from greentrain.units import (
     format_power,
     parse_amount,
 )
+from greentrain.report.model import ActionTaken, IntensityUse, Report
+from greentrain.report.words import count, large, listed, percent
 
 NOT_MEASURED = "not measured"
 SCOPE_NAMES = {"gpu": "GPUs alone", "it": "GPUs and hosts", "facility": "whole facility"}

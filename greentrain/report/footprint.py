@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from greentrain.carbon.embodied import embodied_gpu_grams
 from greentrain.control.interface import Range
-from greentrain.energy import Totals
+from greentrain.core.energy import Totals
+from greentrain.core.units import HOUR, JOULES_PER_KWH, format_carbon, format_number
 from greentrain.report.meters import derived_basis
 from greentrain.report.model import Cost, Device, Emissions, EnergyUse, IntensityUse, Water
 from greentrain.settings import Settings
-from greentrain.units import HOUR, JOULES_PER_KWH, format_carbon, format_number
 
 YEAR_SECONDS = 365.25 * 24 * HOUR
 # Assumed factors between the value used and the truth. The world mean's span most countries.

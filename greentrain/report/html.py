@@ -10,8 +10,8 @@ from pathlib import Path
 
 import jinja2
 
-from greentrain import units
-from greentrain.atomic import write_atomically
+from greentrain.core import units
+from greentrain.core.atomic import write_atomically
 from greentrain.report import figures, methods, words
 from greentrain.report.build import load_run
 from greentrain.report.figures import Figure

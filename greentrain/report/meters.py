@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from greentrain.carbon.sources import site_of
 from greentrain.control.interface import Range
-from greentrain.energy import Energy, MeterState, Method, Totals, add_known, own_joules
+from greentrain.core.energy import Energy, MeterState, Method, Totals, add_known, own_joules
 from greentrain.ledger.reader import NodeLedger
 from greentrain.report.model import Device, EnergyUse, NodeUse, Outlier, PhaseUse
 from greentrain.report.tracks import AttemptTrack

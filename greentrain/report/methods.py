@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from greentrain.core.servers import usual_server
+from greentrain.core.units import format_carbon, format_duration, format_energy, format_number
 from greentrain.report.coverage import describe_coverage
 from greentrain.report.figures import describe_sources, span_text
 from greentrain.report.footprint import INTENSITY_FACTORS
 from greentrain.report.meters import ESTIMATE_ERROR, SENSOR_ERROR
 from greentrain.report.model import Device, Report
 from greentrain.report.words import count, large, listed, percent
-from greentrain.servers import usual_server
-from greentrain.units import format_carbon, format_duration, format_energy, format_number
 
 MAX_METER_NOTES = 8
 _HOST_PARTS = {"cpu": "CPU", "memory": "memory", "module": "the rest of the GPU modules"}

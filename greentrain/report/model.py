@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Struct
 
 from greentrain.control.interface import ActionKind, Range
-from greentrain.energy import Covers, Method, Scope
+from greentrain.core.energy import Covers, Method, Scope
+from greentrain.core.units import Amount
 from greentrain.ledger.records import Status
 from greentrain.report.coverage import Coverage
-from greentrain.units import Amount
 
 
 class Part(Struct, frozen=True, kw_only=True):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 
-from greentrain.energy import add_known
+from greentrain.core.energy import add_known
+from greentrain.core.units import format_energy, format_number, format_power
 from greentrain.report.advice import point_name
 from greentrain.report.charts import XY, Axis, Bar, Chart, Label, bars
 from greentrain.report.figures import describe_action, describe_sources, energy_like
 from greentrain.report.model import Interval, Report
 from greentrain.report.words import count, percent
-from greentrain.units import format_energy, format_number, format_power
 
 MAX_BARS = 8
 FLAG_SPACING_PERCENT = 8.0

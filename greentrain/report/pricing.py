@@ -10,7 +10,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.energy import Energy, Totals
+from greentrain.core.energy import Energy, Totals
 from greentrain.report.model import IntensityUse
 from greentrain.report.tracks import AttemptTrack
 

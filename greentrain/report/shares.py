@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from greentrain.energy import add_known
+from greentrain.core.energy import add_known
 from greentrain.report.model import Report, Share
 
 _SUMMED = Share.__struct_fields__[Share.__struct_fields__.index("duration_seconds") :]

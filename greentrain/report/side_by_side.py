@@ -10,7 +10,8 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from greentrain.energy import add_meters
+from greentrain.core.energy import add_meters
+from greentrain.core.units import HOUR
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import Span, Watch, devices_elsewhere, share_out
 from greentrain.ledger.reader import Attempt, NodeLedger, read_node, read_run
@@ -18,7 +19,6 @@ from greentrain.ledger.recorded_overlap import in_line, recorded_watch
 from greentrain.report.doubles import drop_doubles
 from greentrain.report.model import AttemptUse, Interval, Report
 from greentrain.report.tracks import Curve
-from greentrain.units import HOUR
 
 _READINGS = 20_000  # of a node's ledger
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from greentrain.core.units import JOULES_PER_KWH, format_carbon, format_energy, format_number
 from greentrain.report.figures import NOT_MEASURED, describe_sources, or_unmeasured
 from greentrain.report.methods import energy_method
 from greentrain.report.model import Report
 from greentrain.report.paper import markdown_document, markdown_list, markdown_table, markdown_text
 from greentrain.report.words import large
-from greentrain.units import JOULES_PER_KWH, format_carbon, format_energy, format_number
 
 _DAY_SECONDS = 86400.0
 _SCI_NOTES = (

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import median
 
+from greentrain.core.sweeps import OFFERED_LEVELS, drawn_share, slowdowns
+from greentrain.core.units import format_power
 from greentrain.report.model import Report
 from greentrain.report.words import percent
 from greentrain.sites import Site
-from greentrain.sweeps import OFFERED_LEVELS, drawn_share, slowdowns
-from greentrain.units import format_power
 
 _USUAL_SLOWDOWN = 0.06
 _ALREADY_CAPPED = 0.95  # of the highest cap that the site takes

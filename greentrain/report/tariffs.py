@@ -13,14 +13,14 @@ from greentrain.carbon.intensity import Intensity
 from greentrain.carbon.places import world
 from greentrain.carbon.prices import open_prices
 from greentrain.carbon.sources import intensity_history, names_service
-from greentrain.errors import GreentrainError, SettingError, did_you_mean
+from greentrain.core.errors import GreentrainError, SettingError, did_you_mean
+from greentrain.core.units import with_decimal_points
 from greentrain.ledger.records import Header, IntensityChanged, PriceChanged
 from greentrain.report.pricing import Tariff
 from greentrain.report.tracks import AttemptTrack
 from greentrain.settings import Settings, declared_settings
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.sites import site_settings
-from greentrain.units import with_decimal_points
 
 REPRICING_SETTINGS = tuple(item.name for item in fields(CarbonSettings))
 _SOURCE_SETTINGS = frozenset(

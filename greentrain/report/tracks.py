@@ -11,7 +11,7 @@ from itertools import accumulate
 from operator import add, mul
 from pathlib import Path
 
-from greentrain.energy import Energy, Meter
+from greentrain.core.energy import Energy, Meter
 from greentrain.ledger import layout
 from greentrain.ledger.reader import (
     Attempt,

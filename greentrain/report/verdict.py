@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from greentrain.carbon.places import country_of
-from greentrain.energy import Totals
+from greentrain.core.energy import Totals
+from greentrain.core.units import Amount, format_duration, format_energy
 from greentrain.ledger.reader import RunLedger
 from greentrain.ledger.records import Note
 from greentrain.report.coverage import Coverage, describe_coverage
@@ -16,7 +17,6 @@ from greentrain.report.tracks import AttemptTrack
 from greentrain.report.words import count, listed, percent, utc
 from greentrain.report.work import is_noisy
 from greentrain.settings import Settings
-from greentrain.units import Amount, format_duration, format_energy
 
 # The caveats and the advice say these, and only while they hold for the way that the run is priced.
 _SAID_ELSEWHERE = ("region-code", "intensity-gap")

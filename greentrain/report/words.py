@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
-from greentrain.units import format_number
+from greentrain.core.units import format_number
 
 _LAST_UNIX_TIME = 253_402_300_799.0  # the end of the year 9999
 

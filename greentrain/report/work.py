@@ -5,8 +5,9 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from greentrain.energy import Lever, Totals, Usage
-from greentrain.gpus import PRECISIONS, peak_flops
+from greentrain.core.energy import Lever, Totals, Usage
+from greentrain.core.gpus import PRECISIONS, peak_flops
+from greentrain.core.units import format_number, format_power
 from greentrain.ledger.attempts import beyond
 from greentrain.ledger.records import Action, JobState, Restored, Workload
 from greentrain.report.model import (
@@ -20,7 +21,6 @@ from greentrain.report.model import (
 from greentrain.report.tariffs import recorded_settings
 from greentrain.report.tracks import AttemptTrack
 from greentrain.settings import Settings
-from greentrain.units import format_number, format_power
 
 NOISE_RATIO = 0.04
 

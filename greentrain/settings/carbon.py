@@ -8,9 +8,9 @@ from datetime import timedelta, timezone, tzinfo
 from pathlib import Path
 from typing import Literal
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.units import Price, parse_amount, parse_number, parse_price, split_quantity
 from greentrain.settings.declare import one_of, parse_path, parse_text, setting
-from greentrain.units import Price, parse_amount, parse_number, parse_price, split_quantity
 
 # Lignite is near 1200, and marginal rates reach about 1500. More is a wrong unit.
 MAX_GRAMS_PER_KWH = 3000.0

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 
 FILE_NAME = ".codecarbon.config"
 MAX_FILE_BYTES = 1 << 20
@@ -47,7 +47,7 @@ def _region(config: Mapping[str, str]) -> str | None:
         return country
     from unicodedata import normalize
 
-    from greentrain.tables import fold
+    from greentrain.core.csv_files import fold
 
     code = fold(normalize("NFKC", country)).upper()
     if code not in _COUNTRIES_WITH_REGIONS:
@@ -74,7 +74,7 @@ def _read_config(environ: Mapping[str, str]) -> dict[str, str]:
 def _read_file(path: Path) -> dict[str, str]:
     import configparser
 
-    from greentrain.tables import read_text
+    from greentrain.core.csv_files import read_text
 
     parser = configparser.ConfigParser(
         interpolation=None, strict=False, inline_comment_prefixes=("#", ";"), allow_no_value=True

@@ -8,7 +8,7 @@ from dataclasses import field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean
 
 T = TypeVar("T")
 MAX_TEXT_LENGTH = 200

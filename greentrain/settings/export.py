@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.units import parse_seconds
 from greentrain.settings.declare import one_of, parse_path, parse_text, setting
-from greentrain.units import parse_seconds
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 9477

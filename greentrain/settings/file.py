@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 
 FILE_NAME = "greentrain.toml"
 FILE_VARIABLE = "GREENTRAIN_CONFIG"

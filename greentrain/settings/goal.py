@@ -9,10 +9,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from greentrain.energy import Scope
-from greentrain.errors import SettingError
+from greentrain.core.energy import Scope
+from greentrain.core.errors import SettingError
+from greentrain.core.units import Amount, parse_amount, parse_ratio, parse_seconds, parse_watts
 from greentrain.settings.declare import one_of, parse_switch, setting, split_items
-from greentrain.units import Amount, parse_amount, parse_ratio, parse_seconds, parse_watts
 
 PRECISIONS = ("fp32", "tf32", "bf16")
 

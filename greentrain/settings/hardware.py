@@ -7,9 +7,9 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.units import parse_watts, split_quantity
 from greentrain.settings.declare import one_of, setting, split_items
-from greentrain.units import parse_watts, split_quantity
 
 PLACEHOLDER = re.compile(r"\{(\w*)\}")
 GPU_PLACEHOLDERS = ("uuid", "pci", "index")

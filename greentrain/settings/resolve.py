@@ -12,7 +12,8 @@ from typing import Any
 
 import msgspec
 
-from greentrain.errors import SettingError, closest, did_you_mean
+from greentrain.core.errors import SettingError, closest, did_you_mean
+from greentrain.core.system_text import from_json, printable
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_settings
 from greentrain.settings.declare import Declaration
@@ -21,7 +22,6 @@ from greentrain.settings.file import FILE_VARIABLE, read_settings_file
 from greentrain.settings.goal import GoalSettings
 from greentrain.settings.hardware import HardwareSettings
 from greentrain.settings.run import RunSettings
-from greentrain.texts import from_json, printable
 
 PREFIX = "GREENTRAIN_"
 WRAPPED_VARIABLE = "GREENTRAIN_WRAPPED"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.units import parse_count, parse_seconds
 from greentrain.settings.declare import parse_path, parse_switch, parse_text, setting
 from greentrain.settings.goal import Deadline, parse_deadline
-from greentrain.units import parse_count, parse_seconds
 
 
 def parse_stage(value: object) -> int:

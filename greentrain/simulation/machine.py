@@ -10,11 +10,11 @@ from greentrain.carbon.prices import open_prices
 from greentrain.carbon.sources import site_of
 from greentrain.control.cost import Cost
 from greentrain.control.interface import GpuMark, Sharing
-from greentrain.energy import Lever, Usage
+from greentrain.core.energy import Lever, Usage
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.settings import Settings
 from greentrain.simulation.scenario import Scenario
 from greentrain.simulation.sweep import Sweep
-from greentrain.units import JOULES_PER_KWH
 
 GPUS_PER_NODE = 8  # unless the site says
 IDLE_RATIO = 0.25  # of the uncapped draw

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from greentrain.control.interface import ActionKind, Balance, CurvePoint, Forecast, StopReason
-from greentrain.energy import Usage
+from greentrain.core.energy import Usage
 
 
 class Action(Struct, frozen=True):

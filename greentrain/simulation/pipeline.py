@@ -10,10 +10,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from greentrain.errors import SettingError
+from greentrain.core.csv_files import Row, Table
+from greentrain.core.errors import SettingError
+from greentrain.core.units import parse_ratio
 from greentrain.simulation.sweep import Measured, Sweep, number_in, read_workloads, whole_in
-from greentrain.tables import Row, Table
-from greentrain.units import parse_ratio
 
 COLUMNS = ("power_limit_w", "forward_seconds", "backward_seconds", "busy_power_w", "wait_power_w")
 MAX_STAGE_CAPS = 64

@@ -6,10 +6,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.units import HOUR, JOULES_PER_KWH, Amount
 from greentrain.simulation.terminal import headline
 from greentrain.simulation.what_if import WhatIf
-from greentrain.units import HOUR, JOULES_PER_KWH, Amount
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,10 +11,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from greentrain.control.interface import Balance
+from greentrain.core.units import format_carbon, format_duration, format_energy, format_power
 from greentrain.report.words import count, printable
 from greentrain.simulation.outcome import Action
 from greentrain.simulation.what_if import Alternative, WhatIf
-from greentrain.units import format_carbon, format_duration, format_energy, format_power
 
 SHOWN_ACTIONS = 12
 

@@ -15,9 +15,10 @@ from greentrain.carbon.intensity import IntensitySource
 from greentrain.carbon.sources import load_series, names_service, open_intensity, site_of
 from greentrain.control.cost import TIME, Cost, Limit, Rate
 from greentrain.control.mixing import Point, best_mix
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.servers import describe_node, site_has, usual_server
+from greentrain.core.units import JOULES_PER_KWH, parse_number
 from greentrain.report.words import utc
-from greentrain.servers import describe_node, site_has, usual_server
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import measured_points, under_limit
 from greentrain.simulation.hours import clean_hindsight
@@ -27,7 +28,6 @@ from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
 from greentrain.simulation.stages import mean_sweep
 from greentrain.simulation.sweep import Sweep
-from greentrain.units import JOULES_PER_KWH, parse_number
 
 MAX_STEPS = 5_000_000
 # Medians of NVIDIA's DeepLearningExamples: 16 bits run 4.1 times as fast as fp32 and 1.9 times as

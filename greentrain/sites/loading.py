@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from greentrain.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.sites.profile import Site, build_site
 
 SITES_VARIABLE = "GREENTRAIN_SITES_DIR"

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from greentrain.errors import SettingError, did_you_mean
-from greentrain.units import parse_count, parse_number, parse_price, split_quantity
+from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.units import parse_count, parse_number, parse_price, split_quantity
 
 MAX_TEXT_LENGTH = 500
 # The flag is pasted into job scripts, so it may hold nothing that a shell would act on.

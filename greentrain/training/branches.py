@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from greentrain.energy import Totals
+from greentrain.core.energy import Totals
 from greentrain.ledger.attempts import History, attempt_history
 from greentrain.settings import Settings
 from greentrain.training.checkpoints import Saved

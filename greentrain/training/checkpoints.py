@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from greentrain.energy import Totals
-from greentrain.errors import SettingError
+from greentrain.core.energy import Totals
+from greentrain.core.errors import SettingError
 from greentrain.ledger.lineage import sums_of
 from greentrain.ledger.records import Lineage
 

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import msgspec
 
-from greentrain.errors import StartError
+from greentrain.core.errors import StartError
+from greentrain.core.processes import birth, machine_id, still_runs
+from greentrain.core.system_text import printable, to_json
 from greentrain.ledger import layout
 from greentrain.ledger.reader import STALE_SECONDS
-from greentrain.processes import birth, machine_id, still_runs
-from greentrain.texts import printable, to_json
 
 _LOOK_SECONDS = 0.1
 _LOOKS_PER_BEAT = 10

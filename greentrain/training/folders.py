@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from greentrain.texts import printable
+from greentrain.core.system_text import printable
 from greentrain.training.speech import warn
 
 DEFAULT_PARENT = "greentrain-runs"

@@ -18,12 +18,12 @@ from typing import Any
 
 import msgspec
 
-from greentrain.atomic import write_atomically
+from greentrain.core.atomic import write_atomically
+from greentrain.core.processes import birth, machine_id, still_runs
 from greentrain.hardware.interface import RankView, describes_hardware
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.reader import is_live
 from greentrain.ledger.records import Header
-from greentrain.processes import birth, machine_id, still_runs
 from greentrain.training.world import World
 
 VARIABLE = "GREENTRAIN_HANDOVER"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from greentrain.carbon.sources import check_carbon_settings, load_series, names_service
-from greentrain.errors import GreentrainError
+from greentrain.core.errors import GreentrainError
 from greentrain.settings import Settings
 from greentrain.training.speech import warn
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from greentrain.agent.channel import Channel, close_listener, connect
 from greentrain.agent.protocol import AnyMessage, Assignment, Done, Hello, Message, Ready
 from greentrain.agent.spawn import spawn_agent
-from greentrain.processes import birth, is_running
+from greentrain.core.processes import birth, is_running
 from greentrain.training.speech import warn
 
 # An agent speaks at least every five seconds, and none of its waits is this long.

@@ -15,7 +15,7 @@ from greentrain.agent.protocol import RankState
 from greentrain.agent.spawn import fill_standard_descriptors
 from greentrain.carbon.sources import check_carbon_settings
 from greentrain.control.interface import ExpectedPhase
-from greentrain.errors import GreentrainError, SettingError, StartError
+from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.ledger.attempts import read_history
 from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import JobState, Status, Workload

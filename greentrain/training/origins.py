@@ -10,8 +10,8 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.energy import Totals
-from greentrain.errors import LedgerError
+from greentrain.core.energy import Totals
+from greentrain.core.errors import LedgerError
 from greentrain.ledger.attempts import History, beyond, read_history
 from greentrain.ledger.lineage import by_run, copy_key, merged, other_runs, read_lineage
 from greentrain.ledger.reader import is_live

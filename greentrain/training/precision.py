@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 
 UNNAMED = "original"  # the starting precision of a run that only has a user's own steps
 _FIXED_ENGINES = {

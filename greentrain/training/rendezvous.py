@@ -21,7 +21,7 @@ import msgspec
 from msgspec import Struct
 
 from greentrain.control.verdict import Verdict
-from greentrain.errors import GreentrainError, SettingError, StartError
+from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.ledger.records import Header
 from greentrain.training.group_store import GroupStore
 from greentrain.training.heritage import Heritage

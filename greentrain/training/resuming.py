@@ -10,12 +10,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from greentrain.agent.protocol import Checkpoint, Loaded
-from greentrain.energy import Totals
+from greentrain.core.energy import Totals
+from greentrain.core.system_text import printable
 from greentrain.ledger.attempts import beyond
 from greentrain.ledger.lineage import meter_kinds, processed_tokens, write_earlier
 from greentrain.ledger.records import JobState, Lineage, MeterKind, Spending, Status
 from greentrain.settings import Settings
-from greentrain.texts import printable
 from greentrain.training import kept, origins
 from greentrain.training.branches import OWN_BUDGET, has_own_budget
 from greentrain.training.checkpoints import Origin, Saved, from_state, to_state

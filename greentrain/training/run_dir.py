@@ -15,15 +15,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from greentrain.agent.protocol import Earlier
-from greentrain.errors import SettingError, StartError
+from greentrain.core.errors import SettingError, StartError
+from greentrain.core.processes import still_runs
+from greentrain.core.system_text import printable
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.reader import STALE_SECONDS, is_live, read_side_file
 from greentrain.ledger.records import FORMAT, Header, Snapshot
-from greentrain.processes import still_runs
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
-from greentrain.texts import printable
 from greentrain.training import handover
 from greentrain.training.branches import has_own_budget
 from greentrain.training.claim import Claim, in_use

@@ -27,12 +27,12 @@ from greentrain.agent.protocol import (
     Say,
 )
 from greentrain.control.interface import LossSample, Notice, StopReason
-from greentrain.energy import Totals
+from greentrain.core.energy import Totals
+from greentrain.core.processes import machine_id
 from greentrain.hardware import simulated
 from greentrain.ledger import layout
 from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import Snapshot, Status
-from greentrain.processes import machine_id
 from greentrain.settings import Settings
 from greentrain.training import handover
 from greentrain.training.agreement import (

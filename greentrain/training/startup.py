@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from greentrain.agent.channel import close_listener, listen
 from greentrain.agent.protocol import Assignment, Bulletin, Hello, NodeReport, Ready, Refused
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
-from greentrain.energy import Totals
-from greentrain.errors import GreentrainError, SettingError, StartError
+from greentrain.core.energy import Totals
+from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.hardware.interface import RankView
 from greentrain.ledger import layout
 from greentrain.ledger.records import Header

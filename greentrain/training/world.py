@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from greentrain.errors import StartError
+from greentrain.core.errors import StartError
 from greentrain.ledger import layout
 from greentrain.settings import Settings
 from greentrain.training.folder_store import FolderStore

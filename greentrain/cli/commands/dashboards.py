@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from greentrain.cli.options import parse_flag, settings_from
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
 from greentrain.settings.declare import parse_text
 from greentrain.settings.export import check_folder, grafana_token
 from greentrain.version import __version__

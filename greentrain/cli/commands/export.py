@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.progress import track
 
 from greentrain.cli.options import parse_flag, setting_options, settings_from
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.units import HOUR, format_duration, parse_seconds
 from greentrain.report.model import Report
 from greentrain.report.words import count, printable
-from greentrain.units import HOUR, format_duration, parse_seconds
 from greentrain_exporters import discovery, files, textfile
 from greentrain_exporters.gateway import Gateway
 from greentrain_exporters.openmetrics import OpenMetricsFile

@@ -14,9 +14,9 @@ import msgspec
 from rich.console import Console
 from rich.progress import Progress
 
-from greentrain.atomic import write_atomically
 from greentrain.cli.options import given_flags, setting_options
-from greentrain.errors import SettingError
+from greentrain.core.atomic import write_atomically
+from greentrain.core.errors import SettingError
 from greentrain.report import card, paper, sheets, standards
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.html import render_html

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from greentrain.cli.options import setting_options, settings_from
-from greentrain.errors import SettingError, StartError
+from greentrain.core.errors import SettingError, StartError
 from greentrain.hardware import discovery
 from greentrain.hardware.holds import format_value, undo_stale_leases
 from greentrain.hardware.leases import (

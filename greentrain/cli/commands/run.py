@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from greentrain.cli.options import parse_flag, setting_options, settings_from
+from greentrain.core.units import parse_seconds
 from greentrain.launch.child import parse_signal
 from greentrain.launch.options import Options
 from greentrain.launch.wrapper import run_command
-from greentrain.units import parse_seconds
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -11,7 +11,8 @@ from typing import Any
 import click
 
 from greentrain.cli.options import parse_flag, setting_options, settings_from
-from greentrain.errors import SettingError
+from greentrain.core.errors import SettingError
+from greentrain.core.units import parse_ratio, parse_seconds
 from greentrain.settings.goal import parse_time
 from greentrain.settings.hardware import parse_host_watts
 from greentrain.simulation.pipeline import MAX_GPUS, Pipeline, parse_straggler, read_pipelines
@@ -24,7 +25,6 @@ from greentrain.simulation.what_if import (
     total_steps,
     what_if,
 )
-from greentrain.units import parse_ratio, parse_seconds
 
 _SETTINGS = (
     *("total_steps", "budget", "reserve", "scope", "deadline", "max_slowdown", "on_exhausted"),

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from greentrain.energy import LeverKind
+from greentrain.core.energy import LeverKind
 from greentrain.hardware.sensor import (
     MAX_CLOCK_HERTZ,
     MAX_GPU_WATTS,

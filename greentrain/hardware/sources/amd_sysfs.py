@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from greentrain.energy import LeverKind
+from greentrain.core.energy import LeverKind
 from greentrain.hardware.sensor import (
     MAX_CLOCK_HERTZ,
     MAX_GPU_WATTS,

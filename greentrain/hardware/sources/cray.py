@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from greentrain.energy import Covers
+from greentrain.core.energy import Covers
 from greentrain.hardware.sensor import Found, Sensor, SensorError, Unsupported, attempt, explain
 from greentrain.hardware.sysfs import read_integer, sys_path
 

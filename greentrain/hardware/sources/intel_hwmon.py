@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from greentrain.energy import LeverKind
+from greentrain.core.energy import LeverKind
 from greentrain.hardware.sensor import MAX_GPU_WATTS, Found, Knob, Telemetry, Unsupported, attempt
 from greentrain.hardware.sources.hwmon import MICRO, FileCap, HwmonGpu, hidden_by_cgroup
 from greentrain.hardware.sources.level_zero import tiles_of

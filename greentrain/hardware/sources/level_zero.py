@@ -13,7 +13,7 @@ from ctypes import c_void_p
 from typing import Any
 from uuid import UUID
 
-from greentrain.energy import LeverKind
+from greentrain.core.energy import LeverKind
 from greentrain.hardware.sensor import (
     MAX_CLOCK_HERTZ,
     MAX_GPU_WATTS,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from greentrain.energy import LeverKind
+from greentrain.core.energy import LeverKind
 from greentrain.hardware.sensor import (
     DESKTOP_BYTES,
     MAX_CLOCK_HERTZ,

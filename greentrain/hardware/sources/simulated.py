@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from greentrain.energy import LeverKind
+from greentrain.core.energy import LeverKind
 from greentrain.hardware.interface import DeviceRef
 from greentrain.hardware.sensor import Device, Knob, Limit, Sensor, SensorError, Telemetry
 from greentrain.hardware.simulated import Model, SharedState, shared_clock

@@ -1,0 +1,1 @@
+"""What every package shares: units, formatting, energy accounting, and models of the machine."""

@@ -1,0 +1,280 @@
+"""Quantities as people type and read them. Inside, everything is joules, grams and seconds."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from greentrain.core.errors import SettingError
+
+JOULES_PER_KWH = 3.6e6
+HOUR = 3600.0
+MAX_QUANTITY_LENGTH = 200
+
+# Each is also the name of a field of `greentrain.core.energy.Usage`.
+Dimension = Literal["joules", "grams", "node_seconds", "gpu_seconds", "cost"]
+
+_QUANTITY = re.compile(r"([-+]?[\d.,](?:[\d.,_' ]*[\d.])?(?:[eE][-+]?\d+)?)\s*(.*)", re.ASCII)
+_EITHER = re.compile(r"[-+]?(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d*)?")
+_CARBON_SUFFIX = re.compile(r"(of)?co2(e|eq|equivalent)?$", re.IGNORECASE)
+_JOULES = {
+    "j": 1.0, "joule": 1.0, "kj": 1e3, "mj": 1e6, "gj": 1e9, "tj": 1e12,
+    "wh": HOUR, "kwh": 1e3 * HOUR, "mwh": 1e6 * HOUR, "gwh": 1e9 * HOUR,
+}  # fmt: skip
+_GRAMS = {"g": 1.0, "gram": 1.0, "kg": 1e3, "mg": 1e6, "t": 1e6, "tonne": 1e6, "kt": 1e9}
+_WATTS = {"w": 1.0, "watt": 1.0, "kw": 1e3, "mw": 1e6}
+_SECONDS = {
+    "ms": 1e-3, "s": 1.0, "sec": 1.0, "second": 1.0, "m": 60.0, "min": 60.0, "minute": 60.0,
+    "h": HOUR, "hr": HOUR, "hour": HOUR, "d": 24 * HOUR, "day": 24 * HOUR,
+    "w": 168 * HOUR, "week": 168 * HOUR,
+}  # fmt: skip
+_COUNTS = {
+    "": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12,
+    "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12,
+}  # fmt: skip
+_CURRENCY_SIGNS = {"$": "USD", "€": "EUR", "£": "GBP"}
+_CURRENCIES = frozenset(
+    {"AUD", "BRL", "CAD", "CHF", "CNY", "CZK", "DKK", "EUR", "GBP", "HKD", "ILS", "INR", "JPY"}
+    | {"KRW", "MXN", "NOK", "NZD", "PLN", "SAR", "SEK", "SGD", "TWD", "USD", "ZAR"}
+)
+_ENERGY_UNITS = ((1e6 * HOUR, "MWh"), (1e3 * HOUR, "kWh"), (HOUR, "Wh"), (1.0, "J"))
+_CARBON_UNITS = ((1e6, "t CO2e"), (1e3, "kg CO2e"), (1.0, "g CO2e"))
+_AMOUNT_EXAMPLES = (
+    "'50 kWh', '2e6 J', '10 kg CO2e', '500 node-hours', '2000 GPU-hours' or '300 USD'"
+)
+
+
+class Amount(Struct, frozen=True, omit_defaults=True):
+    """A budget or a reserve, in the base unit of its dimension."""
+
+    dimension: Dimension
+    value: float
+    currency: str = ""
+
+    def __str__(self) -> str:
+        return self.format(self.value)
+
+    def counts_energy(self, price: Price | None) -> bool:
+        """As against time, which needs no meter."""
+        per = price.per if self.dimension == "cost" and price else self.dimension
+        return per not in ("node_seconds", "gpu_seconds")
+
+    def format(self, value: float) -> str:
+        """Another value of this dimension, in the same unit unless it is of another size."""
+        like = self.value if self.value / 100 <= abs(value) <= self.value * 100 else value
+        if self.dimension == "joules":
+            return _with_unit(value, _ENERGY_UNITS, like)
+        if self.dimension == "grams":
+            return _with_unit(value, _CARBON_UNITS, like)
+        if self.dimension == "cost":
+            return f"{format_number(value)} {self.currency}"
+        unit = "node-hours" if self.dimension == "node_seconds" else "GPU-hours"
+        return f"{format_number(value / HOUR)} {unit}"
+
+
+class Price(Struct, frozen=True):
+    """Money per base unit of `per`."""
+
+    value: float
+    currency: str
+    per: Literal["joules", "node_seconds", "gpu_seconds"]
+
+
+def split_quantity(value: object, *, small: bool = False) -> tuple[float, str]:
+    """The finite number that `value` starts with, and the unit after it as typed.
+
+    A `small` one, such as a PUE, is never in the thousands.
+    """
+    text = " ".join(str(value).split())
+    if len(text) > MAX_QUANTITY_LENGTH:
+        raise SettingError(f"a quantity can have at most {MAX_QUANTITY_LENGTH} characters")
+    match = _QUANTITY.fullmatch(text)
+    if not match:
+        raise SettingError(f"{text!r} does not start with a number")
+    digits = re.sub(r"[_' ](?=\d{3}(?!\d))", "", match[1])
+    if _EITHER.fullmatch(digits):
+        # Nobody writes a whole number with three decimal zeros, so 600,000 is not in doubt. Nor is
+        # 1.234, which Python and greentrain print; but neither would print 1.500.
+        if digits.endswith("0") and not small if "." in digits else not digits.endswith(",000"):
+            raise _in_doubt(text, digits)
+        digits = digits.replace(",", "")
+    elif grouped := _GROUPED.fullmatch(digits):
+        digits = digits.replace(grouped[1], "")
+    try:
+        number = float(digits.replace(",", "."))
+    except ValueError:
+        raise SettingError(f"{match[1]!r} is not a number") from None
+    if abs(number) > 1e30:
+        raise SettingError(f"{text!r} is too large; the limit is 1e30")
+    return number, match[2]
+
+
+def _in_doubt(text: str, digits: str) -> SettingError:
+    decimal = with_decimal_points(digits.replace(",", ".").rstrip("0").rstrip("."))
+    return SettingError(
+        f"the {'comma' if ',' in digits else 'point'} in {text!r} could mark thousands or "
+        f"decimals; write {re.sub('[.,]', '', digits)} or {decimal}"
+    )
+
+
+def with_decimal_points(text: str) -> str:
+    """`text` with each number such as 1.500 in a form that can only mean 1.5."""
+    return _EITHER.sub(lambda found: found[0] + "0" * ("." in found[0]), text)
+
+
+def parse_number(value: object) -> float:
+    number, unit = split_quantity(value, small=True)
+    if unit:
+        raise SettingError(f"{value!r} should be a plain number")
+    return number
+
+
+def parse_count(value: object) -> int:
+    """A positive whole number, such as `10000`, `3e11` or `300B`."""
+    number, suffix = split_quantity(value)
+    count = number * _COUNTS.get(suffix.lower(), math.nan)
+    if not count >= 1 or not math.isclose(count, round(count), rel_tol=1e-12):
+        raise SettingError(f"{value!r} should be a whole number above zero, such as 10000 or 300B")
+    return round(count)
+
+
+def parse_amount(value: object) -> Amount:
+    try:
+        text = _sign_last(str(value))
+        amount = _amount(*split_quantity(text))
+        # A sum of money has two decimals at most.
+        if amount.currency and (found := _EITHER.match(text)) and "." in found[0]:
+            raise _in_doubt(str(value), found[0])
+    except SettingError as error:
+        raise SettingError(f"{error}. Amounts look like {_AMOUNT_EXAMPLES}") from None
+    if amount.value < 0:
+        raise SettingError(f"{value!r} is negative")
+    return amount
+
+
+def parse_price(value: object) -> Price:
+    """`0.12 USD/kWh`, `2 USD/GPU-hour` or `9 EUR per node-hour`. A bare number is USD/kWh."""
+    money, *rest = re.split(r"/|\bper\b", str(value), maxsplit=1)
+    number, unit = split_quantity(_sign_last(money))
+    currency = _currency(unit or "USD")
+    per = _amount(1.0, rest[0].strip() if rest else "kWh")
+    if not currency or number < 0 or per.dimension == "grams" or per.dimension == "cost":
+        raise SettingError(f"{value!r} should look like '0.12 USD/kWh' or '2 EUR/GPU-hour'")
+    return Price(number / per.value, currency, per.dimension)
+
+
+def parse_watts(value: object) -> float:
+    number, unit = split_quantity(value)
+    scale = _scale(unit, _WATTS)
+    if scale is None or number <= 0:
+        raise SettingError(f"{value!r} should be a power above zero, such as '300 W' or '40 kW'")
+    return number * scale
+
+
+def parse_seconds(value: object) -> float:
+    """`36h`, `90 min` or `1d 12h`."""
+    rest, total = str(value), 0.0
+    while True:
+        number, tail = split_quantity(rest)
+        unit, rest = re.split(r"(?=[\d.])|$", tail, maxsplit=1)
+        scale = _lookup(unit.strip().lower(), _SECONDS)
+        if unit.strip() == "Ms" or (unit.strip() == "M" and not (total or rest)):
+            raise SettingError(f"the M in {value!r} could be mega or months; write ms, min or d")
+        if scale is None or number < 0:
+            raise SettingError(f"{value!r} should be a duration such as '36h', '90min' or '1d 12h'")
+        total += number * scale
+        if not rest:
+            return total
+
+
+def parse_ratio(value: object) -> float:
+    """`5%`, or a fraction below 1. A bare `5` could mean either, so it is refused."""
+    number, unit = split_quantity(value, small=True)
+    if unit == "%" and number >= 0:
+        return number / 100
+    if not unit and 0 <= number < 1:
+        return number
+    raise SettingError(f"{value!r} should be a percentage such as '5%'")
+
+
+def _amount(number: float, unit: str) -> Amount:
+    if not unit:
+        raise SettingError(f"{number:g} has no unit")
+    compact = re.sub(r"[-_ ·.]", "", unit).replace("₂", "2")
+    folded = compact.lower()
+    if (joules := _scale(compact, _JOULES)) is not None:
+        return Amount("joules", number * joules)
+    mass = _CARBON_SUFFIX.sub("", compact)
+    if mass.lower() in ("mg", "mgs") and mass[1] == "G":
+        raise SettingError(f"{unit!r} could be milli or mega; write mg, or t for tonnes")
+    if (grams := 1e-3 if mass in ("mg", "mgs") else _scale(mass, _GRAMS)) is not None:
+        return Amount("grams", number * grams)
+    for prefix in ("node", "gpu"):
+        if folded.startswith(prefix) and (seconds := _lookup(folded[len(prefix) :], _SECONDS)):
+            return Amount("node_seconds" if prefix == "node" else "gpu_seconds", number * seconds)
+    if currency := _currency(unit):
+        return Amount("cost", number, currency)
+    if folded in _WATTS:
+        raise SettingError(f"{unit!r} is a power, not an energy")
+    raise SettingError(f"{unit!r} is not a known unit")
+
+
+def _lookup(unit: str, scales: dict[str, float]) -> float | None:
+    return scales.get(unit, scales.get(unit.removesuffix("s")))
+
+
+def _scale(unit: str, scales: dict[str, float]) -> float | None:
+    """Case matters only for a leading m, where a wrong guess is off by a billion."""
+    scale = _lookup(unit.lower(), scales)
+    if scale is not None and unit.startswith("m"):
+        raise SettingError(f"{unit!r} could be milli or mega; for mega, write a capital M")
+    return scale
+
+
+def _currency(unit: str) -> str | None:
+    return unit.upper() if unit.upper() in _CURRENCIES else _CURRENCY_SIGNS.get(unit)
+
+
+def _sign_last(text: str) -> str:
+    text = text.strip()
+    return f"{text[1:]} {text[0]}" if text[:1] in _CURRENCY_SIGNS else text
+
+
+def format_number(value: float, digits: int = 3) -> str:
+    """At least `digits` significant figures, in a form that the parsers above accept."""
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    text = f"{value:.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def _with_unit(value: float, units: tuple[tuple[float, str], ...], like: float) -> str:
+    scale, name = next((unit for unit in units if abs(like) >= unit[0]), units[-1])
+    return f"{format_number(value / scale, 4)} {name}"
+
+
+def format_energy(joules: float) -> str:
+    return _with_unit(joules, _ENERGY_UNITS, joules)
+
+
+def format_carbon(grams: float) -> str:
+    return _with_unit(grams, _CARBON_UNITS, grams)
+
+
+def format_power(watts: float) -> str:
+    return _with_unit(watts, ((1e6, "MW"), (1e3, "kW"), (1, "W")), watts)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{format_number(seconds)} s"
+    minutes = round(seconds / 60)
+    if minutes < 60:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    if minutes < 48 * 60:
+        return "{} h {} min".format(*divmod(minutes, 60))
+    return "{} d {} h".format(*divmod(round(minutes / 60), 24))

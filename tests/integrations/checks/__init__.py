@@ -1,1 +1,0 @@
-"""Checks that run inside a job; see tests/integrations/job.py."""

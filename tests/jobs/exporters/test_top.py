@@ -1,0 +1,165 @@
+import io
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import termios
+import time
+
+import pytest
+from click.testing import CliRunner
+from msgspec.structs import replace
+from rich.console import Console
+
+from greentrain.cli.main import main
+from greentrain.cli.top_view import screen
+from greentrain.cli.top_view_charts import Bar, Sparkline
+from greentrain.cli.top_view_state import Watched
+from greentrain.ledger import layout
+from greentrain.ledger.lines import encode_line
+from greentrain.ledger.records import Action, Note
+from tests.tools import wait_until
+from tests.unit.exporters.snapshots import GPU, job_state, snapshot
+
+
+def record(run_dir, shot, *events, attempt=1):
+    header = replace(shot.header, attempt=attempt, settings={"total_steps": 100})
+    path = layout.node_file(run_dir, attempt, header.node, layout.LEDGER_SUFFIX)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.writelines(map(encode_line, (header, *events)))
+    path.with_suffix(layout.LATEST_SUFFIX).write_bytes(encode_line(replace(shot, header=header)))
+    return run_dir
+
+
+def drawn(renderable, width=100, encoding="utf-8"):
+    file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+    Console(file=file, width=width, force_terminal=False).print(renderable)
+    file.seek(0)
+    return file.read()
+
+
+def top(run_dir):
+    result = CliRunner().invoke(main, ["top", str(run_dir)], env={"COLUMNS": "100"})
+    return result.exit_code, " ".join(result.output.split())
+
+
+def test_it_shows_budget_forecast_trends_gpus_and_actions(tmp_path):
+    code, text = top(record(tmp_path, snapshot()))
+    assert code == 0
+    for words in (
+        "gpt (llm) running",
+        "30%: 1.667 Wh of 5.556 Wh",
+        "Forecast fits 75% for all the work (70% to 85%)",
+        "step 40 of 100, 15 s to go",
+        "250 W a GPU, of 400 W found",
+        "4,000 tokens/s, MFU 40%",
+        "GPUs 1.111 Wh (counter), hosts 1000 J (estimated)",
+        "0.6 g CO2e (estimated",
+        "n0 1 240 W 250 W 1200 MHz 60 C 90% 1000 J",
+        "power cap 250 W",
+        "to fit",
+    ):
+        assert words in text
+
+
+def test_a_dead_run_does_not_look_alive(tmp_path):
+    _, text = top(record(tmp_path, snapshot(time=time.time() - 600)))
+    assert "interrupted last heard 10 min" in text
+    assert "was 1.16 kW" in text and "240 W" not in text and "to go" not in text
+    assert "cap left low?" in text
+
+
+def test_a_figure_that_is_no_longer_reported_is_in_the_past(tmp_path):
+    now = time.time()
+    shot = snapshot(time=now, job=job_state(now, tokens_per_second=None))
+    _, text = top(record(tmp_path, shot, job_state(now - 5)))
+    assert "was 4,000 tokens/s" in text and "was 1.16 kW" not in text
+
+
+@pytest.mark.parametrize(("width", "height"), [(80, 24), (140, 50), (64, 20)])
+def test_a_large_job_fits_the_screen_with_its_odd_gpus_first(tmp_path, width, height):
+    record(tmp_path, snapshot())
+    odd = {40: replace(GPU, throttle_reasons=("thermal",)), 20: replace(GPU, clock_hertz=6e8)}
+    for number in range(1, 60):
+        record(tmp_path, snapshot(f"n{number}", lead=False, states=(GPU, odd.get(number, GPU))))
+    lines = drawn(screen(Watched(tmp_path), width, height), width).splitlines()
+    assert len(lines) == height
+    first = next(index for index, line in enumerate(lines) if line.startswith("Node")) + 1
+    assert lines[first].startswith("n40") and "too hot" in lines[first]
+    assert any("more GPUs" in line for line in lines)
+
+
+def test_it_follows_new_figures_warnings_and_a_resume(tmp_path):
+    now = time.time()
+    watched = Watched(record(tmp_path, snapshot(time=now)))
+    note = Note(time=now, key="caps", text="Caps are refused.", warning=True)
+    later = snapshot(time=now, job=job_state(now + 1, steps=44), faults={"caps": 1})
+    record(tmp_path, later, note)
+    for _ in range(2):
+        watched.refresh()
+    assert [job.steps for job in watched.history] == [40, 44]
+    assert (len(watched.actions), watched.warnings) == (1, ["Caps are refused."])
+
+    layout.node_file(tmp_path, 1, "n0", layout.LATEST_SUFFIX).write_text('{"torn')
+    layout.attempt_dir(tmp_path, 2).mkdir()
+    watched.refresh()
+    assert watched.job.steps == 44
+    record(tmp_path, snapshot("n7", job=job_state(now + 9, steps=50)), attempt=2)
+    watched.refresh()
+    assert (watched.job.steps, [node.header.node for node in watched.nodes.values()]) == (
+        50,
+        ["n7"],
+    )
+
+
+def test_names_and_reasons_stay_text(tmp_path):
+    odd = "[/b]\x1b[2J:smile:"
+    action = Action(time=0.0, step=1, kind="stop", reason=odd)
+    _, text = top(record(tmp_path, snapshot(odd, name=odd, actions=(action,))))
+    assert "\x1b" not in text and text.count("[/b] [2J:smile:") == 4
+
+
+def test_charts():
+    assert drawn(Bar(0.3, "green", expected=0.8), 10) == "███▒▒▒▒▒··\n"
+    assert drawn(Bar(1.4, "red", expected=9.0), 4, "ascii") == "####\n"
+    assert drawn(Sparkline([(0, 100.0), (2.1, 50.0), (4, 0.0)]), 4) == "██▄▁\n"
+    assert drawn(Sparkline([(0, 100.0), (1, 100.2)]), 2) == "▄▄\n"
+
+
+def test_a_folder_without_a_run_is_one_message(tmp_path):
+    record(tmp_path / "runs/gpt", snapshot())
+    code, text = top(tmp_path / "runs")
+    assert code == 2 and "It holds runs, such as" in text
+
+
+@pytest.mark.parametrize("leave", ["q", signal.SIGTERM])
+def test_in_a_terminal_it_updates_and_puts_the_terminal_back(tmp_path, leave):
+    record(tmp_path, snapshot())
+    outer, inner = pty.openpty()
+    found, seen = termios.tcgetattr(inner), bytearray()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "greentrain", "top", tmp_path, "--interval", "0.1"],
+        stdin=inner,
+        stdout=inner,
+        env={**os.environ, "TERM": "xterm", "COLUMNS": "100", "LINES": "30"},
+    )
+
+    def shows(text):
+        while select.select([outer], [], [], 0)[0]:
+            seen.extend(os.read(outer, 1 << 16))
+        return text in seen
+
+    try:
+        wait_until(lambda: shows(b"step 40 of"), "the first frame")
+        record(tmp_path, snapshot(job=job_state(time.time(), steps=41)))
+        wait_until(lambda: shows(b"step 41 of"), "an update")
+        os.write(outer, b"q") if leave == "q" else process.send_signal(leave)
+        wait_until(lambda: shows(b"\x1b[?1049l") and process.poll() is not None, "the exit")
+        assert (process.returncode, termios.tcgetattr(inner)) == (0, found)
+    finally:
+        process.kill()
+        os.close(outer)
+        os.close(inner)

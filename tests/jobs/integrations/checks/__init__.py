@@ -1,0 +1,1 @@
+"""Checks that run inside a job; see tests/jobs/integrations/job.py."""

@@ -1,0 +1,186 @@
+"""Plain PyTorch: DDP, FSDP2, torch.compile and torch.distributed.pipelining."""
+
+import gc
+import os
+import time
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from greentrain import Monitor
+from greentrain.demo.model import TinyTransformer, next_character_loss
+from greentrain.doctor import overhead
+from greentrain.doctor.bench import Bench
+from greentrain.doctor.training_checks import TrainingChecks
+from greentrain.settings import Settings
+from greentrain.training.precision import PrecisionSwitch
+from tests.jobs.integrations.checks import shared
+from tests.jobs.integrations.checks.shared import (
+    SWITCH,
+    TypeLog,
+    agreed,
+    refusal,
+    report_of,
+    tokens,
+)
+from tests.standins import StandInNode
+from tests.standins.cuda import QueuedGpu
+
+
+def new_model():
+    torch.manual_seed(0)
+    return TinyTransformer(width=16, layers=1)
+
+
+def train(model, monitor, is_done):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+    batch, losses = tokens(4, seed=shared.rank()), []
+    while not is_done():
+        logits = model(batch)
+        assert logits.dtype == torch.float32
+        loss = next_character_loss(logits, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        monitor.step(tokens=batch.numel(), loss=loss)
+        losses.append(loss.item())
+    return losses
+
+
+def switch(prepare):
+    """The weights must go on learning in bf16, and stay fp32."""
+    model = new_model()
+    whole = sum(parameter.numel() for parameter in model.parameters())
+    types = TypeLog(model.head[1])
+    with Monitor(**SWITCH) as monitor:
+        losses = train(monitor.wrap(prepare(model)), monitor, types.enough)
+    types.check(monitor)
+    assert losses[-1] < losses[-2]
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+    report = report_of(monitor)
+    assert (report.steps, report.tokens) == (len(losses), len(losses) * 2 * 4 * 8)
+    assert report.throughput.parameters == whole
+    return model
+
+
+def pair_ddp_switches_and_keeps_its_replicas_equal():
+    model = switch(DistributedDataParallel)
+    agreed(model.head[1].weight.tolist())
+
+
+def pair_fsdp2_switches_and_knows_the_whole_model():
+    def shard(model):
+        mesh = init_device_mesh("cpu", (2,))
+        fully_shard(model.blocks[0], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    switch(shard)
+
+
+def compiled_switch(prepare, compilations=2):
+    """One recompilation for the switch, and none for the way back."""
+    torch._dynamo.reset()
+    backend, model = CompileCounterWithBackend("aot_eager"), new_model()
+    in_bf16 = []
+
+    def is_done():
+        in_bf16.append(monitor.precision == "bf16")
+        return sum(in_bf16) > 2
+
+    with Monitor(**SWITCH) as monitor:
+        compiled = prepare(
+            model, monitor, lambda m: torch.compile(m, backend=backend, fullgraph=True)
+        )
+        losses = train(compiled, monitor, is_done)
+        assert monitor.precision == "bf16"
+        lowered = compiled(tokens(4))
+    restored = compiled(tokens(4))
+    assert torch.equal(lowered, lowered.bfloat16().float())
+    assert not torch.equal(restored, restored.bfloat16().float())
+    assert losses[-1] < losses[-2]
+    assert backend.frame_count == compilations
+    report_of(monitor)
+
+
+def solo_wrapped_and_then_compiled():
+    compiled_switch(lambda model, monitor, compile: compile(monitor.wrap(model)))
+
+
+def solo_compiled_and_then_wrapped():
+    compiled_switch(lambda model, monitor, compile: monitor.wrap(compile(model)))
+
+
+def solo_wrapped_inside_after_it_has_run_compiled():
+    def prepare(model, monitor, compile):
+        compiled = compile(model)
+        compiled(tokens(4))
+        monitor.wrap(model)
+        return compiled
+
+    compiled_switch(prepare, compilations=3)  # the wrapper itself costs one
+
+
+def solo_the_doctor_measures_each_precision_and_sees_a_switch_that_does_nothing():
+    bench = Bench(Settings.parse({"sensors": "simulated:a100@20ms"}), 0.1)
+    check = TrainingChecks(bench, torch.device("cpu")).precisions()
+    assert check.passed, check.text
+    assert {"fp32_step_joules", "tf32_step_joules", "bf16_step_joules"} < check.figures.keys()
+    assert check.figures["fp32_step_seconds"] > 0.015
+    with mock.patch.object(PrecisionSwitch, "_set"):
+        check = TrainingChecks(bench, torch.device("cpu")).precisions()
+    assert (check.passed, "did not follow the switch to bf16" in check.text) == (False, True)
+
+
+@mock.patch.object(overhead, "ROUNDS", 1)
+@mock.patch.dict(vars(torch.cuda))
+def pair_the_doctor_sees_a_slow_monitor_over_a_stand_in_gpu():
+    step, node = Monitor.step, StandInNode(f"rank-{shared.rank()}", gpus=1)
+    QueuedGpu(node, 0, depth=4).install()  # DDP and gloo must not mind it
+
+    def slow_step(*arguments):
+        time.sleep(0.2)
+        step(*arguments)
+
+    with mock.patch.object(Monitor, "step", slow_step), mock.patch.dict(os.environ, node.env):
+        ratios = overhead.throughput_ratios(Bench(Settings.parse({}), 0.01), torch.device("cpu"))
+    assert overhead.judged("throughput", ratios, "").passed is False
+    assert node.writes == 0
+
+
+def pair_a_pipeline_refuses_the_switch_and_stops_together():
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    model, rank = new_model(), shared.rank()
+    part = nn.Sequential(model.characters, model.blocks) if rank == 0 else model.head
+    stage = PipelineStage(part, rank, 2, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, 2, loss_fn=next_character_loss)
+    optimizer, batch = torch.optim.SGD(part.parameters(), lr=0.02), tokens(4)
+    types = TypeLog(part)
+    settings = {**SWITCH, **shared.small_budget()}
+    # Only the first stage counts, so that it is not `replicas` that rules the switch out.
+    with Monitor(**settings) as monitor:
+        monitor.wrap(part)
+        while not monitor.should_stop:
+            losses = []
+            schedule.step(batch) if rank == 0 else schedule.step(target=batch, losses=losses)
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.step(tokens=batch.numel() * (rank == 0), loss=sum(losses) if losses else None)
+    report, steps = report_of(monitor), agreed(monitor.steps)
+    assert (report.status, report.steps, report.tokens) == ("budget_exhausted", steps, steps * 32)
+    assert "pipeline" in refusal(report)
+    assert report.throughput.parameters is None
+    assert set(types) == {torch.float32}
+
+
+def pair_importing_pipelining_alone_refuses_nothing():
+    import torch.distributed.pipelining  # noqa: F401
+
+    gc.collect()
+    shared.check_nothing_is_refused()

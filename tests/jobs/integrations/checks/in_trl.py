@@ -1,0 +1,92 @@
+"""TRL's trainers, most of whose batches reach the Trainer without `input_ids`."""
+
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+from greentrain.integrations.transformers import GreenTrainCallback
+from greentrain.training.flops import model_workload
+from tests.jobs.integrations.checks import shared
+from tests.jobs.integrations.checks.in_transformers import new_model
+from tests.jobs.integrations.checks.shared import MEASURE, report_of
+
+STEPS, MICRO_BATCHES, ROWS = 2, 2, 4
+ALL_ROWS = STEPS * MICRO_BATCHES * ROWS
+OPTIONS = {
+    "output_dir": "saved",
+    "report_to": "none",
+    "use_cpu": True,
+    "bf16": False,
+    "disable_tqdm": True,
+    "save_strategy": "no",
+    "max_steps": STEPS,
+    "gradient_accumulation_steps": MICRO_BATCHES,
+    "per_device_train_batch_size": ROWS,
+}
+
+
+def new_tokenizer():
+    """A token for each number."""
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(128)}, unk_token="3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    options = {
+        "pad_token": "0",
+        "eos_token": "2",
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    return PreTrainedTokenizerFast(tokenizer_object=words, **options)
+
+
+def trained(kind, config, rows, **parts):
+    callback = GreenTrainCallback(**MEASURE)
+    announced = shared.expected_phases(callback)
+    trainer = kind(
+        new_model(),
+        args=config,
+        train_dataset=Dataset.from_list(rows * 32),
+        processing_class=new_tokenizer(),
+        callbacks=[callback],
+        **parts,
+    )
+    with shared.no_waiting():
+        trainer.train()
+    assert not any(module._forward_pre_hooks for module in trainer.model.modules())
+    return trainer, report_of(callback.monitor), announced
+
+
+def grpo(prompts, **options):
+    def reward(completions, **_):
+        return [float(len(text)) for text in completions]
+
+    config = GRPOConfig(**OPTIONS, num_generations=2, max_completion_length=5, **options)
+    rows = [{"prompt": text} for text in prompts]
+    held_out = Dataset.from_list(rows[:1] * 4)
+    parts = {"reward_funcs": reward, "eval_dataset": held_out}
+    return trained(GRPOTrainer, config, rows, **parts)
+
+
+def solo_grpo_counts_each_trained_row_once_and_no_evaluation():
+    options = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 8}
+    never_ends = {"suppress_tokens": [2]}
+    trainer, report, announced = grpo(["7 8 9"], generation_kwargs=never_ends, **options)
+    assert (report.steps, report.tokens) == (STEPS, ALL_ROWS * (3 + 5))
+    per_token = model_workload(trainer.model, 3 + 5).flops_per_token
+    assert report.throughput.flops == per_token * report.tokens
+    assert announced[0] == ("eval", 2, 1.0)  # it generates as many rows as a step does
+
+
+def solo_grpo_without_padding_agrees_with_trls_own_count():
+    options = {"include_num_input_tokens_seen": "non_padding", "logging_steps": 1}
+    ends_soon = {"suppress_tokens": list(range(5, 128))}
+    trainer, report, _ = grpo(["7 8 9", "7"], generation_kwargs=ends_soon, **options)
+    own = [entry["num_tokens"] for entry in trainer.state.log_history if "num_tokens" in entry]
+    assert ALL_ROWS < report.tokens == own[-1] < ALL_ROWS * (3 + 5)
+
+
+def solo_preferences_count_both_answers_and_no_reference_model():
+    rows = [{"prompt": "7 8 9", "chosen": " 4 5", "rejected": " 6 7"}]
+    _, orpo, _ = trained(ORPOTrainer, ORPOConfig(**OPTIONS, remove_unused_columns=False), rows)
+    _, dpo, _ = trained(DPOTrainer, DPOConfig(**OPTIONS), rows, ref_model=new_model())
+    assert orpo.tokens == dpo.tokens == ALL_ROWS * 2 * (3 + 2 + 1)  # with the end of text

@@ -1,0 +1,67 @@
+"""Runs of 10 to 25 s on a loaded machine, where caps save a tenth and a tick is a large error."""
+
+import random
+
+import pytest
+
+from tests.simulated.jobs import SHALLOW, changes, run, said, sweep, used
+
+SEEDS = range(24)
+
+
+def short_run(seed, share, goal=(), **scenario):
+    rng = random.Random(seed)
+    step_seconds = rng.uniform(0.02, 0.06)
+    steps = int(rng.uniform(10, 25) / step_seconds)
+    of = sweep(SHALLOW, step_seconds, watts=276)
+    outcome = run(
+        {"share": share, **dict(goal)},
+        of,
+        steps,
+        seed=seed,
+        noise=(0.02, 0.08)[seed % 2],
+        tick_seconds=(0, 0.1)[seed // 2 % 2],
+        settle_seconds=0,
+        stalls=lambda step: 0.15 * rng.random() ** 8,
+        **scenario,
+    )
+    return outcome, outcome.steps / steps, used(outcome, of, steps) / share
+
+
+def test_a_budget_that_caps_can_just_reach():
+    """The best cap needs 89.5%, which leaves 2.5% to learn with and to keep in hand."""
+    _, done, spent = zip(
+        *(short_run(seed, 0.92, {"reserve": "0 J"}) for seed in SEEDS), strict=True
+    )
+    assert max(spent) <= 1
+    assert done.count(1) >= 21 and min(done) > 0.95
+
+
+@pytest.mark.parametrize("step_seconds", [0.005, 0.05])
+def test_a_slowdown_limit_holds_while_caps_take_two_seconds_to_act(step_seconds):
+    of = sweep(step_seconds=step_seconds)
+    for seed in range(4):
+        assert run({"max_slowdown": "5%"}, of, seed=seed).seconds <= 1.05 * 2000 * step_seconds
+
+
+def test_a_budget_with_a_little_more_room():
+    for seed in SEEDS:
+        _, done, spent = short_run(seed, 0.95)
+        assert done == 1 and spent <= 1, f"seed {seed}"
+
+
+@pytest.mark.parametrize("can_cap", [True, False])
+def test_half_the_budget(can_cap):
+    for seed in SEEDS:
+        outcome, done, spent = short_run(seed, 0.5, can_cap=can_cap)
+        assert 0.9 <= spent <= 1, f"seed {seed}"
+        assert said(outcome, "budget_short").step * done / outcome.steps < 0.1, f"seed {seed}"
+
+
+def test_a_budget_that_needs_bf16():
+    for seed in SEEDS:
+        outcome, done, spent = short_run(
+            seed, 0.7, speedups={"fp32": 1, "bf16": 2}, loss=lambda step, _: 3 - step / 1000
+        )
+        assert done == 1 and spent <= 1, f"seed {seed}"
+        assert [action.value for action in changes(outcome, "precision")] == ["bf16"]

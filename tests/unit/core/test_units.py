@@ -1,0 +1,147 @@
+from typing import get_args
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from greentrain import SettingError
+from greentrain.core import units
+
+KWH = 3.6e6
+
+
+@pytest.mark.parametrize(
+    ("text", "dimension", "value"),
+    [
+        ("50 kWh", "joules", 50 * KWH),
+        ("50kwh", "joules", 50 * KWH),
+        (" 50\u00a0KWH ", "joules", 50 * KWH),
+        ("2e6 J", "joules", 2e6),
+        ("1.5 MWh", "joules", 1500 * KWH),
+        ("1,5 kWh", "joules", 1.5 * KWH),
+        ("0,125 kWh", "joules", 0.125 * KWH),
+        ("1,000,000 J", "joules", 1e6),
+        ("1,000.5 J", "joules", 1000.5),
+        ("10 000 joules", "joules", 1e4),
+        ("10 kg CO2e", "grams", 1e4),
+        ("10kgCO₂eq", "grams", 1e4),
+        ("2 tonnes of CO2", "grams", 2e6),
+        ("600,000 node-hours", "node_seconds", 600_000 * 3600),
+        ("500 node-hours", "node_seconds", 500 * 3600),
+        ("2000 GPU hours", "gpu_seconds", 2000 * 3600),
+        ("1 gpu-day", "gpu_seconds", 86400),
+        ("300 usd", "cost", 300),
+        ("€300", "cost", 300),
+        ("10 Mg CO2e", "grams", 1e7),
+        ("10 mg CO2e", "grams", 0.01),
+        ("10 KG", "grams", 1e4),
+        ("2 kt CO2e", "grams", 2e9),
+        ("1.500,50 €", "cost", 1500.5),
+        ("1.500.000 €", "cost", 1.5e6),
+        ("1.50 €", "cost", 1.5),
+        ("0.500 kWh", "joules", 0.5 * KWH),
+        ("1.234 kWh", "joules", 1.234 * KWH),
+    ],
+)
+def test_amounts_as_people_type_them(text, dimension, value):
+    amount = units.parse_amount(text)
+    assert (amount.dimension, amount.value) == (dimension, pytest.approx(value))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (50, "has no unit"),
+        ("50 kW", "is a power"),
+        ("50 kWhh", "not a known unit"),
+        ("fifty kWh", "does not start with a number"),
+        ("nan kWh", "does not start with a number"),
+        ("1e999 J", "too large"),
+        ("-5 kWh", "negative"),
+        ("2,500 kWh", "thousands or decimals"),
+        ("5 mwh", "milli or mega"),
+        ("10 MG CO2E", "milli or mega"),
+        ("10 mG", "milli or mega"),
+        ("1.500 €", "thousands or decimals; write 1500 or 1.5\\b"),
+        ("€1.234", "thousands or decimals"),
+        ("3.500 kWh", "thousands or decimals"),
+        ("2.000 GPU-hours", "thousands or decimals; write 2000 or 2\\b"),
+        ("1.2.3 J", "not a number"),
+        ("5 0 kWh", "not a number"),
+        ("9" * 500 + " J", "at most 200"),
+    ],
+)
+def test_a_bad_amount_names_its_cause(text, cause):
+    with pytest.raises(SettingError, match=cause):
+        units.parse_amount(text)
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "value"),
+    [
+        (units.parse_seconds, "36h", 36 * 3600),
+        (units.parse_seconds, "1d 12h 30min", 36.5 * 3600),
+        (units.parse_seconds, "50ms", 0.05),
+        (units.parse_seconds, "2 days", 172800),
+        (units.parse_ratio, "5 %", 0.05),
+        (units.parse_ratio, 0.05, 0.05),
+        (units.parse_count, "300B", 300 * 10**9),
+        (units.parse_count, "300 billion", 300 * 10**9),
+        (units.parse_count, 3e11, 300 * 10**9),
+        (units.parse_count, "10_000", 10_000),
+        (units.parse_watts, "40 kW", 40_000),
+        (units.parse_seconds, "1H30M", 5400),
+        (units.parse_number, "1.100", 1.1),
+        (units.parse_ratio, "2.500%", 0.025),
+    ],
+)
+def test_other_quantities(parse, text, value):
+    assert parse(text) == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    ("parse", "text"),
+    [
+        (units.parse_seconds, 36),
+        (units.parse_ratio, 5),
+        (units.parse_count, 2.5),
+        (units.parse_count, 0),
+        (units.parse_count, True),
+        (units.parse_count, "10.000"),
+        (units.parse_watts, "1.200 W"),
+        (units.parse_seconds, "3.600 s"),
+        (units.parse_seconds, "5 Ms"),
+        (units.parse_seconds, "3M"),
+        (units.parse_price, "1.200 JPY/GPU-hour"),
+        (units.parse_price, "3 USD/kg"),
+    ],
+)
+def test_ambiguous_or_impossible_quantities_are_refused(parse, text):
+    with pytest.raises(SettingError):
+        parse(text)
+
+
+def test_spending_is_shown_in_its_budgets_unit():
+    assert units.parse_amount("1 kWh").format(0.985 * KWH) == "0.985 kWh"
+
+
+def test_prices():
+    assert units.parse_price("0.36 USD/kWh") == units.Price(0.36 / KWH, "USD", "joules")
+    assert units.parse_price("€36 per GPU-hour") == units.Price(0.01, "EUR", "gpu_seconds")
+    assert units.parse_price("$3.673/GPU-hour").value == pytest.approx(3.673 / 3600)
+
+
+@given(st.sampled_from(get_args(units.Dimension)), st.floats(1e-3, 1e15))
+def test_what_is_printed_can_be_pasted_back(dimension, value):
+    again = units.parse_amount(str(units.Amount(dimension, value, "EUR")))
+    assert (again.dimension, again.value) == (dimension, pytest.approx(value, rel=0.006))
+
+
+@given(st.text("0123456789.,eE+-_ kMmWhJgst%$/CO2per\n²٣", max_size=16) | st.text(max_size=16))
+def test_parsers_raise_nothing_but_setting_errors(text):
+    for name in ("amount", "price", "seconds", "ratio", "count", "watts", "number"):
+        try:
+            result = getattr(units, f"parse_{name}")(text)
+        except SettingError:
+            continue
+        assert abs(getattr(result, "value", result)) < float("inf")

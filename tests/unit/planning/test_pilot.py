@@ -1,0 +1,137 @@
+"""The written pilots have two GPUs of 400 W and a host of 200 W, and do 1000 tokens a second."""
+
+import time
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+from pytest import approx
+
+from greentrain import Monitor, load_run
+from greentrain.control.interface import CurvePoint
+from greentrain.core.energy import Lever
+from greentrain.core.errors import SettingError
+from greentrain.ledger.lines import decode_line, encode_line
+from greentrain.ledger.records import Reading, Workload
+from greentrain.planning import plan
+from tests.unit.report.ledgers import write_attempt
+
+
+def pilot(host_covers="node", **options):
+    return write_attempt(Path("pilot"), seconds=600, host_covers=host_covers, **options)
+
+
+def test_a_pilot_that_left_out_the_rest_of_the_node_gets_the_usual_one():
+    job = {"pilot": pilot(host_covers="cpu"), "tokens": 36_000_000}
+    assert plan(**job).it_kwh.mid == approx(10 * (0.8 + 2.1 * 2 / 8))
+    assert plan(**job, host_watts="1 kW").it_kwh.mid == approx(10 * (0.8 + 1))
+
+
+def test_host_watts_is_of_the_whole_node_of_which_a_pilot_held_part():
+    job = {"pilot": pilot(host_share=0.25), "tokens": 36_000_000, "host_watts": "2 kW"}
+    assert plan(**job).it_kwh.mid == approx(10 * (0.8 + 0.5))
+
+
+def test_a_pilots_estimated_host_gives_way_to_that_of_another_site():
+    job = {"pilot": pilot(gpu_name="NVIDIA H200"), "tokens": 36_000_000}
+    assert plan(**job, site="abci").it_kwh.mid == approx(10 * (0.8 + 2.1 * 2 / 8))
+    assert plan(**job, site="lumi").it_kwh.mid == approx(10)  # which has other GPUs
+
+
+def test_a_pilot_is_scaled_by_its_work_and_keeps_its_place():
+    result = plan(pilot=pilot(pue=1.5), tokens=36_000_000)
+    assert (result.gpus, result.days.mid * 24, result.it_kwh.mid) == approx((2, 10, 10))
+    assert (result.facility_kwh.mid, result.kg_co2e.mid) == approx((15, 1.5))
+    assert result.days.high < 1.3 * result.days.low
+    assert result.basis == "estimated from a measured pilot run"
+    moved = plan(pilot="pilot", total_steps=36_000, site="lumi")
+    assert (moved.tokens, moved.pue, moved.grams_per_kwh) == (36e6, 1.1, 76)
+
+
+def test_without_a_model_more_gpus_scale_perfectly_and_it_says_so():
+    result = plan(pilot=pilot(gpu_name="Some New GPU"), tokens=36_000_000, nodes=10)
+    assert (result.gpu, result.gpus) == ("Some New GPU", 20)
+    assert (result.days.mid * 24, result.it_kwh.mid) == approx((1, 10))
+    assert "Scaling is taken as perfect" in result.warnings[0]
+    assert result.days.high > 1.4 * result.days.mid
+
+
+def test_with_a_model_traffic_and_size_count():
+    job = {"pilot": pilot(job={"workload": Workload(parameters=10**9)}), "tokens": 36_000_000}
+    assert plan(**job, gpus=64).gpu_hours.mid > 1.05 * plan(**job).gpu_hours.mid
+    assert 1.5 < plan(**job, parameters="2B").days.mid / plan(**job).days.mid < 2.5
+    assert not plan(**job, parameters="70B").fits_memory
+
+
+def test_a_model_a_fifth_larger_takes_longer():
+    job = {"pilot": pilot(job={"workload": Workload(parameters=10**9)}), "tokens": 36_000_000}
+    assert plan(**job, parameters="1.05B").days.mid * 24 == approx(10)
+    assert 11 < plan(**job, parameters="1.2B").days.mid * 24 < 13
+
+
+def test_a_pilot_of_unknown_size_does_not_silently_pass_for_any_model():
+    job = {"pilot": pilot(), "tokens": 36_000_000}
+    assert "did not record its model's size" in plan(**job, parameters="1B").warnings[0]
+    with pytest.raises(SettingError, match="3,000 TFLOP/s per h100"):
+        plan(**job, parameters="1T")
+
+
+def test_a_site_with_other_gpus_does_not_lend_its_nodes():
+    result = plan(pilot=pilot(), tokens=36_000_000, site="lumi", nodes=1)
+    assert result.gpus == 2
+    assert "lumi has mi250x-die, not" in result.warnings[0]
+
+
+@pytest.mark.parametrize(("scope", "joules"), [("gpu", 700), ("it", 950), ("facility", 1900)])
+def test_the_measured_curve_gives_the_caps_in_any_scope(scope, joules):
+    whole = {"gpu": 800, "it": 1000, "facility": 2000}[scope]
+    curve = (CurvePoint(1.0, None, 1.0, whole, 300), CurvePoint(0.5, None, 1.25, joules, 300))
+    run = pilot(
+        scope=scope, pue=2, job={"lever": Lever("power_cap", 700, 0.3)}, snapshot={"curve": curve}
+    )
+    result = plan(pilot=run, tokens=3_600_000, max_slowdown="30%")
+    assert (result.gpu_kwh.mid, result.best.cap_watts) == (approx(0.8), 350)
+    assert (result.best.days.mid * 24, result.best.gpu_kwh.mid) == approx((1.25, 0.7))
+    assert plan(pilot=run, tokens=3_600_000, cap=525).days.mid * 24 == approx(1.125)
+    with pytest.raises(SettingError, match="outside those that the pilot measured"):
+        plan(pilot=run, tokens=1, cap=200)
+
+
+@pytest.mark.parametrize(
+    ("options", "more", "message"),
+    [
+        ({}, {"gpu": "v100"}, "the pilot ran on NVIDIA H100"),
+        ({}, {"precision": "fp8"}, "did not run in fp8"),
+        ({}, {"tflops_per_gpu": 100}, "both give the speed"),
+        ({"gpu_watts": ()}, {}, "no steps on a metered GPU"),
+    ],
+)
+def test_a_pilot_cannot_answer_for_what_it_did_not_run(options, more, message):
+    with pytest.raises(SettingError, match=message):
+        plan(pilot=pilot(**options), tokens="1B", **more)
+
+
+def test_a_real_run_without_tokens_is_scaled_by_its_steps():
+    with Monitor(run_dir="real", sensors="simulated:a100@10ms", quiet=True) as monitor:
+        for _ in range(10):
+            time.sleep(0.005)
+            monitor.step()
+    result = plan(pilot="real", total_steps=1000)
+    assert result.days.mid * 86400 >= 1000 * 0.005
+    assert 0.03 < result.gpu_kwh.mid / result.gpu_hours.mid < 0.45  # between idle and its cap
+    assert result.tokens_per_second is None
+    assert "simulated" in result.basis
+    assert "export GREENTRAIN_TOTAL_STEPS=1000" in result.job_script
+    with pytest.raises(SettingError, match="counted no tokens"):
+        plan(pilot="real", tokens="1B")
+
+
+def test_a_slow_start_is_left_out_of_the_pace():
+    run = pilot()
+    (ledger,) = run.glob("*/*.jsonl")
+    header, *rest = map(decode_line, ledger.read_bytes().splitlines(keepends=True))
+    early = replace(header, time=header.time - 300)
+    meters, idle = rest[:4], Reading(time=header.time, joules=[0.0, 0.0, 0.0])
+    ledger.write_bytes(b"".join(map(encode_line, [early, *meters, idle, *rest[len(meters) :]])))
+    assert load_run(run).duration_seconds == 900
+    assert plan(pilot=run, total_steps=3600).days.mid * 24 == approx(1, rel=0.01)

@@ -1,0 +1,58 @@
+import pytest
+
+from greentrain.core.gpus import GPUS, find_gpu, peak_flops
+
+
+@pytest.mark.parametrize(
+    ("reported", "name"),
+    [
+        ("Tesla V100-SXM2-32GB", "v100"),
+        ("Tesla V100-SXM2-16GB", "v100-16gb"),
+        ("Tesla V100-PCIE-32GB", "v100-pcie"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA A100-SXM4-80GB", "a100-80gb"),
+        ("NVIDIA A100-PCIE-40GB", "a100-40gb-pcie"),
+        ("NVIDIA A100 80GB PCIe", "a100-80gb-pcie"),
+        ("A100 40 GB", "a100-40gb"),
+        ("a100_40gb", "a100-40gb"),
+        ("Simulated A100", "a100-80gb"),
+        (" NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA H200", "h200"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("AMD Instinct MI250X/MI250", "mi250x-die"),
+        ("AMD INSTINCT MI200 (MCM) OAM LC MBA HPE C2", "mi250x-die"),
+        ("AMD Instinct MI300X OAM", "mi300x"),
+        ("Intel(R) Data Center GPU Max 1550", "max1550-tile"),
+        *((name, name) for name in GPUS),
+    ],
+)
+def test_names_are_recognised(reported, name):
+    assert find_gpu(reported).name == name
+
+
+@pytest.mark.parametrize(
+    "reported",
+    [
+        "",
+        "NVIDIA RTX A1000",
+        "NVIDIA RTX A4000",
+        "NVIDIA GB200",
+        "NVIDIA H100 NVL",
+        "Tesla V100S-PCIE-32GB",
+        "NVIDIA A100-SXM4-40GB MIG 1g.5gb",
+        "NVIDIA A40-8Q",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+    ],
+)
+def test_lookalikes_have_no_peak(reported):
+    assert peak_flops(reported, "fp32") is None
+
+
+def test_peaks_are_dense_and_per_device():
+    assert peak_flops("NVIDIA H100 80GB HBM3", "bf16") == 989e12
+    assert peak_flops("AMD Instinct MI250X", "bf16") == 191.5e12
+    assert peak_flops("Intel(R) Data Center GPU Max 1550", "fp32") == 26e12
+    assert peak_flops("v100", "bf16") is None
+    assert peak_flops("h100", "int4") is None
