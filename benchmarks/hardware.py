@@ -19,10 +19,10 @@ from pathlib import Path
 
 import psutil
 
-from greentrain.hardware.sampler import INTEGRATING_SECONDS
+from greentrain.hardware.metering.sampler import INTEGRATING_SECONDS
 from greentrain.hardware.simulated import MODELS
+from tests.jobs.hardware.metering.test_machines import CASES, metered
 from tests.jobs.hardware.remote import BUDGET, Remote, rank
-from tests.jobs.hardware.test_machines import CASES, metered
 from tests.standins import machines
 from tests.unit.hardware.virtual import SquareWave, final_joules, simulate, ticking
 

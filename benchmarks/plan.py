@@ -17,9 +17,9 @@ from plan_fit import fit
 
 from greentrain.core.gpus import find_gpu
 from greentrain.planning import plan
-from greentrain.planning.constants import fitted
-from greentrain.planning.layout import fits_memory
-from greentrain.planning.search import choose_layout
+from greentrain.planning.model.constants import fitted
+from greentrain.planning.model.layout import fits_memory
+from greentrain.planning.model.layout_search import choose_layout
 
 TIMED = (
     "--parameters 7B --tokens 300B --gpu h100 --gpus 64",

@@ -11,12 +11,12 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from greentrain.planning.constants import Constants
-from greentrain.planning.layout import Job, Layout
-from greentrain.planning.machine import common_machine, gpu_named
-from greentrain.planning.search import Wish, choose_layout, default_batch
-from greentrain.planning.shape import fill_shape
-from greentrain.planning.step import step_time
+from greentrain.planning.model.constants import Constants
+from greentrain.planning.model.layout import ParallelLayout, TrainingJob
+from greentrain.planning.model.layout_search import PartialLayout, choose_layout, default_batch
+from greentrain.planning.model.machine import common_machine, gpu_named
+from greentrain.planning.model.shape import fill_shape
+from greentrain.planning.model.step_time import step_time
 
 SHARDING = {"FULL_SHARD": "zero3", "SHARD_GRAD_OP": "zero2"}
 
@@ -26,12 +26,12 @@ class Measurement:
     table: str
     label: str
     size: str  # one model size, which a refit leaves out on every machine at once
-    job: Job
-    wish: Wish
+    job: TrainingJob
+    wish: PartialLayout
     tokens_per_second: float
     filled: bool
 
-    def predict(self, constants: Constants, layout: Layout | None = None) -> float:
+    def predict(self, constants: Constants, layout: ParallelLayout | None = None) -> float:
         layout = layout or choose_layout(self.job, self.wish, constants)
         return self.job.step_tokens / step_time(self.job, layout, constants).seconds
 
@@ -49,11 +49,11 @@ def default_gpus(parameters: float) -> int:
     return max(8, 2 ** round(math.log2(4 * parameters / 1e9)))
 
 
-def _job(row: dict[str, str], precision: str) -> Job:
+def _job(row: dict[str, str], precision: str) -> TrainingJob:
     shape = fill_shape(*(number(row, key) for key in ("parameters", "layers", "hidden", "seq_len")))
     gpus = number(row, "gpus") or default_gpus(shape.parameters)
     batch = number(row, "global_batch") or default_batch(gpus, shape.seq_len)
-    return Job(shape, common_machine(gpu_named(row["gpu"])), gpus, batch, precision)
+    return TrainingJob(shape, common_machine(gpu_named(row["gpu"])), gpus, batch, precision)
 
 
 def measurements(folder: Path) -> list[Measurement]:
@@ -61,7 +61,9 @@ def measurements(folder: Path) -> list[Measurement]:
     for row in read_rows(folder, "fsdp_throughput.csv"):
         job = _job(row, row["precision"].removeprefix("amp_"))
         recompute = row["activation_checkpointing"] == "True"
-        wish = Wish(1, 1, SHARDING[row["sharding"]], recompute, number(row, "microbatch"), 1)
+        wish = PartialLayout(
+            1, 1, SHARDING[row["sharding"]], recompute, number(row, "microbatch"), 1
+        )
         found.append(
             Measurement(
                 "fsdp",
@@ -76,7 +78,7 @@ def measurements(folder: Path) -> list[Measurement]:
     for row in read_rows(folder, "large_scale.csv"):
         job = _job(row, "bf16")
         sharding = "zero3" if row["scheme"] == "zero3" else "none" if row["tp"] else None
-        wish = Wish(
+        wish = PartialLayout(
             number(row, "tp"), number(row, "pp"), sharding, True, number(row, "microbatch"), 1
         )
         flops = float(row["tflops_per_gpu"]) * 1e12 * job.gpus

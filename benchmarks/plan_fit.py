@@ -10,8 +10,8 @@ import numpy as np
 from plan_data import Measurement, measurements
 from scipy.optimize import least_squares
 
-from greentrain.planning.constants import FITTED_FILE, Constants
-from greentrain.planning.search import choose_layout
+from greentrain.planning.model.constants import FITTED_FILE, Constants
+from greentrain.planning.model.layout_search import choose_layout
 
 START = np.log(astuple(Constants()))
 PULL = 0.02  # moving a constant by a factor of e costs as much as one row that is 2% off

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from greentrain.hardware.capping.leases import ARRANGED_VARIABLE
 from greentrain.hardware.containers import in_container
-from greentrain.hardware.leases import ARRANGED_VARIABLE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

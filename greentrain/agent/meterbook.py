@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from greentrain.core.energy import Energy, Meter, MeterState, Method, add_known, add_meters
-from greentrain.hardware.sampler import GUESS_UNCERTAINTY
+from greentrain.hardware.metering.sampler import GUESS_UNCERTAINTY
 from greentrain.ledger.reader import NodeLedger
 
 _READINGS_AFTER_A_GAP = 3

@@ -13,10 +13,9 @@ from typing import Literal
 from msgspec import Struct
 
 from greentrain.core.energy import Lever, Meter, MeterState
-from greentrain.hardware import discovery, simulated, visibility
-from greentrain.hardware.actuator import capping_advice
-from greentrain.hardware.interface import RankView, describes_hardware
-from greentrain.hardware.leases import (
+from greentrain.hardware import discovery, simulated
+from greentrain.hardware.capping.actuator import capping_advice
+from greentrain.hardware.capping.leases import (
     UNWATCHED,
     LeaseError,
     can_be_put_back,
@@ -24,7 +23,9 @@ from greentrain.hardware.leases import (
     live_leases,
     stale_terms,
 )
+from greentrain.hardware.interface import RankView, describes_hardware
 from greentrain.hardware.node import open_hardware
+from greentrain.hardware.selection import visibility
 from greentrain.hardware.sensor import Device, Sensor, attempt, explain
 from greentrain.hardware.threads import run_all
 from greentrain.settings import Settings
@@ -37,13 +38,13 @@ _PACKAGES = ("torch", "nvidia-ml-py", "amdsmi", "codecarbon", "psutil", "transfo
 _SCHEDULER_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
 
-class Source(Struct):
+class SourceStatus(Struct):
     name: str
     status: Literal["ok", "absent", "failed"]
     detail: str
 
 
-class Gpu(Struct):
+class GpuStatus(Struct):
     id: str
     name: str
     source: str
@@ -57,7 +58,7 @@ class Gpu(Struct):
     pids: list[int] = []
 
 
-class Counted(Struct):
+class MeterStatus(Struct):
     meter: Meter
     state: MeterState
 
@@ -73,9 +74,9 @@ class Findings(Struct):
     versions: dict[str, str]
     root: bool
     variables: dict[str, str]
-    sources: list[Source]
-    gpus: list[Gpu]
-    meters: list[Counted]  # what a run started from this shell would count
+    sources: list[SourceStatus]
+    gpus: list[GpuStatus]
+    meters: list[MeterStatus]  # what a run started from this shell would count
     lever: Lever | None
     control: str
     advice: list[str]
@@ -89,15 +90,17 @@ def _versions() -> dict[str, str]:
     return versions | {name: version for name, version in found.items() if version}
 
 
-def _source(survey: discovery.Survey) -> Source:
+def _source(survey: discovery.SourceResult) -> SourceStatus:
     if survey.error:
-        return Source(survey.source, "absent" if survey.absent else "failed", explain(survey.error))
+        return SourceStatus(
+            survey.source, "absent" if survey.absent else "failed", explain(survey.error)
+        )
     count, version = len(survey.found.sensors), survey.found.version
     detail = f"{count} meter{'' if count == 1 else 's'}" + (f", version {version}" * bool(version))
-    return Source(survey.source, "ok", detail)
+    return SourceStatus(survey.source, "ok", detail)
 
 
-def _gpus(sensors: Sequence[Sensor], environ: dict[str, str]) -> list[Gpu]:
+def _gpus(sensors: Sequence[Sensor], environ: dict[str, str]) -> list[GpuStatus]:
     visible = visibility.visible_devices(environ, sensors)
     if visible is None:
         visible = visibility.runtime_list([s for s in sensors if s.kind == sensors[0].kind])
@@ -109,7 +112,7 @@ def _gpus(sensors: Sequence[Sensor], environ: dict[str, str]) -> list[Gpu]:
     pids = run_all([sensor.read_pids for sensor in sensors], QUERY_SECONDS)
     gpus = []
     for sensor, limit, listed in zip(sensors, limits, pids, strict=True):
-        gpu = Gpu(
+        gpu = GpuStatus(
             sensor.id,
             sensor.name,
             sensor.source,
@@ -149,7 +152,7 @@ def _lease_advice() -> list[str]:
     return advice
 
 
-def _untried_control(gpus: Sequence[Gpu], settings: Settings) -> str:
+def _untried_control(gpus: Sequence[GpuStatus], settings: Settings) -> str:
     if not gpus and not simulated.requested(settings):
         return "There is no GPU to cap. A budget is kept by precision, and by stopping in time."
     if not all(can_be_put_back(gpu.id) for gpu in gpus):
@@ -202,7 +205,7 @@ def examine(settings: Settings, *, probe: bool = False) -> Findings:
         },
         [_source(survey) for survey in surveys],
         gpus,
-        [Counted(*pair) for pair in zip(hardware.meters, states, strict=True)],
+        [MeterStatus(*pair) for pair in zip(hardware.meters, states, strict=True)],
         lever,
         control,
         advice,

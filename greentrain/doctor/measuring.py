@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 
-from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import Check
+from greentrain.doctor.harness import Harness
 from greentrain.doctor.queue_checks import QueueCheck, captured
 from greentrain.doctor.sensor_checks import check_device, check_meters
 from greentrain.hardware import discovery, simulated
@@ -63,36 +63,36 @@ def _guarded(name: str, check: Callable[[str], Check]) -> Check:
         return Check(name, False, explain(error))
 
 
-def _overhead(name: str, bench: Bench, backend: str) -> Check:
+def _overhead(name: str, harness: Harness, backend: str) -> Check:
     if backend == "cpu":
         return Check(name, None, _SIMULATED)
     import torch
 
     from greentrain.doctor.overhead import check_overhead
 
-    return check_overhead(name, bench, backend, min(2, getattr(torch, backend).device_count()))
+    return check_overhead(name, harness, backend, min(2, getattr(torch, backend).device_count()))
 
 
-def _never_waiting(name: str, bench: Bench, backend: str, graphed: bool) -> Check:
+def _never_waiting(name: str, harness: Harness, backend: str, graphed: bool) -> Check:
     if backend == "cpu" or (graphed and backend != "cuda"):
         return Check(name, None, _SIMULATED if backend == "cpu" else "this GPU has no CUDA graphs")
     import torch
 
-    from greentrain.doctor.workload import Workload
+    from greentrain.doctor.workload import SmallTransformer
 
-    work, module = Workload(torch.device(backend)), getattr(torch, backend)
+    work, module = SmallTransformer(torch.device(backend)), getattr(torch, backend)
     step = captured(work.step, module) if graphed else work.step
-    return QueueCheck(bench, module, step, work.token_count).run(name)
+    return QueueCheck(harness, module, step, work.token_count).run(name)
 
 
-def _trainer(name: str, bench: Bench, backend: str, watts: Callable[[], float]) -> Check:
+def _trainer(name: str, harness: Harness, backend: str, watts: Callable[[], float]) -> Check:
     if not (find_spec("transformers") and find_spec("accelerate")):
         return Check(name, None, "needs `pip install greentrain[transformers]`")
     import torch
 
     from greentrain.doctor.trainer_check import check_trainer
 
-    return check_trainer(name, bench, torch.device(backend), 4 * bench.seconds * watts())
+    return check_trainer(name, harness, torch.device(backend), 4 * harness.seconds * watts())
 
 
 def training_checks(settings: Settings, seconds: float, *, compiled: bool) -> Iterator[Check]:
@@ -105,20 +105,20 @@ def training_checks(settings: Settings, seconds: float, *, compiled: bool) -> It
 
     from greentrain.doctor.training_checks import TrainingChecks
 
-    bench, device = Bench(settings, seconds), torch.device(backend)
-    checks = TrainingChecks(bench, device)
+    harness, device = Harness(settings, seconds), torch.device(backend)
+    checks = TrainingChecks(harness, device)
     # First, since a GPU in exclusive mode takes no other process once this one has used it.
-    yield _guarded("throughput with greentrain", lambda name: _overhead(name, bench, backend))
+    yield _guarded("throughput with greentrain", lambda name: _overhead(name, harness, backend))
     yield _guarded("a step by precision, eager", lambda _: checks.precisions())
     if compiled:
         yield _guarded("a step by precision, compiled", lambda _: checks.precisions(compiled=True))
     yield _guarded("a budget kept by precision", lambda _: checks.budget_by_precision())
     yield _guarded("a budget kept by stopping", lambda _: checks.budget_by_stopping())
     for how, graphed in (("eager", False), ("under CUDA graphs", True)):
-        never_waiting = partial(_never_waiting, bench=bench, backend=backend, graphed=graphed)
+        never_waiting = partial(_never_waiting, harness=harness, backend=backend, graphed=graphed)
         yield _guarded(f"a loop that never waits, {how}", never_waiting)
     yield _guarded(
-        "a Transformers run", lambda name: _trainer(name, bench, backend, checks.busy_watts)
+        "a Transformers run", lambda name: _trainer(name, harness, backend, checks.busy_watts)
     )
 
 

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessRaisedException, start_processes
 
-from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import Check
-from greentrain.doctor.workload import Workload, wait_for
+from greentrain.doctor.harness import Harness
+from greentrain.doctor.workload import SmallTransformer, wait_for
 
 ROUNDS = 3
 TRIAL_STEPS = 10
@@ -28,12 +28,12 @@ _LIBRARIES = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}
 _STAY_LOCAL = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def check_overhead(name: str, bench: Bench, backend: str, ranks: int) -> Check:
+def check_overhead(name: str, harness: Harness, backend: str, ranks: int) -> Check:
     listener = socket.create_server((_LOOPBACK, 0))  # torch's own would listen on every address
     port = listener.getsockname()[1]
     store = _TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-    job = start_processes(_rank, (ranks, port, bench, backend), ranks, join=False)  # type: ignore[no-untyped-call]
-    give_up = time.monotonic() + PATIENCE_SECONDS + 6 * ROUNDS * bench.seconds
+    job = start_processes(_rank, (ranks, port, harness, backend), ranks, join=False)  # type: ignore[no-untyped-call]
+    give_up = time.monotonic() + PATIENCE_SECONDS + 6 * ROUNDS * harness.seconds
     try:
         while not job.join(1.0):
             if time.monotonic() > give_up:
@@ -55,9 +55,9 @@ def judged(name: str, ratios: list[float], setting: str) -> Check:
     return Check(name, ratio >= 1 - MOST_OVERHEAD_RATIO, text, {"throughput_ratio": ratio})
 
 
-def throughput_ratios(bench: Bench, device: torch.device) -> list[float]:
+def throughput_ratios(harness: Harness, device: torch.device) -> list[float]:
     """One rank's part. The two kinds of round take turns, so that drift cancels."""
-    work = Workload(device)
+    work = SmallTransformer(device)
     work.forward = torch.nn.parallel.DistributedDataParallel(work.model)
 
     def timed(step: Callable[[], object], steps: int) -> float:
@@ -70,26 +70,26 @@ def throughput_ratios(bench: Bench, device: torch.device) -> list[float]:
         return time.monotonic() - began
 
     timed(work.step, TRIAL_STEPS)
-    fitting = torch.tensor(TRIAL_STEPS * bench.seconds / timed(work.step, TRIAL_STEPS)).to(device)
+    fitting = torch.tensor(TRIAL_STEPS * harness.seconds / timed(work.step, TRIAL_STEPS)).to(device)
     dist.broadcast(fitting, 0)
     steps, ratios = max(TRIAL_STEPS, int(fitting)), []
     # A choice of precisions makes it read the loss. The budget never calls for a change.
     goal: dict[str, Any] = {"budget": "1 MWh", "total_steps": steps, "precisions": "fp32,tf32"}
     for _ in range(ROUNDS):
         bare = timed(work.step, steps)
-        with bench.monitor(standalone=False, scope="it", **goal) as monitor:
+        with harness.monitor(standalone=False, scope="it", **goal) as monitor:
             ratios.append(bare / timed(lambda: monitor.step(work.token_count, work.step()), steps))
     return ratios
 
 
-def _rank(rank: int, ranks: int, port: int, bench: Bench, backend: str) -> None:
+def _rank(rank: int, ranks: int, port: int, harness: Harness, backend: str) -> None:
     os.dup2(2, 1)  # NCCL prints, and the doctor's output may be JSON
     os.environ.update(_STAY_LOCAL)
     device = torch.device(backend, rank)
     getattr(torch, backend).set_device(device)
     store = _TCPStore(_LOOPBACK, port)
     dist.init_process_group(_LIBRARIES[backend], store=store, rank=rank, world_size=ranks)
-    ratios = throughput_ratios(bench, device)
+    ratios = throughput_ratios(harness, device)
     if rank == 0:
         store.set("ratios", json.dumps(ratios))
     dist.destroy_process_group()

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from greentrain.core.units import format_number
-from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import Check
+from greentrain.doctor.harness import Harness
 from greentrain.training.monitor import Monitor
 
 WARM_UP_STEPS = 5
@@ -42,14 +42,14 @@ def captured(step: Step, cuda: Any) -> Step:
 class QueueCheck:
     """`backend` is `torch.cuda` or its like. The truth is a second reader of the same meter."""
 
-    def __init__(self, bench: Bench, backend: Any, step: Step, tokens: Any) -> None:
-        self._bench, self._backend, self._step, self._tokens = bench, backend, step, tokens
+    def __init__(self, harness: Harness, backend: Any, step: Step, tokens: Any) -> None:
+        self._harness, self._backend, self._step, self._tokens = harness, backend, step, tokens
 
     def run(self, name: str) -> Check:
         self._timed(WARM_UP_STEPS)
         step_seconds = self._timed(LEAST_STEPS) / LEAST_STEPS
-        steps = max(LEAST_STEPS, round(self._bench.seconds / step_seconds))
-        with self._bench.meter() as meter:
+        steps = max(LEAST_STEPS, round(self._harness.seconds / step_seconds))
+        with self._harness.meter() as meter:
             before, ahead = meter(), self._steps_ahead(steps)
             step_joules = (meter() - before) / steps
             if step_joules <= 0:
@@ -106,7 +106,7 @@ class QueueCheck:
         Returns the reported energy over the work's and over the meter's, and the phase's ratio.
         """
         before = meter()
-        with self._bench.monitor() as monitor:
+        with self._harness.monitor() as monitor:
             self._train(monitor, steps)
             with monitor.phase("eval"):
                 self._timed(steps)  # an evaluation waits at its end, to read its metric
@@ -122,7 +122,7 @@ class QueueCheck:
 
     def _budget(self, meter: Callable[[], float], steps: int, joules: float) -> tuple[bool, float]:
         """Half of what the work needs. Returns whether it stopped, and the share really spent."""
-        with self._bench.monitor(budget=f"{3 * joules} J", total_steps=6 * steps) as monitor:
+        with self._harness.monitor(budget=f"{3 * joules} J", total_steps=6 * steps) as monitor:
             before = meter()
             self._train(monitor, 6 * steps)
             self._backend.synchronize()

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 from greentrain.core.units import format_number, format_power
 from greentrain.doctor.findings import Check
-from greentrain.hardware import visibility
-from greentrain.hardware.accumulator import PowerIntegral
 from greentrain.hardware.interface import DeviceRef
-from greentrain.hardware.sampler import INTEGRATING_SECONDS, jittered
+from greentrain.hardware.metering.accumulator import PowerIntegral
+from greentrain.hardware.metering.sampler import INTEGRATING_SECONDS, jittered
+from greentrain.hardware.selection import visibility
 from greentrain.hardware.sensor import Sensor, attempt
 from greentrain.hardware.threads import run_all
 
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Trace:
+class MeterTrace:
     """One meter, read as quickly as is safe."""
 
     counter_calls: list[Call] = field(default_factory=list)
@@ -71,8 +71,8 @@ def _timed(call: Callable[[], float], calls: list[Call]) -> float | None:
     return value
 
 
-def _trace(sensor: Sensor, seconds: float) -> Trace:
-    trace, generator = Trace(), random.Random()
+def _trace(sensor: Sensor, seconds: float) -> MeterTrace:
+    trace, generator = MeterTrace(), random.Random()
     began = time.monotonic()
     integral = PowerIntegral(began)
     while True:
@@ -89,9 +89,9 @@ def _trace(sensor: Sensor, seconds: float) -> Trace:
     return trace
 
 
-def trace_all(sensors: Sequence[Sensor], seconds: float) -> list[Trace]:
+def trace_all(sensors: Sequence[Sensor], seconds: float) -> list[MeterTrace]:
     results = run_all([partial(_trace, s, seconds) for s in sensors], seconds + SPARE_SECONDS)
-    return [Trace() if isinstance(result, Exception) else result for result in results]
+    return [MeterTrace() if isinstance(result, Exception) else result for result in results]
 
 
 def tool_watts(sensor: Sensor) -> float | None:
@@ -106,7 +106,7 @@ def tool_watts(sensor: Sensor) -> float | None:
     return attempt(lambda: float(match[1])) if match else None
 
 
-def timing_check(sensor: Sensor, trace: Trace) -> Check:
+def timing_check(sensor: Sensor, trace: MeterTrace) -> Check:
     gaps = [later - earlier for (earlier, _), (later, _) in pairwise(trace.ticks[1:])]
     series = {
         "counter_call": [call.seconds for call in trace.counter_calls],
@@ -123,7 +123,7 @@ def timing_check(sensor: Sensor, trace: Trace) -> Check:
     return Check(f"timing of {sensor.id}", bool(medians), ", ".join(parts) or "no reading", figures)
 
 
-def agreement_check(sensor: Sensor, trace: Trace, tool: float | None) -> Check:
+def agreement_check(sensor: Sensor, trace: MeterTrace, tool: float | None) -> Check:
     given = {"counter": trace.counter_watts, "integrated": trace.integrated_watts, "tool": tool}
     watts = {name: value for name, value in given.items() if value is not None}
     if trace.counter_calls:

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from greentrain.core.units import format_power
-from greentrain.doctor.findings import Check, Counted, Findings, Gpu
+from greentrain.doctor.findings import Check, Findings, GpuStatus, MeterStatus
 
 _STYLES = {"ok": "green", "failed": "red", "absent": "dim", "skipped": "dim"}
 
@@ -28,7 +28,7 @@ def _numbers(numbers: Sequence[int]) -> str:
     return ",".join(map(str, numbers)) or "-"
 
 
-def _gpu_row(gpu: Gpu) -> list[str]:
+def _gpu_row(gpu: GpuStatus) -> list[str]:
     cap = "none"
     if gpu.cap_watts and gpu.enforced_cap_watts:
         cap = f"{format_power(gpu.cap_watts)}\nleast {format_power(gpu.lowest_cap_watts or 0)}"
@@ -39,7 +39,7 @@ def _gpu_row(gpu: Gpu) -> list[str]:
     return [_numbers(gpu.framework_indices), _numbers(gpu.tool_indices), "\n".join(names), cap]
 
 
-def _meter_row(counted: Counted) -> list[str]:
+def _meter_row(counted: MeterStatus) -> list[str]:
     meter, state = counted.meter, counted.state
     name = f"{meter.name} at {meter.pci}" if meter.pci else meter.name
     watts = "-" if state.watts is None else format_power(state.watts)

@@ -8,8 +8,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from greentrain.core.units import format_energy
-from greentrain.doctor.bench import Bench, scratch_folder
 from greentrain.doctor.findings import Check
+from greentrain.doctor.harness import Harness, scratch_folder
 from greentrain.doctor.workload import VOCABULARY, sizes
 from greentrain.integrations.transformers import GreenTrainCallback
 from greentrain.report.build import load_run
@@ -20,15 +20,15 @@ ENDLESS_STEPS = 10**6
 RESUMED_STEPS = 5
 
 
-def check_trainer(name: str, bench: Bench, device: torch.device, budget_joules: float) -> Check:
+def check_trainer(name: str, harness: Harness, device: torch.device, budget_joules: float) -> Check:
     with scratch_folder() as folder:
-        cut = _train(bench, device, folder, budget_joules, ENDLESS_STEPS)
+        cut = _train(harness, device, folder, budget_joules, ENDLESS_STEPS)
         used = (cut.energy.gpu_joules or 0.0) / budget_joules
         text = f"stopped at step {cut.steps}, with {used:.1%} of {format_energy(budget_joules)}"
         if not (folder / f"checkpoint-{cut.steps}" / "optimizer.pt").exists():
             return Check(name, False, f"{text}, and left no checkpoint")
         total = cut.steps + RESUMED_STEPS
-        whole = _train(bench, device, folder, 1e9, total)
+        whole = _train(harness, device, folder, 1e9, total)
     rows, length = sizes(device).batch
     holds = {
         "the budget": cut.status == "budget_exhausted" and 0 < used <= 1,
@@ -44,7 +44,9 @@ def check_trainer(name: str, bench: Bench, device: torch.device, budget_joules: 
     return Check(name, not wrong, text, {"steps": cut.steps, "budget_used_ratio": used})
 
 
-def _train(bench: Bench, device: torch.device, folder: Path, joules: float, steps: int) -> Report:
+def _train(
+    harness: Harness, device: torch.device, folder: Path, joules: float, steps: int
+) -> Report:
     width, depth, (rows, length) = sizes(device)
     config = LlamaConfig(
         vocab_size=VOCABULARY,
@@ -65,7 +67,7 @@ def _train(bench: Bench, device: torch.device, folder: Path, joules: float, step
     )
     arguments._n_gpu = min(1, arguments.n_gpu)  # or it would spread over every GPU
     batch = torch.randint(VOCABULARY, (64 * rows, length))
-    callback = GreenTrainCallback(**bench.given, budget=f"{joules} J", run_dir=folder / "run")
+    callback = GreenTrainCallback(**harness.given, budget=f"{joules} J", run_dir=folder / "run")
     trainer = Trainer(
         LlamaForCausalLM(config),
         arguments,

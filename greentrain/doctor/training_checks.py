@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from greentrain.core.units import format_energy, format_number
-from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import Check
-from greentrain.doctor.workload import Workload
+from greentrain.doctor.harness import Harness
+from greentrain.doctor.workload import SmallTransformer
 from greentrain.hardware import simulated
 from greentrain.training.precision import PrecisionSwitch
 
@@ -37,8 +37,8 @@ def _repeat(step: Callable[[], object], seconds: float) -> tuple[int, float]:
 
 
 class TrainingChecks:
-    def __init__(self, bench: Bench, device: torch.device) -> None:
-        self._bench, self._device, self._seconds = bench, device, bench.seconds
+    def __init__(self, harness: Harness, device: torch.device) -> None:
+        self._harness, self._device, self._seconds = harness, device, harness.seconds
         self._costs: dict[str, StepCost] = {}
 
     def precisions(self, *, compiled: bool = False) -> Check:
@@ -92,8 +92,8 @@ class TrainingChecks:
         return max(100, round(6 * self._seconds / self._cost("fp32").seconds))
 
     def _measure_precisions(self, compiled: bool) -> tuple[dict[str, StepCost], dict[str, str]]:
-        work, switch = Workload(self._device), PrecisionSwitch()
-        gpu = simulated.attach(self._bench.settings, 0)
+        work, switch = SmallTransformer(self._device), PrecisionSwitch()
+        gpu = simulated.attach(self._harness.settings, 0)
         switch.begin(PRECISIONS, simulated=gpu is not None)
         switch.wrap(work.model)
         if compiled:
@@ -109,7 +109,7 @@ class TrainingChecks:
 
         costs = {}
         with ExitStack() as cleanup:
-            gpu_joules = cleanup.enter_context(self._bench.meter(gpu.ref if gpu else None))
+            gpu_joules = cleanup.enter_context(self._harness.meter(gpu.ref if gpu else None))
             cleanup.callback(switch.switch, None, offered)
             if gpu:
                 cleanup.callback(gpu.close)
@@ -125,10 +125,10 @@ class TrainingChecks:
         return costs, refusals
 
     def _run(self, budget_joules: float, steps: int, **settings: Any) -> dict[str, Any]:
-        work = Workload(self._device)
+        work = SmallTransformer(self._device)
         work.finished_step()
         settings |= {"budget": f"{budget_joules} J", "total_steps": steps}
-        with self._bench.monitor(**settings) as monitor:
+        with self._harness.monitor(**settings) as monitor:
             monitor.wrap(work.model)
             while monitor.steps < steps and not monitor.should_stop:
                 monitor.step(work.token_count, work.finished_step())  # both on the device

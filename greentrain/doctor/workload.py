@@ -52,7 +52,7 @@ def sizes(device: torch.device) -> Sizes:
     return Sizes(32, 1, (2, 16)) if device.type == "cpu" else Sizes(768, 4, (32, 256))
 
 
-class Workload:
+class SmallTransformer:
     """Sized for its device. It learns one batch by heart, so its loss must fall."""
 
     def __init__(self, device: torch.device) -> None:

@@ -16,12 +16,12 @@ ENTRY_POINT_GROUP = "greentrain.sensors"
 # NVML without persistence mode takes about a second a GPU, and AMD SMI may wait 5 s for a lock.
 DISCOVERY_SECONDS = 20.0
 # In order of preference: a GPU that two of them see is read through the first.
-BACK_ENDS = {
+SOURCES = {
     "nvml": "nvml",
-    "amdsmi": "amd_smi",
-    "amd-sysfs": "amd_sysfs",
-    "level-zero": "level_zero",
-    "intel-hwmon": "intel_hwmon",
+    "amdsmi": "amd.smi",
+    "amd-sysfs": "amd.sysfs",
+    "level-zero": "intel.level_zero",
+    "intel-hwmon": "intel.hwmon",
     "cray": "cray",
     "acpi": "acpi",
     "rapl": "rapl",
@@ -29,7 +29,7 @@ BACK_ENDS = {
 ESTIMATE = "estimate"
 
 
-class Survey(Struct, frozen=True):
+class SourceResult(Struct, frozen=True):
     """One back end's answer."""
 
     source: str
@@ -54,7 +54,7 @@ def _plug_in(name: str) -> Callable[[], Found]:
 
     points = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
     if name not in points:
-        known = ["auto", *BACK_ENDS, ESTIMATE, "simulated:a100", *points]
+        known = ["auto", *SOURCES, ESTIMATE, "simulated:a100", *points]
         raise SettingError(
             f"sensors: {name!r} is not one of {', '.join(known)}.{did_you_mean(name, known)}"
         )
@@ -68,22 +68,24 @@ def _plug_in(name: str) -> Callable[[], Found]:
     return discover
 
 
-def survey(names: Sequence[str]) -> list[Survey]:
+def survey(names: Sequence[str]) -> list[SourceResult]:
     """Raises SettingError for an unknown name, and nothing else. Plug-ins come first."""
     folded = {name.lower() for name in names}
-    others = [name for name in names if name.lower() not in {"auto", ESTIMATE, *BACK_ENDS}]
+    others = [name for name in names if name.lower() not in {"auto", ESTIMATE, *SOURCES}]
     calls = {name: _plug_in(name) for name in others}
-    for name, module in BACK_ENDS.items():
+    for name, module in SOURCES.items():
         if folded & {name, "auto"}:
             calls[name] = partial(_built_in, module)
     results = run_all(list(calls.values()), DISCOVERY_SECONDS)
     return [
-        Survey(name, Found(), result) if isinstance(result, Exception) else Survey(name, result)
+        SourceResult(name, Found(), result)
+        if isinstance(result, Exception)
+        else SourceResult(name, result)
         for name, result in zip(calls, results, strict=True)
     ]
 
 
-def distinct_gpus(surveys: Sequence[Survey]) -> list[Sensor]:
+def distinct_gpus(surveys: Sequence[SourceResult]) -> list[Sensor]:
     """Every GPU package once. A vendor's second back end is used only if its first sees none."""
     gpus: dict[str, Sensor] = {}
     for item in surveys:
@@ -95,7 +97,7 @@ def distinct_gpus(surveys: Sequence[Survey]) -> list[Sensor]:
     return list(gpus.values())
 
 
-def troubles(surveys: Sequence[Survey], names: Sequence[str]) -> list[tuple[str, str]]:
+def troubles(surveys: Sequence[SourceResult], names: Sequence[str]) -> list[tuple[str, str]]:
     """A key and a text for all that went wrong. What is absent matters only if it was asked for."""
     texts = []
     for item in surveys:

@@ -10,17 +10,18 @@ from msgspec.structs import replace
 
 from greentrain.core.energy import Lever, Meter, MeterState
 from greentrain.core.errors import SettingError, StartError
-from greentrain.hardware import covering, discovery, simulated
-from greentrain.hardware.actuator import Actuator
-from greentrain.hardware.holds import undo_stale_leases
-from greentrain.hardware.host import REST, Host
+from greentrain.hardware import discovery, simulated
+from greentrain.hardware.capping.actuator import Actuator
+from greentrain.hardware.capping.leased_knob import undo_stale_leases
+from greentrain.hardware.capping.leases import LeaseError, stale_terms
 from greentrain.hardware.interface import DeviceRef, HardwareNotice, NodeHardware, RankView
-from greentrain.hardware.job import JobProcesses
-from greentrain.hardware.leases import LeaseError, stale_terms
-from greentrain.hardware.notices import Notices
-from greentrain.hardware.rest import host_parts
-from greentrain.hardware.sampler import Sampler
-from greentrain.hardware.selection import Selection
+from greentrain.hardware.job_processes import JobProcesses
+from greentrain.hardware.metering import host_meters
+from greentrain.hardware.metering.host import REST, Host
+from greentrain.hardware.metering.rest_of_node import host_parts
+from greentrain.hardware.metering.sampler import MeterSampler
+from greentrain.hardware.notices import NoticeQueue
+from greentrain.hardware.selection.job_gpus import JobGpus
 from greentrain.hardware.sensor import Sensor, explain
 from greentrain.hardware.sources.simulated import SimulatedSensor
 from greentrain.settings import Settings
@@ -32,16 +33,16 @@ SEARCH_SECONDS = 2.0  # for the GPUs of a command, or of ranks without a Monitor
 QUICK_SEARCH_SECONDS, QUICK_FOR_SECONDS = 0.2, 10.0
 
 
-class Node:
+class LocalHardware:
     def __init__(self, settings: Settings, ranks: Sequence[RankView]) -> None:
         self._settings, self._ranks = settings, ranks
         self._may_write = settings.steers and settings.power_caps != "off"
         self._simulation = simulated.requested(settings)
-        self._notices = Notices()
+        self._notices = NoticeQueue()
         self._job = JobProcesses(
             (rank.pid for rank in ranks if not rank.wrapper), (rank.pid for rank in ranks)
         )
-        self._samplers: dict[Sensor, Sampler] = {}
+        self._samplers: dict[Sensor, MeterSampler] = {}
         self._meters: dict[Sensor, Meter] = {}
         self._actuator: Actuator | None = None
         self._final: Sequence[MeterState] | None = None
@@ -51,7 +52,7 @@ class Node:
         searches = self._selection.follows_use or any(rank.unmonitored for rank in ranks)
         self._next_search = 0.0 if searches else math.inf
         self._quick_until = math.inf if self._selection.follows_use else 0.0
-        self._share = covering.node_share(self._selection, self._job)
+        self._share = host_meters.node_share(self._selection, self._job)
         self._host = Host(settings, offered, self._selection, self._share, self._job, self._notices)
         self._zero_time = time.monotonic()
 
@@ -176,7 +177,7 @@ class Node:
         """If a GPU was not the job's until now, neither was its share of the host."""
         now, is_late = time.monotonic(), self._unused_seconds.keys() & self._selection.held
         old = self._states(now) if is_late else {}
-        share = covering.node_share(self._selection, self._job)
+        share = host_meters.node_share(self._selection, self._job)
         self._share = max(self._share, share, key=lambda item: item.ratio)  # totals never fall
         self._host.update(share)
         self._list_meters()
@@ -199,7 +200,7 @@ class Node:
                 self._notices.add(key, text)
             gpus, ranks = discovery.distinct_gpus(surveys), list(self._ranks)
             offered = [s for item in surveys for s in item.found.sensors if s.covers != "gpu"]
-        self._selection = Selection(gpus, ranks, self._job, self._notices)
+        self._selection = JobGpus(gpus, ranks, self._job, self._notices)
         self._selection.choose(self._settings.devices)
         return offered
 
@@ -218,12 +219,12 @@ class Node:
                 self._notices.add("simulated", f"{ref.uuid} cannot be opened: {explain(error)}.")
         return list(gpus.values())[len(known) :]
 
-    def _sampler(self, sensor: Sensor) -> Sampler:
+    def _sampler(self, sensor: Sensor) -> MeterSampler:
         if sensor not in self._samplers:
             # What a host meter fails to count is in the rest of the node, so it needs no warning.
             is_backed = self._host.has_rest and sensor.covers != "gpu"
-            notices = Notices() if is_backed else self._notices
-            self._samplers = self._samplers | {sensor: Sampler(sensor, notices)}
+            notices = NoticeQueue() if is_backed else self._notices
+            self._samplers = self._samplers | {sensor: MeterSampler(sensor, notices)}
         return self._samplers[sensor]
 
     def _list_meters(self) -> None:
@@ -236,7 +237,7 @@ class Node:
             if gpu.module and self._host.has_rest:
                 meters[gpu.module] = _meter(gpu.module, share, "its module", (gpu.id,))
         for sensor in self._host.sensors:
-            inside = [gpu.id for gpu in selection.held] if covering.contains_gpus(sensor) else []
+            inside = [gpu.id for gpu in selection.held] if host_meters.contains_gpus(sensor) else []
             # An estimate is of the job's own processes already.
             share = 1.0 if sensor.source == "estimate" else self._share.ratio
             meters[sensor] = _meter(sensor, share, f"the node's {self._share.basis}", inside)
@@ -246,7 +247,7 @@ class Node:
             meters[REST] = self._host.meter
         self._meters = meters
 
-    def _refresh(self, samplers: Sequence[Sampler], wait_seconds: float) -> None:
+    def _refresh(self, samplers: Sequence[MeterSampler], wait_seconds: float) -> None:
         deadline = time.monotonic() + wait_seconds
         for sampler in samplers:
             sampler.counter.poke()
@@ -300,7 +301,7 @@ class Node:
         if not selection.held and selection.expects_more:
             # The ranks have yet to pick their GPUs, so one that is free stands in for them.
             for gpu in selection.free_gpus()[:1]:
-                actuator = Actuator(self._settings, Notices(), lambda _: None, lambda: None)
+                actuator = Actuator(self._settings, NoticeQueue(), lambda _: None, lambda: None)
                 actuator.cover([gpu])
                 actuator.wait(PROBE_SECONDS)
                 works = actuator.lever is not None
@@ -346,7 +347,7 @@ def _meter(
 
 def open_hardware(settings: Settings, ranks: Sequence[RankView]) -> NodeHardware:
     """Start measuring. Raises SettingError or StartError for bad settings, and nothing else."""
-    node = Node(settings, ranks)
+    node = LocalHardware(settings, ranks)
     try:
         node.start()
     except BaseException:

@@ -7,7 +7,7 @@ import threading
 from greentrain.hardware.interface import HardwareNotice
 
 
-class Notices:
+class NoticeQueue:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._seen: set[str] = set()

@@ -55,7 +55,7 @@ class Telemetry(Struct, frozen=True):
     throttle_reasons: tuple[str, ...] = ()
 
 
-class Limit(Struct, frozen=True):
+class KnobState(Struct, frozen=True):
     requested: float  # what is put back
     enforced: float  # what holds, which a board's own limit may make lower
     lowest: float
@@ -69,7 +69,7 @@ class Knob:
     outlives_process = True
     needs_reset = False  # it cannot be read, so a change is undone by a reset to the default
 
-    def read(self) -> Limit:
+    def read(self) -> KnobState:
         raise NotImplementedError
 
     def write(self, value: float) -> None:

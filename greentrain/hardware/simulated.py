@@ -105,7 +105,7 @@ def requested(settings: Settings) -> Spec | None:
     return Spec(key, work_seconds, int(queue) if plus else QUEUE_STEPS)
 
 
-class Stretch(NamedTuple):
+class BusySpan(NamedTuple):
     """From `start` on the GPU is busy for `seconds`, and then idle."""
 
     start: float
@@ -150,11 +150,11 @@ class SharedState:
     def set_cap(self, watts: float) -> None:
         self._put(0, self._CAP.pack(watts))
 
-    def stretch(self) -> Stretch | None:
+    def stretch(self) -> BusySpan | None:
         values = self._get(16, self._STRETCH)
-        return Stretch(*values) if values else None
+        return BusySpan(*values) if values else None
 
-    def set_stretch(self, stretch: Stretch) -> None:
+    def set_stretch(self, stretch: BusySpan) -> None:
         self._put(16, self._STRETCH.pack(*stretch))
 
 
@@ -197,7 +197,7 @@ class SimulatedGpu:
         self._state = SharedState(self._file)
         self._cap_watts = self._model.default_cap_watts
         self._state.set_cap(self._cap_watts)
-        self._publish(Stretch(shared_clock(), 0.0, 0.0, 0.0))
+        self._publish(BusySpan(shared_clock(), 0.0, 0.0, 0.0))
         self.ref = DeviceRef("simulated", f"SIM-{spec.key}-{rank}", path=path)
 
     def end_step(self, precision: str | None) -> None:
@@ -217,7 +217,7 @@ class SimulatedGpu:
         finish = (self._queue[-1].finish if self._queue else now) + work_seconds * slowdown
         self._queue.append(_Launch(finish))
         joules = self._stretch.joules_at(now, self._model.idle_watts)
-        self._publish(Stretch(now, joules, finish - now, watts))
+        self._publish(BusySpan(now, joules, finish - now, watts))
         if len(self._queue) > self._queue_steps:
             time.sleep(self._queue[-1 - self._queue_steps].finish - now)
         self._returned = shared_clock()
@@ -231,7 +231,7 @@ class SimulatedGpu:
         if self._file < 0 or os.getpid() != self._pid:
             return
         now = shared_clock()
-        self._publish(Stretch(now, self._stretch.joules_at(now, self._model.idle_watts), 0.0, 0.0))
+        self._publish(BusySpan(now, self._stretch.joules_at(now, self._model.idle_watts), 0.0, 0.0))
         if self.ref.path and not self.ref.path.startswith("/proc/"):
             Path(self.ref.path).unlink(missing_ok=True)
         os.close(self._file)
@@ -248,7 +248,7 @@ class SimulatedGpu:
             self._work_seconds = median
         return median
 
-    def _publish(self, stretch: Stretch) -> None:
+    def _publish(self, stretch: BusySpan) -> None:
         self._stretch = stretch
         self._state.set_stretch(stretch)
 

@@ -40,7 +40,7 @@ def run_all(calls: Sequence[Callable[[], T]], seconds: float) -> list[T | Except
     return list(results)
 
 
-class Lane:
+class RepeatingThread:
     """Repeats `work`, which returns the seconds until its next turn, or None to end."""
 
     def __init__(self, work: Callable[[], float | None]) -> None:

@@ -1,6 +1,6 @@
 """What a training run will take, before it is launched."""
 
 from greentrain.planning.planner import plan
-from greentrain.planning.result import Estimate, Plan
+from greentrain.planning.result import Plan, RunEstimate
 
-__all__ = ["Estimate", "Plan", "plan"]
+__all__ = ["Plan", "RunEstimate", "plan"]

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Iterator
 
 from greentrain.core.units import JOULES_PER_KWH, format_energy
-from greentrain.planning.choice import Place
+from greentrain.planning.choice import Placement
 from greentrain.planning.pricing import DAY
-from greentrain.planning.result import FITS, Estimate
+from greentrain.planning.result import FITS, RunEstimate
 from greentrain.report.words import large, percent, utc
 from greentrain.settings.resolve import variable_name
 from greentrain.sites import site_settings
@@ -22,7 +22,7 @@ CARRIED_SETTINGS = (
 )
 
 
-def verdict_of(first: Estimate, best: Estimate | None) -> str | None:
+def verdict_of(first: RunEstimate, best: RunEstimate | None) -> str | None:
     if not first.limits:
         return f"Best within the slowdown: {best.label}." if best else None
     text = _outcome(first)
@@ -33,7 +33,7 @@ def verdict_of(first: Estimate, best: Estimate | None) -> str | None:
     return f"{text} Best choice: {best.label}. {_outcome(best).replace('It', 'That', 1)}"
 
 
-def _outcome(estimate: Estimate) -> str:
+def _outcome(estimate: RunEstimate) -> str:
     if not estimate.fits_memory:
         return "It does not fit in memory."
     limit = max(estimate.limits, key=lambda one: (FITS.index(one.fits), one.used_ratio.mid))
@@ -45,7 +45,7 @@ def _outcome(estimate: Estimate) -> str:
     )
 
 
-def _affordable(estimate: Estimate) -> str:
+def _affordable(estimate: RunEstimate) -> str:
     used = [limit.used_ratio for limit in estimate.limits if limit.grows_with_work]
     if not estimate.fits_memory or all(one.mid <= 1 for one in used):
         return ""
@@ -55,7 +55,7 @@ def _affordable(estimate: Estimate) -> str:
     return f" The limits allow {large(surely)} {unit}, or {large(most)} if it runs well."
 
 
-def job_script(estimate: Estimate, place: Place, now: float) -> list[str]:
+def job_script(estimate: RunEstimate, place: Placement, now: float) -> list[str]:
     pbs = place.site is not None and place.site.scheduler == "pbs"
     flags = list(_scheduler_flags(estimate, place, pbs, now))
     lines = [f"{'#PBS' if pbs else '#SBATCH'} {flag}" for flag in flags]
@@ -72,7 +72,7 @@ def job_script(estimate: Estimate, place: Place, now: float) -> list[str]:
     return lines
 
 
-def _wall_seconds(estimate: Estimate, place: Place) -> float:
+def _wall_seconds(estimate: RunEstimate, place: Placement) -> float:
     """The high estimate, but no more than a budget in hours pays for: schedulers refuse that."""
     sizes = {"node_seconds": estimate.nodes, "gpu_seconds": estimate.gpus}
     budgets = place.settings.budget if place.settings.on_exhausted == "stop" else ()
@@ -80,7 +80,9 @@ def _wall_seconds(estimate: Estimate, place: Place) -> float:
     return min([estimate.days.high * DAY, *paid])
 
 
-def _scheduler_flags(estimate: Estimate, place: Place, pbs: bool, now: float) -> Iterator[str]:
+def _scheduler_flags(
+    estimate: RunEstimate, place: Placement, pbs: bool, now: float
+) -> Iterator[str]:
     hours, minutes = divmod(math.ceil(_wall_seconds(estimate, place) / 60), 60)
     clock = f"{hours:02}:{minutes:02}:00"
     yield f"-l select={estimate.nodes}" if pbs else f"--nodes={estimate.nodes}"
@@ -98,7 +100,7 @@ def _scheduler_flags(estimate: Estimate, place: Place, pbs: bool, now: float) ->
         yield flag
 
 
-def _settings(estimate: Estimate, place: Place) -> dict[str, str]:
+def _settings(estimate: RunEstimate, place: Placement) -> dict[str, str]:
     """What the user gave, less what the site implies, and what the plan adds."""
     settings = place.settings
     implied = site_settings(settings.site, explicit=True) if settings.site else {}

@@ -7,10 +7,10 @@ from typing import Protocol
 
 from greentrain.control.interface import Range
 from greentrain.core.gpus import Gpu
-from greentrain.planning.grid import Grid
-from greentrain.planning.layout import Layout
+from greentrain.planning.grid import GridIntensity
+from greentrain.planning.model.layout import ParallelLayout
+from greentrain.planning.model.shape import Shape
 from greentrain.planning.result import Setup
-from greentrain.planning.shape import Shape
 from greentrain.settings import Settings
 from greentrain.sites import Site
 
@@ -19,10 +19,10 @@ TUNED = Range(0.95, 1.0, 2.37)
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class Placement:
     settings: Settings
     site: Site | None
-    grid: Grid
+    grid: GridIntensity
     start: float
     deadline: float | None  # Unix time, like `start`
 
@@ -39,12 +39,12 @@ class Place:
 
 @dataclass(frozen=True)
 class Choice:
-    place: Place
+    place: Placement
     gpu: Gpu | None  # None for a pilot's GPU that is not in the table
     gpus: int
     precision: str | None
     level: float = 1.0  # the cap over the default limit
-    layout: Layout | None = None  # None: as the request describes it
+    layout: ParallelLayout | None = None  # None: as the request describes it
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Predictor(Protocol):
     shape: Shape | None
     place_settings: dict[str, object]  # where the job runs, unless the user says otherwise
 
-    def asked(self, place: Place) -> list[Choice]:
+    def asked(self, place: Placement) -> list[Choice]:
         """Every combination of the values that the request lists."""
 
     def pace(self, choice: Choice) -> Pace: ...
@@ -74,7 +74,7 @@ class Predictor(Protocol):
     def precisions(self, choice: Choice) -> list[str]:
         """Other precisions worth a look."""
 
-    def layouts(self, choice: Choice) -> list[Layout]:
+    def layouts(self, choice: Choice) -> list[ParallelLayout]:
         """Other layouts worth a look."""
 
     def assumptions(self, choice: Choice) -> list[str]: ...

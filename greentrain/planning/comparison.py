@@ -11,10 +11,10 @@ from itertools import product
 from greentrain.control.ceiling import AIM
 from greentrain.core.errors import SettingError
 from greentrain.planning.choice import Choice, Predictor
-from greentrain.planning.layout import Layout
+from greentrain.planning.model.layout import ParallelLayout
 from greentrain.planning.pricing import DAY, price, scoped_watts
 from greentrain.planning.request import MAX_CHOICES, Request
-from greentrain.planning.result import FITS, Estimate, Setup
+from greentrain.planning.result import FITS, RunEstimate, Setup
 from greentrain.report.words import utc
 from greentrain.settings import Settings
 
@@ -23,14 +23,14 @@ SHOWN_FACTORS = (0.5, 2.0)
 TRIED_FACTORS = ((0.5, 2.0), (0.25, 4.0), (0.125, 8.0))
 
 
-class Comparison:
+class ChoiceComparison:
     """`estimates` holds what was asked for, and then variations of the first, one change each."""
 
     def __init__(self, request: Request, predictor: Predictor, asked: Sequence[Choice]) -> None:
         if len(asked) > MAX_CHOICES:
             raise SettingError(f"the lists make {len(asked)} choices; the limit is {MAX_CHOICES}")
         self._request, self._predictor = request, predictor
-        self.estimates: dict[Choice, Estimate] = {}
+        self.estimates: dict[Choice, RunEstimate] = {}
         self.refusals: list[str] = []
         self._asked = self._possible(asked)
         self.first = self._asked[0]
@@ -88,7 +88,7 @@ class Comparison:
             yield from (replace(first, precision=precision) for precision in others)
             yield from self._capped(first)
 
-    def _other_layouts(self, choice: Choice) -> Iterator[Layout]:
+    def _other_layouts(self, choice: Choice) -> Iterator[ParallelLayout]:
         if len(self._asked) == 1 or not self._first_setup.fits_memory:
             with suppress(SettingError):
                 layouts = self._predictor.layouts(choice)
@@ -123,14 +123,14 @@ class Comparison:
         """Each choice under every layout, cap and precision that the user left open or allowed."""
         for choice in choices:
             allowed = () if self._request.precision else choice.place.settings.precisions
-            layouts: list[Layout | None] = [None]
+            layouts: list[ParallelLayout | None] = [None]
             if not self._first_setup.fits_memory:
                 layouts += list(self._other_layouts(choice))
             for precision, layout in product((choice.precision, *allowed), layouts):
                 tuned = replace(choice, precision=precision, layout=layout)
                 yield from (tuned, *self._capped(tuned))
 
-    def _priced(self, choices: Iterable[Choice]) -> dict[Choice, Estimate]:
+    def _priced(self, choices: Iterable[Choice]) -> dict[Choice, RunEstimate]:
         estimates = {}
         for choice in dict.fromkeys(choices):
             with suppress(SettingError):  # a variation that nobody asked for may be impossible
@@ -138,7 +138,7 @@ class Comparison:
                 estimates[choice] = price(pace, choice.place, self._label(choice, pace.setup))
         return estimates
 
-    def _rank(self, choice: Choice, estimate: Estimate) -> tuple[int, float, float]:
+    def _rank(self, choice: Choice, estimate: RunEstimate) -> tuple[int, float, float]:
         settings = choice.place.settings
         fits = estimate.fits or ("yes" if estimate.fits_memory else "no")
         if settings.max_slowdown is not None and choice.level < 1:

@@ -20,7 +20,7 @@ FORECAST_SECONDS = 4 * 24 * HOUR  # longer than any service looks ahead
 MAX_CANDIDATES = 400
 
 
-class Grid:
+class GridIntensity:
     """A step function: each value holds until the next, and the last holds for good."""
 
     def __init__(self, history: Sequence[tuple[float, Intensity]]) -> None:
@@ -75,7 +75,7 @@ def _is_gap(intensity: Intensity) -> bool:
     return intensity.filled not in ("", FROM_FORECAST)
 
 
-def open_grid(settings: Settings, start: float, warn: Callable[[str], None]) -> Grid:
+def open_grid(settings: Settings, start: float, warn: Callable[[str], None]) -> GridIntensity:
     """Only a service that the settings name is asked."""
 
     def tell(key: str, text: str) -> None:
@@ -84,7 +84,7 @@ def open_grid(settings: Settings, start: float, warn: Callable[[str], None]) -> 
 
     with closing(open_intensity(settings, tell)) as source:
         if isinstance(source, IntensitySeries):
-            return Grid(source.history(start, start + HORIZON_SECONDS))
+            return GridIntensity(source.history(start, start + HORIZON_SECONDS))
         ahead = range(900, int(FORECAST_SECONDS), 900) if names_service(settings) else ()
         times = [start, *(start // 900 * 900 + seconds for seconds in ahead)]
-        return Grid([(time, source.at(time)) for time in times])
+        return GridIntensity([(time, source.at(time)) for time in times])

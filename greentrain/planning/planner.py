@@ -11,13 +11,13 @@ from msgspec.structs import asdict
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.units import format_number
 from greentrain.planning.advice import job_script, verdict_of
-from greentrain.planning.analytic import Analytic
-from greentrain.planning.choice import Place, Predictor
-from greentrain.planning.comparison import Comparison
+from greentrain.planning.choice import Placement, Predictor
+from greentrain.planning.comparison import ChoiceComparison
 from greentrain.planning.grid import open_grid
+from greentrain.planning.predictors.analytic import Analytic
 from greentrain.planning.pricing import DAY
 from greentrain.planning.request import Request, declared_options
-from greentrain.planning.result import Estimate, Plan, Starts
+from greentrain.planning.result import Plan, RunEstimate, Starts
 from greentrain.report.words import percent, utc
 from greentrain.settings import Settings, declared_settings, resolve_settings
 from greentrain.sites import load_site
@@ -47,7 +47,7 @@ def make_plan(request: Request, resolve: Resolve) -> Plan:
     predictor = _predictor(request)
     places = [_place(one, start, warnings.append) for one in _settings(request, predictor, resolve)]
     asked = [choice for place in places for choice in predictor.asked(place)]
-    comparison = Comparison(request, predictor, asked)
+    comparison = ChoiceComparison(request, predictor, asked)
     first, best = comparison.first, comparison.best()
     estimates, advised = comparison.estimates, best or first
     starts = _starts(request, advised.place, estimates[advised])
@@ -77,7 +77,7 @@ def make_plan(request: Request, resolve: Resolve) -> Plan:
 def _predictor(request: Request) -> Predictor:
     if request.pilot is None:
         return Analytic(request)
-    from greentrain.planning.pilot import Pilot  # loads the whole report
+    from greentrain.planning.predictors.pilot import Pilot  # loads the whole report
 
     return Pilot(request)
 
@@ -92,7 +92,7 @@ def _settings(request: Request, predictor: Predictor, resolve: Resolve) -> list[
     return [resolve({key: x for key, x in predictor.place_settings.items() if key not in taken})]
 
 
-def _place(settings: Settings, start: float, warn: Callable[[str], None]) -> Place:
+def _place(settings: Settings, start: float, warn: Callable[[str], None]) -> Placement:
     deadline = settings.deadline.unix_time(start) if settings.deadline else None
     if not 0 <= start < LAST_START:
         raise SettingError("--start should lie between the years 1970 and 2200")
@@ -102,10 +102,10 @@ def _place(settings: Settings, start: float, warn: Callable[[str], None]) -> Pla
             "move --deadline or --start"
         )
     site = load_site(settings.site) if settings.site else None
-    return Place(settings, site, open_grid(settings, start, warn), start, deadline)
+    return Placement(settings, site, open_grid(settings, start, warn), start, deadline)
 
 
-def _starts(request: Request, place: Place, estimate: Estimate) -> Starts | None:
+def _starts(request: Request, place: Placement, estimate: RunEstimate) -> Starts | None:
     wait = DEFAULT_WAIT_SECONDS if request.start_within is None else request.start_within
     if place.seconds_allowed is not None:
         wait = min(wait, place.seconds_allowed - estimate.days.high * DAY)
@@ -113,21 +113,21 @@ def _starts(request: Request, place: Place, estimate: Estimate) -> Starts | None
     return place.grid.starts(place.start, place.start + wait, seconds, kwh)
 
 
-def _work_warnings(place: Place, estimate: Estimate) -> Iterator[str]:
+def _work_warnings(place: Placement, estimate: RunEstimate) -> Iterator[str]:
     for name, planned in (("total_tokens", estimate.tokens), ("total_steps", estimate.steps)):
         given = getattr(place.settings, name)
         if given and planned and not math.isclose(given, planned, rel_tol=0.01):
             yield f"{name} is {given:,}, but the plan follows the tokens, and has {planned:,.0f}."
 
 
-def _cap_warnings(place: Place, estimate: Estimate) -> Iterator[str]:
+def _cap_warnings(place: Placement, estimate: RunEstimate) -> Iterator[str]:
     if estimate.cap and place.site and not place.may_cap:
         yield f"No way to cap is known at {place.site.name}."
     elif estimate.cap and not place.site and not place.settings.cap_command:
         yield "A cap needs root or a site's own command; `greentrain doctor` says if you have one."
 
 
-def _grid_warnings(place: Place, estimate: Estimate) -> Iterator[str]:
+def _grid_warnings(place: Placement, estimate: RunEstimate) -> Iterator[str]:
     if (ratio := place.grid.filled_ratio(place.start, estimate.days.mid * DAY)) > 0.01:
         yield (
             f"The intensity source has no value for {percent(min(ratio, 1))} of a run that starts "
@@ -135,7 +135,7 @@ def _grid_warnings(place: Place, estimate: Estimate) -> Iterator[str]:
         )
 
 
-def _assumptions(place: Place, estimate: Estimate) -> Iterator[str]:
+def _assumptions(place: Placement, estimate: RunEstimate) -> Iterator[str]:
     site, pue = place.site, place.settings.pue
     yield (
         f"Carbon is at {format_number(estimate.grams_per_kwh)} g/kWh: {place.grid.first.source}. "

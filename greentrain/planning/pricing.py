@@ -9,13 +9,13 @@ from msgspec.structs import asdict, astuple
 from greentrain.control.interface import Range
 from greentrain.core.energy import Energy, Totals
 from greentrain.core.units import HOUR, JOULES_PER_KWH, format_duration, format_power
-from greentrain.planning.choice import Pace, Place
-from greentrain.planning.result import FITS, Estimate, Fit, Limit
+from greentrain.planning.choice import Pace, Placement
+from greentrain.planning.result import FITS, Fit, LimitUse, RunEstimate
 
 DAY = 24 * HOUR
 
 
-def price(pace: Pace, place: Place, label: str) -> Estimate:
+def price(pace: Pace, place: Placement, label: str) -> RunEstimate:
     setup, settings, seconds = pace.setup, place.settings, pace.seconds
     # A slow run draws less than a tuned one, so the high case needs no more power than the middle.
     cases = [
@@ -26,7 +26,7 @@ def price(pace: Pace, place: Place, label: str) -> Estimate:
     limits = list(_limits(place, cases))
     verdicts = [limit.fits for limit in limits] if setup.fits_memory else ["no"]
     speeds = (setup.tokens / time for time in reversed(astuple(seconds)) if setup.tokens)
-    return Estimate(
+    return RunEstimate(
         **asdict(setup),
         label=label,
         site=place.site.name if place.site else None,
@@ -47,7 +47,7 @@ def price(pace: Pace, place: Place, label: str) -> Estimate:
     )
 
 
-def _totals(pace: Pace, place: Place, seconds: float, power_ratio: float) -> Totals:
+def _totals(pace: Pace, place: Placement, seconds: float, power_ratio: float) -> Totals:
     grams_per_kwh = place.grid.mean(place.start, seconds)
     energy = Energy(pace.gpu_watts, pace.host_watts).times(seconds * power_ratio)
     return Totals.priced(energy, place.settings.pue, grams_per_kwh) + Totals(
@@ -57,7 +57,7 @@ def _totals(pace: Pace, place: Place, seconds: float, power_ratio: float) -> Tot
     )
 
 
-def _limits(place: Place, cases: Sequence[Totals]) -> Iterator[Limit]:
+def _limits(place: Placement, cases: Sequence[Totals]) -> Iterator[LimitUse]:
     settings = place.settings
     usages = [case.usage(settings.scope, settings.price) for case in cases]
     reserves = {reserve.dimension: reserve.value for reserve in settings.reserve}
@@ -65,17 +65,19 @@ def _limits(place: Place, cases: Sequence[Totals]) -> Iterator[Limit]:
         reserve = reserves.get(budget.dimension, 0.0)
         spent = (getattr(usage, budget.dimension) for usage in usages)
         used = _range(spent, budget.value - reserve)
-        yield Limit(f"budget of {budget}" + " less its reserve" * bool(reserve), used, _fit(used))
+        yield LimitUse(
+            f"budget of {budget}" + " less its reserve" * bool(reserve), used, _fit(used)
+        )
     if allowed := place.seconds_allowed:
         used = _range((case.seconds for case in cases), allowed)
-        yield Limit(f"deadline in {format_duration(allowed)}", used, _fit(used))
+        yield LimitUse(f"deadline in {format_duration(allowed)}", used, _fit(used))
     if limit := settings.power_limit:
         draws = (usage.joules / case.seconds for usage, case in zip(usages, cases, strict=True))
         used = _range(draws, limit)
-        yield Limit(f"power limit of {format_power(limit)}", used, _fit(used), False)
+        yield LimitUse(f"power limit of {format_power(limit)}", used, _fit(used), False)
 
 
-def scoped_watts(pace: Pace, place: Place) -> float:
+def scoped_watts(pace: Pace, place: Placement) -> float:
     settings = place.settings
     return Energy(pace.gpu_watts, pace.host_watts).in_scope(settings.scope, settings.pue)
 

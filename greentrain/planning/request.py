@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from greentrain.core.errors import SettingError
 from greentrain.core.gpus import PRECISIONS, Gpu
 from greentrain.core.units import parse_count, parse_seconds, split_quantity
-from greentrain.planning.layout import SHARDINGS
-from greentrain.planning.machine import gpu_named
-from greentrain.planning.search import Wish
+from greentrain.planning.model.layout import SHARDINGS
+from greentrain.planning.model.layout_search import PartialLayout
+from greentrain.planning.model.machine import gpu_named
 from greentrain.settings.declare import (
     Declaration,
     one_of,
@@ -174,12 +174,12 @@ class Request:
             raise SettingError("--from and --tflops-per-gpu both give the speed; keep one")
 
     @property
-    def wish(self) -> Wish:
+    def wish(self) -> PartialLayout:
         """Whoever names part of a layout describes their own, so the rest is plain."""
         if self.tp is None and self.pp is None and self.sharding is None:
-            return Wish(None, None, None, self.recompute, self.microbatch, self.interleave)
+            return PartialLayout(None, None, None, self.recompute, self.microbatch, self.interleave)
         searched = AUTO in (self.tp, self.pp)
-        return Wish(
+        return PartialLayout(
             1 if self.tp is None else self.tp or None,
             1 if self.pp is None else self.pp or None,
             self.sharding or (None if searched else "none"),

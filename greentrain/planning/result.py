@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from greentrain.control.interface import Range
-from greentrain.planning.layout import Layout
-from greentrain.planning.shape import Shape
+from greentrain.planning.model.layout import ParallelLayout
+from greentrain.planning.model.shape import Shape
 
 # Whether a limit holds the high estimate, only the middle one, or not even that.
 Fit = Literal["yes", "if_tuned", "no"]
@@ -28,7 +28,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     tokens: float | None = None  # None only after a pilot that counted none
     steps: int
     global_batch: int | None = None
-    layout: Layout | None = None
+    layout: ParallelLayout | None = None
     memory_gib: float | None = None
     device_memory_gib: float | None = None
     fits_memory: bool = True
@@ -37,7 +37,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     time_shares: dict[str, float] = {}
 
 
-class Limit(Struct, frozen=True):
+class LimitUse(Struct, frozen=True):
     """A budget, the deadline or the power limit, and the part of it that the job takes."""
 
     name: str
@@ -46,7 +46,7 @@ class Limit(Struct, frozen=True):
     grows_with_work: bool = True
 
 
-class Estimate(Setup, frozen=True, kw_only=True):
+class RunEstimate(Setup, frozen=True, kw_only=True):
     """`mid` is tuned code that runs without interruption. docs/plan.md explains the ranges."""
 
     label: str
@@ -63,7 +63,7 @@ class Estimate(Setup, frozen=True, kw_only=True):
     currency: str | None
     pue: float
     grams_per_kwh: float
-    limits: list[Limit]
+    limits: list[LimitUse]
     fits: Fit | None  # None without a limit
 
 
@@ -81,13 +81,13 @@ class Starts(Struct, frozen=True):
     candidates: list[Start]  # the earliest first
 
 
-class Plan(Estimate, frozen=True, kw_only=True):
+class Plan(RunEstimate, frozen=True, kw_only=True):
     """The estimate for the job as it was described, and what else could be done."""
 
     basis: str
     shape: Shape | None
-    choices: list[Estimate]  # the first is this one
-    best: Estimate | None  # None without a limit, or if nothing fits
+    choices: list[RunEstimate]  # the first is this one
+    best: RunEstimate | None  # None without a limit, or if nothing fits
     verdict: str | None
     starts: Starts | None  # of the best choice, if there is one
     job_script: list[str]

@@ -19,7 +19,7 @@ from greentrain.core.units import (
     format_number,
 )
 from greentrain.planning.pricing import DAY
-from greentrain.planning.result import Estimate, Plan, Starts
+from greentrain.planning.result import Plan, RunEstimate, Starts
 from greentrain.report.words import count, large, percent, printable, utc
 
 FIT_WORDS = {"yes": "yes", "if_tuned": "if tuned", "no": "no", None: ""}
@@ -110,7 +110,7 @@ def _figures(plan: Plan) -> Iterator[list[str]]:
 
 
 def _choices(plan: Plan) -> RenderableType:
-    columns: dict[str, Callable[[Estimate], str]] = {
+    columns: dict[str, Callable[[RunEstimate], str]] = {
         "Choice": lambda one: one.label + " (best)" * (one == plan.best),
         "Time": lambda one: _duration(one.days.mid),
         "Node-h": lambda one: _number(one.node_hours.mid),

@@ -239,7 +239,7 @@ class Startup:
             try:
                 message = link.receive(1.0)
             except EOFError:
-                from greentrain.hardware.leases import see_to_dead_agent
+                from greentrain.hardware.capping.leases import see_to_dead_agent
 
                 see_to_dead_agent(warn)
                 raise Unavailable(f"its agent ended at the start: {keeper.take_log()}") from None

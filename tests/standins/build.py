@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-HERE = Path(__file__).parent
+SOURCES = Path(__file__).with_name("libraries")
 _AMD_STRUCTS = {
     "Version": "version", "Asic": "asic_info", "Enumeration": "enumeration_info",
     "Power": "power_info", "Cap": "power_cap_info", "Clock": "clk_info", "Process": "proc_info",
@@ -29,16 +29,16 @@ def _compile(output, *arguments):
     from tests.tools import need_program
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    options = ["-shared", "-fPIC", f"-I{HERE}", f"-Wl,-soname,{output.name}", "-o", output]
+    options = ["-shared", "-fPIC", f"-I{SOURCES}", f"-Wl,-soname,{output.name}", "-o", output]
     subprocess.run(
-        [need_program("cc"), *options, HERE / "physics.c", *arguments, "-lm"], check=True
+        [need_program("cc"), *options, SOURCES / "physics.c", *arguments, "-lm"], check=True
     )
     return output
 
 
 def vendor_calls(source):
     """The functions that a stand-in implements."""
-    text = (HERE / source).read_text()
+    text = (SOURCES / source).read_text()
     return re.findall(r"^int ((?:nvml|amdsmi_|zes)\w+)\(", text, re.MULTILINE)
 
 
@@ -49,12 +49,12 @@ def physics():
 
 @cache
 def nvml():
-    return _compile(_build_folder() / "nvidia" / "libnvidia-ml.so.1", HERE / "nvml.c")
+    return _compile(_build_folder() / "nvidia" / "libnvidia-ml.so.1", SOURCES / "nvml.c")
 
 
 @cache
 def level_zero():
-    return _compile(_build_folder() / "intel" / "libze_loader.so.1", HERE / "level_zero.c")
+    return _compile(_build_folder() / "intel" / "libze_loader.so.1", SOURCES / "level_zero.c")
 
 
 def _c_struct(name, wrapper, struct):
@@ -97,5 +97,5 @@ def amd_smi(site=None):
         "static int unsupported(void) { return 2; }\n" + "".join(aliases)
     )
     release = f"-DRELEASE={major * 10000 + minor * 100 + patch}"
-    sources = (HERE / "amdsmi.c", folder / "rest.c")
+    sources = (SOURCES / "amdsmi.c", folder / "rest.c")
     return _compile(folder / "lib" / "libamd_smi.so", release, f"-I{folder}", *sources)

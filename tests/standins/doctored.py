@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import msgspec
 
-from greentrain.doctor.bench import Bench
+from greentrain.doctor.harness import Harness
 from greentrain.doctor.queue_checks import QueueCheck, captured
 from greentrain.settings import Settings
 from tests.standins import StandInNode
@@ -21,7 +21,7 @@ def main(hidden):
     if hidden:  # the monitor sees a queue that is always empty
         QueuedGpu(node, 0, DEPTH).install()
     step = captured(lambda: gpu.launch(0.02, 300.0), cuda)
-    check = QueueCheck(Bench(Settings.parse({}), 1.2), cuda, step, 100).run("queue")
+    check = QueueCheck(Harness(Settings.parse({}), 1.2), cuda, step, 100).run("queue")
     print(msgspec.json.encode(check).decode())
 
 

@@ -12,8 +12,8 @@ import click
 from greentrain.cli.options import setting_options, settings_from
 from greentrain.core.errors import SettingError, StartError
 from greentrain.hardware import discovery
-from greentrain.hardware.holds import format_value, undo_stale_leases
-from greentrain.hardware.leases import (
+from greentrain.hardware.capping.leased_knob import format_value, undo_stale_leases
+from greentrain.hardware.capping.leases import (
     LeaseError,
     lease_folder,
     live_leases,

@@ -1,1 +1,4 @@
-"""One module for each source of readings. Each has a `discover` that returns `Found`."""
+"""One module for each source of readings, with a `discover()` that returns `Found`.
+
+To add a source, write its module here and give it a line in `discovery.SOURCES`.
+"""

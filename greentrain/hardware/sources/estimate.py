@@ -15,7 +15,7 @@ import psutil
 from msgspec import Struct
 
 from greentrain.data import read_rows
-from greentrain.hardware.job import JobProcesses
+from greentrain.hardware.job_processes import JobProcesses
 from greentrain.hardware.sensor import Sensor, attempt, driver_name
 
 DEFAULT_THREAD_WATTS = 4.0  # CodeCarbon's figure for a CPU that its table lacks
@@ -76,7 +76,7 @@ def thread_watts(cpu: Cpu) -> tuple[float, str]:
     return watts, source
 
 
-class Estimate(Sensor):
+class EstimatedSensor(Sensor):
     def __init__(self, id: str, name: str, job: JobProcesses) -> None:
         super().__init__(id, name, "cpu" if id == "cpu" else "memory", "estimate")
         self.method = "estimated"
@@ -86,7 +86,7 @@ class Estimate(Sensor):
         self._time = time.monotonic()
 
 
-class CpuEstimate(Estimate):
+class CpuEstimate(EstimatedSensor):
     def __init__(self, job: JobProcesses, node_share: float) -> None:
         cpu = this_cpu()
         super().__init__("cpu", cpu.name, job)
@@ -106,7 +106,7 @@ class CpuEstimate(Estimate):
         return idle_joules + self._busy_watts * sum(self._tree_seconds.values())
 
 
-class MemoryEstimate(Estimate):
+class MemoryEstimate(EstimatedSensor):
     def __init__(self, job: JobProcesses) -> None:
         super().__init__("memory", "Memory", job)
         self.note = "the job's resident memory at 3 W for 8 GiB"

@@ -17,7 +17,7 @@ from greentrain.hardware.sensor import (
     Device,
     Found,
     Knob,
-    Limit,
+    KnobState,
     NotPermitted,
     Sensor,
     SensorError,
@@ -74,15 +74,15 @@ def _reason_bits(handle: object) -> int:
     return int(checked(bits, 0, 0xFFFF))
 
 
-class PowerLimit(Knob):
+class NvmlPowerCap(Knob):
     def __init__(self, handle: object) -> None:
         self._handle = handle
 
-    def read(self) -> Limit:
+    def read(self) -> KnobState:
         requested = _watts("DeviceGetPowerManagementLimit", self._handle)
         enforced = attempt(lambda: _watts("DeviceGetEnforcedPowerLimit", self._handle))
         lowest = call("DeviceGetPowerManagementLimitConstraints", self._handle)[0]
-        return Limit(
+        return KnobState(
             requested, min(requested, enforced or requested), checked(lowest, 0, requested, MILLI)
         )
 
@@ -93,7 +93,7 @@ class PowerLimit(Knob):
         return abs(_watts("DeviceGetPowerManagementLimit", self._handle) - value) < self.step
 
 
-class ClockCeiling(Knob):
+class NvmlClockCeiling(Knob):
     """NVML cannot say whether clocks are locked, so the running clock is what is read back."""
 
     kind = "clock"
@@ -105,11 +105,11 @@ class ClockCeiling(Knob):
         self._written = math.inf
         self._was_reset = False
 
-    def read(self) -> Limit:
+    def read(self) -> KnobState:
         if _reason_bits(self._handle) & _APPLICATION_CLOCKS_BIT:
             raise Unsupported("it has application clocks, which a ceiling would override")
         highest = _hertz("DeviceGetMaxClockInfo", self._handle, _SM_CLOCK)
-        return Limit(highest, highest, highest * 0.4)
+        return KnobState(highest, highest, highest * 0.4)
 
     def write(self, value: float) -> None:
         self._was_reset = False
@@ -212,7 +212,7 @@ class NvidiaGpu(Sensor):
         return attempt(lambda: _processes(kind, self.handle)) or {}
 
     def knob(self, kind: LeverKind) -> Knob:
-        return PowerLimit(self.handle) if kind == "power_cap" else ClockCeiling(self.handle)
+        return NvmlPowerCap(self.handle) if kind == "power_cap" else NvmlClockCeiling(self.handle)
 
 
 def _uuid(handle: object) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from greentrain.core.energy import LeverKind
 from greentrain.hardware.interface import DeviceRef
-from greentrain.hardware.sensor import Device, Knob, Limit, Sensor, SensorError, Telemetry
+from greentrain.hardware.sensor import Device, Knob, KnobState, Sensor, SensorError, Telemetry
 from greentrain.hardware.simulated import Model, SharedState, shared_clock
 
 TOP_CLOCK_HERTZ = 1.41e9
@@ -20,11 +20,11 @@ class SimulatedCap(Knob):
     def __init__(self, state: SharedState, model: Model) -> None:
         self._state, self._model = state, model
 
-    def read(self) -> Limit:
+    def read(self) -> KnobState:
         watts = self._state.cap_watts()
         if watts is None:
             raise SensorError("its cap is being written")
-        return Limit(watts, watts, self._model.lowest_cap_watts)
+        return KnobState(watts, watts, self._model.lowest_cap_watts)
 
     def write(self, value: float) -> None:
         self._state.set_cap(value)

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import pytest
 
-from greentrain.doctor.bench import Bench
 from greentrain.doctor.findings import _package_advice
+from greentrain.doctor.harness import Harness
 from greentrain.doctor.sensor_checks import trace_all
 from greentrain.hardware.sensor import Sensor
 from greentrain.settings import Settings
@@ -144,6 +144,6 @@ def test_throughput_is_measured_in_ranks_of_their_own():
     need_package("torch")
     from greentrain.doctor.overhead import check_overhead
 
-    check = check_overhead("throughput", Bench(Settings.parse({}), 0.01), "cpu", ranks=2)
+    check = check_overhead("throughput", Harness(Settings.parse({}), 0.01), "cpu", ranks=2)
     assert "2 ranks under gloo" in check.text
     assert check.figures["throughput_ratio"] > 0  # a busy CPU is too noisy for the verdict

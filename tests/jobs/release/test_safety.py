@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from greentrain import Monitor, SettingError, load_run
-from greentrain.hardware.leases import Lease, lease_folder
+from greentrain.hardware.capping.leases import Lease, lease_folder
 from greentrain.ledger.lines import MAX_LINE_BYTES
-from greentrain.planning.hugging_face import read_config
+from greentrain.planning.model.hugging_face import read_config
 from greentrain.simulation.sweep import read_sweeps
 from tests.jobs.runs.jobs import busy_gpus, python, wait_for_agents
 from tests.tools import ROOT, greentrain, need_root

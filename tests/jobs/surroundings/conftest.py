@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from greentrain.hardware.leases import ARRANGED_VARIABLE
+from greentrain.hardware.capping.leases import ARRANGED_VARIABLE
 from tests.jobs.runs.jobs import ENV, busy_gpus
 from tests.tools import wait_until
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from greentrain import load_run
-from greentrain.hardware.leases import ARRANGED_VARIABLE, Lease, lease_folder
+from greentrain.hardware.capping.leases import ARRANGED_VARIABLE, Lease, lease_folder
 from tests.jobs.runs.jobs import FOREVER, snapshots
 from tests.tools import need_root, wait_until
 

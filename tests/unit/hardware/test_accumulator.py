@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from greentrain.hardware.accumulator import Accumulator
-from greentrain.hardware.sampler import INTEGRATING_SECONDS
+from greentrain.hardware.metering.accumulator import Accumulator
+from greentrain.hardware.metering.sampler import INTEGRATING_SECONDS
 from tests.unit.hardware.virtual import SquareWave, final_joules, follow, simulate, ticking
 
 STEADY = SquareWave(300, 300, 1)

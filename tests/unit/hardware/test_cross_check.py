@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from greentrain.hardware.accumulator import Accumulator
+from greentrain.hardware.metering.accumulator import Accumulator
 from tests.unit.hardware.virtual import SquareWave, follow, ticking
 
 LOADS = {
@@ -29,10 +29,10 @@ def scaled(load, ratio, since=0.0, until=1e9):
 
 
 def run(seconds, counter, power):
-    """The accumulator, the last total, and the verdict at each second."""
+    """The accumulator, the last total, and the status at each second."""
     accumulator, verdicts, totals = Accumulator(0.0, 5000.0, 0.1), [], []
     for _, total in follow(accumulator, seconds, counter, power):
-        verdicts.append(accumulator.check.verdict)
+        verdicts.append(accumulator.check.status)
         totals.append(sum(total.parts))
     assert all(later > earlier for earlier, later in pairwise(totals))
     return accumulator, total, verdicts

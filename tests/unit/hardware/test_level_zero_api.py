@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from greentrain.hardware.sources import level_zero_api as ours
+from greentrain.hardware.sources.intel import level_zero_api as ours
 from tests.tools import need_package
 
 STRUCTS = {

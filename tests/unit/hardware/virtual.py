@@ -3,8 +3,8 @@
 import math
 import random
 
-from greentrain.hardware.accumulator import Accumulator
-from greentrain.hardware.sampler import CHECKING_SECONDS, INTEGRATING_SECONDS, jittered
+from greentrain.hardware.metering.accumulator import Accumulator
+from greentrain.hardware.metering.sampler import CHECKING_SECONDS, INTEGRATING_SECONDS, jittered
 
 
 class SquareWave:

@@ -7,12 +7,18 @@ from pytest import approx
 
 from greentrain.core.gpus import GPUS
 from greentrain.planning import plan
-from greentrain.planning.constants import fitted
-from greentrain.planning.layout import GIB, RUNTIME_BYTES, Job, Layout, memory_bytes
-from greentrain.planning.machine import common_machine
+from greentrain.planning.model.constants import fitted
+from greentrain.planning.model.layout import (
+    GIB,
+    RUNTIME_BYTES,
+    ParallelLayout,
+    TrainingJob,
+    memory_bytes,
+)
+from greentrain.planning.model.machine import common_machine
+from greentrain.planning.model.shape import fill_shape
+from greentrain.planning.model.step_time import step_time
 from greentrain.planning.power import slowdown
-from greentrain.planning.shape import fill_shape
-from greentrain.planning.step import step_time
 
 GPT3 = fill_shape(174_600_000_000, 96, 12288)
 SMALL = fill_shape(6_700_000_000, 32, 4096)
@@ -21,7 +27,9 @@ A100 = common_machine(GPUS["a100-80gb"])
 
 def timed(shape, gpus, batch, machine=A100, precision="bf16", **layout):
     dp = gpus // layout.get("tp", 1) // layout.get("pp", 1)
-    return step_time(Job(shape, machine, gpus, batch, precision), Layout(dp, **layout), fitted())
+    return step_time(
+        TrainingJob(shape, machine, gpus, batch, precision), ParallelLayout(dp, **layout), fitted()
+    )
 
 
 def test_flops_follow_the_formula_of_narayanan_et_al():
@@ -40,9 +48,9 @@ def test_a_filled_shape_holds_its_parameters(parameters):
 
 
 def test_each_zero_stage_shards_what_its_paper_says():
-    job = Job(fill_shape(7_500_000_000, seq_len=1), A100, 64, 64, "bf16")
+    job = TrainingJob(fill_shape(7_500_000_000, seq_len=1), A100, 64, 64, "bf16")
     sizes = [
-        (memory_bytes(job, Layout(64, sharding=sharding)) - RUNTIME_BYTES) / 1e9
+        (memory_bytes(job, ParallelLayout(64, sharding=sharding)) - RUNTIME_BYTES) / 1e9
         for sharding in ("none", "zero1", "zero2", "zero3")
     ]
     two_whole_layers = 2 * 15 / job.shape.layers
@@ -50,10 +58,10 @@ def test_each_zero_stage_shards_what_its_paper_says():
 
 
 def test_a_pipelines_first_stage_holds_as_many_activations_as_the_whole_model():
-    job = Job(SMALL, A100, 8, 64, "bf16")
+    job = TrainingJob(SMALL, A100, 8, 64, "bf16")
 
     def per_sequence(**layout):
-        one, two = (memory_bytes(job, Layout(1, microbatch=n, **layout)) for n in (1, 2))
+        one, two = (memory_bytes(job, ParallelLayout(1, microbatch=n, **layout)) for n in (1, 2))
         return (two - one) / GIB
 
     logits = 2048 * 51200 * 2 / GIB

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from greentrain import Monitor
 from greentrain.demo.model import TinyTransformer, next_character_loss
 from greentrain.doctor import overhead
-from greentrain.doctor.bench import Bench
+from greentrain.doctor.harness import Harness
 from greentrain.doctor.training_checks import TrainingChecks
 from greentrain.settings import Settings
 from greentrain.training.precision import PrecisionSwitch
@@ -127,7 +127,7 @@ def solo_wrapped_inside_after_it_has_run_compiled():
 
 
 def solo_the_doctor_measures_each_precision_and_sees_a_switch_that_does_nothing():
-    bench = Bench(Settings.parse({"sensors": "simulated:a100@20ms"}), 0.1)
+    bench = Harness(Settings.parse({"sensors": "simulated:a100@20ms"}), 0.1)
     check = TrainingChecks(bench, torch.device("cpu")).precisions()
     assert check.passed, check.text
     assert {"fp32_step_joules", "tf32_step_joules", "bf16_step_joules"} < check.figures.keys()
@@ -148,7 +148,7 @@ def pair_the_doctor_sees_a_slow_monitor_over_a_stand_in_gpu():
         step(*arguments)
 
     with mock.patch.object(Monitor, "step", slow_step), mock.patch.dict(os.environ, node.env):
-        ratios = overhead.throughput_ratios(Bench(Settings.parse({}), 0.01), torch.device("cpu"))
+        ratios = overhead.throughput_ratios(Harness(Settings.parse({}), 0.01), torch.device("cpu"))
     assert overhead.judged("throughput", ratios, "").passed is False
     assert node.writes == 0
 

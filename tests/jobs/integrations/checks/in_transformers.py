@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallb
 
 from greentrain import SettingError
 from greentrain.demo.model import TinyTransformer, next_character_loss
-from greentrain.doctor.bench import Bench
+from greentrain.doctor.harness import Harness
 from greentrain.doctor.trainer_check import check_trainer
 from greentrain.integrations.accelerate import AccelerateMonitor
 from greentrain.integrations.batches import token_shape
@@ -300,7 +300,10 @@ def solo_the_accelerator_still_pickles_for_a_loaders_worker():
 
 
 def solo_the_doctors_run_is_cut_off_resumed_and_reported():
-    bench, cpu = Bench(Settings.parse({"sensors": shared.STOP["sensors"]}), 1), torch.device("cpu")
+    bench, cpu = (
+        Harness(Settings.parse({"sensors": shared.STOP["sensors"]}), 1),
+        torch.device("cpu"),
+    )
     check = check_trainer("run", bench, cpu, 600)
     assert check.passed, check.text
     with mock.patch.object(Trainer, "_save_checkpoint"):

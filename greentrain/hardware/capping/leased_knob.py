@@ -1,0 +1,231 @@
+"""Changing one GPU's setting under a lease, and putting it back."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from msgspec import Struct
+
+from greentrain.core.energy import LeverKind
+from greentrain.core.errors import SettingError
+from greentrain.hardware.capping.leases import (
+    Lease,
+    LeaseError,
+    LeaseTerms,
+    claim_stale_leases,
+    held_by_other_user,
+)
+from greentrain.hardware.capping.site_command import SiteCommand
+from greentrain.hardware.sensor import (
+    MHZ,
+    Knob,
+    Sensor,
+    SensorError,
+    Unsupported,
+    attempt,
+    explain,
+)
+from greentrain.hardware.threads import HUNG_SECONDS, run_all
+from greentrain.settings.declare import parse_switch
+
+READ_BACK_SECONDS = 2.0
+RESTORE_SECONDS = 20.0
+UNLOCKED_VARIABLE = "GREENTRAIN_CLOCKS_UNLOCKED"
+
+
+class Unreadable(SensorError):
+    """It could be set, but what is there now could not be put back."""
+
+
+def format_value(kind: LeverKind, value: float) -> str:
+    return f"{value:g} W" if kind == "power_cap" else f"{value / MHZ:g} MHz"
+
+
+def open_knob(sensor: Sensor, kind: LeverKind, command: tuple[str, ...]) -> Knob:
+    knob = SiteCommand(sensor, command) if command else sensor.knob(kind)
+    if knob is None:
+        raise Unsupported(f"{sensor.source} has no such setting")
+    return knob
+
+
+def _may_reset() -> bool:
+    with suppress(SettingError):
+        return parse_switch(os.environ.get(UNLOCKED_VARIABLE))
+    return False
+
+
+def _read_back(knob: Knob, shows: Callable[[float], bool], value: float) -> None:
+    deadline = time.monotonic() + READ_BACK_SECONDS
+    while not attempt(lambda: shows(value)):
+        if time.monotonic() > deadline:
+            raise SensorError(f"{format_value(knob.kind, value)} was accepted but did not show")
+        time.sleep(0.1)
+
+
+def _put_back(knob: Knob, found: float) -> None:
+    try:
+        knob.restore(found)
+    except Exception:
+        # A refusal does no harm if it also kept the setting from changing.
+        if not attempt(lambda: knob.is_back(found)):
+            raise
+    _read_back(knob, knob.is_back, found)
+
+
+class LeasedKnob:
+    """One GPU's knob, from its probe until it is put back. Calls run strictly one at a time."""
+
+    def __init__(self, sensor: Sensor, kind: LeverKind, command: tuple[str, ...]) -> None:
+        self.sensor = sensor
+        self.knob = open_knob(sensor, kind, command)
+        self._lock = threading.Lock()
+        self._lease: Lease | None = None
+        self.changed = False
+        self._ended = False
+        self._confirmed = True  # the last write has been read back
+
+    def take(self) -> None:
+        """Record what is there, and find out whether it may be changed."""
+        with self._lock:
+            knob = self.knob
+            if knob.needs_reset and not _may_reset():
+                raise Unreadable(
+                    "its clocks are left alone, since the driver would not show a lock that "
+                    f"someone has set on them. If nobody has, set {UNLOCKED_VARIABLE}=1"
+                )
+            self.found = found = knob.read()
+            self._value = found.requested
+            if found.lowest >= found.enforced:
+                raise Unsupported("it is at its lowest setting already")
+            if self._ended:
+                return
+            if knob.outlives_process:
+                self._lease = Lease.take(self.sensor.id, knob.kind, found.requested, knob.command)
+                # The lease's last holder may have put its setting back since the first reading.
+                self.found = found = knob.read()
+                self._value = found.requested
+                self._lease.correct(found.requested)
+            if knob.command:
+                # A command can succeed and do nothing, which only a real change shows.
+                self._write(max(found.lowest, found.requested - knob.step))
+                self._restore()
+            else:
+                knob.restore(found.requested)
+
+    def set_level(self, level: float) -> None:
+        with self._lock:
+            found, step = self.found, self.knob.step
+            if self._ended:
+                return
+            if level >= 1:
+                self._restore()
+                return
+            value = round(level * found.enforced / step) * step
+            value = min(found.enforced, max(found.lowest, value))
+            if value == self._value:
+                return
+            if self._lowered_by_others():
+                raise SensorError("someone else has lowered its cap, which is left as they set it")
+            self._write(value)
+
+    def end(self) -> None:
+        """If a call is stuck in the driver, this follows it whenever it returns."""
+        self._ended = True
+        with self._lock:
+            self._restore()
+            lease, self._lease = self._lease, None
+            if lease:
+                lease.end()
+
+    def abandon(self) -> None:
+        """Leave a lease that could not be ended for `greentrain restore`."""
+        with self._lock:
+            lease, self._lease = self._lease, None
+            if lease:
+                lease.abandon()
+
+    def _write(self, value: float) -> None:
+        if self._lease:
+            self._lease.note(value)
+        self.changed, self._confirmed = True, False
+        self.knob.write(value)
+        self._value = value
+        _read_back(self.knob, self.knob.holds, value)
+        self._confirmed = True
+
+    def _restore(self) -> None:
+        if self.changed:
+            if not self._lowered_by_others():
+                self._confirmed = False
+                _put_back(self.knob, self.found.requested)
+            self.changed, self._confirmed, self._value = False, True, self.found.requested
+
+    def _lowered_by_others(self) -> bool:
+        """As an administrator does when cooling fails. In any doubt, the answer is no."""
+        if not self._confirmed or self.knob.kind != "power_cap":
+            return False
+        (limit,) = run_all([self.knob.read], HUNG_SECONDS)
+        return not isinstance(limit, Exception) and limit.requested < self._value - self.knob.step
+
+
+class RestoreResult(Struct, frozen=True):
+    terms: LeaseTerms
+    done: bool
+    text: str
+
+
+def _undo(lease: Lease, sensors: Sequence[Sensor], command: tuple[str, ...] | None) -> str:
+    terms = lease.terms
+    found = format_value(terms.kind, terms.found)
+    try:
+        sensor = next((item for item in sensors if terms.gpu in (item.id, item.pci)), None)
+        if sensor is None:
+            raise Unsupported("it is not visible from here")
+        knob = open_knob(sensor, terms.kind, terms.command if command is None else command)
+        if knob.kind != terms.kind:
+            raise Unsupported("cap_command sets something else than what was changed")
+        if not terms.written or (terms.kind == "power_cap" and knob.holds(terms.found)):
+            outcome = f"is at {found}, as it was found"
+        elif terms.kind == "clock" or any(knob.holds(value) for value in terms.written):
+            _put_back(knob, terms.found)
+            outcome = f"is back at {found}"
+        else:
+            outcome = "has been set by someone else since, and was left alone"
+        if terms.written and held_by_other_user(terms.gpu):
+            # That job took the killed one's value for the original, and will put it back.
+            raise LeaseError("another user's job holds a lease on it; try again when it has ended")
+    except Exception:
+        lease.abandon()
+        raise
+    lease.end()
+    return outcome
+
+
+def undo_stale_leases(
+    sensors: Sequence[Sensor],
+    seconds: float = RESTORE_SECONDS,
+    command: tuple[str, ...] | None = None,
+) -> list[RestoreResult]:
+    """Put back what this user's killed agents left.
+
+    A `command` is used in place of any that a lease names. An empty one means the driver.
+    """
+    leases = claim_stale_leases()
+    results = run_all([partial(_undo, lease, sensors, command) for lease in leases], seconds)
+    undone = []
+    for lease, result in zip(leases, results, strict=True):
+        terms = lease.terms
+        if isinstance(result, Exception):
+            found = format_value(terms.kind, terms.found)
+            text = f"could not be put back to {found}: {explain(result)}"
+        else:
+            text = result
+        undone.append(
+            RestoreResult(terms, not isinstance(result, Exception), f"{terms.gpu} {text}")
+        )
+    return undone

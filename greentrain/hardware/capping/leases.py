@@ -1,0 +1,289 @@
+"""What a GPU's setting was before greentrain changed it, kept on the node's own disk.
+
+Each user has a folder that only they can write. An agent holds a lock on its lease for as long as
+it lives, so a lease that can be locked was left by one that was killed.
+
+A container takes its agent and its files with it. There a lease is only worth having if a watcher
+outside shares the folder. A watcher shows itself in the same way, by a locked file for each GPU.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import stat
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from greentrain.core.energy import LeverKind
+from greentrain.core.errors import SettingError
+from greentrain.core.processes import machine_id
+from greentrain.hardware.containers import in_container, namespaces
+from greentrain.hardware.sensor import SensorError
+from greentrain.settings.declare import parse_switch
+
+FOLDER_PREFIX = "greentrain-leases-"
+SUFFIX = ".lease"
+WATCH_SUFFIX = ".watch"
+ARRANGED_VARIABLE = "GREENTRAIN_RESTORE_ARRANGED"
+MAX_LEASE_BYTES = 1 << 16
+DYING_SECONDS = 1.0
+_OPEN = os.O_NOFOLLOW | os.O_NONBLOCK  # a planted link or pipe is neither followed nor waited for
+UNWATCHED = (
+    "if this container ended abruptly, nothing would be left to put the GPU back. Run `greentrain "
+    "restore --watch` outside it as the same user, and give both one shared folder as "
+    "GREENTRAIN_LEASE_DIR. If the host runs `greentrain restore` there after each job, set "
+    f"{ARRANGED_VARIABLE}=1 instead"
+)
+
+
+class LeaseError(SensorError):
+    pass
+
+
+class LeaseTerms(msgspec.Struct, frozen=True):
+    gpu: str
+    kind: LeverKind
+    found: float
+    command: tuple[str, ...] = ()
+    written: tuple[float, ...] = ()  # the last two values, one of which is in force
+    boot: str = ""
+
+
+def boot_id() -> str:
+    return machine_id().split("/")[0]
+
+
+def lease_folder() -> Path:
+    # Not TMPDIR, which schedulers make anew for each job.
+    base = Path(os.environ.get("GREENTRAIN_LEASE_DIR") or "/tmp")
+    return base / f"{FOLDER_PREFIX}{os.geteuid()}"
+
+
+def _file_name(gpu: str, suffix: str = SUFFIX) -> str:
+    return re.sub(r"[^\w-]", "_", gpu, flags=re.ASCII) + suffix
+
+
+@contextmanager
+def _own_folder() -> Iterator[int]:
+    path = lease_folder()
+    try:
+        path.mkdir(0o755, parents=True, exist_ok=True)
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | _OPEN)
+        try:
+            status = os.fstat(folder)
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                raise PermissionError(0, "other users can write there")
+            yield folder
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise LeaseError(
+            f"the lease folder {path} cannot be used ({error.strerror}); remove it, or set "
+            "GREENTRAIN_LEASE_DIR to another folder on this node"
+        ) from None
+
+
+def _try_lock(file: int, mode: int) -> bool:
+    """Not flock, which lets any user who may read a lease pass for its agent."""
+    try:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi0q", mode, os.SEEK_SET, 0, 0, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+class Lease:
+    """A lease that this process holds."""
+
+    def __init__(self, terms: LeaseTerms, file: int) -> None:
+        self.terms = terms
+        self._file = file
+
+    @classmethod
+    def take(cls, gpu: str, kind: LeverKind, found: float, command: tuple[str, ...]) -> Lease:
+        if held_by_other_user(gpu):
+            raise LeaseError("another user's job holds a lease on it")
+        if not can_be_put_back(gpu):
+            raise LeaseError(UNWATCHED)
+        terms = LeaseTerms(gpu, kind, found, command, boot=boot_id())
+        draft = f"{_file_name(gpu)}.{os.urandom(8).hex()}"
+        with _own_folder() as folder:
+            lease = cls(
+                terms, os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            )
+            try:
+                _try_lock(lease._file, fcntl.F_WRLCK)  # nobody else can open it yet
+                lease._save()
+                # Whatever the umask, other users' agents must see that it is held.
+                os.fchmod(folder, 0o755)
+                os.fchmod(lease._file, 0o644)
+                # Unlike a rename, a link fails if the name is taken.
+                os.link(draft, _file_name(gpu), src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError as error:
+                lease.abandon()
+                if isinstance(error, FileExistsError):
+                    raise LeaseError("another job holds a lease on it") from None
+                raise
+            finally:
+                os.unlink(draft, dir_fd=folder)
+        return lease
+
+    def correct(self, found: float) -> None:
+        """Call before the first `note`, which records it."""
+        self.terms = msgspec.structs.replace(self.terms, found=found)
+
+    def note(self, value: float) -> None:
+        """Call before writing `value` to the device."""
+        written = (*self.terms.written[-1:], value)
+        self.terms = msgspec.structs.replace(self.terms, written=written)
+        self._save()
+
+    def end(self) -> None:
+        """The device is as it was found."""
+        with suppress(LeaseError), _own_folder() as folder:
+            if os.fstat(self._file).st_nlink:
+                os.unlink(_file_name(self.terms.gpu), dir_fd=folder)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Leave it for the next agent or `greentrain restore`."""
+        os.close(self._file)
+
+    def _save(self) -> None:
+        # One write that never shrinks the file, so a kill cannot leave half of it. There is no
+        # fsync: whatever loses the page cache resets the GPU too.
+        text = msgspec.json.encode(self.terms).ljust(os.fstat(self._file).st_size)
+        if os.pwrite(self._file, text, 0) < len(text):
+            raise OSError(0, "the disk is full")
+
+
+def _read_terms(file: int) -> LeaseTerms | None:
+    try:
+        return msgspec.json.decode(os.pread(file, MAX_LEASE_BYTES, 0), type=LeaseTerms)
+    except (OSError, ValueError):
+        return None
+
+
+def _claim(name: str, folder: int) -> Lease | None:
+    file = os.open(name, os.O_RDWR | _OPEN, dir_fd=folder)
+    # Any user can keep a read lock on it, but only an agent holds a write lock.
+    free = _try_lock(file, fcntl.F_WRLCK) or _try_lock(file, fcntl.F_RDLCK)
+    status = os.fstat(file)
+    if free and status.st_nlink and status.st_uid == os.geteuid():
+        terms = _read_terms(file)
+        if terms and terms.boot == boot_id() and _file_name(terms.gpu) == name:
+            return Lease(terms, file)
+        os.unlink(name, dir_fd=folder)  # unreadable, or a reboot has undone it
+    os.close(file)
+    return None
+
+
+def claim_stale_leases() -> list[Lease]:
+    """This user's leases whose agent is gone. The caller must end or abandon each."""
+    if not os.path.lexists(lease_folder()):
+        return []
+    leases = []
+    with _own_folder() as folder:
+        names = sorted(os.listdir(folder))  # noqa: PTH208
+        # Drafts first, since one shares its lock with its lease.
+        for name in sorted(names, key=lambda name: name.endswith(SUFFIX)):
+            with suppress(OSError):
+                # A draft that a kill has left goes too. An empty one may not be locked yet.
+                is_draft = f"{SUFFIX}." in name and os.stat(name, dir_fd=folder).st_size
+                if (is_draft or name.endswith(SUFFIX)) and (lease := _claim(name, folder)):
+                    leases.append(lease)
+    return leases
+
+
+def stale_terms() -> list[LeaseTerms]:
+    """What killed agents have left changed. Their leases stay where they are."""
+    leases = claim_stale_leases()
+    for lease in leases:
+        if lease.terms.written:
+            lease.abandon()
+        else:
+            lease.end()
+    return [lease.terms for lease in leases if lease.terms.written]
+
+
+def see_to_dead_agent(warn: Callable[[str], object]) -> None:
+    """For the rank of an agent that was killed at its start, and so has no successor."""
+    deadline = time.monotonic() + DYING_SECONDS
+    with suppress(LeaseError):
+        # The kernel may close its socket before its leases.
+        while live_leases() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if stale_terms():
+            warn("A GPU was left changed. Run `greentrain restore` on this node.")
+
+
+def _is_held(path: Path) -> bool:
+    try:
+        file = os.open(path, os.O_RDONLY | _OPEN)
+    except OSError:
+        return False
+    try:
+        return stat.S_ISREG(os.fstat(file).st_mode) and not _try_lock(file, fcntl.F_RDLCK)
+    finally:
+        os.close(file)
+
+
+def _watcher_text() -> bytes:
+    return msgspec.json.encode(namespaces())
+
+
+def watch_over(gpu: str) -> None:
+    """Show, for as long as this process lives, that it will put `gpu` back."""
+    with _own_folder() as folder:
+        name = _file_name(gpu, WATCH_SUFFIX)
+        file = os.open(name, os.O_RDWR | os.O_CREAT | _OPEN, 0o600, dir_fd=folder)
+        if not _try_lock(file, fcntl.F_WRLCK):
+            raise LeaseError(f"{gpu} is being watched already")
+        os.ftruncate(file, os.write(file, _watcher_text()))
+
+
+def can_be_put_back(gpu: str) -> bool:
+    """Whether anything would be left to do that, however this job ended."""
+    with suppress(SettingError):
+        if not in_container() or parse_switch(os.environ.get(ARRANGED_VARIABLE)):
+            return True
+    path = lease_folder() / _file_name(gpu, WATCH_SUFFIX)
+    with suppress(OSError):
+        return _is_held(path) and path.read_bytes() != _watcher_text()
+    return False
+
+
+def _other_folders() -> list[Path]:
+    own = lease_folder()
+    folders = own.parent.glob(f"{FOLDER_PREFIX}*")
+    return [folder for folder in folders if folder != own and not folder.is_symlink()]
+
+
+def held_by_other_user(gpu: str) -> bool:
+    """Other users' leases are respected while they are held. What they say is never acted on."""
+    return any(_is_held(folder / _file_name(gpu)) for folder in _other_folders())
+
+
+def other_users_with_stale_leases() -> list[int]:
+    """By the folder's owner, since anyone can choose its name."""
+    owners = set()
+    for folder in _other_folders():
+        with suppress(OSError):
+            if not all(map(_is_held, folder.glob(f"*{SUFFIX}"))):
+                owners.add(folder.lstat().st_uid)
+    return sorted(owners)
+
+
+def live_leases() -> list[str]:
+    """The GPUs on which this user's running jobs hold a lease."""
+    if not os.path.lexists(lease_folder()):
+        return []
+    with _own_folder():  # names that another user has planted are not even shown
+        return sorted(path.stem for path in lease_folder().glob(f"*{SUFFIX}") if _is_held(path))

@@ -1,0 +1,1 @@
+"""Turning the sensors' readings into the job's energy. Nothing here changes a device."""

@@ -1,0 +1,123 @@
+"""Completing a layout: what the user left open takes the fastest value that fits in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product, takewhile
+
+from greentrain.core.errors import SettingError
+from greentrain.planning.model.constants import Constants
+from greentrain.planning.model.layout import (
+    SHARDINGS,
+    ParallelLayout,
+    TrainingJob,
+    fits_memory,
+    memory_bytes,
+)
+from greentrain.planning.model.step_time import step_time
+
+BATCH_TOKENS = 2**22
+LEAST_GPU_TOKENS = 4096
+MAX_MICROBATCH_TOKENS = 2**17
+MAX_STAGES = 128
+TIE = 0.02  # half the model's error: no reason to take on a pipeline
+MEMORY_SHARE = 0.9  # the allocator needs room, and slows down without it
+
+
+@dataclass(frozen=True)
+class PartialLayout:
+    """A layout with holes. None leaves the value to the search."""
+
+    tp: int | None = None
+    pp: int | None = None
+    sharding: str | None = None
+    recompute: bool | None = None
+    microbatch: int | None = None
+    interleave: int | None = None
+
+
+def default_batch(gpus: int, seq_len: int) -> int:
+    """About 4M tokens a step, and at least 4096 per GPU, in whole sequences per GPU."""
+    return gpus * max(1, round(max(BATCH_TOKENS / gpus, LEAST_GPU_TOKENS) / seq_len))
+
+
+def choose_layout(job: TrainingJob, wish: PartialLayout, constants: Constants) -> ParallelLayout:
+    """The plainest of the fastest layouts that fit or, if none fits, the smallest."""
+    ranked = ranked_layouts(job, wish, constants)
+    longest = step_time(job, ranked[0], constants).seconds * (1 + TIE)
+    tied = takewhile(lambda layout: step_time(job, layout, constants).seconds <= longest, ranked)
+    return min(
+        tied, key=lambda one: (one.pp, one.tp, one.interleave, SHARDINGS.index(one.sharding))
+    )
+
+
+@lru_cache(maxsize=64)
+def ranked_layouts(
+    job: TrainingJob, wish: PartialLayout, constants: Constants
+) -> list[ParallelLayout]:
+    """Those that fit, fastest first. If none does, only the smallest."""
+    _check(job, wish)
+    layouts = list(_candidates(job, wish))
+    if not layouts:
+        raise SettingError(
+            f"no layout spreads a global batch of {job.global_batch} and {job.shape.layers} layers "
+            f"evenly over {job.gpus} GPUs; change --global-batch or --gpus, or the layout"
+        )
+    fitting = [layout for layout in layouts if fits_memory(job, layout, MEMORY_SHARE)]
+    if not fitting:
+        return [min(layouts, key=lambda layout: memory_bytes(job, layout))]
+    return sorted(fitting, key=lambda layout: step_time(job, layout, constants).seconds)
+
+
+def _check(job: TrainingJob, wish: PartialLayout) -> None:
+    tp, pp, interleave = wish.tp or 1, wish.pp or 1, wish.interleave or 1
+    if job.gpus % (tp * pp):
+        raise SettingError(
+            f"--tp {tp} times --pp {pp} is {tp * pp} GPUs per replica, "
+            f"which does not divide --gpus {job.gpus}"
+        )
+    if pp * interleave > job.shape.layers:
+        chunks = f" with --interleave {interleave}" if interleave > 1 else ""
+        raise SettingError(
+            f"--pp {pp}{chunks} needs more layers than the model's {job.shape.layers}"
+        )
+    if tp > job.shape.hidden:
+        raise SettingError(f"--tp {tp} is more than the model's width of {job.shape.hidden}")
+    if interleave > 1 and wish.pp == 1:
+        raise SettingError(f"--interleave {interleave} needs a pipeline; give --pp above 1")
+    dp, microbatch = job.gpus // (tp * pp), wish.microbatch or 1
+    if wish.tp and wish.pp and (job.global_batch % dp or job.global_batch < dp * microbatch):
+        raise SettingError(
+            f"--global-batch {job.global_batch} cannot feed {dp} replicas with microbatches of "
+            f"{microbatch} sequences; use a multiple of {dp * microbatch}, or fewer GPUs"
+        )
+
+
+def _candidates(job: TrainingJob, wish: PartialLayout) -> Iterator[ParallelLayout]:
+    layers = job.shape.layers
+    tps = [wish.tp] if wish.tp else [n for n in (1, 2, 4, 8) if job.machine.gpus_per_node % n == 0]
+    pps = [wish.pp] if wish.pp else range(1, min(layers, MAX_STAGES) + 1)
+    for tp, pp in product(tps, pps):
+        dp, left_over = divmod(job.gpus, tp * pp)
+        if left_over or job.global_batch % dp:
+            continue
+        # Frameworks do not combine a pipeline with sharded gradients or weights.
+        shardings = [wish.sharding] if wish.sharding else SHARDINGS[: 2 if pp > 1 else 4]
+        recomputes = (False, True) if wish.recompute is None else (wish.recompute,)
+        for microbatch in _microbatches(job, wish, job.global_batch // dp, pp):
+            count = job.global_batch // dp // microbatch
+            deepest = next((n for n in (4, 3, 2) if pp > 1 and layers % (pp * n) == 0), 1)
+            open_chunks = sorted({1, deepest if count % pp == 0 else 1})
+            interleaves = [wish.interleave] if wish.interleave else open_chunks
+            for sharding, recompute, interleave in product(shardings, recomputes, interleaves):
+                if interleave == 1 or 1 < pp <= layers // interleave:
+                    yield ParallelLayout(dp, tp, pp, sharding, recompute, microbatch, interleave)
+
+
+def _microbatches(job: TrainingJob, wish: PartialLayout, replica_batch: int, pp: int) -> list[int]:
+    if wish.microbatch:
+        return [wish.microbatch] if wish.microbatch <= replica_batch else []
+    largest = max(1, min(replica_batch // pp, MAX_MICROBATCH_TOKENS // job.shape.seq_len))
+    return sorted({min(2**power, largest) for power in range(largest.bit_length() + 1)})

@@ -1,0 +1,1 @@
+"""What predicts a job's pace: the analytic model, or a pilot run."""

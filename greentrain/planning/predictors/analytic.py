@@ -1,0 +1,263 @@
+"""A job's pace from the analytic model alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from itertools import product
+
+from greentrain.control.interface import Range
+from greentrain.core.errors import SettingError
+from greentrain.core.gpus import PRECISIONS, Gpu
+from greentrain.core.sweeps import LOWEST_LEVEL, OFFERED_LEVELS
+from greentrain.planning import power
+from greentrain.planning.choice import TUNED, Choice, Pace, Placement
+from greentrain.planning.model.constants import fitted, kernel_family
+from greentrain.planning.model.layout import (
+    GIB,
+    ParallelLayout,
+    TrainingJob,
+    fits_memory,
+    memory_bytes,
+)
+from greentrain.planning.model.layout_search import (
+    PartialLayout,
+    choose_layout,
+    default_batch,
+    ranked_layouts,
+)
+from greentrain.planning.model.shape import Shape
+from greentrain.planning.model.step_time import step_time
+from greentrain.planning.predictors import inputs
+from greentrain.planning.request import Request
+from greentrain.planning.result import Setup
+from greentrain.report.words import count, large
+
+GIVEN_RATE = Range(0.97, 1.0, 1.4)  # assumed: restarts, evaluation and checkpoints
+LOW_POWER_RATIO = 0.8
+LARGE_STEP_TOKENS = 2**28  # beyond this, the batch was probably given in tokens
+
+
+class Analytic:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._shape = inputs.requested_shape(request)
+        self._rated: Choice | None = None  # what --tflops-per-gpu and --total-steps describe
+        self.shape: Shape | None = self._shape
+        self.place_settings: dict[str, object] = {}
+        self.basis = "estimated from the given TFLOP/s" if request.tflops_per_gpu else "estimated"
+
+    def asked(self, place: Placement) -> list[Choice]:
+        request, choices = self._request, []
+        for gpu in request.gpu or [inputs.site_gpu(place)]:
+            if gpu is None:
+                raise SettingError("the GPU is missing; give --gpu (such as h100) or --site")
+            machine = inputs.requested_machine(request, place, gpu)
+            counts = inputs.requested_counts(request, machine.gpus_per_node)
+            if not counts:
+                raise SettingError("the number of GPUs is missing; give --gpus or --nodes")
+            usual = place.settings.precisions[:1] or (_sixteen_bits(gpu),)
+            levels = [watts / gpu.limit_watts for watts in request.cap] or [1.0]
+            combinations = product(counts, request.precision or usual, levels)
+            choices += [Choice(place, gpu, *values) for values in combinations]
+        self._rated = self._rated or replace(choices[0], level=1.0)
+        return choices
+
+    def pace(self, choice: Choice) -> Pace:
+        job, layout = self._arrange(choice)
+        gpu, step = job.machine.gpu, step_time(job, layout, fitted())
+        _check_level(gpu, choice.level)
+        tokens = self._tokens(choice.place)
+        speed, spread = self._speed(choice)
+        # A cap slows computing, and the bubble with it. Traffic takes as long as before.
+        slowed, capped = (step.compute + step.bubble) / step.seconds, power.slowdown(choice.level)
+        low, mid, high = (1 + slowed * (x - 1) for x in (capped.low, capped.mid, capped.high))
+        uncapped = tokens / speed
+        seconds = Range(uncapped * spread.low * low, uncapped * mid, uncapped * spread.high * high)
+        busy_share = step.compute * capped.mid / (step.seconds * mid)
+        gpu_speed = speed / mid / job.gpus
+        setup = Setup(
+            gpu=gpu.name,
+            gpus=job.gpus,
+            nodes=job.machine.nodes(job.gpus),
+            precision=job.precision,
+            cap=f"{choice.level * gpu.limit_watts:.0f} W" if choice.level < 1 else None,
+            cap_watts=round(choice.level * gpu.limit_watts) if choice.level < 1 else None,
+            tokens=tokens,
+            steps=math.ceil(tokens / job.step_tokens),
+            global_batch=job.global_batch,
+            layout=layout,
+            memory_gib=memory_bytes(job, layout) / GIB,
+            device_memory_gib=gpu.memory_gib,
+            fits_memory=fits_memory(job, layout),
+            tflops_per_gpu=gpu_speed * self._counted_flops(layout) / 1e12,
+            mfu=gpu_speed * job.shape.flops_per_token() / _peak(gpu, job.precision),
+            time_shares=step.shares(),
+        )
+        gpu_watts = job.gpus * power.device_watts(gpu, choice.level, busy_share)
+        host_watts = job.machine.job_host_watts(job.gpus)
+        return Pace(setup, seconds, gpu_watts, host_watts, LOW_POWER_RATIO)
+
+    def levels(self, choice: Choice) -> list[float]:
+        gpu = self._job(choice).machine.gpu
+        caps = (round(level * gpu.limit_watts, -1) for level in OFFERED_LEVELS)
+        return [watts / gpu.limit_watts for watts in caps if watts >= gpu.lowest_cap_watts]
+
+    def precisions(self, choice: Choice) -> list[str]:
+        job = self._job(choice)
+        faster = ["fp8"] if job.value_bytes == 2 else [_sixteen_bits(job.machine.gpu)]
+        return [*choice.place.settings.precisions, *faster]
+
+    def layouts(self, choice: Choice) -> list[ParallelLayout]:
+        """The planner's own pick, and the fastest with full sharding and with a pipeline."""
+        job = self._job(choice)
+        ranked = ranked_layouts(job, PartialLayout(), fitted())
+        sharded = [one for one in ranked if one.sharding == "zero3" and one.tp == 1 < one.dp]
+        piped = [one for one in ranked if one.pp > 1]
+        found = [choose_layout(job, PartialLayout(), fitted()), *sharded[:1], *piped[:1]]
+        return [layout for layout in found if fits_memory(job, layout)]
+
+    def assumptions(self, choice: Choice) -> list[str]:
+        request, (job, _) = self._request, self._arrange(choice)
+        shape, machine = job.shape, job.machine
+        known = request.config is not None
+        filled = {
+            f"{shape.layers} layers": known or request.layers,
+            f"width {shape.hidden}": known or request.hidden,
+            f"sequences of {shape.seq_len}": request.seq_len,
+            f"a global batch of {job.global_batch}": request.global_batch,
+            "the layout": request.wish.tp and request.wish.pp,
+        }
+        texts = [
+            "Power is estimated from the GPU's limit, not measured. A node is taken as "
+            f"{count(machine.gpus_per_node, 'GPU')}, {machine.host_watts:g} W of host and "
+            f"{machine.network_gbit_per_second:g} Gbit/s of network."
+        ]
+        if missing := [text for text, given in filled.items() if not given]:
+            texts.append(f"Filled in: {', '.join(missing)}.")
+        if request.tflops_per_gpu:
+            counts = "with" if request.recompute else "without"
+            texts.append(
+                f"The given TFLOP/s are taken as steady, and as counted {counts} recomputation. "
+                "The model scales them to other choices on this type of GPU."
+            )
+        else:
+            texts.append(
+                "The middle is tuned code that never stops. Most published runs took 1.3 to 2.2 "
+                "times as long; a pilot run and --from narrow the range."
+            )
+        return texts
+
+    def warnings(self, choice: Choice) -> list[str]:
+        job, layout = self._arrange(choice)
+        gpu, site, texts = job.machine.gpu, choice.place.site, []
+        if not fits_memory(job, layout):
+            texts.append(f"This layout cannot run: it {_memory_need(job, layout)}.")
+        if kernel_family(gpu) is None and not self._request.tflops_per_gpu:
+            texts.append(
+                f"No run on {gpu.name} is behind the model, so it borrows other GPUs' efficiency. "
+                "Measure a pilot run and use --from, or give --tflops-per-gpu."
+            )
+        if site and not inputs.has_site_nodes(choice.place, gpu):
+            texts.append(
+                f"{site.name} has {site.gpu}, not {gpu.name}; only its PUE and grid are used."
+            )
+        if self._request.global_batch and job.step_tokens > LARGE_STEP_TOKENS:
+            texts.append(
+                f"--global-batch counts sequences, so a step is {large(job.step_tokens)} tokens."
+            )
+        if choice.level < 1:
+            texts.append("The cost of a cap is taken from sweeps on V100, A40 and A100 (300 W).")
+        return texts
+
+    def _tokens(self, place: Placement) -> float:
+        """The same for every choice, although another GPU count may take another batch."""
+        assert self._rated
+        step_tokens = self._batch(self._rated.gpus) * self._shape.seq_len
+        return inputs.requested_tokens(self._request, place.settings, step_tokens)
+
+    def _batch(self, gpus: int) -> int:
+        """The default is raised to a whole number of the microbatches that were asked for."""
+        request = self._request
+        replicas = max(1, gpus // ((request.tp or 1) * (request.pp or 1)))
+        unit = replicas * (request.microbatch or 1)
+        usual = default_batch(gpus, self._shape.seq_len)
+        return request.global_batch or unit * math.ceil(usual / unit)
+
+    def _job(self, choice: Choice) -> TrainingJob:
+        assert choice.gpu and choice.precision
+        _peak(choice.gpu, choice.precision)
+        machine = inputs.requested_machine(self._request, choice.place, choice.gpu)
+        inputs.check_size(choice.place, choice.gpus, machine.nodes(choice.gpus))
+        return TrainingJob(
+            self._shape, machine, choice.gpus, self._batch(choice.gpus), choice.precision
+        )
+
+    def _arrange(self, choice: Choice) -> tuple[TrainingJob, ParallelLayout]:
+        job, wish = self._job(choice), self._request.wish
+        layout = choice.layout or choose_layout(job, wish, fitted())
+        if wish == PartialLayout() and not fits_memory(job, layout):
+            raise SettingError(
+                f"a model of {large(job.shape.parameters)} parameters does not fit on "
+                f"{job.gpus} x {job.machine.gpu.name}: the smallest layout ({layout}) "
+                f"{_memory_need(job, layout)}. {self._room_hint(choice)}"
+            )
+        return job, layout
+
+    def _room_hint(self, choice: Choice) -> str:
+        for doublings in range(1, 14):
+            try:
+                job = self._job(replace(choice, gpus=choice.gpus << doublings))
+                if fits_memory(job, choose_layout(job, PartialLayout(), fitted())):
+                    return f"It fits on {job.gpus} GPUs"
+            except SettingError:
+                break
+        return "Use a smaller model, shorter sequences, or far more GPU memory"
+
+    def _speed(self, choice: Choice) -> tuple[float, Range]:
+        """Tokens per second without a cap, and the spread of the time around that."""
+        speed, rated, tflops = self._model_speed(choice), self._rated, self._request.tflops_per_gpu
+        assert choice.gpu and rated and rated.gpu and rated.precision
+        if tflops is None or rated.gpu != choice.gpu:
+            return speed, TUNED
+        if tflops * 1e12 > (peak := _peak(rated.gpu, rated.precision)):
+            raise SettingError(
+                f"--tflops-per-gpu {tflops:g} is above the {rated.precision} peak of one "
+                f"{rated.gpu.name}, which is {peak / 1e12:g}"
+            )
+        flops = self._shape.flops_per_token(bool(self._request.recompute))
+        return speed / self._model_speed(rated) * tflops * 1e12 * rated.gpus / flops, GIVEN_RATE
+
+    def _model_speed(self, choice: Choice) -> float:
+        job, layout = self._arrange(choice)
+        return job.step_tokens / step_time(job, layout, fitted()).seconds
+
+    def _counted_flops(self, layout: ParallelLayout) -> float:
+        request = self._request
+        recompute = bool(request.recompute) if request.tflops_per_gpu else layout.recompute
+        return self._shape.flops_per_token(recompute)
+
+
+def _sixteen_bits(gpu: Gpu) -> str:
+    return "bf16" if gpu.peak_flops("bf16") else "fp16"
+
+
+def _peak(gpu: Gpu, precision: str) -> float:
+    if (peak := gpu.peak_flops(precision)) is None:
+        formats = ", ".join(filter(gpu.peak_flops, PRECISIONS))
+        raise SettingError(f"{gpu.name} has no {precision}; it computes in {formats}")
+    return peak
+
+
+def _check_level(gpu: Gpu, level: float) -> None:
+    lowest = max(gpu.lowest_cap_watts, LOWEST_LEVEL * gpu.limit_watts)
+    if not lowest <= round(level * gpu.limit_watts, 6) <= gpu.limit_watts:
+        raise SettingError(
+            f"--cap {level * gpu.limit_watts:g} is outside what can be planned for {gpu.name}: "
+            f"{lowest:g} to {gpu.limit_watts:g} W per package"
+        )
+
+
+def _memory_need(job: TrainingJob, layout: ParallelLayout) -> str:
+    need, have = memory_bytes(job, layout) / GIB, job.machine.gpu.memory_gib
+    return f"needs {need:,.0f} GiB per GPU, and there are {have:g}"

@@ -1,0 +1,313 @@
+"""A job's pace from a pilot run: its measured speed, power and cap curve, scaled up."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from itertools import product
+
+from msgspec import structs
+
+from greentrain.control.interface import Range
+from greentrain.core.errors import SettingError
+from greentrain.core.gpus import PRECISIONS, find_gpu
+from greentrain.core.servers import describe_node, site_has, usual_server
+from greentrain.core.sweeps import interpolate
+from greentrain.planning.choice import TUNED, Choice, Pace, Placement
+from greentrain.planning.model.constants import fitted
+from greentrain.planning.model.layout import (
+    GIB,
+    ParallelLayout,
+    TrainingJob,
+    fits_memory,
+    memory_bytes,
+)
+from greentrain.planning.model.layout_search import PartialLayout, choose_layout
+from greentrain.planning.model.shape import PARAMETER_LIMITS, Shape, fill_shape
+from greentrain.planning.model.step_time import step_time
+from greentrain.planning.predictors import inputs
+from greentrain.planning.predictors.measured import (
+    PilotPoint,
+    limit_watts,
+    mean_host_watts,
+    measured_points,
+    place_settings,
+)
+from greentrain.planning.request import Request
+from greentrain.planning.result import Setup, scaled
+from greentrain.report.build import load_run
+from greentrain.report.words import count, large
+
+# Assumed: a longer run meets restarts and evaluation, and each doubling of size adds doubt.
+SAME_SIZE = Range(0.9, 1.0, 1.15)
+DOUBT_PER_DOUBLING = 0.08
+LOW_POWER_RATIO = 0.95
+
+
+class Pilot:
+    def __init__(self, request: Request) -> None:
+        assert request.pilot
+        self._request, self._run = request, load_run(request.pilot)
+        run = self._run
+        if not run.throughput.processed_steps or not run.gpus or not run.energy.gpu_joules:
+            raise SettingError(
+                f"--from: {request.pilot} has no steps on a metered GPU, so there is nothing to "
+                "scale. Call monitor.step() in a run on GPUs, or plan with --parameters"
+            )
+        self._gpu_name = next(device.name for device in run.devices)
+        self._gpu = find_gpu(self._gpu_name)
+        if any(gpu != self._gpu for gpu in request.gpu):
+            raise SettingError(f"the pilot ran on {self._gpu_name}; leave out --gpu or --from")
+        self._step_tokens = run.throughput.processed_tokens / run.throughput.processed_steps
+        self._per_node = math.ceil(run.gpus / run.attempt_list[-1].nodes)
+        self.place_settings = place_settings(run)
+        self._points = measured_points(run)
+        self._limit_watts = limit_watts(run)
+        self._own_shape, self.shape = self._shapes()
+        self._check_size_is_possible()
+        kind = "simulated" if run.simulated else run.energy.gpu_basis
+        self.basis = f"estimated from a {kind} pilot run"
+
+    def asked(self, place: Placement) -> list[Choice]:
+        request = self._request
+        counts = inputs.requested_counts(request, self._node_gpus(place)) or (self._run.gpus,)
+        if request.cap and not self._limit_watts:
+            raise SettingError("--cap: the pilot measured no power caps; leave it out")
+        levels = [watts / (self._limit_watts or 1) for watts in request.cap]
+        precisions = request.precision or (self._points[0].precision,)
+        return [
+            Choice(place, self._gpu, gpus, precision, level)
+            for gpus, precision in product(counts, precisions)
+            for level in levels or [self._measured(precision)[-1].level]
+        ]
+
+    def pace(self, choice: Choice) -> Pace:
+        point, gpus, run = self._point(choice), choice.gpus, self._run
+        setup, steps = self._setup(choice, point)
+        seconds = steps * point.step_seconds * self._step_growth(choice) * run.gpus / gpus
+        doublings = abs(math.log2(gpus / run.gpus))
+        if jobs := self._jobs(choice):
+            own, job = jobs
+            layout = choose_layout(job, self._request.wish, fitted())
+            seconds *= _token_seconds(job, layout) / _token_seconds(own, self._own_layout(own))
+            doublings += abs(math.log2(job.shape.parameters / own.shape.parameters))
+            setup = structs.replace(
+                setup,
+                layout=layout,
+                memory_gib=memory_bytes(job, layout) / GIB,
+                device_memory_gib=job.machine.gpu.memory_gib,
+                fits_memory=fits_memory(job, layout),
+            )
+        doubt = 1 + DOUBT_PER_DOUBLING * doublings
+        spread = Range(SAME_SIZE.low / doubt**0.25, 1, min(SAME_SIZE.high * doubt, TUNED.high))
+        host_watts = self._host_watts(choice)
+        return Pace(
+            setup, scaled(spread, seconds), point.gpu_watts * gpus, host_watts, LOW_POWER_RATIO
+        )
+
+    def levels(self, choice: Choice) -> list[float]:
+        points = self._measured(choice.precision)[:-1]
+        return [point.level for point in reversed(points[:: 1 + len(points) // 7])]
+
+    def precisions(self, choice: Choice) -> list[str]:
+        return list(dict.fromkeys(filter(None, (point.precision for point in self._points))))
+
+    def layouts(self, choice: Choice) -> list[ParallelLayout]:
+        return []
+
+    def assumptions(self, choice: Choice) -> list[str]:
+        run = self._run
+        steps = count(run.throughput.processed_steps, "step")
+        texts = [
+            f"Speed and power are those of '{run.name}': {steps} on {run.hardware}. Its GPU energy "
+            f"was {run.energy.gpu_basis}, and its host's {run.energy.host_basis}."
+        ]
+        if not run.curve:
+            texts.append("The pilot tried no caps; give it max_slowdown to measure what they save.")
+        if self._jobs(choice):
+            texts.append("The model adds the effect of the other size on kernels and traffic.")
+        if choice.gpus > run.gpus:
+            per_node = count(self._node_gpus(choice.place), "GPU")
+            texts.append(f"A node is taken as {per_node}; --gpus-per-node changes that.")
+        if choice.gpus != run.gpus and not self._request.global_batch:
+            texts.append("Each GPU keeps the pilot's work per step, so the global batch changes.")
+        return texts
+
+    def warnings(self, choice: Choice) -> list[str]:
+        texts = []
+        if self._run.simulated:
+            texts.append("The pilot's GPUs were simulated, so these figures describe no real ones.")
+        if choice.gpus != self._run.gpus and not self._jobs(choice):
+            texts.append(
+                "Scaling is taken as perfect. To count the traffic, the model needs a known GPU, "
+                "a pilot that counted tokens, and --parameters."
+            )
+        if self.shape and not self._own_size():
+            texts.append(
+                "The pilot did not record its model's size, so it is taken to be this model. "
+                "To scale from a smaller one, run the pilot with monitor.wrap(model)."
+            )
+        if (site := choice.place.site) and not self._on_site_nodes(choice.place):
+            texts.append(
+                f"{site.name} has {site.gpu}, not {self._gpu_name}; only its PUE and grid are used."
+            )
+        if not self.pace(choice).setup.fits_memory:
+            texts.append("The model does not fit in the memory of these GPUs; use more of them.")
+        return texts
+
+    def _setup(self, choice: Choice, point: PilotPoint) -> tuple[Setup, float]:
+        """With the number of steps before rounding."""
+        nodes = math.ceil(choice.gpus / self._node_gpus(choice.place))
+        inputs.check_size(choice.place, choice.gpus, nodes)
+        tokens, steps = self._work(choice, self._step_growth(choice))
+        return Setup(
+            gpu=self._gpu.name if self._gpu else self._gpu_name,
+            gpus=choice.gpus,
+            nodes=nodes,
+            precision=choice.precision,
+            cap=point.setting if point.level < 1 else None,
+            cap_watts=self._cap_watts(point.level) if point.level < 1 else None,
+            tokens=tokens,
+            steps=math.ceil(steps),
+        ), steps
+
+    def _host_watts(self, choice: Choice) -> float:
+        """The pilot's own, unless it left out the rest of the node or someone knows better."""
+        run, settings = self._run, choice.place.settings
+        site, given = choice.place.site, settings.host_watts
+        site = site if site and site_has(site, self._gpu_name) else None
+        methods = {meter.method for meter in run.host_meters if meter.covers == "node"}
+        if site and site.host_watts is not None and settings.site != run.site:
+            methods.discard("estimated")
+        if given is None and methods:
+            return mean_host_watts(run) * choice.gpus / run.gpus
+        share = min((meter.share for meter in run.host_meters), default=1.0)
+        per_node = self._request.gpus_per_node or (site and site.gpus_per_node)
+        node = describe_node(
+            usual_server(self._gpu_name), site, given, per_node or round(self._per_node / share)
+        )
+        return node.job_host_watts(choice.gpus)
+
+    def _node_gpus(self, place: Placement) -> int:
+        site = place.site.gpus_per_node if place.site and self._on_site_nodes(place) else None
+        return self._request.gpus_per_node or site or self._per_node
+
+    def _on_site_nodes(self, place: Placement) -> bool:
+        return self._gpu is None or inputs.has_site_nodes(place, self._gpu)
+
+    def _measured(self, precision: str | None) -> list[PilotPoint]:
+        points = [point for point in self._points if point.precision == precision]
+        if not points:
+            tried = ", ".join(sorted({point.precision or "its own" for point in self._points}))
+            raise SettingError(f"the pilot did not run in {precision}, only in: {tried}")
+        return sorted(points, key=lambda point: point.level)
+
+    def _point(self, choice: Choice) -> PilotPoint:
+        points, level = self._measured(choice.precision), choice.level
+        if exact := [point for point in points if math.isclose(point.level, level, rel_tol=2e-3)]:
+            return exact[0]
+        if not points[0].level < level < points[-1].level:
+            tried = ", ".join(point.setting for point in points)
+            raise SettingError(f"that cap is outside those that the pilot measured: {tried}")
+        seconds = interpolate([(point.level, point.step_seconds) for point in points], level)
+        watts = interpolate([(point.level, point.gpu_watts) for point in points], level)
+        return PilotPoint(level, choice.precision, f"{self._cap_watts(level)} W", seconds, watts)
+
+    def _cap_watts(self, level: float) -> float | None:
+        return round(level * self._limit_watts) if self._limit_watts else None
+
+    def _step_growth(self, choice: Choice) -> float:
+        """The work of a step, over the pilot's."""
+        request = self._request
+        if not request.global_batch:
+            return choice.gpus / self._run.gpus
+        if not request.seq_len or not self._step_tokens:
+            raise SettingError(
+                "with --from, --global-batch needs --seq-len and a pilot that counted tokens"
+            )
+        return request.global_batch * request.seq_len / self._step_tokens
+
+    def _work(self, choice: Choice, growth: float) -> tuple[float | None, float]:
+        """Tokens, if the pilot counted them, and steps."""
+        settings, step_tokens = choice.place.settings, self._step_tokens * growth
+        if step_tokens:
+            first_gpus = self.asked(choice.place)[0].gpus
+            # --total-steps describes the job as asked, and other GPU counts must do the same work.
+            asked_tokens = self._step_tokens * self._step_growth(replace(choice, gpus=first_gpus))
+            tokens = inputs.requested_tokens(self._request, settings, asked_tokens)
+            return tokens, tokens / step_tokens
+        if not settings.total_steps:
+            raise SettingError(
+                "the pilot counted no tokens; give --total-steps, or call monitor.step(tokens=n)"
+            )
+        return None, settings.total_steps * self.asked(choice.place)[0].gpus / choice.gpus
+
+    def _own_size(self) -> int | None:
+        work = self._run.throughput
+        return work.parameters or (
+            round(work.flops / work.processed_tokens / 6) if work.flops else None
+        )
+
+    def _check_size_is_possible(self) -> None:
+        """A pilot of unknown size passes for the job's model, unless no GPU could be so fast."""
+        if not (self.shape and self._gpu) or self._own_size():
+            return
+        step_seconds = min(point.step_seconds for point in self._points)
+        flops = 6 * self.shape.parameters * self._step_tokens / step_seconds / self._run.gpus
+        if flops > max(filter(None, map(self._gpu.peak_flops, PRECISIONS))):
+            raise SettingError(
+                f"the pilot cannot have run a model of {large(self.shape.parameters)} parameters: "
+                f"that is {flops / 1e12:,.0f} TFLOP/s per {self._gpu.name}. To scale from a "
+                "smaller one, run the pilot with monitor.wrap(model) or flops_per_token"
+            )
+
+    def _shapes(self) -> tuple[Shape | None, Shape | None]:
+        """The pilot's model and the job's. They are the same unless both sizes are known."""
+        request, own_size = self._request, self._own_size()
+        # Names round a size (6.7B is "7B"), and a size derived from FLOPs includes attention.
+        tolerance = 0.1 if self._run.throughput.parameters else 0.25
+        described = request.parameters or request.config or (request.layers and request.hidden)
+        target = inputs.requested_shape(request) if described else None
+        if target and (not own_size or abs(own_size / target.parameters - 1) < tolerance):
+            return target, target
+        usable = own_size and PARAMETER_LIMITS[0] <= own_size <= PARAMETER_LIMITS[1]
+        own = fill_shape(own_size, seq_len=request.seq_len, vocab=request.vocab) if usable else None
+        if target and not (own and self._gpu and self._step_tokens):
+            raise SettingError(
+                f"the pilot's model has {own_size:,} parameters. Scaling to another needs a pilot "
+                "of at least 1e5 that counted tokens on a known GPU; leave out the model's size"
+            )
+        return own, target or own
+
+    def _jobs(self, choice: Choice) -> tuple[TrainingJob, TrainingJob] | None:
+        """The pilot and the job as the model sees them, if they differ and it can."""
+        own_shape, shape, gpu, own_gpus = self._own_shape, self.shape, self._gpu, self._run.gpus
+        if not (own_shape and shape and gpu and self._step_tokens):
+            return None
+        growth = self._step_growth(choice)
+        if (own_shape, own_gpus, 1) == (shape, choice.gpus, growth):
+            return None
+        machine = inputs.requested_machine(self._request, choice.place, gpu)
+        machine = replace(machine, gpus_per_node=self._node_gpus(choice.place))
+        known = choice.precision and gpu.peak_flops(choice.precision)
+        precision = choice.precision if choice.precision and known else "fp16"
+        if self._step_tokens / own_gpus < shape.seq_len and not self._request.seq_len:
+            short = max(1, round(self._step_tokens / own_gpus))
+            own_shape, shape = replace(own_shape, seq_len=short), replace(shape, seq_len=short)
+        sequences = max(1, round(self._step_tokens / own_gpus / shape.seq_len))
+        batch = self._request.global_batch or sequences * choice.gpus
+        own = TrainingJob(own_shape, machine, own_gpus, sequences * own_gpus, precision)
+        return own, TrainingJob(shape, machine, choice.gpus, batch, precision)
+
+    def _own_layout(self, own: TrainingJob) -> ParallelLayout:
+        """The ledger does not hold it, so it is the job's where that works on the pilot's GPUs."""
+        try:
+            same = self._own_shape == self.shape
+            return choose_layout(own, self._request.wish if same else PartialLayout(), fitted())
+        except SettingError:
+            return choose_layout(own, PartialLayout(), fitted())
+
+
+def _token_seconds(job: TrainingJob, layout: ParallelLayout) -> float:
+    """GPU-seconds per token."""
+    return step_time(job, layout, fitted()).seconds * job.gpus / job.step_tokens
