@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from greentrain.agent.exporting import Exporter, Warn
 from greentrain.agent.wording import describe
-from greentrain.core.units import format_carbon, format_energy
+from greentrain.core.formatting import format_carbon, format_energy
 from greentrain.ledger.records import Action, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.export import grafana_token

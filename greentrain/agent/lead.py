@@ -21,6 +21,7 @@ from greentrain.control.core import Core
 from greentrain.control.guard import Allocation
 from greentrain.control.interface import Notice, Observation, Orders, PhaseCost, Plan, StepMark
 from greentrain.core.energy import Energy
+from greentrain.core.formatting import listed
 from greentrain.ledger.records import (
     BudgetState,
     IntensityChanged,
@@ -30,7 +31,6 @@ from greentrain.ledger.records import (
     Restored,
     Snapshot,
 )
-from greentrain.report.words import listed
 from greentrain.settings import Settings
 
 _SILENT_AFTER_SECONDS = 5.0

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from greentrain.core.energy import Method
-from greentrain.core.units import (
-    JOULES_PER_KWH,
+from greentrain.core.energy import LeverKind, Method
+from greentrain.core.formatting import (
     format_carbon,
     format_duration,
     format_energy,
-    format_power,
-    parse_price,
+    format_lever,
+    percent,
+    plural,
 )
+from greentrain.core.units import JOULES_PER_KWH, parse_price
 from greentrain.ledger.records import Action, Header, JobState, Snapshot
 from greentrain.report.coverage import describe_coverage, partial_coverage
-from greentrain.report.words import count, percent
 
 _BASIS: dict[Method, str] = {
     "counter": "measured",
@@ -33,11 +33,11 @@ _ENDINGS = {
 
 def opening(header: Header, job: JobState, run_dir: Path) -> str:
     gpus = (
-        f"{count(job.devices, 'GPU')} ({_basis(job.methods)})"
+        f"{plural(job.devices, 'GPU')} ({_basis(job.methods)})"
         if job.devices
         else f"the host (no GPU is in use{' yet' if header.wrapper else ''})"
     )
-    text = f"Watching {gpus} on {count(job.nodes, 'node')}, recording to {run_dir}."
+    text = f"Watching {gpus} on {plural(job.nodes, 'node')}, recording to {run_dir}."
     if header.attempt == 1 and job.carried is None:
         return text
     spent = _budgets(job) or format_energy(job.totals.facility_joules)
@@ -46,12 +46,8 @@ def opening(header: Header, job: JobState, run_dir: Path) -> str:
 
 def describe(action: Action) -> str:
     if isinstance(action.value, int | float):
-        power = action.kind == "power_cap"
-        what = (
-            f"power cap {format_power(action.value)}"
-            if power
-            else f"clock {action.value / 1e6:.0f} MHz"
-        )
+        kind: LeverKind = "power_cap" if action.kind == "power_cap" else "clock"
+        what = f"{kind.replace('_', ' ')} {format_lever(kind, action.value)}"
     else:
         what = f"{action.kind}{' until' * (action.kind == 'pause')} {action.value or ''}".strip()
     return f"Step {action.step}, {what}: {action.reason}."
@@ -75,12 +71,12 @@ def closing(snapshot: Snapshot, job: JobState, run_dir: Path) -> str:
     if job.filled_joules > 0.01 * (energy.gpu_joules or 0.0):
         parts.append(f"{format_energy(job.filled_joules)} of the GPUs' estimated")
     if job.silent_nodes:
-        parts.append(f"{count(len(job.silent_nodes), 'silent node')} estimated")
+        parts.append(f"{plural(len(job.silent_nodes), 'silent node')} estimated")
     grams_per_kwh = totals.facility_grams / max(totals.facility_joules, 1e-9) * JOULES_PER_KWH
     carbon = format_carbon(totals.facility_grams)
     ending = "paused" if job.resume_time else _ENDINGS[snapshot.status]
     lines = [
-        f"{snapshot.header.name} {ending} after {count(job.steps, 'step')} "
+        f"{snapshot.header.name} {ending} after {plural(job.steps, 'step')} "
         f"and {format_duration(totals.seconds)}.",
         f"  energy  {format_energy(totals.facility_joules)} ({', '.join(parts)})",
         f"  carbon  {carbon} (estimated at {grams_per_kwh:.0f} g/kWh)",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -12,15 +13,19 @@ from greentrain.agent.wording import describe
 from greentrain.cli.top_view_charts import Bar, Sparkline
 from greentrain.cli.top_view_gpus import gpu_rows, gpu_table
 from greentrain.cli.top_view_state import Watched
-from greentrain.core.units import (
+from greentrain.core.formatting import (
     format_carbon,
     format_duration,
     format_energy,
+    format_large,
+    format_lever,
     format_number,
     format_power,
+    percent,
+    plural,
+    printable,
 )
 from greentrain.ledger.records import BudgetState, JobState
-from greentrain.report.words import count, large, percent, printable
 from greentrain_exporters.run_values import mfu_ratio, progress_ratio, token_joules
 
 _STATUS_STYLES = {"running": "green", "completed": "blue", "budget_exhausted": "yellow"}
@@ -59,7 +64,7 @@ def _heading(run: Watched) -> Iterator[Text]:
         ago = f"  last heard {format_duration(round(run.age_seconds))} ago"
         title.append(ago, "yellow" if status == "running" else "dim not bold")
     yield title
-    parts = [f"{count(job.devices, 'GPU')} on {count(job.nodes, 'node')}"]
+    parts = [f"{plural(job.devices, 'GPU')} on {plural(job.nodes, 'node')}"]
     parts += [f"{len(job.silent_nodes)} silent"] if job.silent_nodes else []
     parts += [f"attempt {header.attempt}", format_duration(round(job.totals.seconds))]
     parts += [job.precision] if job.precision else []
@@ -115,7 +120,7 @@ def _work(run: Watched) -> Iterator[Row]:
     if settings.total_steps:
         text += f" of {settings.total_steps:,}"
     elif settings.total_tokens:
-        text = f"{large(job.tokens)} of {large(settings.total_tokens)} tokens"
+        text = f"{format_large(job.tokens)} of {format_large(settings.total_tokens)} tokens"
     if job.forecast and run.status == "running":
         text += f", {format_duration(round(max(0, job.forecast.end_time.mid - job.time)))} to go"
     ratio = progress_ratio(job, settings)
@@ -132,18 +137,21 @@ def _trends(run: Watched) -> Iterator[Row]:
         ("Power", lambda job: job.it_watts, lambda watts: f"{format_power(watts)} with hosts")
     ]
     if lever := next((job.lever for job in reversed(run.history) if job.lever), None):
-        scale, unit = (1.0, "W") if lever.kind == "power_cap" else (1e6, "MHz")
-        found = lever.found / scale
+        shown = partial(format_lever, lever.kind)
         trends.append(
             (
                 "Cap" if lever.kind == "power_cap" else "Clock",
                 lambda job: job.level,
-                lambda level: f"{level * found:.0f} {unit} a GPU, of {found:.0f} {unit} found",
+                lambda level: f"{shown(level * lever.found)} a GPU, of {shown(lever.found)} found",
             )
         )
     if run.job.tokens:
         trends += [
-            ("Speed", lambda job: job.tokens_per_second, lambda v: f"{large(v)} tokens/s{busy}"),
+            (
+                "Speed",
+                lambda job: job.tokens_per_second,
+                lambda v: f"{format_large(v)} tokens/s{busy}",
+            ),
             ("Per token", token_joules, lambda joules: f"{format_number(joules)} J"),
         ]
     else:

@@ -10,10 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from greentrain.core.energy import MeterState, add_known
-from greentrain.core.units import format_energy
+from greentrain.core.formatting import format_energy, format_lever, printable
 from greentrain.ledger.reader import is_live
 from greentrain.ledger.records import Snapshot
-from greentrain.report.words import printable
 from greentrain_exporters.node_values import gpus_of, is_lowered, throttle_reasons
 
 _IDLE_RATIO = 0.05
@@ -93,7 +92,7 @@ def gpu_table(rows: Sequence[GpuRow], width: int) -> Table:
             str(row.index),
             _shown(now.watts, "{:.0f} W".format),
             _shown(now.cap_watts, "{:.0f} W".format),
-            _shown(now.clock_hertz, lambda hertz: f"{hertz / 1e6:.0f} MHz"),
+            _shown(now.clock_hertz, lambda hertz: format_lever("clock", hertz)),
             _shown(now.temperature_celsius, "{:.0f} C".format),
             _shown(now.utilization_ratio, "{:.0%}".format),
             _shown(row.joules, format_energy),

@@ -7,7 +7,7 @@ import math
 from greentrain.control.interface import Notice, Observation
 from greentrain.control.sampling import TICK_SECONDS, WARM_UP_STEPS
 from greentrain.core.energy import Lever
-from greentrain.core.units import format_power
+from greentrain.core.formatting import format_power
 from greentrain.settings import Settings
 
 AIM = 0.992  # of the limit

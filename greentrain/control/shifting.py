@@ -18,7 +18,8 @@ from greentrain.control.pacing import Pacer, Slowdown, cautious
 from greentrain.control.pauses import Paused, Pauser
 from greentrain.control.schedule import Gear, Schedule, Slot, best_schedule, gears_of, slots_of
 from greentrain.core.energy import RatesAhead
-from greentrain.core.units import HOUR, JOULES_PER_KWH, format_duration, format_number
+from greentrain.core.formatting import format_duration, format_number
+from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.settings import Settings
 
 REPLANS = 40  # at least, in the time that is left

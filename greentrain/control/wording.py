@@ -12,7 +12,7 @@ from greentrain.control.interface import Notice, StopReason
 from greentrain.control.mixing import Mix, Point, best_mix
 from greentrain.control.outlook import Outlook
 from greentrain.core.energy import Lever
-from greentrain.core.units import format_duration, format_number
+from greentrain.core.formatting import format_duration, format_number
 from greentrain.settings import Settings
 
 ADVICE_MARGIN = 0.01  # on top of the doubt, so that the figure we name really would do

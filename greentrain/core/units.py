@@ -1,4 +1,4 @@
-"""Quantities as people type and read them. Inside, everything is joules, grams and seconds."""
+"""Parsing quantities as people type them. Inside, everything is joules, grams and seconds."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import re
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import CARBON_UNITS, ENERGY_UNITS, Unit, fitting_unit
 
 JOULES_PER_KWH = 3.6e6
 HOUR = 3600.0
@@ -41,39 +43,68 @@ _CURRENCIES = frozenset(
     {"AUD", "BRL", "CAD", "CHF", "CNY", "CZK", "DKK", "EUR", "GBP", "HKD", "ILS", "INR", "JPY"}
     | {"KRW", "MXN", "NOK", "NZD", "PLN", "SAR", "SEK", "SGD", "TWD", "USD", "ZAR"}
 )
-_ENERGY_UNITS = ((1e6 * HOUR, "MWh"), (1e3 * HOUR, "kWh"), (HOUR, "Wh"), (1.0, "J"))
-_CARBON_UNITS = ((1e6, "t CO2e"), (1e3, "kg CO2e"), (1.0, "g CO2e"))
+_TIME_NAMES = {
+    1.0: "seconds",
+    60.0: "minutes",
+    HOUR: "hours",
+    24 * HOUR: "days",
+    168 * HOUR: "weeks",
+}
+# The units that an amount can be echoed in: by dimension, each one's name and size.
+_SHOWN_UNITS = {
+    "joules": ENERGY_UNITS | {"kJ": 1e3, "MJ": 1e6, "GJ": 1e9, "TJ": 1e12, "GWh": 1e9 * HOUR},
+    "grams": CARBON_UNITS | {"mg CO2e": 1e-3, "kt CO2e": 1e9},
+    "node_seconds": {f"node-{name}": size for size, name in _TIME_NAMES.items()},
+    "gpu_seconds": {f"GPU-{name}": size for size, name in _TIME_NAMES.items()},
+}
 _AMOUNT_EXAMPLES = (
     "'50 kWh', '2e6 J', '10 kg CO2e', '500 node-hours', '2000 GPU-hours' or '300 USD'"
 )
 
 
 class Amount(Struct, frozen=True, omit_defaults=True):
-    """A budget or a reserve, in the base unit of its dimension."""
+    """A budget or a reserve, in the base unit of its dimension. It prints as it was typed."""
 
     dimension: Dimension
     value: float
     currency: str = ""
+    shown_in: str = ""  # the unit that the user typed; no part of the amount's identity
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Amount) and astuple(self)[:3] == astuple(other)[:3]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.dimension, self.value))
 
     def __str__(self) -> str:
-        return self.format(self.value)
+        return self.format(self.value, digits=6 if self.shown_in or self.currency else None)
 
     def counts_energy(self, price: Price | None) -> bool:
         """As against time, which needs no meter."""
         per = price.per if self.dimension == "cost" and price else self.dimension
         return per not in ("node_seconds", "gpu_seconds")
 
-    def format(self, value: float) -> str:
-        """Another value of this dimension, in the same unit unless it is of another size."""
-        like = self.value if self.value / 100 <= abs(value) <= self.value * 100 else value
-        if self.dimension == "joules":
-            return _with_unit(value, _ENERGY_UNITS, like)
-        if self.dimension == "grams":
-            return _with_unit(value, _CARBON_UNITS, like)
+    @property
+    def unit(self) -> Unit:
+        """The unit that the user typed, or else one that suits the amount's size."""
         if self.dimension == "cost":
-            return f"{format_number(value)} {self.currency}"
-        unit = "node-hours" if self.dimension == "node_seconds" else "GPU-hours"
-        return f"{format_number(value / HOUR)} {unit}"
+            return Unit(self.currency, 1.0)
+        if size := _SHOWN_UNITS[self.dimension].get(self.shown_in):
+            return Unit(self.shown_in, size)
+        if self.dimension in ("joules", "grams"):
+            return fitting_unit(
+                self.value, ENERGY_UNITS if self.dimension == "joules" else CARBON_UNITS
+            )
+        return Unit("node-hours" if self.dimension == "node_seconds" else "GPU-hours", HOUR)
+
+    def format(self, value: float, digits: int | None = None) -> str:
+        """Any value of this dimension, such as what was spent, in this amount's unit."""
+        return self.unit.format(
+            value, digits or (4 if self.dimension in ("joules", "grams") else 3)
+        )
 
 
 class Price(Struct, frozen=True):
@@ -207,20 +238,27 @@ def _amount(number: float, unit: str) -> Amount:
     compact = re.sub(r"[-_ ·.]", "", unit).replace("₂", "2")
     folded = compact.lower()
     if (joules := _scale(compact, _JOULES)) is not None:
-        return Amount("joules", number * joules)
+        return _typed_amount("joules", number, joules)
     mass = _CARBON_SUFFIX.sub("", compact)
     if mass.lower() in ("mg", "mgs") and mass[1] == "G":
         raise SettingError(f"{unit!r} could be milli or mega; write mg, or t for tonnes")
     if (grams := 1e-3 if mass in ("mg", "mgs") else _scale(mass, _GRAMS)) is not None:
-        return Amount("grams", number * grams)
+        return _typed_amount("grams", number, grams)
     for prefix in ("node", "gpu"):
         if folded.startswith(prefix) and (seconds := _lookup(folded[len(prefix) :], _SECONDS)):
-            return Amount("node_seconds" if prefix == "node" else "gpu_seconds", number * seconds)
+            return _typed_amount(
+                "node_seconds" if prefix == "node" else "gpu_seconds", number, seconds
+            )
     if currency := _currency(unit):
         return Amount("cost", number, currency)
     if folded in _WATTS:
         raise SettingError(f"{unit!r} is a power, not an energy")
     raise SettingError(f"{unit!r} is not a known unit")
+
+
+def _typed_amount(dimension: Dimension, number: float, size: float) -> Amount:
+    names = {size: name for name, size in _SHOWN_UNITS[dimension].items()}
+    return Amount(dimension, number * size, shown_in=names.get(size, ""))
 
 
 def _lookup(unit: str, scales: dict[str, float]) -> float | None:
@@ -242,39 +280,3 @@ def _currency(unit: str) -> str | None:
 def _sign_last(text: str) -> str:
     text = text.strip()
     return f"{text[1:]} {text[0]}" if text[:1] in _CURRENCY_SIGNS else text
-
-
-def format_number(value: float, digits: int = 3) -> str:
-    """At least `digits` significant figures, in a form that the parsers above accept."""
-    if value == 0 or not math.isfinite(value):
-        return f"{value:g}"
-    text = f"{value:.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
-    return text.rstrip("0").rstrip(".") if "." in text else text
-
-
-def _with_unit(value: float, units: tuple[tuple[float, str], ...], like: float) -> str:
-    scale, name = next((unit for unit in units if abs(like) >= unit[0]), units[-1])
-    return f"{format_number(value / scale, 4)} {name}"
-
-
-def format_energy(joules: float) -> str:
-    return _with_unit(joules, _ENERGY_UNITS, joules)
-
-
-def format_carbon(grams: float) -> str:
-    return _with_unit(grams, _CARBON_UNITS, grams)
-
-
-def format_power(watts: float) -> str:
-    return _with_unit(watts, ((1e6, "MW"), (1e3, "kW"), (1, "W")), watts)
-
-
-def format_duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{format_number(seconds)} s"
-    minutes = round(seconds / 60)
-    if minutes < 60:
-        return "{} min {} s".format(*divmod(round(seconds), 60))
-    if minutes < 48 * 60:
-        return "{} h {} min".format(*divmod(minutes, 60))
-    return "{} d {} h".format(*divmod(round(minutes / 60), 24))

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as distributed
 
 from greentrain.core.errors import GreentrainError, StartError
-from greentrain.core.units import format_energy, parse_count
+from greentrain.core.formatting import format_energy
+from greentrain.core.units import parse_count
 from greentrain.demo.screen import Screen
 from greentrain.demo.trainer import Trainer
 from greentrain.ledger.records import JobState

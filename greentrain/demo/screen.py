@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from greentrain.core.units import format_carbon, format_duration, format_energy
+from greentrain.core.formatting import format_carbon, format_duration, format_energy
 from greentrain.ledger.records import JobState
 from greentrain.report.model import Report
 

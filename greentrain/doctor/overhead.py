@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessRaisedException, start_processes
 
+from greentrain.core.formatting import plural
 from greentrain.doctor.findings import Check
 from greentrain.doctor.harness import Harness
 from greentrain.doctor.workload import SmallTransformer, wait_for
@@ -43,7 +44,7 @@ def check_overhead(name: str, harness: Harness, backend: str, ranks: int) -> Che
     finally:
         for process in job.processes:
             process.kill()
-    setting = f"{ranks} rank{'s' * (ranks > 1)} under {_LIBRARIES[backend]}"
+    setting = f"{plural(ranks, 'rank')} under {_LIBRARIES[backend]}"
     return judged(name, json.loads(store.get("ratios")), setting)
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from greentrain.core.units import format_number
+from greentrain.core.formatting import format_number
 from greentrain.doctor.findings import Check
 from greentrain.doctor.harness import Harness
 from greentrain.training.monitor import Monitor

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from greentrain.core.units import format_number, format_power
+from greentrain.core.formatting import format_number, format_power
 from greentrain.doctor.findings import Check
 from greentrain.hardware.interface import DeviceRef
 from greentrain.hardware.metering.accumulator import PowerIntegral

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from greentrain.core.units import format_power
+from greentrain.core.formatting import format_power
 from greentrain.doctor.findings import Check, Findings, GpuStatus, MeterStatus
 
 _STYLES = {"ok": "green", "failed": "red", "absent": "dim", "skipped": "dim"}

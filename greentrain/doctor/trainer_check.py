@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
-from greentrain.core.units import format_energy
+from greentrain.core.formatting import format_energy
 from greentrain.doctor.findings import Check
 from greentrain.doctor.harness import Harness, scratch_folder
 from greentrain.doctor.workload import VOCABULARY, sizes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from greentrain.core.units import format_energy, format_number
+from greentrain.core.formatting import format_energy, format_number
 from greentrain.doctor.findings import Check
 from greentrain.doctor.harness import Harness
 from greentrain.doctor.workload import SmallTransformer

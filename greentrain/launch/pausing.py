@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from greentrain.core.units import format_duration
+from greentrain.core.formatting import format_duration
 from greentrain.ledger.attempts import read_history
 from greentrain.training.scheduler import batch_job
 from greentrain.training.speech import inform, warn

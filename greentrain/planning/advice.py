@@ -6,11 +6,11 @@ import math
 import shlex
 from collections.abc import Iterator
 
-from greentrain.core.units import JOULES_PER_KWH, format_energy
+from greentrain.core.formatting import format_energy, format_large, percent, utc
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.planning.choice import Placement
 from greentrain.planning.pricing import DAY
 from greentrain.planning.result import FITS, RunEstimate
-from greentrain.report.words import large, percent, utc
 from greentrain.settings.resolve import variable_name
 from greentrain.sites import site_settings
 
@@ -52,7 +52,9 @@ def _affordable(estimate: RunEstimate) -> str:
     work, unit = (estimate.tokens, "tokens") if estimate.tokens else (estimate.steps, "steps")
     most = work / max(one.mid for one in used)
     surely = work / max(one.high for one in used)
-    return f" The limits allow {large(surely)} {unit}, or {large(most)} if it runs well."
+    return (
+        f" The limits allow {format_large(surely)} {unit}, or {format_large(most)} if it runs well."
+    )
 
 
 def job_script(estimate: RunEstimate, place: Placement, now: float) -> list[str]:

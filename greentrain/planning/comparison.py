@@ -10,12 +10,12 @@ from itertools import product
 
 from greentrain.control.ceiling import AIM
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import utc
 from greentrain.planning.choice import Choice, Predictor
 from greentrain.planning.model.layout import ParallelLayout
 from greentrain.planning.pricing import DAY, price, scoped_watts
 from greentrain.planning.request import MAX_CHOICES, Request
 from greentrain.planning.result import FITS, RunEstimate, Setup
-from greentrain.report.words import utc
 from greentrain.settings import Settings
 
 AS_ASKED = "as asked"

@@ -10,9 +10,9 @@ from itertools import accumulate, pairwise
 from greentrain.carbon.intensity import Intensity
 from greentrain.carbon.series import FROM_FORECAST, IntensitySeries
 from greentrain.carbon.sources import names_service, open_intensity
+from greentrain.core.formatting import utc
 from greentrain.core.units import HOUR
 from greentrain.planning.result import Start, Starts
-from greentrain.report.words import utc
 from greentrain.settings import Settings
 
 HORIZON_SECONDS = 366 * 24 * HOUR

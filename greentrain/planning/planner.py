@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import asdict
 
 from greentrain.core.errors import SettingError, did_you_mean
-from greentrain.core.units import format_number
+from greentrain.core.formatting import format_number, percent, utc
 from greentrain.planning.advice import job_script, verdict_of
 from greentrain.planning.choice import Placement, Predictor
 from greentrain.planning.comparison import ChoiceComparison
@@ -18,7 +18,6 @@ from greentrain.planning.predictors.analytic import Analytic
 from greentrain.planning.pricing import DAY
 from greentrain.planning.request import Request, declared_options
 from greentrain.planning.result import Plan, RunEstimate, Starts
-from greentrain.report.words import percent, utc
 from greentrain.settings import Settings, declared_settings, resolve_settings
 from greentrain.sites import load_site
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import printable, utc
 from greentrain.planning.result import Plan, Starts
 from greentrain.planning.terminal import FIT_WORDS, headline
-from greentrain.report.words import printable, utc
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,7 +8,8 @@ from msgspec.structs import asdict, astuple
 
 from greentrain.control.interface import Range
 from greentrain.core.energy import Energy, Totals
-from greentrain.core.units import HOUR, JOULES_PER_KWH, format_duration, format_power
+from greentrain.core.formatting import format_duration, format_power
+from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.planning.choice import Pace, Placement
 from greentrain.planning.result import FITS, Fit, LimitUse, RunEstimate
 

@@ -11,16 +11,20 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from greentrain.control.interface import Range
-from greentrain.core.units import (
-    JOULES_PER_KWH,
+from greentrain.core.formatting import (
     format_carbon,
     format_duration,
     format_energy,
+    format_large,
     format_number,
+    percent,
+    plural,
+    printable,
+    utc,
 )
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.planning.pricing import DAY
 from greentrain.planning.result import Plan, RunEstimate, Starts
-from greentrain.report.words import count, large, percent, printable, utc
 
 FIT_WORDS = {"yes": "yes", "if_tuned": "if tuned", "no": "no", None: ""}
 _TONES = {"yes": "green", "if_tuned": "yellow", "no": "red", None: "cyan"}
@@ -32,8 +36,8 @@ def render_plan(plan: Plan) -> RenderableType:
 
 
 def headline(plan: Plan) -> str:
-    model = f"{large(plan.shape.parameters)} parameters, " if plan.shape else ""
-    work = f"{large(plan.tokens)} tokens" if plan.tokens else count(plan.steps, "step")
+    model = f"{format_large(plan.shape.parameters)} parameters, " if plan.shape else ""
+    work = f"{format_large(plan.tokens)} tokens" if plan.tokens else plural(plan.steps, "step")
     site = f" at {plan.site}" if plan.site else ""
     return printable(f"{model}{work} on {plan.gpus} x {plan.gpu}{site}")
 
@@ -77,7 +81,7 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
 
 def _details(plan: Plan) -> Iterator[str]:
     cap = f"cap {plan.cap}" if plan.cap else None
-    parts = (count(plan.nodes, "node"), plan.precision, cap, plan.layout)
+    parts = (plural(plan.nodes, "node"), plan.precision, cap, plan.layout)
     yield ", ".join(str(part) for part in parts if part)
     if plan.tflops_per_gpu and plan.mfu:
         yield (

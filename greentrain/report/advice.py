@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from greentrain.carbon.places import other_reading
 from greentrain.carbon.sources import site_of
-from greentrain.core.units import JOULES_PER_KWH, format_carbon, format_energy, format_number
+from greentrain.core.formatting import format_carbon, format_energy, format_number, percent, plural
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.model import Interval, OperatingPoint, Report
 from greentrain.report.submission import submission_advice
-from greentrain.report.words import count, percent
 from greentrain.report.work import is_noisy
 from greentrain.settings import Settings
 
@@ -93,7 +93,7 @@ def _waste(report: Report) -> Iterator[str]:
     if report.repeated and report.repeated.it_joules > WORTH_SAYING / 2 * total:
         joules = report.repeated.it_joules
         yield (
-            f"Doing {count(report.repeated.steps, 'step')} again took {format_energy(joules)} "
+            f"Doing {plural(report.repeated.steps, 'step')} again took {format_energy(joules)} "
             f"({percent(joules / total)}). Checkpoints twice as often would about halve that."
         )
     for phase in report.phases[1:]:

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from greentrain.core.atomic import write_atomically
 from greentrain.core.errors import SettingError
-from greentrain.core.units import format_energy, format_number
+from greentrain.core.formatting import format_energy, format_number, printable
 from greentrain.report.figures import describe_sources
 from greentrain.report.model import Report
-from greentrain.report.words import printable
 
 KEY = "co2_eq_emissions"
 TRAINING_TYPES = ("pre-training", "fine-tuning")

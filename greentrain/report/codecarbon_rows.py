@@ -8,9 +8,9 @@ from typing import NamedTuple
 from greentrain.core.csv_files import Row, Table, read_table
 from greentrain.core.energy import add_known
 from greentrain.core.errors import LedgerError
+from greentrain.core.formatting import listed, plural
 from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.report.sheets import NEEDED_COLUMNS
-from greentrain.report.words import count, listed
 
 NO_ID = "no id:"
 _SUMMED = ("seconds", "gpu_hours", "joules", "grams")
@@ -45,9 +45,9 @@ def read_codecarbon(path: Path) -> tuple[list[CodeCarbonRun], list[str]]:
     by_run: dict[str, list[CodeCarbonRun]] = {}
     for task in tasks.values():
         by_run.setdefault(task.run_id, []).append(task)
-    notes.append(f"Added up {count(len(tasks), 'task')} of {path}.")
+    notes.append(f"Added up {plural(len(tasks), 'task')} of {path}.")
     if blank := sum(None in (task.joules, task.grams) for task in tasks.values()):
-        notes.append(f"The total is too low: figures are missing for {count(blank, 'task')}.")
+        notes.append(f"The total is too low: figures are missing for {plural(blank, 'task')}.")
     return list(map(_sum, by_run.values())), notes
 
 

@@ -13,11 +13,15 @@ from msgspec.structs import replace
 
 from greentrain.core.energy import add_known
 from greentrain.core.errors import LedgerError
-from greentrain.core.units import (
+from greentrain.core.formatting import (
     format_carbon,
     format_duration,
     format_energy,
+    format_large,
     format_number,
+    listed,
+    percent,
+    plural,
 )
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.codecarbon_rows import NO_ID, CodeCarbonRun, read_codecarbon
@@ -27,7 +31,6 @@ from greentrain.report.meters import UNMEASURED, join_bases, lacking
 from greentrain.report.model import Report, Share
 from greentrain.report.shares import count_once, share_sum
 from greentrain.report.side_by_side import Double, Part, SideBySide
-from greentrain.report.words import count, large, listed, percent
 
 CODECARBON = "CodeCarbon"
 _ROUNDING = 1.001
@@ -153,7 +156,7 @@ def _cells(line: RunLine, whole_grams: float | None) -> list[str]:
         line.name,
         line.status.replace("_", " "),
         "" if line.duration_seconds is None else format_duration(line.duration_seconds),
-        large(line.gpu_hours) if line.gpu_hours else "",
+        format_large(line.gpu_hours) if line.gpu_hours else "",
         "" if line.steps is None else f"{line.steps:,.0f}",
         or_unmeasured(line.facility_joules, format_energy),
         or_unmeasured(grams, format_carbon).removesuffix(" CO2e"),
@@ -273,7 +276,7 @@ def _total(name: str, runs: Sequence[RunLine], doubles: Sequence[Double]) -> Run
     sums = {key: add_known(getattr(line, key) for line in lines) for key in _SUMMED}
     bases = [run.basis for run in runs]
     basis = lacking(join_bases(*bases), any(UNMEASURED in basis for basis in bases))
-    return RunLine(name=name, status=count(len(runs), "run"), basis=basis, **sums)  # type: ignore[arg-type]
+    return RunLine(name=name, status=plural(len(runs), "run"), basis=basis, **sums)  # type: ignore[arg-type]
 
 
 def _about_repeats(
@@ -285,7 +288,7 @@ def _about_repeats(
 
     yield "Energy is the facility's, with each run's PUE. Emissions are operational."
     if found > len(runs):
-        yield f"Left out {count(found - len(runs), 'record')} of runs that are already counted."
+        yield f"Left out {plural(found - len(runs), 'record')} of runs that are already counted."
     if lessened:
         yield f"Shown without what a checkpoint or a copy has from other runs: {names(lessened)}."
     if doubles:
@@ -299,7 +302,7 @@ def _about_repeats(
 
 def _about_gaps(runs: Sequence[RunLine], repriced: bool) -> Iterator[str]:
     if unknown := sum(None in (run.operational_grams, run.facility_joules) for run in runs):
-        yield f"The total is too low: energy or emissions are missing for {count(unknown, 'run')}."
+        yield f"The total is too low: energy or emissions are missing for {plural(unknown, 'run')}."
     if names := [run.name for run in runs if run.basis.endswith("+ unmeasured")]:
         yield f"The total is too low: a GPU of {listed(names)} was not measured."
     if names := [f"{run.name} ({run.covers})" for run in runs if run.covers]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from greentrain.core.formatting import plural
 from greentrain.ledger.records import Header, JobState
-from greentrain.report.words import count
 
 
 class Coverage(Struct, frozen=True, kw_only=True):
@@ -18,7 +18,7 @@ class Coverage(Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        return f"{self.covered_ranks:,} of {count(self.ranks, 'task' if self.wrapper else 'rank')}"
+        return f"{self.covered_ranks:,} of {plural(self.ranks, 'task' if self.wrapper else 'rank')}"
 
 
 def partial_coverage(header: Header, job: JobState | None) -> Coverage | None:
@@ -36,8 +36,8 @@ def partial_coverage(header: Header, job: JobState | None) -> Coverage | None:
 
 
 def describe_coverage(coverage: Coverage) -> str:
-    nodes = count(coverage.nodes, "node")
-    hardware = f"{count(coverage.gpus, 'GPU')} on {nodes}" if coverage.gpus else nodes
+    nodes = plural(coverage.nodes, "node")
+    hardware = f"{plural(coverage.gpus, 'GPU')} on {nodes}" if coverage.gpus else nodes
     text = f"The energy is that of {hardware}, where {coverage.label} ran."
     if coverage.covered_ranks < coverage.ranks:
         text += " The others were not measured, so the whole job used more."

@@ -8,16 +8,21 @@ from functools import partial
 from typing import NamedTuple
 
 from greentrain.control.interface import Range
-from greentrain.core.units import (
+from greentrain.core.formatting import (
+    ENERGY_UNITS,
+    fitting_unit,
     format_carbon,
     format_duration,
     format_energy,
+    format_large,
+    format_lever,
     format_number,
     format_power,
-    parse_amount,
+    listed,
+    percent,
+    plural,
 )
 from greentrain.report.model import ActionTaken, IntensityUse, Report
-from greentrain.report.words import count, large, listed, percent
 
 NOT_MEASURED = "not measured"
 SCOPE_NAMES = {"gpu": "GPUs alone", "it": "GPUs and hosts", "facility": "whole facility"}
@@ -60,8 +65,7 @@ def span_text(span: Range | None, text: Callable[[float], str]) -> str:
 
 def energy_like(joules: float, reference_joules: float) -> str:
     """In the unit of a larger energy that it is compared with."""
-    unit = format_energy(reference_joules).partition(" ")[2]
-    return f"{format_number(joules / parse_amount(f'1 {unit}').value, 4)} {unit}"
+    return fitting_unit(reference_joules, ENERGY_UNITS).format(joules)
 
 
 def describe_source(use: IntensityUse) -> str:
@@ -83,9 +87,9 @@ def describe_action(action: ActionTaken) -> str:
     if isinstance(action.value, str):
         return f"{action.kind.capitalize()} {action.value}"
     if action.kind == "power_cap" and action.value:
-        return f"Cap {format_power(round(action.value))}"
+        return f"Cap {format_lever('power_cap', action.value)}"
     if action.kind == "clock" and action.value:
-        return f"Clock {action.value / 1e6:.0f} MHz"
+        return f"Clock {format_lever('clock', action.value)}"
     return action.kind.replace("_", " ").capitalize()
 
 
@@ -135,7 +139,7 @@ def _energy(report: Report) -> Iterator[Figure]:
         span = span_text(getattr(energy, f"{key}_range"), amount)
         yield Figure(label, value, getattr(energy, f"{key}_basis"), span, note)
     if repeated := report.repeated:
-        note = f"{count(repeated.steps, 'step')} done again after a resume; part of the IT energy"
+        note = f"{plural(repeated.steps, 'step')} done again after a resume; part of the IT energy"
         yield Figure(
             "Repeated steps", format_energy(repeated.it_joules), energy.it_basis, note=note
         )
@@ -166,25 +170,25 @@ def _footprint(report: Report) -> Iterator[Figure]:
         yield Figure("Embodied", value, _derived(report), note=emissions.embodied_source)
     if water := report.water:
         note = f"at {format_number(water.litres_per_kwh)} L per facility kWh, as given"
-        yield Figure("Water", f"{large(water.litres)} L", _derived(report), note=note)
+        yield Figure("Water", f"{format_large(water.litres)} L", _derived(report), note=note)
     if cost := report.cost:
-        value = f"{large(cost.amount)} {cost.currency}"
+        value = f"{format_large(cost.amount)} {cost.currency}"
         yield Figure("Cost", value, _derived(report), note=f"at {cost.price}, as given")
 
 
 def _work(report: Report) -> Iterator[Figure]:
     work, basis = report.throughput, report.energy.it_basis
     timed = "simulated" if report.simulated else "measured"
-    attempts = count(report.attempts, "attempt")
+    attempts = plural(report.attempts, "attempt")
     yield Figure("Duration", format_duration(report.duration_seconds), "measured", note=attempts)
     if report.gpu_hours:
-        yield Figure("GPU time", f"{large(report.gpu_hours)} GPU-hours", timed)
+        yield Figure("GPU time", f"{format_large(report.gpu_hours)} GPU-hours", timed)
     if report.steps_counted:
         yield Figure("Steps", f"{report.steps:,}", "measured")
     if report.tokens:
-        yield Figure("Tokens", large(report.tokens), "measured")
+        yield Figure("Tokens", format_large(report.tokens), "measured")
     if work.tokens_per_second:
-        yield Figure("Throughput", f"{large(work.tokens_per_second)} tokens/s", timed)
+        yield Figure("Throughput", f"{format_large(work.tokens_per_second)} tokens/s", timed)
     if work.joules_per_token:
         value = f"{format_number(work.joules_per_token)} J"
         yield Figure("Energy per token", value, basis, note="IT energy")
@@ -193,7 +197,7 @@ def _work(report: Report) -> Iterator[Figure]:
             "Energy per step", format_energy(work.joules_per_step), basis, note="IT energy"
         )
     if work.flops:
-        yield Figure("Compute", f"{large(work.flops)} FLOP", "estimated", note="model FLOPs")
+        yield Figure("Compute", f"{format_large(work.flops)} FLOP", "estimated", note="model FLOPs")
     if work.tflops_per_gpu:
         yield Figure("Per GPU", f"{format_number(work.tflops_per_gpu)} TFLOP/s", _derived(report))
     if work.mfu:
@@ -213,8 +217,8 @@ def _waiting(report: Report) -> Iterator[Figure]:
     if balance.stragglers:
         names = ", ".join(f"{gpu.node} {gpu.uuid}" for gpu in balance.stragglers[:3])
         more = " and others" * (balance.groups[-1].gpus > 3)
-        moved = f"; measured anew {count(balance.changes, 'time')}" * bool(balance.changes)
-        value = count(balance.groups[-1].gpus, "GPU")
+        moved = f"; measured anew {plural(balance.changes, 'time')}" * bool(balance.changes)
+        value = plural(balance.groups[-1].gpus, "GPU")
         yield Figure("Stragglers", value, basis, note=names + more + moved)
     if balance.recovered_joules > 0:
         note = "by slowing the GPUs that wait, which also makes their work cheaper"

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from greentrain.carbon.embodied import embodied_gpu_grams
 from greentrain.control.interface import Range
 from greentrain.core.energy import Totals
-from greentrain.core.units import HOUR, JOULES_PER_KWH, format_carbon, format_number
+from greentrain.core.formatting import format_carbon, format_number
+from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.report.meters import derived_basis
 from greentrain.report.model import Cost, Device, Emissions, EnergyUse, IntensityUse, Water
 from greentrain.settings import Settings

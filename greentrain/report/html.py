@@ -10,9 +10,9 @@ from pathlib import Path
 
 import jinja2
 
-from greentrain.core import units
+from greentrain.core import formatting
 from greentrain.core.atomic import write_atomically
-from greentrain.report import figures, methods, words
+from greentrain.report import figures, methods
 from greentrain.report.build import load_run
 from greentrain.report.figures import Figure
 from greentrain.report.model import Report
@@ -67,14 +67,14 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "energy": lambda joules: figures.or_unmeasured(joules, units.format_energy),
-        "power": lambda watts: "" if watts is None else units.format_power(round(watts, 2)),
+        "energy": lambda joules: figures.or_unmeasured(joules, formatting.format_energy),
+        "power": lambda watts: "" if watts is None else formatting.format_power(round(watts, 2)),
         "like": figures.energy_like,
-        "carbon": units.format_carbon,
-        "duration": units.format_duration,
-        "percent": words.percent,
+        "carbon": formatting.format_carbon,
+        "duration": formatting.format_duration,
+        "percent": formatting.percent,
         "grouped": lambda number: f"{number:,}",
-        "time": lambda unix_time: f"{words.utc(unix_time):%Y-%m-%d %H:%M} UTC",
+        "time": lambda unix_time: f"{formatting.utc(unix_time):%Y-%m-%d %H:%M} UTC",
         "around_flags": re.compile(r"(?<!\S)(--[\w=:-]*\w)").split,
         "action": figures.describe_action,
     }

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from greentrain.core.formatting import (
+    format_carbon,
+    format_duration,
+    format_energy,
+    format_large,
+    format_number,
+    listed,
+    percent,
+    plural,
+)
 from greentrain.core.servers import usual_server
-from greentrain.core.units import format_carbon, format_duration, format_energy, format_number
 from greentrain.report.coverage import describe_coverage
 from greentrain.report.figures import describe_sources, span_text
 from greentrain.report.footprint import INTENSITY_FACTORS
 from greentrain.report.meters import ESTIMATE_ERROR, SENSOR_ERROR
 from greentrain.report.model import Device, Report
-from greentrain.report.words import count, large, listed, percent
 
 MAX_METER_NOTES = 8
 _HOST_PARTS = {"cpu": "CPU", "memory": "memory", "module": "the rest of the GPU modules"}
@@ -52,7 +60,7 @@ def energy_method(report: Report) -> Iterator[str]:
     if (gaps := energy.filled_joules + energy.covered_joules) and energy.it_joules:
         yield f"Gaps in the record, {percent(gaps / energy.it_joules)} of the energy, were filled."
     if unread := sum(device.joules is None for device in report.devices):
-        yield f"{count(unread, 'GPU')} could not be read, and so went uncounted."
+        yield f"{plural(unread, 'GPU')} could not be read, and so went uncounted."
     yield "Network switches and remote storage are not included."
 
 
@@ -132,10 +140,10 @@ def _how(meters: list[Device]) -> str:
 
 
 def _work(report: Report) -> Iterator[str]:
-    tokens = f" ({large(report.tokens)} tokens)" if report.tokens else ""
-    hours = f" ({large(report.gpu_hours)} GPU-hours)" if report.gpu_hours else ""
+    tokens = f" ({format_large(report.tokens)} tokens)" if report.tokens else ""
+    hours = f" ({format_large(report.gpu_hours)} GPU-hours)" if report.gpu_hours else ""
     attempts = f" over {report.attempts} attempts" if report.attempts > 1 else ""
-    steps = f" for {count(report.steps, 'step')}" if report.steps_counted else ""
+    steps = f" for {plural(report.steps, 'step')}" if report.steps_counted else ""
     yield (
         f"Training ran{steps}{tokens} on {report.hardware}, and took "
         f"{format_duration(report.duration_seconds)}{hours}{attempts}."
@@ -161,7 +169,7 @@ def _energy(report: Report) -> Iterator[str]:
     if report.repeated:
         yield (
             f"This includes {format_energy(report.repeated.it_joules)} for "
-            f"{count(report.repeated.steps, 'step')} repeated after restarts."
+            f"{plural(report.repeated.steps, 'step')} repeated after restarts."
         )
 
 
@@ -189,4 +197,4 @@ def _carbon(report: Report) -> Iterator[str]:
             f"{emissions.embodied_source}."
         )
     if report.water:
-        yield f"Water use is estimated at {large(report.water.litres)} L."
+        yield f"Water use is estimated at {format_large(report.water.litres)} L."

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 
 from greentrain.core.energy import add_known
-from greentrain.core.units import format_energy, format_number, format_power
+from greentrain.core.formatting import format_energy, format_number, format_power, percent, plural
 from greentrain.report.advice import point_name
 from greentrain.report.charts import XY, Axis, Bar, Chart, Label, bars
 from greentrain.report.figures import describe_action, describe_sources, energy_like
 from greentrain.report.model import Interval, Report
-from greentrain.report.words import count, percent
 
 MAX_BARS = 8
 FLAG_SPACING_PERCENT = 8.0
@@ -110,9 +109,9 @@ class Plots:
         )
         size = "gpu" if len(gpus) <= 128 else "gpu fine"
         chart.dots(
-            (xy for is_odd, xy in points if not is_odd), size, count(len(gpus) - len(odd), "GPU")
+            (xy for is_odd, xy in points if not is_odd), size, plural(len(gpus) - len(odd), "GPU")
         )
-        chart.dots((xy for is_odd, xy in points if is_odd), "bad", count(len(odd), "outlier"))
+        chart.dots((xy for is_odd, xy in points if is_odd), "bad", plural(len(odd), "outlier"))
         return chart
 
     def curve(self) -> Chart | None:

@@ -13,10 +13,10 @@ from greentrain.carbon.places import Place, country_name, country_of, find_place
 from greentrain.core.atomic import update_atomically
 from greentrain.core.energy import add_known
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import printable, utc
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.model import Report, Share
 from greentrain.report.shares import share_sum
-from greentrain.report.words import printable, utc
 
 Cell = str | float | None
 FORMULA_SIGNS = ("=", "+", "-", "@")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from greentrain.core.units import JOULES_PER_KWH, format_carbon, format_energy, format_number
+from greentrain.core.formatting import format_carbon, format_energy, format_large, format_number
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.figures import NOT_MEASURED, describe_sources, or_unmeasured
 from greentrain.report.methods import energy_method
 from greentrain.report.model import Report
 from greentrain.report.paper import markdown_document, markdown_list, markdown_table, markdown_text
-from greentrain.report.words import large
 
 _DAY_SECONDS = 86400.0
 _SCI_NOTES = (
@@ -90,7 +90,9 @@ def render_eu_form(report: Report) -> str:
         ("Hardware", report.hardware),
         (
             "Computation used for training",
-            f"{large(flops)} FLOP (estimated)" if flops else "not known; set flops_per_token",
+            f"{format_large(flops)} FLOP (estimated)"
+            if flops
+            else "not known; set flops_per_token",
         ),
         (
             "Method for computation",

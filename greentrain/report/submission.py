@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import median
 
+from greentrain.core.formatting import format_power, percent
 from greentrain.core.sweeps import OFFERED_LEVELS, drawn_share, slowdowns
-from greentrain.core.units import format_power
 from greentrain.report.model import Report
-from greentrain.report.words import percent
 from greentrain.sites import Site
 
 _USUAL_SLOWDOWN = 0.06

@@ -11,10 +11,9 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from greentrain.core.units import format_carbon, format_energy, format_power
+from greentrain.core.formatting import format_carbon, format_energy, format_power, printable, utc
 from greentrain.report.figures import Figure, describe_action, or_unmeasured, sections, verdict_tone
 from greentrain.report.model import Report
-from greentrain.report.words import printable, utc
 
 MAX_ROWS = 16
 _TONES = {"good": "green", "warn": "yellow", "bad": "red", "plain": "cyan"}

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from greentrain.carbon.places import country_of
 from greentrain.core.energy import Totals
-from greentrain.core.units import Amount, format_duration, format_energy
+from greentrain.core.formatting import format_duration, format_energy, listed, percent, plural, utc
+from greentrain.core.units import Amount
 from greentrain.ledger.reader import RunLedger
 from greentrain.ledger.records import Note
 from greentrain.report.coverage import Coverage, describe_coverage
@@ -14,7 +15,6 @@ from greentrain.report.meters import UNMEASURED, derived_basis, unread_gpus
 from greentrain.report.methods import left_out
 from greentrain.report.model import BudgetUse, EnergyUse, Report
 from greentrain.report.tracks import AttemptTrack
-from greentrain.report.words import count, listed, percent, utc
 from greentrain.report.work import is_noisy
 from greentrain.settings import Settings
 
@@ -80,7 +80,7 @@ def _work_done(report: Report) -> str:
         text = f"Paused until {utc(report.resume_time):%Y-%m-%d %H:%M} UTC"
     steps, total = report.steps, report.total_steps
     if report.steps_counted:
-        text += link + (f"{steps:,} of {count(total, 'step')}" if total else count(steps, "step"))
+        text += link + (f"{steps:,} of {plural(total, 'step')}" if total else plural(steps, "step"))
     if report.deadline_time is not None:
         late = report.end_time - report.deadline_time
         text += f", {format_duration(abs(late))} {'past' if late > 0 else 'before'} the deadline"
@@ -128,7 +128,7 @@ def _about_figures(report: Report, unread: int) -> Iterator[str]:
     if report.status == "running":
         yield "The run is still going. The figures cover it so far."
     if unread:
-        yield f"{count(unread, 'GPU')} could not be read, so the totals are too low."
+        yield f"{plural(unread, 'GPU')} could not be read, so the totals are too low."
     if energy.gpu_joules is not None and energy.host_joules is None:
         yield "The hosts' energy was not recorded, so the totals count GPUs only."
     if energy.host_joules is not None and (lacking := left_out(report)):
@@ -168,7 +168,7 @@ def _about_nodes(tracks: Sequence[AttemptTrack], report: Report) -> Iterator[str
         ("silent", "Records end early for"),
     ):
         if names := [node.name for node in report.nodes if node.state == state]:
-            yield f"{text} {count(len(names), 'node')} ({listed(names)})."
+            yield f"{text} {plural(len(names), 'node')} ({listed(names)})."
     if covered := report.energy.covered_joules:
         yield f"{format_energy(covered)} of those nodes is taken from the lead node's record."
     for track in tracks:
@@ -194,10 +194,10 @@ def _about_files(run: RunLedger, tracks: Sequence[AttemptTrack], report: Report)
     if len(numbers) < max(numbers):
         absent = max(numbers) - len(numbers)
         doubt = "" if _knows_lost_attempts(report) else ", so the totals may be too low"
-        yield f"{count(absent, 'earlier attempt')} left no ledger{doubt}."
+        yield f"{plural(absent, 'earlier attempt')} left no ledger{doubt}."
     if damaged := sum(node.damaged_lines for track in tracks for node in track.attempt.nodes):
         yield (
-            f"Skipped {count(damaged, 'damaged ledger line')}. Readings are cumulative, so only "
+            f"Skipped {plural(damaged, 'damaged ledger line')}. Readings are cumulative, so only "
             "energy after a node's last intact one can be missing."
         )
     if names := [f"{path.parent.name}/{path.name}" for path in run.unreadable_files]:

@@ -6,8 +6,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from greentrain.core.energy import Lever, Totals, Usage
+from greentrain.core.formatting import format_lever
 from greentrain.core.gpus import PRECISIONS, peak_flops
-from greentrain.core.units import format_number, format_power
 from greentrain.ledger.attempts import beyond
 from greentrain.ledger.records import Action, JobState, Restored, Workload
 from greentrain.report.model import (
@@ -200,9 +200,7 @@ def operating_points(tracks: Sequence[AttemptTrack]) -> list[OperatingPoint]:
 def _setting(lever: Lever | None, level: float) -> str:
     if lever is None:
         return "as found" if level >= 1 else f"{level:.0%} of the limit"
-    if lever.kind == "clock":
-        return f"{format_number(level * lever.found / 1e6)} MHz"
-    return format_power(round(level * lever.found))
+    return format_lever(lever.kind, level * lever.found)
 
 
 def is_noisy(curve: Sequence[OperatingPoint]) -> bool:

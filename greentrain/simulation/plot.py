@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from greentrain.core.errors import SettingError
-from greentrain.core.units import HOUR, JOULES_PER_KWH, Amount
+from greentrain.core.units import JOULES_PER_KWH, Amount
 from greentrain.simulation.terminal import headline
 from greentrain.simulation.what_if import WhatIf
 
@@ -17,12 +17,6 @@ if TYPE_CHECKING:
 
 SUFFIXES = (".png", ".svg", ".pdf")
 _BLUE, _GREEN, _GREY, _RED = "#2f6690", "#1b7f5c", "#7a7a7a", "#b5322e"
-_UNITS = {
-    "joules": ((1e6 * HOUR, "MWh"), (1e3 * HOUR, "kWh"), (HOUR, "Wh"), (1.0, "J")),
-    "grams": ((1e6, "t CO2e"), (1e3, "kg CO2e"), (1.0, "g CO2e")),
-    "node_seconds": ((HOUR, "node-hours"),),
-    "gpu_seconds": ((HOUR, "GPU-hours"),),
-}
 
 
 def new_figure(path: Path) -> Figure:
@@ -118,7 +112,7 @@ def _draw_spending(axes: Axes, answer: WhatIf) -> None:
         default=None,
     )
     kind = budget.dimension if budget else "joules"
-    scale, unit = _unit(budget or Amount("joules", spent.joules))
+    unit, scale = (budget or Amount("joules", spent.joules)).unit
     used = [getattr(one.spent, kind) / scale for one in history]
     axes.plot([one.step for one in history], used, color=_GREEN, label="Spent")
     ranges = [(one.step, one.forecast.spent[kind]) for one in history if one.forecast]
@@ -133,8 +127,3 @@ def _draw_spending(axes: Axes, answer: WhatIf) -> None:
         axes.axhline(budget.value / scale, color=_RED, linestyle="--", linewidth=1, label="Budget")
     axes.set(xlabel="Step", ylabel=unit, ylim=(0, None))
     axes.legend(frameon=False, loc="best")
-
-
-def _unit(amount: Amount) -> tuple[float, str]:
-    units = _UNITS.get(amount.dimension, ((1.0, amount.currency),))
-    return next((unit for unit in units if amount.value >= unit[0]), units[-1])

@@ -24,7 +24,7 @@ from greentrain.control.interface import (
 )
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, is_answer, next_verdict
 from greentrain.control.wording import STOP_REASONS
-from greentrain.report.words import utc
+from greentrain.core.formatting import utc
 from greentrain.settings import Settings
 from greentrain.simulation.machine import IDLE_RATIO, Machine
 from greentrain.simulation.outcome import Action, Moment, Outcome, Said

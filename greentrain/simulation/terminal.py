@@ -11,8 +11,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from greentrain.control.interface import Balance
-from greentrain.core.units import format_carbon, format_duration, format_energy, format_power
-from greentrain.report.words import count, printable
+from greentrain.core.formatting import (
+    format_carbon,
+    format_duration,
+    format_energy,
+    format_power,
+    plural,
+    printable,
+)
 from greentrain.simulation.outcome import Action
 from greentrain.simulation.what_if import Alternative, WhatIf
 
@@ -25,8 +31,8 @@ def render(answer: WhatIf) -> RenderableType:
 
 def headline(answer: WhatIf) -> str:
     sweep = answer.scenario.sweep
-    steps = count(answer.scenario.steps, "step")
-    return printable(f"Simulated: {sweep.name}, {count(sweep.gpus, 'GPU')}, {steps}")
+    steps = plural(answer.scenario.steps, "step")
+    return printable(f"Simulated: {sweep.name}, {plural(sweep.gpus, 'GPU')}, {steps}")
 
 
 def _parts(answer: WhatIf) -> Iterator[RenderableType]:

@@ -16,9 +16,9 @@ from greentrain.carbon.sources import load_series, names_service, open_intensity
 from greentrain.control.cost import TIME, Cost, Limit, Rate
 from greentrain.control.mixing import Point, best_mix
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import utc
 from greentrain.core.servers import describe_node, site_has, usual_server
 from greentrain.core.units import JOULES_PER_KWH, parse_number
-from greentrain.report.words import utc
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import measured_points, under_limit
 from greentrain.simulation.hours import clean_hindsight

@@ -14,9 +14,9 @@ from rich.progress import track
 
 from greentrain.cli.options import parse_flag, setting_options, settings_from
 from greentrain.core.errors import SettingError
-from greentrain.core.units import HOUR, format_duration, parse_seconds
+from greentrain.core.formatting import format_duration, plural, printable
+from greentrain.core.units import HOUR, parse_seconds
 from greentrain.report.model import Report
-from greentrain.report.words import count, printable
 from greentrain_exporters import discovery, files, textfile
 from greentrain_exporters.gateway import Gateway
 from greentrain_exporters.openmetrics import OpenMetricsFile
@@ -62,7 +62,7 @@ def openmetrics(runs: tuple[Path, ...], output: str, **flags: Any) -> None:
     # promtool reads the whole file again for each block, which is two hours unless told otherwise.
     blocks = "--max-block-duration=54h " * (span > 24 * HOUR)
     lines = [
-        f"Wrote {count(file.samples, 'sample')} of {count(len(replays), 'run')}. Load them with:",
+        f"Wrote {plural(file.samples, 'sample')} of {plural(len(replays), 'run')}. Load them with:",
         f"  promtool tsdb create-blocks-from {blocks}openmetrics {name} PROMETHEUS_DATA_DIR",
         *_cautions(reports),
     ]
@@ -105,8 +105,8 @@ def clean(older_than: str, **flags: Any) -> None:
             raise SettingError(f"{folder} is not a folder")
         if folder:
             removed = files.sweep(folder, suffix, seconds)
-            click.echo(f"Removed {count(len(removed), 'file')} from {printable(str(folder))}")
+            click.echo(f"Removed {plural(len(removed), 'file')} from {printable(str(folder))}")
     if settings.pushgateway:
         gateway = Gateway(settings.pushgateway)
         groups = gateway.delete_quiet_groups(seconds)
-        click.echo(f"Removed {count(len(groups), 'group')} from {gateway.url}")
+        click.echo(f"Removed {plural(len(groups), 'group')} from {gateway.url}")

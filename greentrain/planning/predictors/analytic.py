@@ -8,6 +8,7 @@ from itertools import product
 
 from greentrain.control.interface import Range
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, Gpu
 from greentrain.core.sweeps import LOWEST_LEVEL, OFFERED_LEVELS
 from greentrain.planning import power
@@ -31,7 +32,6 @@ from greentrain.planning.model.step_time import step_time
 from greentrain.planning.predictors import inputs
 from greentrain.planning.request import Request
 from greentrain.planning.result import Setup
-from greentrain.report.words import count, large
 
 GIVEN_RATE = Range(0.97, 1.0, 1.4)  # assumed: restarts, evaluation and checkpoints
 LOW_POWER_RATIO = 0.8
@@ -130,7 +130,7 @@ class Analytic:
         }
         texts = [
             "Power is estimated from the GPU's limit, not measured. A node is taken as "
-            f"{count(machine.gpus_per_node, 'GPU')}, {machine.host_watts:g} W of host and "
+            f"{plural(machine.gpus_per_node, 'GPU')}, {machine.host_watts:g} W of host and "
             f"{machine.network_gbit_per_second:g} Gbit/s of network."
         ]
         if missing := [text for text, given in filled.items() if not given]:
@@ -164,7 +164,8 @@ class Analytic:
             )
         if self._request.global_batch and job.step_tokens > LARGE_STEP_TOKENS:
             texts.append(
-                f"--global-batch counts sequences, so a step is {large(job.step_tokens)} tokens."
+                "--global-batch counts sequences, so a step is "
+                f"{format_large(job.step_tokens)} tokens."
             )
         if choice.level < 1:
             texts.append("The cost of a cap is taken from sweeps on V100, A40 and A100 (300 W).")
@@ -198,7 +199,7 @@ class Analytic:
         layout = choice.layout or choose_layout(job, wish, fitted())
         if wish == PartialLayout() and not fits_memory(job, layout):
             raise SettingError(
-                f"a model of {large(job.shape.parameters)} parameters does not fit on "
+                f"a model of {format_large(job.shape.parameters)} parameters does not fit on "
                 f"{job.gpus} x {job.machine.gpu.name}: the smallest layout ({layout}) "
                 f"{_memory_need(job, layout)}. {self._room_hint(choice)}"
             )

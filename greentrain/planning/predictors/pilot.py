@@ -10,6 +10,7 @@ from msgspec import structs
 
 from greentrain.control.interface import Range
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, find_gpu
 from greentrain.core.servers import describe_node, site_has, usual_server
 from greentrain.core.sweeps import interpolate
@@ -36,7 +37,6 @@ from greentrain.planning.predictors.measured import (
 from greentrain.planning.request import Request
 from greentrain.planning.result import Setup, scaled
 from greentrain.report.build import load_run
-from greentrain.report.words import count, large
 
 # Assumed: a longer run meets restarts and evaluation, and each doubling of size adds doubt.
 SAME_SIZE = Range(0.9, 1.0, 1.15)
@@ -117,7 +117,7 @@ class Pilot:
 
     def assumptions(self, choice: Choice) -> list[str]:
         run = self._run
-        steps = count(run.throughput.processed_steps, "step")
+        steps = plural(run.throughput.processed_steps, "step")
         texts = [
             f"Speed and power are those of '{run.name}': {steps} on {run.hardware}. Its GPU energy "
             f"was {run.energy.gpu_basis}, and its host's {run.energy.host_basis}."
@@ -127,7 +127,7 @@ class Pilot:
         if self._jobs(choice):
             texts.append("The model adds the effect of the other size on kernels and traffic.")
         if choice.gpus > run.gpus:
-            per_node = count(self._node_gpus(choice.place), "GPU")
+            per_node = plural(self._node_gpus(choice.place), "GPU")
             texts.append(f"A node is taken as {per_node}; --gpus-per-node changes that.")
         if choice.gpus != run.gpus and not self._request.global_batch:
             texts.append("Each GPU keeps the pilot's work per step, so the global batch changes.")
@@ -256,7 +256,8 @@ class Pilot:
         flops = 6 * self.shape.parameters * self._step_tokens / step_seconds / self._run.gpus
         if flops > max(filter(None, map(self._gpu.peak_flops, PRECISIONS))):
             raise SettingError(
-                f"the pilot cannot have run a model of {large(self.shape.parameters)} parameters: "
+                "the pilot cannot have run a model of "
+                f"{format_large(self.shape.parameters)} parameters: "
                 f"that is {flops / 1e12:,.0f} TFLOP/s per {self._gpu.name}. To scale from a "
                 "smaller one, run the pilot with monitor.wrap(model) or flops_per_token"
             )

@@ -1,5 +1,6 @@
 from typing import get_args
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -121,8 +122,34 @@ def test_ambiguous_or_impossible_quantities_are_refused(parse, text):
         parse(text)
 
 
-def test_spending_is_shown_in_its_budgets_unit():
-    assert units.parse_amount("1 kWh").format(0.985 * KWH) == "0.985 kWh"
+@pytest.mark.parametrize(
+    ("typed", "echo", "tenth"),
+    [
+        ("0.1 Wh", "0.1 Wh", "0.01 Wh"),
+        ("5000 J", "5000 J", "500 J"),
+        ("2MJ", "2 MJ", "0.2 MJ"),
+        ("12.3456kwh", "12.3456 kWh", "1.235 kWh"),
+        ("2 tonnes CO2", "2 t CO2e", "0.2 t CO2e"),
+        ("1500 gCO2e", "1500 g CO2e", "150 g CO2e"),
+        ("500 gpu hours", "500 GPU-hours", "50 GPU-hours"),
+        ("90 node-min", "90 node-minutes", "9 node-minutes"),
+        ("$1234.56", "1234.56 USD", "123 USD"),
+    ],
+)
+def test_a_budget_and_its_parts_are_echoed_in_the_unit_typed(typed, echo, tenth):
+    stored = msgspec.json.encode(units.parse_amount(typed))
+    budget = msgspec.json.decode(stored, type=units.Amount)
+    assert (str(budget), budget.format(budget.value / 10)) == (echo, tenth)
+
+
+def test_a_budget_that_was_stored_without_its_unit_gets_one_of_its_size():
+    budget = msgspec.json.decode('{"dimension": "joules", "value": 3.6e6}', type=units.Amount)
+    assert budget.format(0.985 * KWH) == "0.985 kWh"
+
+
+def test_the_unit_typed_does_not_make_another_amount():
+    one, other = units.parse_amount("1 kWh"), units.parse_amount("1000 Wh")
+    assert (one == other, one != other, len({one, other})) == (True, False, 1)
 
 
 def test_prices():
