@@ -18,10 +18,10 @@ from greentrain.core.energy import Energy, MeterState, Totals, add_known
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import counted_energy
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, read_node
+from greentrain.ledger.recorded_settings import recorded_settings
 from greentrain.ledger.records import Action, BudgetState, JobState, Reading, Snapshot, Status
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.model import AttemptUse, Interval, Report
-from greentrain.report.tariffs import recorded_settings
 from greentrain_exporters import catalog as m
 from greentrain_exporters.catalog import Level
 from greentrain_exporters.samples import Sample, samples_of

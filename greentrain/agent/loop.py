@@ -287,6 +287,6 @@ class Agent:
 
     def _write_page(self) -> None:
         with self._notices.guard("Writing report.html"):
-            from greentrain.report.html import write_html
+            from greentrain.report.build import write_html
 
             write_html(self._run_dir)

@@ -17,7 +17,7 @@ from greentrain.agent.timeline import Timeline
 from greentrain.control.interface import LossSample, Notice, Sharing
 from greentrain.core.processes import machine_id
 from greentrain.hardware.interface import DeviceRef, NodeHardware
-from greentrain.ledger.overlap import shared_joules, watch_of
+from greentrain.ledger.overlap import metering_of, shared_joules
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Header, Reading, Status
 
@@ -142,7 +142,7 @@ class Node:
             filled_joules=self.book.filled_gpu_joules,
             doubt_joules=self.book.doubt_joules,
             most_gpu_watts=self.book.most_gpu_watts,
-            watch=watch_of(machine_id(), self.header.time, end, meters),
+            watch=metering_of(machine_id(), self.header.time, end, meters),
             shared_joules=shared_joules(meters, [_short(s.joules) for s in self.book.states]),
             mark=replace(mark, tokens=self._ranks.tokens(mark.step) / self._replicas),
             gpus=self._gpu_marks.report(self._ranks.all),

@@ -21,7 +21,7 @@ from greentrain.control.interface import (
 )
 from greentrain.core.energy import Energy, Lever, Method, PhaseTotal, Totals
 from greentrain.hardware.interface import DeviceRef, RankView
-from greentrain.ledger.overlap import Watch
+from greentrain.ledger.overlap import Metering
 from greentrain.ledger.records import Header, JobState, Snapshot, Status, Workload
 
 
@@ -93,7 +93,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     filled_joules: float = 0.0  # of its GPUs', charged at a last known power
     doubt_joules: float = 0.0  # by how much that may be too low
     most_gpu_watts: float | None = None
-    watch: Watch | None = None  # by which the lead finds meters that other nodes read too
+    watch: Metering | None = None  # by which the lead finds meters that other nodes read too
     shared_joules: tuple[float, ...] = ()
     mark: NodeMark = NodeMark()
     gpus: tuple[GpuMark, ...] = ()

@@ -11,7 +11,7 @@ from greentrain.agent.meterbook import doubt_ratio
 from greentrain.agent.protocol import NodeMark, NodeReport
 from greentrain.control.interface import GpuMark
 from greentrain.core.energy import Energy, Lever, PhaseTotal
-from greentrain.ledger.overlap import Watch, least_parts, share_out
+from greentrain.ledger.overlap import Metering, least_parts, share_out
 
 _POWER_WINDOW_SECONDS = 2.0
 
@@ -94,7 +94,7 @@ class NodeTrack:
 class Tally:
     def __init__(self) -> None:
         self.tracks: dict[str, NodeTrack] = {}
-        self._watches: list[Watch] = []
+        self._watches: list[Metering] = []
 
     def update(self, report: NodeReport, now: float) -> None:
         if track := self.tracks.get(report.node):

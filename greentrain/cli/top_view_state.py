@@ -15,8 +15,8 @@ from greentrain.ledger.reader import (
     read_run,
     read_side_file,
 )
+from greentrain.ledger.recorded_settings import recorded_settings
 from greentrain.ledger.records import Action, JobState, Note, Snapshot, Status
-from greentrain.report.tariffs import recorded_settings
 from greentrain.settings import Settings
 
 MAX_HISTORY = 2000

@@ -13,8 +13,8 @@ from greentrain.doctor.harness import Harness, scratch_folder
 from greentrain.doctor.workload import VOCABULARY, sizes
 from greentrain.integrations.transformers import GreenTrainCallback
 from greentrain.report.build import load_run
-from greentrain.report.html import render_html
 from greentrain.report.model import Report
+from greentrain.report.render.html.page import render_html
 
 ENDLESS_STEPS = 10**6
 RESUMED_STEPS = 5

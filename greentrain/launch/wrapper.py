@@ -342,7 +342,7 @@ class _Start:
 
     def _close_as_recorded(self) -> None:
         """A Monitor in the command had the last turn, and left the summary and the page to us."""
-        from greentrain.report.html import write_html
+        from greentrain.report.build import write_html
 
         history = read_history(self.run_dir)
         if history and history.status != "running" and history.lead and history.lead.job:

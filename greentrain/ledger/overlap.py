@@ -19,40 +19,40 @@ from greentrain.core.energy import OVERHEAD_SOURCE, Energy, Meter, add_known, ow
 _WHOLE = 0.999  # shares are rounded fractions
 
 
-class WatchedGpu(Struct, frozen=True, array_like=True):
+class MeteredGpu(Struct, frozen=True, array_like=True):
     id: str
     share: float
     devices: int
-    from_seconds: float = 0.0  # after the watch's start
+    from_seconds: float = 0.0  # after the metering's start
 
 
-class Watch(Struct, frozen=True, array_like=True):
+class Metering(Struct, frozen=True, array_like=True):
     """What one agent reads, and when, by its machine's clock."""
 
     machine: str
     start: float
     end: float | None  # None while it goes on
-    gpus: tuple[WatchedGpu, ...]
+    gpus: tuple[MeteredGpu, ...]
     host_share: float
 
 
 class Span(NamedTuple):
-    """A stretch of a watch, and the part of its readings that it counts then."""
+    """A stretch of a metering, and the part of its readings that it counts then."""
 
     start: float
     end: float
     parts: tuple[float, ...]  # of the host, then of each GPU
 
 
-def watch_of(machine: str, start: float, end: float | None, meters: Sequence[Meter]) -> Watch:
+def metering_of(machine: str, start: float, end: float | None, meters: Sequence[Meter]) -> Metering:
     """`machine` is a `machine_id`. Its containers have the same part before the slash."""
     if any(meter.source == "simulated" for meter in meters):
         meters = ()  # every rank has a machine of its own
     gpus = (
-        WatchedGpu(m.id, m.share, m.devices, m.from_seconds) for m in meters if m.covers == "gpu"
+        MeteredGpu(m.id, m.share, m.devices, m.from_seconds) for m in meters if m.covers == "gpu"
     )
     hosts = (m.share for m in _of_host(meters) if m.covers != "module")
-    return Watch(machine.partition("/")[0], start, end, tuple(gpus), max(hosts, default=0.0))
+    return Metering(machine.partition("/")[0], start, end, tuple(gpus), max(hosts, default=0.0))
 
 
 def _of_host(meters: Sequence[Meter]) -> list[Meter]:
@@ -98,18 +98,20 @@ class _Taken(NamedTuple):
     by_cpus: bool = False  # a share of the host that does not go with any GPUs
 
 
-def share_out(watches: Sequence[Watch]) -> list[list[Span]]:
-    """For each watch, the stretches in which those before it count some of what it reads."""
+def share_out(meterings: Sequence[Metering]) -> list[list[Span]]:
+    """For each metering, the stretches in which those before it count some of what it reads."""
     taken: dict[tuple[str, str], list[_Taken]] = defaultdict(list)
     result = []
-    for watch in watches:
-        books = [taken[meter_key(watch, gpu.id)] for gpu in watch.gpus]
-        host = taken[watch.machine, ""]
-        spans = list(_spans(watch, books, host))
+    for metering in meterings:
+        books = [taken[meter_key(metering, gpu.id)] for gpu in metering.gpus]
+        host = taken[metering.machine, ""]
+        spans = list(_spans(metering, books, host))
         for start, end, (host_part, *gpu_parts) in spans:
-            for book, share, part in zip(books, _shares(watch, start), gpu_parts, strict=True):
+            for book, share, part in zip(books, _shares(metering, start), gpu_parts, strict=True):
                 book.append(_Taken(start, end, part * share))
-            host.append(_Taken(start, end, host_part * _host_share(watch, start), not watch.gpus))
+            host.append(
+                _Taken(start, end, host_part * _host_share(metering, start), not metering.gpus)
+            )
         result.append([span for span in spans if min(span.parts) < 1])
     return result
 
@@ -118,43 +120,49 @@ def least_parts(spans: Sequence[Span]) -> tuple[float, ...]:
     return tuple(map(min, zip(*(span.parts for span in spans), strict=True)))
 
 
-def devices_elsewhere(watch: Watch, parts: Sequence[float]) -> float:
+def devices_elsewhere(metering: Metering, parts: Sequence[float]) -> float:
     """How many of its devices others count."""
-    return sum(gpu.devices * (1 - part) for gpu, part in zip(watch.gpus, parts[1:], strict=False))
+    return sum(
+        gpu.devices * (1 - part) for gpu, part in zip(metering.gpus, parts[1:], strict=False)
+    )
 
 
-def meter_key(watch: Watch, meter_id: str) -> tuple[str, str]:
+def meter_key(metering: Metering, meter_id: str) -> tuple[str, str]:
     """Only NVIDIA's ids are unique in the world. Intel's are made from the PCI address."""
-    return "" if meter_id.startswith("GPU-") else watch.machine, meter_id
+    return "" if meter_id.startswith("GPU-") else metering.machine, meter_id
 
 
-def _spans(watch: Watch, books: list[list[_Taken]], host: list[_Taken]) -> Iterator[Span]:
-    begin, finish = watch.start, math.inf if watch.end is None else watch.end
+def _spans(metering: Metering, books: list[list[_Taken]], host: list[_Taken]) -> Iterator[Span]:
+    begin, finish = metering.start, math.inf if metering.end is None else metering.end
     # Shares that go with GPUs overlap only where the GPUs do.
-    if watch.gpus and not any(item.by_cpus for item in host):
+    if metering.gpus and not any(item.by_cpus for item in host):
         host = []
     host, *books = (
         [item for item in book if item.share and item.start < finish and item.end > begin]
         for book in (host, *books)
     )
     edges = {time for book in (host, *books) for item in book for time in item[:2]}
-    edges.update(begin + gpu.from_seconds for gpu in watch.gpus)
+    edges.update(begin + gpu.from_seconds for gpu in metering.gpus)
     for start, end in pairwise((begin, *sorted(t for t in edges if begin < t < finish), finish)):
-        shares = _shares(watch, start)
+        shares = _shares(metering, start)
         left = [_left(book, start, share) for book, share in zip(books, shares, strict=True)]
         of_gpus = sum(left) / sum(shares) if sum(shares) else 1.0
-        host_share = _host_share(watch, start)
+        host_share = _host_share(metering, start)
         of_host = _part(_left(host, start, host_share), host_share)
         yield Span(start, end, (min(of_gpus, of_host), *map(_part, left, shares)))
 
 
-def _shares(watch: Watch, time: float) -> list[float]:
-    return [gpu.share if time >= watch.start + gpu.from_seconds else 0.0 for gpu in watch.gpus]
+def _shares(metering: Metering, time: float) -> list[float]:
+    return [
+        gpu.share if time >= metering.start + gpu.from_seconds else 0.0 for gpu in metering.gpus
+    ]
 
 
-def _host_share(watch: Watch, time: float) -> float:
+def _host_share(metering: Metering, time: float) -> float:
     """The part of its final share of the host that goes with the GPUs held at that time."""
-    return watch.host_share * _part(sum(_shares(watch, time)), sum(_shares(watch, math.inf)))
+    return metering.host_share * _part(
+        sum(_shares(metering, time)), sum(_shares(metering, math.inf))
+    )
 
 
 def _left(book: Sequence[_Taken], time: float, wanted: float) -> float:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from greentrain.core.energy import Energy
 from greentrain.ledger.overlap import (
-    Watch,
+    Metering,
     by_meter,
     counted_energy,
     devices_elsewhere,
+    metering_of,
     share_out,
-    watch_of,
 )
 from greentrain.ledger.reader import Attempt, NodeLedger
 
@@ -19,20 +19,22 @@ def in_line(attempt: Attempt) -> list[NodeLedger]:
     return sorted(attempt.nodes, key=lambda node: (not node.header.lead, node.header.ranks))
 
 
-def recorded_watch(node: NodeLedger) -> Watch:
+def recorded_metering(node: NodeLedger) -> Metering:
     machine = (node.snapshot and node.snapshot.machine) or node.header.node
-    return watch_of(machine, node.header.time, node.last.time, node.meters)
+    return metering_of(machine, node.header.time, node.last.time, node.meters)
 
 
 def read_twice(attempt: Attempt) -> tuple[Energy, float, float]:
     """The energy, GPU time and node time that two nodes both hold, each at its mean power."""
     nodes, energy, gpu_seconds, node_seconds = in_line(attempt), Energy(), 0.0, 0.0
-    watches = list(map(recorded_watch, nodes))
-    for node, watch, spans in zip(nodes, watches, share_out(watches), strict=True):
+    meterings = list(map(recorded_metering, nodes))
+    for node, metering, spans in zip(nodes, meterings, share_out(meterings), strict=True):
         for start, end, parts in (span for span in spans if span.end > span.start):
             kept = counted_energy(node.meters, node.last.joules, by_meter(node.meters, parts))
-            energy += node.energy.minus(kept).times((end - start) / (node.last.time - watch.start))
-            devices = devices_elsewhere(watch, parts)
+            energy += node.energy.minus(kept).times(
+                (end - start) / (node.last.time - metering.start)
+            )
+            devices = devices_elsewhere(metering, parts)
             gpu_seconds += devices * (end - start)
             node_seconds += bool(devices) * (end - start)
     return energy, gpu_seconds, node_seconds

@@ -11,17 +11,30 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from greentrain.core.atomic import write_atomically
 from greentrain.core.energy import Totals
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.reader import RunLedger
-from greentrain.report import footprint, meters, tariffs, verdict, work
-from greentrain.report.advice import list_advice
-from greentrain.report.balance import balance_of
-from greentrain.report.carried import CarriedAttempt, carried_attempts, first_progress
+from greentrain.report.analysis import footprint, meters, work
+from greentrain.report.analysis import rates as tariffs
+from greentrain.report.analysis.balance import balance_of
+from greentrain.report.analysis.checkpoint_attempts import (
+    CarriedAttempt,
+    carried_attempts,
+    first_progress,
+)
+from greentrain.report.analysis.corrections import recount
+from greentrain.report.analysis.curves import AttemptTrack, read_tracks
+from greentrain.report.analysis.pricing import (
+    Slice,
+    Tariff,
+    intensity_uses,
+    price_attempt,
+    total_of,
+)
 from greentrain.report.model import AttemptUse, Carried, Device, Interval, Report, Share
-from greentrain.report.pricing import Slice, Tariff, intensity_uses, price_attempt, total_of
-from greentrain.report.recounts import recount
-from greentrain.report.tracks import AttemptTrack, read_tracks
+from greentrain.report.text import caveats as verdict
+from greentrain.report.text.advice import list_advice
 from greentrain.settings import Settings
 
 SERIES_ROWS = 360
@@ -73,6 +86,15 @@ def load_run(
         repriced = [item.priced(tariff) for item, tariff in zip(carried, new, strict=False)]
         now = _Priced(settings, _price(tracks, new[len(carried) :], rows), repriced)
     return _assemble(run, tracks, carried, as_run, now, sorted(asked))
+
+
+def write_html(run_dir: str | os.PathLike[str]) -> Path:
+    """Write the run's page into its directory, and return the page's path."""
+    from greentrain.report.render.html.page import render_html
+
+    path = Path(run_dir) / "report.html"
+    write_atomically(path, render_html(load_run(run_dir)).encode(errors="replace"))
+    return path
 
 
 def _asked(repricing: Mapping[str, object]) -> dict[str, Any]:

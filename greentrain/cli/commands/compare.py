@@ -10,10 +10,10 @@ import msgspec
 from rich.console import Console
 
 from greentrain.cli.options import given_flags, setting_options
-from greentrain.report import paper
-from greentrain.report.compare import RunLine, compare_runs, comparison_grid
-from greentrain.report.sheets import csv_text
-from greentrain.report.terminal import render_comparison
+from greentrain.report.compare.runs import RunLine, compare_runs, comparison_grid
+from greentrain.report.render import markdown as paper
+from greentrain.report.render.codecarbon import csv_text
+from greentrain.report.render.table import render_comparison
 
 LATEX_CHARACTERS = 72  # about what a line of an article holds in a table's small type
 

@@ -17,12 +17,15 @@ from rich.progress import Progress
 from greentrain.cli.options import given_flags, setting_options
 from greentrain.core.atomic import write_atomically
 from greentrain.core.errors import SettingError
-from greentrain.report import card, paper, sheets, standards
+from greentrain.report.analysis.rates import REPRICING_SETTINGS
 from greentrain.report.build import SERIES_ROWS, load_run
-from greentrain.report.html import render_html
 from greentrain.report.model import Report
-from greentrain.report.tariffs import REPRICING_SETTINGS
-from greentrain.report.terminal import render_terminal
+from greentrain.report.render import codecarbon as sheets
+from greentrain.report.render import huggingface as card
+from greentrain.report.render import markdown as paper
+from greentrain.report.render import sci as standards
+from greentrain.report.render.html.page import render_html
+from greentrain.report.render.table import render_terminal
 
 FILES_FOR_PROGRESS = 8
 _SUFFIXES = {".json": "json", ".html": "html", ".md": "markdown", ".tex": "latex", ".csv": "csv"}

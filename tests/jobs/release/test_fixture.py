@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from greentrain import Monitor, load_run
-from greentrain.report.compare import compare_runs
+from greentrain.report.compare.runs import compare_runs
 from tests.jobs.runs.jobs import wait_for_agents
 from tests.tools import ROOT
 

@@ -18,7 +18,7 @@ from greentrain.carbon.files import read_series
 from greentrain.carbon.prices import MAX_PER_KWH, open_prices
 from greentrain.ledger.attempts import read_history
 from greentrain.ledger.lines import _sealed
-from greentrain.report.html import write_html
+from greentrain.report.build import write_html
 from greentrain.settings import Settings
 from greentrain.settings.carbon import MAX_GRAMS_PER_KWH
 from tests.tools import ROOT

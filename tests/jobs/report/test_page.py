@@ -3,7 +3,7 @@ import re
 import pytest
 
 from benchmarks.report_ledgers import Run, write_run
-from greentrain.report.html import write_html
+from greentrain.report.build import write_html
 from tests.jobs.report.browser import Browser
 from tests.tools import need_program
 from tests.unit.report.ledgers import write_full_run

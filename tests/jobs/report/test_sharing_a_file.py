@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from greentrain import load_run
 from greentrain.core import atomic
-from greentrain.report.sheets import CODECARBON_COLUMNS, add_to_codecarbon
+from greentrain.report.render.codecarbon import CODECARBON_COLUMNS, add_to_codecarbon
 from tests.unit.report.ledgers import write_attempt
 from tests.unit.report.test_formats import report, rows_of, run
 

@@ -14,7 +14,7 @@ from greentrain.agent.tally import Tally
 from greentrain.core.energy import Energy, Meter, add_meters
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
-from greentrain.ledger.overlap import share_out, shared_joules, watch_of
+from greentrain.ledger.overlap import metering_of, share_out, shared_joules
 from greentrain.ledger.records import Header, MeterAdded, Reading
 
 START, END, GPUS, HOST_WATTS_PER_GPU = 1.7e9, 100, 4, 250.0
@@ -63,7 +63,9 @@ def report_of(index, gpus, start, end, now):
         energy=energy,
         mark=NodeMark(now, energy=energy),
         devices=len(gpus),
-        watch=watch_of(f"boot/{index}", START + start, None if now < end else START + end, meters),
+        watch=metering_of(
+            f"boot/{index}", START + start, None if now < end else START + end, meters
+        ),
         shared_joules=shared_joules(meters, joules),
     )
 
@@ -135,19 +137,19 @@ OWN_CPU_TIME = Meter("cpu", "", "cpu", "estimate")
     ids=["address", "elsewhere", "uuid", "other die", "no GPU", "own processes", "simulated"],
 )
 def test_what_is_the_same_meter(machine, meters, parts):
-    both = [watch_of(name, 0.0, 9.0, meters) for name in ("boot/1", machine)]
+    both = [metering_of(name, 0.0, 9.0, meters) for name in ("boot/1", machine)]
     assert share_out(both) == [[], [(0.0, 9.0, parts)] if parts else []]
 
 
 def test_a_gpu_is_another_runs_until_this_one_comes_to_it():
     late = Meter("GPU-1", "", "gpu", "nvml", devices=1, from_seconds=6.0)
-    first = watch_of("boot/1", 0.0, 9.0, [gpu("GPU-0"), late])
-    second = watch_of("boot/1", 1.0, 8.0, [gpu("GPU-1")])
+    first = metering_of("boot/1", 0.0, 9.0, [gpu("GPU-0"), late])
+    second = metering_of("boot/1", 1.0, 8.0, [gpu("GPU-1")])
     assert share_out([first, second]) == [[], [(6.0, 8.0, (0.0, 0.0))]]
 
 
 def test_a_late_gpu_brings_its_share_of_the_host_only_from_then_on():
     late = Meter("GPU-1", "", "gpu", "nvml", devices=1, from_seconds=6.0)
-    first = watch_of("boot/1", 0.0, 9.0, [gpu("GPU-0"), late, CPU])
-    second = watch_of("boot/1", 1.0, 5.0, [Meter("package-0", "", "cpu", "rapl", share=0.5)])
+    first = metering_of("boot/1", 0.0, 9.0, [gpu("GPU-0"), late, CPU])
+    second = metering_of("boot/1", 1.0, 5.0, [Meter("package-0", "", "cpu", "rapl", share=0.5)])
     assert share_out([first, second]) == [[], []]

@@ -4,8 +4,8 @@ from greentrain.control.interface import CurvePoint, Forecast, Range
 from greentrain.core.energy import Lever
 from greentrain.ledger.records import Action
 from greentrain.report.build import load_run
-from greentrain.report.html import render_html
-from greentrain.report.paper import render_latex
+from greentrain.report.render.html.page import render_html
+from greentrain.report.render.markdown import render_latex
 from tests.unit.report.ledgers import KWH, START, write_attempt
 
 CAPPED = Action(time=START, step=10, kind="power_cap", reason="", value=250.0)

@@ -17,9 +17,9 @@ from greentrain.core.energy import Energy, Meter, Totals, add_meters
 from greentrain.ledger import reader
 from greentrain.ledger.lines import encode_line
 from greentrain.ledger.records import Action, Note, Workload
-from greentrain.report import tracks
+from greentrain.report.analysis import curves as tracks
 from greentrain.report.build import load_run
-from greentrain.report.figures import describe_source
+from greentrain.report.text.figures import describe_source
 from tests.unit.report.ledgers import KWH, START, write_attempt, write_full_run
 
 

@@ -14,8 +14,8 @@ from pytest import approx
 
 from greentrain.cli.main import main
 from greentrain.report.build import load_run
-from greentrain.report.figures import sections
-from greentrain.report.paper import latex_text
+from greentrain.report.render.markdown import latex_text
+from greentrain.report.text.figures import sections
 from tests.tools import greentrain, need_program
 from tests.unit.report.ledgers import KWH, START, write_attempt, write_full_run
 

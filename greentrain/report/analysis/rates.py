@@ -14,11 +14,11 @@ from greentrain.carbon.places import world
 from greentrain.carbon.prices import open_prices
 from greentrain.carbon.sources import intensity_history, names_service
 from greentrain.core.errors import GreentrainError, SettingError, did_you_mean
-from greentrain.core.units import with_decimal_points
-from greentrain.ledger.records import Header, IntensityChanged, PriceChanged
-from greentrain.report.pricing import Tariff
-from greentrain.report.tracks import AttemptTrack
-from greentrain.settings import Settings, declared_settings
+from greentrain.ledger.recorded_settings import recorded_settings, unchecked_settings
+from greentrain.ledger.records import IntensityChanged, PriceChanged
+from greentrain.report.analysis.curves import AttemptTrack
+from greentrain.report.analysis.pricing import Tariff
+from greentrain.settings import Settings
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.sites import site_settings
 
@@ -27,25 +27,6 @@ _SOURCE_SETTINGS = frozenset(
     name for name in REPRICING_SETTINGS if name.startswith(("intensity", "region", "site"))
 )
 _LOST = "the ledger's record of the intensity is lost"
-
-
-def recorded_settings(header: Header) -> Settings:
-    """The run's settings, without any that this version cannot read."""
-    given, parsed = {}, {}
-    for name, value in header.settings.items():
-        # An earlier release read 1.500 as 1.5 without asking.
-        for form in (value, _as_decimals(value)):
-            with suppress(KeyError, SettingError):
-                parsed[name] = declared_settings()[name].parse(form)
-                given[name] = form
-                break
-    return _unchecked(given, parsed)
-
-
-def _as_decimals(value: object) -> object:
-    if isinstance(value, list):
-        return list(map(_as_decimals, value))
-    return with_decimal_points(value) if isinstance(value, str) else value
 
 
 def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
@@ -70,7 +51,7 @@ def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
     given = {name: value for name, value in recorded.given.items() if name not in dropped}
     parsed = {name: getattr(recorded, name) for name in given}
     parsed |= {name: getattr(new, name) for name in new.given}
-    return _unchecked(given | dict(new.given), parsed)
+    return unchecked_settings(given | dict(new.given), parsed)
 
 
 def recorded_tariff(track: AttemptTrack) -> Tariff:
@@ -114,11 +95,3 @@ def _recovered(track: AttemptTrack) -> list[tuple[float, Intensity]]:
         with suppress(GreentrainError):
             history = intensity_history(settings, track.start, track.end)
     return [(time, replace(intensity, filled=_LOST)) for time, intensity in history]
-
-
-def _unchecked(given: Mapping[str, Any], parsed: dict[str, Any]) -> Settings:
-    """Rules between settings were checked when the run began, and may not hold for a subset."""
-    settings = Settings(given=given)
-    for name, value in parsed.items():
-        object.__setattr__(settings, name, value)
-    return settings

@@ -23,14 +23,14 @@ from greentrain.core.formatting import (
     percent,
     plural,
 )
+from greentrain.report.analysis.meters import UNMEASURED, join_bases, lacking
 from greentrain.report.build import SERIES_ROWS, load_run
-from greentrain.report.codecarbon_rows import NO_ID, CodeCarbonRun, read_codecarbon
-from greentrain.report.figures import or_unmeasured
-from greentrain.report.finding import find_runs
-from greentrain.report.meters import UNMEASURED, join_bases, lacking
+from greentrain.report.compare.codecarbon_runs import NO_ID, CodeCarbonRun, read_codecarbon
+from greentrain.report.compare.concurrent_runs import Double, Part, SideBySide
+from greentrain.report.compare.discovery import find_runs
+from greentrain.report.compare.distinct_attempts import count_once, share_sum
 from greentrain.report.model import Report, Share
-from greentrain.report.shares import count_once, share_sum
-from greentrain.report.side_by_side import Double, Part, SideBySide
+from greentrain.report.text.figures import or_unmeasured
 
 CODECARBON = "CodeCarbon"
 _ROUNDING = 1.001

@@ -15,11 +15,11 @@ from greentrain.core.formatting import (
     plural,
 )
 from greentrain.core.servers import usual_server
+from greentrain.report.analysis.footprint import INTENSITY_FACTORS
+from greentrain.report.analysis.meters import ESTIMATE_ERROR, SENSOR_ERROR
 from greentrain.report.coverage import describe_coverage
-from greentrain.report.figures import describe_sources, span_text
-from greentrain.report.footprint import INTENSITY_FACTORS
-from greentrain.report.meters import ESTIMATE_ERROR, SENSOR_ERROR
 from greentrain.report.model import Device, Report
+from greentrain.report.text.figures import describe_sources, span_text
 
 MAX_METER_NOTES = 8
 _HOST_PARTS = {"cpu": "CPU", "memory": "memory", "module": "the rest of the GPU modules"}

@@ -9,8 +9,8 @@ from pathlib import Path
 from greentrain.core.atomic import write_atomically
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_energy, format_number, printable
-from greentrain.report.figures import describe_sources
 from greentrain.report.model import Report
+from greentrain.report.text.figures import describe_sources
 
 KEY = "co2_eq_emissions"
 TRAINING_TYPES = ("pre-training", "fine-tuning")

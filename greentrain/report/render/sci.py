@@ -6,10 +6,15 @@ from collections.abc import Iterator
 
 from greentrain.core.formatting import format_carbon, format_energy, format_large, format_number
 from greentrain.core.units import JOULES_PER_KWH
-from greentrain.report.figures import NOT_MEASURED, describe_sources, or_unmeasured
-from greentrain.report.methods import energy_method
 from greentrain.report.model import Report
-from greentrain.report.paper import markdown_document, markdown_list, markdown_table, markdown_text
+from greentrain.report.render.markdown import (
+    markdown_document,
+    markdown_list,
+    markdown_table,
+    markdown_text,
+)
+from greentrain.report.text.figures import NOT_MEASURED, describe_sources, or_unmeasured
+from greentrain.report.text.methods import energy_method
 
 _DAY_SECONDS = 86400.0
 _SCI_NOTES = (

@@ -10,12 +10,12 @@ from greentrain.core.formatting import format_duration, format_energy, listed, p
 from greentrain.core.units import Amount
 from greentrain.ledger.reader import RunLedger
 from greentrain.ledger.records import Note
+from greentrain.report.analysis.curves import AttemptTrack
+from greentrain.report.analysis.meters import UNMEASURED, derived_basis, unread_gpus
+from greentrain.report.analysis.work import is_noisy
 from greentrain.report.coverage import Coverage, describe_coverage
-from greentrain.report.meters import UNMEASURED, derived_basis, unread_gpus
-from greentrain.report.methods import left_out
 from greentrain.report.model import BudgetUse, EnergyUse, Report
-from greentrain.report.tracks import AttemptTrack
-from greentrain.report.work import is_noisy
+from greentrain.report.text.methods import left_out
 from greentrain.settings import Settings
 
 # The caveats and the advice say these, and only while they hold for the way that the run is priced.

@@ -12,8 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from greentrain.core.formatting import format_carbon, format_energy, format_power, printable, utc
-from greentrain.report.figures import Figure, describe_action, or_unmeasured, sections, verdict_tone
 from greentrain.report.model import Report
+from greentrain.report.text.figures import (
+    Figure,
+    describe_action,
+    or_unmeasured,
+    sections,
+    verdict_tone,
+)
 
 MAX_ROWS = 16
 _TONES = {"good": "green", "warn": "yellow", "bad": "red", "plain": "cyan"}

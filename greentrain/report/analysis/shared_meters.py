@@ -18,7 +18,7 @@ from greentrain.ledger.overlap import (
     share_out,
 )
 from greentrain.ledger.reader import Attempt, NodeLedger
-from greentrain.ledger.recorded_overlap import in_line, recorded_watch
+from greentrain.ledger.recorded_overlap import in_line, recorded_metering
 from greentrain.ledger.records import Reading
 
 
@@ -33,18 +33,18 @@ class Shared:
 
 def find_shared(attempt: Attempt) -> Shared:
     shared, nodes = Shared(), in_line(attempt)
-    watches = list(map(recorded_watch, nodes))
+    meterings = list(map(recorded_metering, nodes))
     firsts: dict[tuple[str, str], str] = {}
-    for node, watch, spans in zip(nodes, watches, share_out(watches), strict=True):
+    for node, metering, spans in zip(nodes, meterings, share_out(meterings), strict=True):
         name, least = node.header.node, least_parts(spans)
         parts = by_meter(node.meters, least)
         for meter in node.meters:
-            first = firsts.setdefault(meter_key(watch, meter.id), name)
+            first = firsts.setdefault(meter_key(metering, meter.id), name)
             if first != name and parts.get(meter.id) == 0:
                 shared.owners[name, meter.id] = first
         if spans:
             shared.spans.append((node, spans))
-        if devices := devices_elsewhere(watch, least):
+        if devices := devices_elsewhere(metering, least):
             shared.devices[name] = devices
     return shared
 

@@ -13,8 +13,8 @@ from greentrain.carbon.sources import site_of
 from greentrain.control.interface import Range
 from greentrain.core.energy import Energy, MeterState, Method, Totals, add_known, own_joules
 from greentrain.ledger.reader import NodeLedger
+from greentrain.report.analysis.curves import AttemptTrack
 from greentrain.report.model import Device, EnergyUse, NodeUse, Outlier, PhaseUse
-from greentrain.report.tracks import AttemptTrack
 from greentrain.settings import Settings
 
 # Assumed errors. They are systematic, so they add up and do not average out over devices.

@@ -22,8 +22,8 @@ from greentrain.ledger.reader import (
     read_run,
 )
 from greentrain.ledger.records import JobState, Reading
+from greentrain.report.analysis.shared_meters import Shared, drop_doubles, find_shared
 from greentrain.report.coverage import Coverage, partial_coverage
-from greentrain.report.doubles import Shared, drop_doubles, find_shared
 
 # Readings kept over all files. Only a very large run is thinned, and its totals stay exact.
 MAX_READINGS = 400_000

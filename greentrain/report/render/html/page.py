@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 import jinja2
 
 from greentrain.core import formatting
-from greentrain.core.atomic import write_atomically
-from greentrain.report import figures, methods
-from greentrain.report.build import load_run
-from greentrain.report.figures import Figure
 from greentrain.report.model import Report
-from greentrain.report.plots import Plots
+from greentrain.report.render.html.charts import Plots
+from greentrain.report.text import figures, methods
+from greentrain.report.text.figures import Figure
 
-FILE_NAME = "report.html"
 MAX_OPEN_ROWS = 16  # a longer table is folded
 MAX_PRINTED_ROWS = 64
 MAX_ROWS = 4096
-
-
-def write_html(run_dir: str | os.PathLike[str]) -> Path:
-    """Write the run's page into its directory, and return the page's path."""
-    path = Path(run_dir) / FILE_NAME
-    write_atomically(path, render_html(load_run(run_dir)).encode(errors="replace"))
-    return path
 
 
 def render_html(report: Report) -> str:
@@ -60,7 +48,7 @@ def _tiles(sections: dict[str, list[Figure]]) -> Iterator[Figure]:
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("greentrain.report"),
+        loader=jinja2.PackageLoader("greentrain.report.render.html"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -10,7 +10,7 @@ from greentrain.core.energy import add_known
 from greentrain.core.errors import LedgerError
 from greentrain.core.formatting import listed, plural
 from greentrain.core.units import HOUR, JOULES_PER_KWH
-from greentrain.report.sheets import NEEDED_COLUMNS
+from greentrain.report.render.codecarbon import NEEDED_COLUMNS
 
 NO_ID = "no id:"
 _SUMMED = ("seconds", "gpu_hours", "joules", "grams")

@@ -15,8 +15,8 @@ from greentrain.core.energy import add_known
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import printable, utc
 from greentrain.core.units import JOULES_PER_KWH
+from greentrain.report.compare.distinct_attempts import share_sum
 from greentrain.report.model import Report, Share
-from greentrain.report.shares import share_sum
 
 Cell = str | float | None
 FORMULA_SIGNS = ("=", "+", "-", "@")

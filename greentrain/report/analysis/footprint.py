@@ -9,7 +9,7 @@ from greentrain.control.interface import Range
 from greentrain.core.energy import Totals
 from greentrain.core.formatting import format_carbon, format_number
 from greentrain.core.units import HOUR, JOULES_PER_KWH
-from greentrain.report.meters import derived_basis
+from greentrain.report.analysis.meters import derived_basis
 from greentrain.report.model import Cost, Device, Emissions, EnergyUse, IntensityUse, Water
 from greentrain.settings import Settings
 

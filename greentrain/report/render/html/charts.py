@@ -7,10 +7,10 @@ from itertools import accumulate, groupby
 
 from greentrain.core.energy import add_known
 from greentrain.core.formatting import format_energy, format_number, format_power, percent, plural
-from greentrain.report.advice import point_name
-from greentrain.report.charts import XY, Axis, Bar, Chart, Label, bars
-from greentrain.report.figures import describe_action, describe_sources, energy_like
 from greentrain.report.model import Interval, Report
+from greentrain.report.render.html.geometry import XY, Axis, Bar, Chart, Label, bars
+from greentrain.report.text.advice import point_name
+from greentrain.report.text.figures import describe_action, describe_sources, energy_like
 
 MAX_BARS = 8
 FLAG_SPACING_PERCENT = 8.0

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import IntensityChanged, Restored
-from greentrain.report import work
-from greentrain.report.tracks import AttemptTrack
+from greentrain.report.analysis import work
+from greentrain.report.analysis.curves import AttemptTrack
 
 _TIME_ROUNDING = 1e-3
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from greentrain.core.energy import add_meters
 from greentrain.core.units import HOUR
 from greentrain.ledger import layout
-from greentrain.ledger.overlap import Span, Watch, devices_elsewhere, share_out
+from greentrain.ledger.overlap import Metering, Span, devices_elsewhere, share_out
 from greentrain.ledger.reader import Attempt, NodeLedger, read_node, read_run
-from greentrain.ledger.recorded_overlap import in_line, recorded_watch
-from greentrain.report.doubles import drop_doubles
+from greentrain.ledger.recorded_overlap import in_line, recorded_metering
+from greentrain.report.analysis.curves import Curve
+from greentrain.report.analysis.shared_meters import drop_doubles
 from greentrain.report.model import AttemptUse, Interval, Report
-from greentrain.report.tracks import Curve
 
 _READINGS = 20_000  # of a node's ledger
 
@@ -49,12 +49,12 @@ class SideBySide:
     def doubles(self, parts: Sequence[Part]) -> list[Double]:
         parts = _concurrent(parts)
         nodes = [in_line(self._attempt(part)) for part in parts]
-        watches = [list(map(recorded_watch, group)) for group in nodes]
-        among_all = iter(share_out([watch for group in watches for watch in group]))
+        meterings = [list(map(recorded_metering, group)) for group in nodes]
+        among_all = iter(share_out([metering for group in meterings for metering in group]))
         found = (
-            self._double(part, node, watch, alone, together)
-            for part, group, seen in zip(parts, nodes, watches, strict=True)
-            for node, watch, alone in zip(group, seen, share_out(seen), strict=True)
+            self._double(part, node, metering, alone, together)
+            for part, group, seen in zip(parts, nodes, meterings, strict=True)
+            for node, metering, alone in zip(group, seen, share_out(seen), strict=True)
             if (together := next(among_all)) != alone
         )
         return [double for double in found if double.facility_joules > 0 or double.gpu_hours > 0]
@@ -63,7 +63,12 @@ class SideBySide:
         return next(item for item in self._attempts(part.run_dir) if item.number == part.use.number)
 
     def _double(
-        self, part: Part, node: NodeLedger, watch: Watch, alone: list[Span], together: list[Span]
+        self,
+        part: Part,
+        node: NodeLedger,
+        metering: Metering,
+        alone: list[Span],
+        together: list[Span],
     ) -> Double:
         """`alone` is what its own job's other nodes count, which its report has left out."""
         run_dir, number = part.run_dir, part.use.number
@@ -78,7 +83,7 @@ class SideBySide:
         ]
         return Double(
             run_dir,
-            (_gpu_seconds(watch, together) - _gpu_seconds(watch, alone)) / HOUR,
+            (_gpu_seconds(metering, together) - _gpu_seconds(metering, alone)) / HOUR,
             sum(share * row.facility_joules for share, row in zip(shares, rows, strict=True)),
             sum(share * row.grams for share, row in zip(shares, rows, strict=True)),
         )
@@ -108,5 +113,5 @@ def _edges(rows: Sequence[Interval]) -> tuple[float, ...]:
     return (-math.inf, *(row.start_time for row in rows[1:]), math.inf)
 
 
-def _gpu_seconds(watch: Watch, spans: Sequence[Span]) -> float:
-    return sum(devices_elsewhere(watch, span.parts) * (span.end - span.start) for span in spans)
+def _gpu_seconds(metering: Metering, spans: Sequence[Span]) -> float:
+    return sum(devices_elsewhere(metering, span.parts) * (span.end - span.start) for span in spans)

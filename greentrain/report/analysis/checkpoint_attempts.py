@@ -19,9 +19,9 @@ from greentrain.ledger.attempts import beyond
 from greentrain.ledger.lineage import merged, other_runs, read_earlier, sums_of
 from greentrain.ledger.reader import Attempt, NodeLedger
 from greentrain.ledger.records import Header, MeterKind, Reading, Snapshot, Spending
-from greentrain.report import work
-from greentrain.report.pricing import Slice, Tariff, price_attempt
-from greentrain.report.tracks import AttemptTrack, Curve, EnergyCurve
+from greentrain.report.analysis import work
+from greentrain.report.analysis.curves import AttemptTrack, Curve, EnergyCurve
+from greentrain.report.analysis.pricing import Slice, Tariff, price_attempt
 
 SOURCE = "the checkpoint's record"
 _NOISE_RATIO = 1e-3

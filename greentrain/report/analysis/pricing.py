@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.core.energy import Energy, Totals
+from greentrain.report.analysis.curves import AttemptTrack
 from greentrain.report.model import IntensityUse
-from greentrain.report.tracks import AttemptTrack
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from greentrain.carbon.places import other_reading
 from greentrain.carbon.sources import site_of
 from greentrain.core.formatting import format_carbon, format_energy, format_number, percent, plural
 from greentrain.core.units import JOULES_PER_KWH
+from greentrain.report.analysis.work import is_noisy
 from greentrain.report.model import Interval, OperatingPoint, Report
-from greentrain.report.submission import submission_advice
-from greentrain.report.work import is_noisy
+from greentrain.report.text.scheduler_cap import submission_advice
 from greentrain.settings import Settings
 
 WORTH_SAYING = 0.02

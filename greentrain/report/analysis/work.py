@@ -9,7 +9,9 @@ from greentrain.core.energy import Lever, Totals, Usage
 from greentrain.core.formatting import format_lever
 from greentrain.core.gpus import PRECISIONS, peak_flops
 from greentrain.ledger.attempts import beyond
+from greentrain.ledger.recorded_settings import recorded_settings
 from greentrain.ledger.records import Action, JobState, Restored, Workload
+from greentrain.report.analysis.curves import AttemptTrack
 from greentrain.report.model import (
     ActionTaken,
     Device,
@@ -18,8 +20,6 @@ from greentrain.report.model import (
     Saving,
     Throughput,
 )
-from greentrain.report.tariffs import recorded_settings
-from greentrain.report.tracks import AttemptTrack
 from greentrain.settings import Settings
 
 NOISE_RATIO = 0.04

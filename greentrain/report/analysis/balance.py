@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from greentrain.report.analysis.curves import AttemptTrack
 from greentrain.report.model import BalanceUse, Device, GpuGroup, Straggler
-from greentrain.report.tracks import AttemptTrack
 
 STRAGGLER_SHARE = 0.25  # more GPUs than this are a heavy stage, and are not named
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from unicodedata import normalize
 
 from greentrain.core.formatting import printable
-from greentrain.report.figures import sections
-from greentrain.report.methods import assumptions, methods_paragraph, range_assumptions
 from greentrain.report.model import Report
+from greentrain.report.text.figures import sections
+from greentrain.report.text.methods import assumptions, methods_paragraph, range_assumptions
 
 _BEYOND_LATIN = re.compile(
     r"[^\x00-\u017f\u2013\u2014\u2018\u2019\u201c\u201d]"

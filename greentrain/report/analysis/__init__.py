@@ -1,0 +1,1 @@
+"""From ledgers to figures. Nothing here knows how a report is worded or shown."""
