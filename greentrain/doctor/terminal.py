@@ -4,24 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich import box
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
 from greentrain.core.formatting import format_power
+from greentrain.core.terminal import table
 from greentrain.doctor.findings import Check, Findings, GpuStatus, MeterStatus
 
 _STYLES = {"ok": "green", "failed": "red", "absent": "dim", "skipped": "dim"}
 
 
-def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    columns = (Column(header, overflow="fold") for header in headers)
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.title, table.title_justify = Text(title, "bold"), "left"
-    for row in rows:
-        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
-    return table
+def _section(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Group:
+    cells = ([Text(cell, _STYLES.get(cell, "")) for cell in row] for row in rows)
+    return Group(Text(title, "bold"), table(headers, cells), Text())
 
 
 def _numbers(numbers: Sequence[int]) -> str:
@@ -53,11 +49,11 @@ def render_findings(findings: Findings) -> Iterator[RenderableType]:
     yield Text()
     if findings.sources:
         rows = ([source.name, source.status, source.detail] for source in findings.sources)
-        yield _table("Sensors", ("Source", "Status", "Detail"), rows)
+        yield _section("Sensors", ("Source", "Status", "Detail"), rows)
     if findings.gpus:
-        yield _table("GPUs", ("torch", "Driver", "GPU", "Cap"), map(_gpu_row, findings.gpus))
+        yield _section("GPUs", ("torch", "Driver", "GPU", "Cap"), map(_gpu_row, findings.gpus))
     headers = ("Meter", "Source", "Method", "Now")
-    yield _table("A run started here would count", headers, map(_meter_row, findings.meters))
+    yield _section("A run started here would count", headers, map(_meter_row, findings.meters))
     yield Text("Control", "bold")
     yield Text(findings.control)
     if findings.advice:

@@ -5,16 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greentrain.core.errors import SettingError
 from greentrain.core.formatting import printable, utc
+from greentrain.core.plotting import AMBER, BLUE, GREEN, RED, new_figure, save_figure
 from greentrain.planning.result import Plan, Starts
 from greentrain.planning.terminal import FIT_WORDS, headline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-SUFFIXES = (".png", ".svg", ".pdf")
-_COLOURS = {"yes": "#1b7f5c", "if_tuned": "#c98500", "no": "#b5322e", None: "#2f6690"}
+_COLOURS = {"yes": GREEN, "if_tuned": AMBER, "no": RED, None: BLUE}
 # For each field, the units in which it may be shown, largest first.
 _PANELS = {
     "days": ("Time", ((1, "days"), (1 / 24, "hours"), (1 / 1440, "minutes"))),
@@ -26,14 +25,8 @@ _PANELS = {
 
 def save_plot(plan: Plan, path: str | Path) -> None:
     """Needs matplotlib, which the extra "plot" installs."""
-    if Path(path).suffix.lower() not in SUFFIXES:
-        raise SettingError(f"the plot's name, {path}, should end in {', '.join(SUFFIXES)}")
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise SettingError("a plot needs matplotlib: pip install 'greentrain[plot]'") from None
     heights = [1.3 + 0.32 * len(plan.choices), *([2.3] if plan.starts else [])]
-    figure = Figure(figsize=(12, sum(heights) + 0.4), layout="constrained")
+    figure = new_figure(Path(path), sum(heights) + 0.4)
     rows = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
     panels = rows[0].subplots(1, len(_PANELS), sharey=True)
     for axes, field in zip(panels, _PANELS, strict=True):
@@ -42,11 +35,7 @@ def save_plot(plan: Plan, path: str | Path) -> None:
     if plan.starts:
         _draw_starts(rows[1].subplots(), plan.starts)
     title = f"{headline(plan)}\n{plan.basis.capitalize()}: low, middle (dot) and high"
-    figure.suptitle(title, parse_math=False)
-    try:
-        figure.savefig(path, dpi=110)
-    except OSError as error:
-        raise SettingError(f"cannot write the plot {path}: {error.strerror}") from None
+    save_figure(figure, title, Path(path))
 
 
 def _unit(field: str, largest: float) -> tuple[float, str]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
-from rich import box
 from rich.console import Group, RenderableType
 from rich.panel import Panel
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from greentrain.control.interface import Range
@@ -22,6 +21,7 @@ from greentrain.core.formatting import (
     printable,
     utc,
 )
+from greentrain.core.terminal import bullets, table
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.planning.pricing import DAY
 from greentrain.planning.result import Plan, RunEstimate, Starts
@@ -71,12 +71,12 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
     title = Text(f"Plan, {plan.basis}")
     yield Panel(Group(*lines), title=title, title_align="left", border_style=tone, expand=False)
     yield _table(["", "Low", "Middle", "High"], _figures(plan))
-    yield from _notes("Read with care", plan.warnings, "yellow")
+    yield from bullets("Read with care", plan.warnings, "yellow")
     if len(plan.choices) > 1:
         yield from (Text(), Text("Choices, each at its middle", "bold"), _choices(plan))
     if plan.starts:
         yield from (Text(), Text(_start_advice(plan.starts)))
-    yield from _notes("Assumed", plan.assumptions)
+    yield from bullets("Assumed", plan.assumptions)
 
 
 def _details(plan: Plan) -> Iterator[str]:
@@ -129,21 +129,7 @@ def _choices(plan: Plan) -> RenderableType:
 
 
 def _table(names: list[str], rows: Iterable[list[str]]) -> Table:
-    """Only the first column wraps. Cells go in as `Text`, so none is read as markup."""
-    figures = (Column(name, justify="right", no_wrap=True) for name in names[1:])
-    first = Column(names[0], overflow="fold")
-    table = Table(first, *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.collapse_padding = True
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
-
-
-def _notes(title: str, notes: list[str], style: str = "") -> Iterator[RenderableType]:
-    grid = Table.grid("", Column(overflow="fold"), padding=(0, 1))
-    for note in notes:
-        grid.add_row("-", Text(printable(note)))
-    yield from (Text(), Text(title, f"bold {style}"), grid) if notes else ()
+    return table([names[0], *(f">{name}" for name in names[1:])], rows, wraps_figures=False)
 
 
 def _start_advice(starts: Starts) -> str:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greentrain.core.errors import SettingError
+from greentrain.core.plotting import BLUE, GREEN, GREY, RED, save_figure
 from greentrain.core.units import JOULES_PER_KWH, Amount
 from greentrain.simulation.terminal import headline
 from greentrain.simulation.what_if import WhatIf
@@ -15,21 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-SUFFIXES = (".png", ".svg", ".pdf")
-_BLUE, _GREEN, _GREY, _RED = "#2f6690", "#1b7f5c", "#7a7a7a", "#b5322e"
-
-
-def new_figure(path: Path) -> Figure:
-    """Fails before any time is spent on the simulation."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise SettingError(f"--plot: {path} should end in {', '.join(SUFFIXES)}")
-    if not path.parent.is_dir():
-        raise SettingError(f"--plot: there is no folder {path.parent}")
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise SettingError("--plot needs matplotlib: pip install 'greentrain[plot]'") from None
-    return Figure(figsize=(12, 5.6), layout="constrained")
+HEIGHT_INCHES = 5.6
 
 
 def save_plot(figure: Figure, answer: WhatIf, path: Path) -> None:
@@ -42,11 +28,7 @@ def save_plot(figure: Figure, answer: WhatIf, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     _draw_intensity(caps, answer)
-    figure.suptitle(headline(answer), parse_math=False)
-    try:
-        figure.savefig(path, dpi=110)
-    except OSError as error:
-        raise SettingError(f"--plot: cannot write {path}: {error.strerror}") from None
+    save_figure(figure, headline(answer), path)
 
 
 def _draw_sweep(axes: Axes, answer: WhatIf) -> None:
@@ -57,17 +39,17 @@ def _draw_sweep(axes: Axes, answer: WhatIf) -> None:
 
     spots = [place(point.step.seconds, point.step.joules) for point in answer.points]
     name = "One cap for all" if answer.scenario.pipeline else "The sweep"
-    axes.plot(*zip(*spots, strict=True), "o-", color=_GREY, label=name)
+    axes.plot(*zip(*spots, strict=True), "o-", color=GREY, label=name)
     stride = max(1, len(spots) // 12)
     for spot, point in list(zip(spots, answer.scenario.sweep.points, strict=True))[::-stride]:
         label = f"{point.cap_watts:.0f} W"
         axes.annotate(label, spot, xytext=(7, 4), textcoords="offset points", fontsize=8)
     if learned := [place(point.seconds, point.joules) for point in outcome.curve]:
-        axes.plot(*zip(*learned, strict=True), "x", color=_BLUE, label="As the controller learned")
+        axes.plot(*zip(*learned, strict=True), "x", color=BLUE, label="As the controller learned")
     if outcome.steps:
         running_seconds = outcome.spent.gpu_seconds / answer.scenario.sweep.gpus  # no pauses
         mean = place(running_seconds / outcome.steps, outcome.spent.joules / outcome.steps)
-        axes.plot(*mean, "*", color=_GREEN, markersize=15, label="This run's mean")
+        axes.plot(*mean, "*", color=GREEN, markersize=15, label="This run's mean")
     axes.set(xlabel="Time per step, % of uncapped", ylabel="Energy per step, % of uncapped")
     axes.margins(x=0.1)
     axes.legend(frameon=False)
@@ -76,15 +58,15 @@ def _draw_sweep(axes: Axes, answer: WhatIf) -> None:
 def _draw_caps(axes: Axes, answer: WhatIf) -> None:
     history = answer.outcome.history
     steps, caps = [one.step for one in history], [one.cap_watts for one in history]
-    axes.step(steps, caps, where="post", color=_BLUE)
+    axes.step(steps, caps, where="post", color=BLUE)
     for action in answer.outcome.actions:
         if action.kind != "power_cap":
-            axes.axvline(action.step, color=_RED, linestyle=":")
+            axes.axvline(action.step, color=RED, linestyle=":")
             label, at = (
                 f" {action.value if action.kind == 'precision' else action.kind}",
                 axes.get_xaxis_transform(),
             )
-            axes.text(action.step, 0.04, label, color=_RED, transform=at)
+            axes.text(action.step, 0.04, label, color=RED, transform=at)
     axes.set(ylabel="Mean power cap, W" if answer.scenario.pipeline else "Power cap, W")
     axes.tick_params(labelbottom=False)
 
@@ -98,7 +80,7 @@ def _draw_intensity(caps: Axes, answer: WhatIf) -> None:
     }
     if rates and max(rates.values()) > 1.01 * min(rates.values()):
         axes = caps.twinx()
-        axes.fill_between(list(rates), list(rates.values()), step="post", color=_GREY, alpha=0.2)
+        axes.fill_between(list(rates), list(rates.values()), step="post", color=GREY, alpha=0.2)
         axes.set(ylabel="Grid (grey), g CO2e/kWh", ylim=(0, None))
         axes.spines["top"].set_visible(False)
 
@@ -114,16 +96,16 @@ def _draw_spending(axes: Axes, answer: WhatIf) -> None:
     kind = budget.dimension if budget else "joules"
     unit, scale = (budget or Amount("joules", spent.joules)).unit
     used = [getattr(one.spent, kind) / scale for one in history]
-    axes.plot([one.step for one in history], used, color=_GREEN, label="Spent")
+    axes.plot([one.step for one in history], used, color=GREEN, label="Spent")
     ranges = [(one.step, one.forecast.spent[kind]) for one in history if one.forecast]
     if ranges:
         steps = [step for step, _ in ranges]
         low, mid, high = (
             [getattr(values, end) / scale for _, values in ranges] for end in ("low", "mid", "high")
         )
-        axes.plot(steps, mid, color=_BLUE, label="Forecast for all steps")
-        axes.fill_between(steps, low, high, color=_BLUE, alpha=0.2, linewidth=0)
+        axes.plot(steps, mid, color=BLUE, label="Forecast for all steps")
+        axes.fill_between(steps, low, high, color=BLUE, alpha=0.2, linewidth=0)
     if budget:
-        axes.axhline(budget.value / scale, color=_RED, linestyle="--", linewidth=1, label="Budget")
+        axes.axhline(budget.value / scale, color=RED, linestyle="--", linewidth=1, label="Budget")
     axes.set(xlabel="Step", ylabel=unit, ylim=(0, None))
     axes.legend(frameon=False, loc="best")

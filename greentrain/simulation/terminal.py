@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
+from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
 from greentrain.control.interface import Balance
@@ -15,10 +15,12 @@ from greentrain.core.formatting import (
     format_carbon,
     format_duration,
     format_energy,
+    format_lever,
     format_power,
     plural,
     printable,
 )
+from greentrain.core.terminal import table
 from greentrain.simulation.outcome import Action
 from greentrain.simulation.what_if import Alternative, WhatIf
 
@@ -39,13 +41,14 @@ def _parts(answer: WhatIf) -> Iterator[RenderableType]:
     outcome = answer.outcome
     yield Text(headline(answer), style="bold")
     yield _verdict(answer)
-    yield _comparison(answer)
+    yield Padding(_comparison(answer), (1, 0), expand=False)
     if outcome.balance:
-        yield _groups(outcome.balance, answer.scenario.sweep.points[-1].cap_watts)
+        groups = _groups(outcome.balance, answer.scenario.sweep.points[-1].cap_watts)
+        yield Group(groups, Text())
     for notice in outcome.notices:
         yield Text(f"Step {notice.step:,}: {notice.text}", style="yellow" if notice.warning else "")
     if outcome.actions:
-        yield _actions(outcome.actions)
+        yield Padding(_actions(outcome.actions), (1, 0), expand=False)
     yield Text(_assumptions(answer), style="dim")
 
 
@@ -82,14 +85,13 @@ def _comparison(answer: WhatIf) -> Table:
     by_hour = not math.isclose(
         outcome.spent.grams * plain.joules, plain.grams * outcome.spent.joules, rel_tol=1e-4
     )
-    names = ("Steps", "Time", "", "Energy", "", "CO2e", *[""] * by_hour)
-    columns = (Column(name, justify="right", no_wrap=True) for name in names)
-    table = Table("", *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    names = ("", ">Steps", ">Time", ">", ">Energy", ">", ">CO2e", *[">"] * by_hour)
+    runs = table(names, wraps_figures=False)
     ours = Alternative("", "greentrain", outcome.seconds, outcome.spent.joules, outcome.spent.grams)
     for run in (ours, *answer.alternatives):
         steps = outcome.steps if run is ours else answer.scenario.steps
         is_comparable = run is not plain and steps == answer.scenario.steps
-        table.add_row(
+        runs.add_row(
             run.label,
             f"{steps:,}",
             format_duration(run.seconds),
@@ -101,32 +103,36 @@ def _comparison(answer: WhatIf) -> Table:
             * by_hour,
             style="bold" if run is ours else "",
         )
-    return table
+    return runs
 
 
 def _groups(balance: Balance, found_watts: float) -> Table:
-    names = ("GPUs", "Draw under one cap", "Waits", "Usual cap")
-    columns = (Column(name, justify="right") for name in names)
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
-    for group in balance.groups:
-        waits, cap = f"{group.waiting_ratio:.0%}", f"{group.level * found_watts:.0f} W"
-        table.add_row(f"{group.gpus:,}", f"{group.watts:.0f} W", waits, cap)
-    return table
+    rows = (
+        (
+            f"{group.gpus:,}",
+            f"{group.watts:.0f} W",
+            f"{group.waiting_ratio:.0%}",
+            format_lever("power_cap", group.level * found_watts),
+        )
+        for group in balance.groups
+    )
+    return table((">GPUs", ">Draw under one cap", ">Waits", ">Usual cap"), rows)
 
 
 def _actions(actions: list[Action]) -> Table:
-    step, change = Column("Step", justify="right"), Column("Change", no_wrap=True)
-    table = Table(step, change, "Why", box=box.SIMPLE_HEAD, pad_edge=False)
+    rows = []
     hidden = range(SHOWN_ACTIONS // 2, len(actions) - SHOWN_ACTIONS // 2)
     left_out = [index for index in hidden if actions[index].kind == "power_cap"]
     for index, action in enumerate(actions):
         if index not in left_out or len(left_out) == 1:
             value = f"{action.value:.0f} W" if action.kind == "power_cap" else action.value
             value = "pause" if action.kind == "pause" else value
-            table.add_row(f"{action.step:,}", str(value or "stop"), Text(action.reason))
+            rows.append((f"{action.step:,}", str(value or "stop"), action.reason))
         elif index == left_out[0]:
-            table.add_row("", "...", f"{len(left_out)} more changes of cap; --json lists them")
-    return table
+            rows.append(("", "...", f"{len(left_out)} more changes of cap; --json lists them"))
+    changes = table((">Step", "Change", "Why"), rows)
+    changes.columns[1].no_wrap = True
+    return changes
 
 
 def _assumptions(answer: WhatIf) -> str:

@@ -11,8 +11,9 @@ import click
 
 from greentrain.cli.options import setting_options, settings_from
 from greentrain.core.errors import SettingError, StartError
+from greentrain.core.formatting import format_lever
 from greentrain.hardware import discovery
-from greentrain.hardware.capping.leased_knob import format_value, undo_stale_leases
+from greentrain.hardware.capping.leased_knob import undo_stale_leases
 from greentrain.hardware.capping.leases import (
     LeaseError,
     lease_folder,
@@ -48,7 +49,7 @@ def command(dry_run: bool, watch: bool, **flags: Any) -> None:
         stale = stale_terms()
         if dry_run:
             for terms in stale:
-                click.echo(f"{terms.gpu} would go back to {format_value(terms.kind, terms.found)}.")
+                click.echo(f"{terms.gpu} would go back to {format_lever(terms.kind, terms.found)}.")
             undone = []
         else:
             surveys = discovery.survey(names) if stale else []

@@ -160,9 +160,10 @@ def command(plot: Path | None, as_json: bool, **flags: Any) -> None:
         loss=lambda step, precision: 1.0,  # what a precision does to the loss is not simulated
     )
     if plot:
-        from greentrain.simulation.plot import new_figure, save_plot
+        from greentrain.core.plotting import new_figure
+        from greentrain.simulation.plot import HEIGHT_INCHES, save_plot
 
-        figure = new_figure(plot)
+        figure = new_figure(plot, HEIGHT_INCHES)
     answer = what_if(scenario, settings, intensity)
     if plot:
         save_plot(figure, answer, plot)

@@ -11,7 +11,8 @@ from itertools import cycle
 from statistics import fmean
 
 from greentrain.core.energy import Lever, LeverKind
-from greentrain.hardware.capping.leased_knob import LeasedKnob, Unreadable, format_value
+from greentrain.core.formatting import format_lever
+from greentrain.hardware.capping.leased_knob import LeasedKnob, Unreadable
 from greentrain.hardware.capping.restorer import Restorer
 from greentrain.hardware.capping.site_command import COMMAND_SECONDS
 from greentrain.hardware.notices import NoticeQueue
@@ -212,7 +213,7 @@ class Actuator:
         lowest = max(hold.found.lowest / hold.found.enforced for hold in self._holds)
         self.lever = Lever(kind, found, lowest)
         route = self._command[0] if self._command else self._holds[0].sensor.source
-        span = f"{format_value(kind, found * lowest)} to {format_value(kind, found)}"
+        span = f"{format_lever(kind, found * lowest)} to {format_lever(kind, found)}"
         text = f"GPU {_NAMES[kind]} can be set ({route}), from {span}."
         self._notices.add("lever-found" if self.refusal else "lever", text, warning=False)
 

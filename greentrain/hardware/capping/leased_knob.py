@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from greentrain.core.energy import LeverKind
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import format_lever
 from greentrain.hardware.capping.leases import (
     Lease,
     LeaseError,
@@ -22,7 +23,6 @@ from greentrain.hardware.capping.leases import (
 )
 from greentrain.hardware.capping.site_command import SiteCommand
 from greentrain.hardware.sensor import (
-    MHZ,
     Knob,
     Sensor,
     SensorError,
@@ -42,10 +42,6 @@ class Unreadable(SensorError):
     """It could be set, but what is there now could not be put back."""
 
 
-def format_value(kind: LeverKind, value: float) -> str:
-    return f"{value:g} W" if kind == "power_cap" else f"{value / MHZ:g} MHz"
-
-
 def open_knob(sensor: Sensor, kind: LeverKind, command: tuple[str, ...]) -> Knob:
     knob = SiteCommand(sensor, command) if command else sensor.knob(kind)
     if knob is None:
@@ -63,7 +59,7 @@ def _read_back(knob: Knob, shows: Callable[[float], bool], value: float) -> None
     deadline = time.monotonic() + READ_BACK_SECONDS
     while not attempt(lambda: shows(value)):
         if time.monotonic() > deadline:
-            raise SensorError(f"{format_value(knob.kind, value)} was accepted but did not show")
+            raise SensorError(f"{format_lever(knob.kind, value)} was accepted but did not show")
         time.sleep(0.1)
 
 
@@ -181,7 +177,7 @@ class RestoreResult(Struct, frozen=True):
 
 def _undo(lease: Lease, sensors: Sequence[Sensor], command: tuple[str, ...] | None) -> str:
     terms = lease.terms
-    found = format_value(terms.kind, terms.found)
+    found = format_lever(terms.kind, terms.found)
     try:
         sensor = next((item for item in sensors if terms.gpu in (item.id, item.pci)), None)
         if sensor is None:
@@ -221,7 +217,7 @@ def undo_stale_leases(
     for lease, result in zip(leases, results, strict=True):
         terms = lease.terms
         if isinstance(result, Exception):
-            found = format_value(terms.kind, terms.found)
+            found = format_lever(terms.kind, terms.found)
             text = f"could not be put back to {found}: {explain(result)}"
         else:
             text = result
