@@ -25,11 +25,11 @@ from greentrain.agent.protocol import NodeMark, NodeReport
 from greentrain.core.energy import Energy
 from greentrain.launch.wrapper import CommandMonitor
 from greentrain.settings import resolve_settings
-from greentrain.training.agreement import Follower
-from greentrain.training.relay import Relay, read_bulletin
-from greentrain.training.rendezvous import Meeting
-from greentrain.training.store import Board
-from greentrain.training.world import World
+from greentrain.training.agreement.relay import Relay, read_bulletin
+from greentrain.training.agreement.verdicts import Follower
+from greentrain.training.cluster.store import Board
+from greentrain.training.cluster.world import World
+from greentrain.training.startup.rendezvous import Rendezvous
 
 RANKS_PER_NODE = 8
 STEP_SECONDS = 1.0
@@ -59,14 +59,14 @@ def play_ranks(port, size, ranks, steps, clock, results):
     """Plays `ranks`, and the agent of each node whose first rank is among them."""
     # Real ranks share no GIL. Here, each thread that waits for it would wake 200 times a second.
     sys.setswitchinterval(5.0)
-    meeting = Meeting(World(ranks[0], size, TCPStore("127.0.0.1", port)), 600)
+    meeting = Rendezvous(World(ranks[0], size, TCPStore("127.0.0.1", port)), 600)
     offer, board = meeting.accept(), meeting.board
     speakers = {}
     for rank in ranks:
         if rank % RANKS_PER_NODE == 0:
             speakers[rank] = node = board.count("nodes", 1) - 1
             board.post(f"report/{node}", msgspec.json.encode(node_report(node, 0.0)))
-    clients = {rank: Board(TCPStore("127.0.0.1", port)).corner(offer.meeting) for rank in ranks}
+    clients = {rank: Board(TCPStore("127.0.0.1", port)).section(offer.meeting) for rank in ranks}
     board.count("joined", len(ranks))
     first, bulletin = meeting.wait_for_verdict(), read_bulletin(board)
 

@@ -12,7 +12,7 @@ from greentrain.core.energy import add_meters
 from greentrain.hardware.interface import DeviceRef
 from greentrain.hardware.node import open_hardware
 from greentrain.settings import Settings
-from greentrain.training.devices import rank_view
+from greentrain.training.gpu.devices import rank_view
 from greentrain.training.monitor import Monitor
 
 READ_SECONDS = 5.0

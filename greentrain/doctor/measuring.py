@@ -29,7 +29,7 @@ def _loaded_checks(backend: str, gpus: Sequence[Sensor], seconds: float) -> Iter
     import torch
 
     from greentrain.doctor.workload import multiplying
-    from greentrain.training.devices import devices_in_use
+    from greentrain.training.gpu.devices import devices_in_use
 
     module = getattr(torch, backend)
     for index in range(module.device_count()):

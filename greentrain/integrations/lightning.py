@@ -15,7 +15,7 @@ from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.fabric import FabricMonitor
 from greentrain.integrations.monitor import STATE_KEY
 from greentrain.integrations.strategies import fixed_precision, strategy_replicas
-from greentrain.training.speech import inform
+from greentrain.training.log import inform
 
 # The same code is published under two names, and a Trainer takes only its own Callback class.
 if TYPE_CHECKING or (

@@ -16,9 +16,9 @@ from greentrain.integrations.metrics import job_metrics
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import given_arguments
 from greentrain.training import lifecycle
-from greentrain.training.checkpoints import from_state
 from greentrain.training.flops import model_workload
 from greentrain.training.monitor import Model, Monitor
+from greentrain.training.resume.checkpoint_state import from_state
 
 STATE_KEY = "greentrain"  # the name of our state in a framework's checkpoint
 SHARED_TOKENS = "ranks exchange activations, and could not all change their type safely"

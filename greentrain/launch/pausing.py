@@ -9,8 +9,8 @@ from pathlib import Path
 
 from greentrain.core.formatting import format_duration
 from greentrain.ledger.attempts import read_history
-from greentrain.training.scheduler import batch_job
-from greentrain.training.speech import inform, warn
+from greentrain.training.cluster.scheduler import batch_job
+from greentrain.training.log import inform, warn
 
 _SETTLE_SECONDS = 15.0  # for the agent of a Monitor in the command to close its ledger
 _NAP_SECONDS = 0.25  # the wall clock is read this often, since a suspended machine counts no sleep

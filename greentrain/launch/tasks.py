@@ -8,12 +8,12 @@ import shutil
 from greentrain.core.errors import SettingError
 from greentrain.ledger import layout
 from greentrain.settings import Settings
-from greentrain.training.folder_store import FolderStore
-from greentrain.training.launchers import find_place, sign_of_others
-from greentrain.training.run_dir import unusable
-from greentrain.training.scheduler import batch_job
-from greentrain.training.store import LocalStore
-from greentrain.training.world import World, meeting_folder
+from greentrain.training.cluster.folder_store import FolderStore
+from greentrain.training.cluster.launchers import launcher_rank, multi_process_variable
+from greentrain.training.cluster.scheduler import batch_job
+from greentrain.training.cluster.store import LocalStore
+from greentrain.training.cluster.world import World, meeting_folder
+from greentrain.training.startup.attempt import unusable
 
 
 def find_task(given: str | None, has_goal: bool = True) -> tuple[int, int]:
@@ -23,7 +23,7 @@ def find_task(given: str | None, has_goal: bool = True) -> tuple[int, int]:
         if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
             raise SettingError(f"--task: {given!r} should look like 0/4, and count from 0")
         return int(rank), int(size)
-    if place := find_place():
+    if place := launcher_rank():
         return place.rank, place.size
     if has_goal and "PALS_RANKID" in os.environ:
         raise SettingError(
@@ -31,7 +31,7 @@ def find_task(given: str | None, has_goal: bool = True) -> tuple[int, int]:
             "`mpiexec -n 8 --env PMI_SIZE=8 greentrain run ...`"
         )
     # A script that sets PET_NNODES for its own srun is still the only task.
-    if has_goal and sign_of_others() == "PET_NNODES" and batch_job().id is None:
+    if has_goal and multi_process_variable() == "PET_NNODES" and batch_job().id is None:
         raise SettingError(
             f"PET_NNODES={os.environ['PET_NNODES']} does not say which pod this is, so each would "
             "get the whole budget. Pass --task I/N, or use a Monitor in the script"

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from greentrain.agent.wording import closing as closing_summary
 from greentrain.control.interface import StopReason
-from greentrain.launch import pausing, wording
+from greentrain.launch import messages, pausing
 from greentrain.launch.child import Child, check_command
-from greentrain.launch.delivery import Delivery
 from greentrain.launch.injected.shared import HAS_NO_WAY
 from greentrain.launch.options import Options
-from greentrain.launch.steps import StepFile
+from greentrain.launch.step_file import StepFile
+from greentrain.launch.stop_delivery import StopDelivery
 from greentrain.launch.tasks import clear_exchange, find_task, task_world
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
@@ -26,13 +26,14 @@ from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import JobState, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
-from greentrain.training import handover, kept
-from greentrain.training.agreement import ANSWER_SECONDS
-from greentrain.training.heritage import recorded_lineage
+from greentrain.training.agreement.verdicts import ANSWER_SECONDS
+from greentrain.training.cluster.world import World
+from greentrain.training.log import inform, warn
 from greentrain.training.monitor import Monitor
+from greentrain.training.resume import kept_settings
+from greentrain.training.resume.carryover import recorded_lineage
 from greentrain.training.session import Session
-from greentrain.training.speech import inform, warn
-from greentrain.training.world import World
+from greentrain.training.startup import wrapper_turns
 
 _POLL_SECONDS = 0.02
 _LOOK_AROUND_SECONDS = 0.2
@@ -79,7 +80,7 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
     rank, size = (0, 1) if settings.standalone else find_task(options.task, settings.steers)
     if _is_spent(settings):
         if rank == 0:
-            warn(wording.SPENT)
+            warn(messages.SPENT)
         return 128 + signal.SIGTERM
     while True:
         start = _Start(settings, options, task_world(settings, rank, size))
@@ -91,7 +92,7 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
         until = pausing.resume_time(start.run_dir, start.attempt)
         again = Settings.parse({**settings.given, "run_dir": str(start.run_dir)})
         if settings.run_dir is None and _is_spent(again) and _only_loaded(start.run_dir):
-            warn(wording.in_vain(start.run_dir))
+            warn(messages.in_vain(start.run_dir))
         if until is None or start.child.told_to_end:  # a signal may have come during that wait
             return code
         if not pausing.should_restart(until, start.can_resume(code), size, settings.quiet):
@@ -105,12 +106,12 @@ def _is_spent(settings: Settings) -> bool:
     """Starting the command again would only spend what the last stop left over."""
     run_dir = settings.run_dir
     with suppress(OSError):
-        if run_dir and (history := read_history(run_dir)) and not handover.is_in_use(history):
+        if run_dir and (history := read_history(run_dir)) and not wrapper_turns.is_in_use(history):
             lineage = recorded_lineage(run_dir, history, is_command=True)
-            settings = kept.with_kept(settings, lineage.settings, says=False)
+            settings = kept_settings.with_kept(settings, lineage.settings, says=False)
             under = lineage.spent_under or {}
             is_ours = under.get("budget") == lineage.command_settings.get("budget")
-            return is_ours and kept.is_spent(settings, under)
+            return is_ours and kept_settings.is_spent(settings, under)
     return False
 
 
@@ -168,12 +169,12 @@ class _Start:
             self._node = session.header.node
             self._own["run_dir"] = str(self.run_dir)
             is_first, grace = self._world.rank == 0, self._options.grace_seconds
-            turns = handover.Turns(self.run_dir, session.header, is_first, grace)
+            turns = wrapper_turns.Turns(self.run_dir, session.header, is_first, grace)
             self._turns = cleanup.enter_context(closing(turns))
             cleanup.callback(lambda: self._monitor.end(completed=False))
             session.wait_for_record()  # a Monitor in the command must find this run
             self.child = Child(command, self._environ())
-            self._delivery = Delivery(
+            self._delivery = StopDelivery(
                 self.child, self._steps, self._options, self._world, turns.folder.name
             )
             try:
@@ -183,9 +184,9 @@ class _Start:
             self._was_refused = self._steps.was_refused
         code = self.child.wait()
         if self._delivery.lost_work:
-            warn(wording.NOTHING_SAVED)
+            warn(messages.NOTHING_SAVED)
         elif self._delivery.saved_in and self._world.rank == 0:
-            warn(wording.saved(self._delivery.saved_in, self.run_dir))
+            warn(messages.saved(self._delivery.saved_in, self.run_dir))
         return code
 
     def can_resume(self, code: int) -> bool:
@@ -200,7 +201,7 @@ class _Start:
             **os.environ,
             **(self._steps.environ() if self._options.count_steps else {}),
             WRAPPED_VARIABLE: json.dumps(self._given | {"run_dir": str(self.run_dir)}),
-            handover.VARIABLE: str(self._turns.folder),
+            wrapper_turns.VARIABLE: str(self._turns.folder),
         }
 
     def _take_turns(self) -> None:
@@ -260,7 +261,7 @@ class _Start:
         return 0.0 if given is None and self._delivery.is_past_training else given
 
     def _overrun(self, session: Session) -> None:
-        session.notice("overrun", wording.overrun(self._options, self._delivery.cut_off))
+        session.notice("overrun", messages.overrun(self._options, self._delivery.cut_off))
         if self._options.kill_at_budget:
             self._delivery.kill()
 
@@ -283,7 +284,7 @@ class _Start:
             return
         self._has_warned = True
         if self._world.rank == 0 and not self.child.handles(self._options.stop_signal):
-            warn(wording.unprotected(seen, self._options))
+            warn(messages.unprotected(seen, self._options))
 
     def _wait_for_turn(self) -> bool:
         """While Monitors in the command have the run. False if there is no more to record."""
@@ -306,7 +307,7 @@ class _Start:
             history = None if claims or not is_first else read_history(self.run_dir)
             if not is_first:
                 is_due = True
-            elif history is None or handover.is_in_use(history):
+            elif history is None or wrapper_turns.is_in_use(history):
                 is_due, claimed_at = False, time.monotonic()
             elif code is None or not is_alone:
                 goes_on = self._delivery.is_past_training and bool(self.child.programs())

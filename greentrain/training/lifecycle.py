@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from greentrain.ledger.records import Status
-from greentrain.training import joining
+from greentrain.training import uneven_inputs
 from greentrain.training.session import Session
 
 if TYPE_CHECKING:
@@ -51,12 +51,12 @@ def watch(monitor: Monitor, session: Session) -> None:
     _running[session] = reference = weakref.ref(monitor, abandoned)
     session.check_soon = check_soon
     if session.world.size > 1:
-        joining.follow_joins(session, session.world.size, share_steps, catch_up)
+        uneven_inputs.follow_joins(session, session.world.size, share_steps, catch_up)
 
 
 def forget(session: Session) -> bool:
     """Whether it was still running."""
-    joining.leave_joins(session)
+    uneven_inputs.leave_joins(session)
     return _running.pop(session, None) is not None
 
 

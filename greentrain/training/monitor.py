@@ -22,16 +22,16 @@ from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import add_arguments, given_arguments
 from greentrain.training import lifecycle
-from greentrain.training.checkpoints import Saved
-from greentrain.training.heritage import Reopened, Resume
-from greentrain.training.kept import passed_on
+from greentrain.training.cluster.world import World, find_world
+from greentrain.training.counters import phase_label
+from greentrain.training.log import warn
 from greentrain.training.precision import PrecisionSwitch
-from greentrain.training.rendezvous import Meeting, Unavailable
-from greentrain.training.resuming import Resumer
+from greentrain.training.progress import Resumer
+from greentrain.training.resume.carryover import Reopened, ResumeRequest
+from greentrain.training.resume.checkpoint_state import Saved
+from greentrain.training.resume.kept_settings import passed_on
 from greentrain.training.session import NEVER, Session
-from greentrain.training.speech import warn
-from greentrain.training.stepping import phase_label
-from greentrain.training.world import World, find_world
+from greentrain.training.startup.rendezvous import Rendezvous, Unavailable
 
 if TYPE_CHECKING:
     import argparse
@@ -45,7 +45,7 @@ class _Ahead(NamedTuple):
     """A start that has returned before rank 0 came, and is finished by the first step."""
 
     settings: Settings
-    meeting: Meeting
+    meeting: Rendezvous
     first_step: int  # as far as this rank can tell
     pid: int
     thread: int
@@ -106,7 +106,7 @@ class Monitor(Resumer):
         lifecycle.end_run_in(settings.run_dir)
         with _starting(settings):
             fill_standard_descriptors()
-            meeting = Meeting(self._find_world(settings), settings.start_timeout)
+            meeting = Rendezvous(self._find_world(settings), settings.start_timeout)
             if settings.steers or not meeting.goes_ahead():
                 self._join(settings, meeting)
                 return self
@@ -122,7 +122,9 @@ class Monitor(Resumer):
     def _find_world(self, settings: Settings) -> World:
         return find_world(settings)
 
-    def _join(self, settings: Settings, meeting: Meeting, reopened: Reopened | None = None) -> None:
+    def _join(
+        self, settings: Settings, meeting: Rendezvous, reopened: Reopened | None = None
+    ) -> None:
         descriptor, ring = create_ring()
         try:
             state = RankState(
@@ -130,7 +132,7 @@ class Monitor(Resumer):
                 workload=self._workload,
                 expected=tuple(self._expected.values()),
             )
-            resume = Resume(self._loaded, reopened)
+            resume = ResumeRequest(self._loaded, reopened)
             session = Session(settings, meeting, descriptor, self._switch, state, resume)
         finally:
             os.close(descriptor)
@@ -314,7 +316,7 @@ class Monitor(Resumer):
         assert session is not None
         session.update(handed_over=True)
         self._end("completed")
-        if not session.heritage.takes_over:  # else `greentrain run` keeps the attempt going
+        if not session.carryover.takes_over:  # else `greentrain run` keeps the attempt going
             last = read_side_file(session.ledger) if session.speaks_for_node else None
             if last and last.time - last.header.time < _START_UP_SECONDS:
                 last = None
@@ -323,7 +325,7 @@ class Monitor(Resumer):
         self._loaded, self._last_session = saved, None
         settings = self._asked_for
         with _starting(settings):
-            meeting = Meeting(self._find_world(settings), settings.start_timeout)
+            meeting = Rendezvous(self._find_world(settings), settings.start_timeout)
             self._join(settings, meeting, reopened)
         self._phase = phase
         if phase:

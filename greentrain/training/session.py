@@ -34,22 +34,22 @@ from greentrain.ledger import layout
 from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import Snapshot, Status
 from greentrain.settings import Settings
-from greentrain.training import handover
-from greentrain.training.agreement import (
+from greentrain.training.agreement.relay import Relay
+from greentrain.training.agreement.verdicts import (
     ANSWER_SECONDS,
     LATE_VERDICT_SECONDS,
     Follower,
     LoneFollower,
 )
-from greentrain.training.deferred import Deferred
-from greentrain.training.device_queue import DeviceQueue
-from greentrain.training.devices import devices_in_use, event_recorder, rank_view
-from greentrain.training.heritage import Resume
+from greentrain.training.gpu.deferred import Deferred
+from greentrain.training.gpu.device_queue import DeviceQueue
+from greentrain.training.gpu.devices import devices_in_use, event_recorder, rank_view
+from greentrain.training.log import inform, warn
 from greentrain.training.precision import PrecisionSwitch
-from greentrain.training.relay import Relay
-from greentrain.training.rendezvous import Meeting, Unavailable
-from greentrain.training.speech import inform, warn
-from greentrain.training.startup import Startup
+from greentrain.training.resume.carryover import ResumeRequest
+from greentrain.training.startup import wrapper_turns
+from greentrain.training.startup.rendezvous import Rendezvous, Unavailable
+from greentrain.training.startup.sequence import Startup
 
 NEVER = 1 << 62
 _IDLE_CHECK_SECONDS = 2.0
@@ -74,11 +74,11 @@ class Session:
     def __init__(
         self,
         settings: Settings,
-        meeting: Meeting,
+        meeting: Rendezvous,
         ring: int,
         switch: PrecisionSwitch,
         state: RankState,
-        resume: Resume,
+        resume: ResumeRequest,
     ) -> None:
         """Meets the other ranks. `ring` is the descriptor of the marks."""
         self.gpu: simulated.SimulatedGpu | None = None
@@ -99,15 +99,15 @@ class Session:
         try:
             started = Startup(settings, meeting, resume).run(ring, self._greeter)
         except BaseException:
-            handover.give_back(world)
+            wrapper_turns.give_back(world)
             if self.gpu:
                 self.gpu.close()
             raise
         self.settings, self.run_dir, self.header = started.settings, started.run_dir, started.header
-        self.heritage, self._abandon = started.heritage, started.abandon
+        self.carryover, self._abandon = started.carryover, started.abandon
         self._link, self.speaks_for_node = started.link, started.node_index is not None
         if world.rank == 0:
-            self.update(grace_seconds=handover.grace_seconds(self.run_dir))
+            self.update(grace_seconds=wrapper_turns.grace_seconds(self.run_dir))
         may_stop = self.settings.steers or started.header.time_limit is not None
         self._follows = may_stop and not world.wrapper  # which reads the orders itself
         try:
@@ -218,7 +218,7 @@ class Session:
         with self.guard("Restoring the precision"):
             self._switch.switch(None, self.state.precisions)
         self.find_devices()
-        if handover.is_awaited(self.world):
+        if wrapper_turns.is_awaited(self.world):
             self.update(handed_over=True)
         self.announce(outcome=outcome)
         self._see_out(outcome)
@@ -258,7 +258,7 @@ class Session:
                 self.ledger.with_suffix(suffix).unlink()
         if self._abandon:
             self._abandon()
-        for folder in (self.ledger.parent, *[self.run_dir] * self.heritage.may_move):
+        for folder in (self.ledger.parent, *[self.run_dir] * self.carryover.may_move):
             with suppress(OSError):  # the last node to leave it empty removes it
                 folder.rmdir()
 
@@ -306,7 +306,7 @@ class Session:
                 link.closed.wait(_PAGE_SECONDS)
         finally:
             link.hang_up()
-            handover.give_back(self.world)
+            wrapper_turns.give_back(self.world)
             self.relay.close(1.0)
             self.meeting.leave(together=outcome != "interrupted")
             if self.gpu:

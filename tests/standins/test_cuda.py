@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from greentrain.training.devices import devices_in_use
+from greentrain.training.gpu.devices import devices_in_use
 from tests.standins import StandInNode
 from tests.standins.cuda import IDLE_WATTS, QueuedGpu
 

@@ -31,7 +31,7 @@ def follow(module: Any) -> None:
 class _Worker:
     """Follows the first optimizer that steps. The node's first worker counts for all."""
 
-    def __init__(self, file: shared.Shared) -> None:
+    def __init__(self, file: shared.SharedFile) -> None:
         self._file, self._numbers = file, file.numbers
         self._slot = 0  # none before the first step
         self._followed: Any = lambda: None

@@ -33,7 +33,7 @@ _FOLDER_AT = 8 * (SLOTS.stop + SLOTS.step)
 SIZE = _FOLDER_AT + 4096
 
 
-class Shared:
+class SharedFile:
     """Keep it for as long as a lock is needed: closing any copy of the file drops them all."""
 
     def __init__(self, descriptor: int) -> None:
@@ -69,13 +69,13 @@ class Shared:
         return False
 
 
-_opened: list[Shared] = []
+_opened: list[SharedFile] = []
 
 
-def opened() -> Shared:
+def opened() -> SharedFile:
     """In a process of the command. It raises on a node that has no wrapper."""
     if not _opened:
-        _opened.append(Shared(os.open(os.environ[VARIABLE], os.O_RDWR)))
+        _opened.append(SharedFile(os.open(os.environ[VARIABLE], os.O_RDWR)))
     return _opened[0]
 
 

@@ -86,7 +86,7 @@ def _missing(framework: str, callbacks: list[Any]) -> list[Any]:
     try:
         if shared.handles(number):
             return []
-        attached = importlib.import_module("greentrain.integrations.attached")
+        attached = importlib.import_module("greentrain.integrations.auto_callback")
         return list(attached.missing_callbacks(framework, callbacks, _stages))
     except Exception as error:
         if _is_first_rank():

@@ -6,7 +6,7 @@ from greentrain import load_run
 from greentrain.control.wording import STOP_REASONS
 from greentrain.ledger.reader import read_node
 from greentrain.ledger.records import JobState
-from greentrain.training.agreement import ANSWER_SECONDS, LATE_VERDICT_SECONDS
+from greentrain.training.agreement.verdicts import ANSWER_SECONDS, LATE_VERDICT_SECONDS
 from tests.jobs.faults.jobs import GPUS_PER_NODE
 
 LOST_SECONDS = 2.0

@@ -13,7 +13,7 @@ import torch
 
 from greentrain import Monitor, load_run
 from greentrain.core.errors import StartError
-from greentrain.training import handover, run_dir
+from greentrain.training.startup import attempt, wrapper_turns
 from tests.jobs.runs.jobs import ENV, FOREVER, busy_gpus, snapshots
 from tests.tools import ROOT, free_port, need_package, wait_until
 
@@ -317,10 +317,10 @@ def test_a_monitor_covers_the_whole_command_and_the_other_workers_stop_with_it(w
 
 
 def test_another_job_is_refused_the_folder_between_two_turns(monkeypatch):
-    monkeypatch.setattr(run_dir, "_HANDOVER_SECONDS", 0.3)
+    monkeypatch.setattr(attempt, "_PREVIOUS_JOB_SECONDS", 0.3)
     with Monitor(run_dir="run"):
         pass
-    turns = handover.Turns(Path("run").absolute(), snapshots("run")[0].header, is_first=True)
+    turns = wrapper_turns.Turns(Path("run").absolute(), snapshots("run")[0].header, is_first=True)
     turns.let_go()
 
     with pytest.raises(StartError, match="in use"):

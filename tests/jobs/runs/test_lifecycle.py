@@ -261,7 +261,7 @@ def test_ranks_that_lose_the_store_a_verdict_apart_still_stop_together(fault):
     Path("train.py").write_text(
         "import pathlib, time, greentrain, torch, torch.distributed as dist\n"
         "from greentrain.training import session\n"
-        "from greentrain.training.agreement import VerdictChain\n"
+        "from greentrain.training.agreement.verdicts import VerdictChain\n"
         "session.ANSWER_SECONDS = session.LATE_VERDICT_SECONDS = 0.5\n"
         "dist.init_process_group('gloo')\n"
         "rank, extend = dist.get_rank(), VerdictChain.extend\n"

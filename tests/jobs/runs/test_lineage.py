@@ -316,7 +316,7 @@ def test_two_ranks_that_load_after_the_start_go_back_to_the_run_together(start_j
 
 
 def test_jobs_that_branch_off_get_folders_of_their_own_and_count_once(monkeypatch):
-    monkeypatch.setattr("greentrain.training.run_dir._HANDOVER_SECONDS", 0.3)
+    monkeypatch.setattr("greentrain.training.startup.attempt._PREVIOUS_JOB_SECONDS", 0.3)
     with Monitor(**SIMULATED, total_steps=10) as base:
         for _ in range(4):
             base.step()
@@ -330,7 +330,7 @@ def test_jobs_that_branch_off_get_folders_of_their_own_and_count_once(monkeypatc
     from_the_middle = train(2, middle)
     renamed = train(3, base.state_dict(), name="fine-tune")
     monkeypatch.setattr(
-        "greentrain.training.origins.is_ours", lambda _: False
+        "greentrain.training.resume.checkpoint_run.is_ours", lambda _: False
     )  # as for a folder of another user
     of_another = train(4, base.state_dict())
 

@@ -12,8 +12,8 @@ from click.testing import CliRunner
 from greentrain import Monitor, StartError, load_run
 from greentrain.cli.main import main
 from greentrain.integrations.monitor import TrainerMonitor
-from greentrain.training import rendezvous
-from greentrain.training.world import find_world
+from greentrain.training.cluster.world import find_world
+from greentrain.training.startup import rendezvous
 from tests.jobs.runs.jobs import ENV, busy_gpus, snapshots, wait_for_agents
 from tests.jobs.runs.scripted import hear, init, run_ranks, tell, train
 from tests.standins import StandInNode

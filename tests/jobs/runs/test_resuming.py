@@ -156,7 +156,7 @@ def test_torchs_distributed_checkpoint_carries_the_spending():
 
 
 def test_a_folder_in_use_is_refused(start_job, monkeypatch):
-    monkeypatch.setattr("greentrain.training.run_dir._HANDOVER_SECONDS", 0.3)
+    monkeypatch.setattr("greentrain.training.startup.attempt._PREVIOUS_JOB_SECONDS", 0.3)
     job = start_job()
     job.wait_for_step(1)
 

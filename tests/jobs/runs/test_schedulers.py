@@ -12,7 +12,7 @@ import pytest
 
 from greentrain import SettingError, load_run
 from greentrain.launch.tasks import find_task
-from greentrain.training.scheduler import batch_job
+from greentrain.training.cluster.scheduler import batch_job
 from tests.jobs.runs.jobs import ENV, busy_gpus, snapshots, wait_for_agents
 from tests.tools import wait_until
 

@@ -61,7 +61,7 @@ def test_a_watcher_puts_back_what_a_crash_leaves_and_the_restart_resumes(shell, 
     watcher.wait_for(lambda: watcher.output.count("is back at 350 W") == 2, "the caps")
     assert gpus.caps() == FOUND and snapshots("run")[0].status == "running"
     # The kernel may give it another namespace number, and then only silence shows the end.
-    impatient = "import greentrain.training.run_dir as r; r._HANDOVER_SECONDS = 0.3"
+    impatient = "import greentrain.training.startup.attempt as r; r._PREVIOUS_JOB_SECONDS = 0.3"
     shell(f"{CONTAINER} {TRAINER}", prelude=impatient, **CAPS_AT_ONCE).result()
     assert load_run("run").attempts == 2
     watcher.process.terminate()

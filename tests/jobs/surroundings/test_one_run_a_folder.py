@@ -14,17 +14,19 @@ from tests.jobs.runs.jobs import FOREVER, snapshots, wait_for_agents
 from tests.tools import wait_until
 
 TOGETHER = """
-import greentrain.training.monitor, greentrain.training.run_dir as run_dir
-run_dir._HANDOVER_SECONDS = 0.5
+import greentrain.training.monitor, greentrain.training.startup.attempt as attempt
+attempt._PREVIOUS_JOB_SECONDS = 0.5
 open(f"ready-{os.getpid()}", "w").close()
 while not os.path.exists("go"): pass
 """
 # As while rank 0 waits for the others.
 STUCK_IN_ITS_START = """
-import time, greentrain.training.link as link
+import time, greentrain.training.agent_link as link
 link.spawn_agent = lambda *_: (open("stuck", "w").close(), time.sleep(600))
 """
-ELSEWHERE = "import greentrain.training.claim as c; c.machine_id = lambda: 'another machine'"
+ELSEWHERE = (
+    "import greentrain.training.startup.start_lock as c; c.machine_id = lambda: 'another machine'"
+)
 
 
 def short_run():
@@ -51,7 +53,7 @@ def test_of_jobs_that_start_together_exactly_one_runs(shell):
 def test_a_job_blocks_the_folder_while_it_starts_but_not_once_it_is_killed(
     shell, monkeypatch, where
 ):
-    patience = "greentrain.training.run_dir._HANDOVER_SECONDS"
+    patience = "greentrain.training.startup.attempt._PREVIOUS_JOB_SECONDS"
     job = shell(prelude=STUCK_IN_ITS_START + where, run_dir="run")
     job.wait_for(Path("stuck").exists, "its start")
     monkeypatch.setattr(patience, 60.0)
@@ -73,7 +75,7 @@ def test_a_process_that_has_a_dead_agents_pid_is_not_taken_for_it(monkeypatch):
     killed = replace(last, status="running", pid=os.getpid(), time=last.time + 1)
     (side,) = Path("run").glob("*/*.latest.json")
     side.write_bytes(encode_line(killed))
-    monkeypatch.setattr("greentrain.training.run_dir._HANDOVER_SECONDS", 1e6)
+    monkeypatch.setattr("greentrain.training.startup.attempt._PREVIOUS_JOB_SECONDS", 1e6)
 
     assert load_run("run").status == "interrupted"
     short_run()
@@ -84,7 +86,7 @@ def test_a_process_that_has_a_dead_agents_pid_is_not_taken_for_it(monkeypatch):
 def test_a_suspended_job_keeps_its_folder_however_long_it_is_silent(shell, monkeypatch):
     job = shell(steps=FOREVER, run_dir="run")
     job.wait_for(lambda: snapshots("run") and not list(Path("run").glob(".*")), "its record")
-    monkeypatch.setattr("greentrain.training.run_dir._HANDOVER_SECONDS", 0.1)
+    monkeypatch.setattr("greentrain.training.startup.attempt._PREVIOUS_JOB_SECONDS", 0.1)
     monkeypatch.setattr("greentrain.ledger.reader.STALE_SECONDS", 0.0)
     os.kill(agent := snapshots("run")[0].pid, signal.SIGSTOP)
     try:

@@ -14,11 +14,11 @@ from greentrain.agent.protocol import Bulletin
 from greentrain.control.interface import Orders
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
 from greentrain.ledger.records import JobState
-from greentrain.training import agreement
-from greentrain.training.agreement import Follower
-from greentrain.training.folder_store import FolderStore
-from greentrain.training.relay import Relay
-from greentrain.training.store import Board, LocalStore
+from greentrain.training.agreement import verdicts
+from greentrain.training.agreement.relay import Relay
+from greentrain.training.agreement.verdicts import Follower
+from greentrain.training.cluster.folder_store import FolderStore
+from greentrain.training.cluster.store import Board, LocalStore
 
 
 def bulletin(slowest=0, **orders):
@@ -48,7 +48,7 @@ def join(store, rank, first_bulletin):
 
 
 def test_ten_thousand_verdicts_down_a_pipeline_with_changing_orders(server, monkeypatch):
-    monkeypatch.setattr(agreement, "LATE_VERDICT_SECONDS", 60)  # a busy machine is not a lost store
+    monkeypatch.setattr(verdicts, "LATE_VERDICT_SECONDS", 60)  # a busy machine is not a lost store
     ranks = [join(TCPStore("127.0.0.1", server.port), rank, bulletin()) for rank in range(3)]
     # A stage may run up to eight steps ahead of the next, and never ahead of the one before it.
     may_run = [threading.Semaphore(8), threading.Semaphore(0), threading.Semaphore(0)]
@@ -107,7 +107,7 @@ def test_ranks_still_stop_together_when_the_store_is_lost():
 
 
 def test_a_late_verdict_is_waited_for_once_and_then_caught_up_with(monkeypatch):
-    monkeypatch.setattr(agreement, "LATE_VERDICT_SECONDS", 0.01)
+    monkeypatch.setattr(verdicts, "LATE_VERDICT_SECONDS", 0.01)
     waits = []
 
     class Arrivals(SimpleQueue):
@@ -133,7 +133,7 @@ def test_every_store_keeps_the_same_promises(kind, server, tmp_path):
     )
 
     assert board.peek("a/b") is None
-    assert [board.settle("a/b", word) for word in (b"first", b"second")] == [b"first"] * 2
+    assert [board.post_once("a/b", word) for word in (b"first", b"second")] == [b"first"] * 2
     board.post("c", b"old")
     board.post("c", "né".encode())
     assert board.read_posted(["a/b", "c"]) == ["first", "né"]
@@ -145,7 +145,7 @@ def test_every_store_keeps_the_same_promises(kind, server, tmp_path):
 def test_a_shared_folder_gives_each_node_its_own_number_and_one_winner(tmp_path):
     def node(index):
         board = Board(FolderStore(tmp_path / "s"))
-        return board.count("nodes", 1), board.settle("lead", b"%d" % index)
+        return board.count("nodes", 1), board.post_once("lead", b"%d" % index)
 
     with ThreadPoolExecutor(16) as pool:
         numbers, winners = zip(*pool.map(node, range(64)), strict=True)

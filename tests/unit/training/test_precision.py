@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 
-from greentrain.training.deferred import Deferred, DeviceSum
+from greentrain.training.gpu.deferred import Deferred, DeviceSum
 from greentrain.training.precision import PrecisionSwitch
 
 

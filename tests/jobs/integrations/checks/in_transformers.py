@@ -23,9 +23,9 @@ from greentrain.doctor.trainer_check import check_trainer
 from greentrain.integrations.accelerate import AccelerateMonitor
 from greentrain.integrations.batches import token_shape
 from greentrain.integrations.hooks import Changes
-from greentrain.integrations.model_inputs import ModelInputs
-from greentrain.integrations.trainer_loop import ErrorWatch
 from greentrain.integrations.transformers import GreenTrainCallback
+from greentrain.integrations.transformers.model_inputs import ModelInputs
+from greentrain.integrations.transformers.trainer_loop import ErrorWatch
 from greentrain.settings import Settings
 from greentrain.training.flops import model_workload
 from tests.jobs.integrations.checks import shared

@@ -1,0 +1,88 @@
+"""The callback that `greentrain run` adds to a Trainer. The script did not ask for it, so it gives
+way to the script's own, and never raises for want of a run. Nor may it mislead the script: a
+Trainer that returned untrained would have its weights saved over the trained ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol
+
+from greentrain.core.errors import GreentrainError
+from greentrain.integrations.callback import MonitorCallback
+from greentrain.integrations.hooks import Changes
+from greentrain.settings import resolve_settings
+from greentrain.training import lifecycle
+from greentrain.training.log import inform, warn
+
+# Ranks begin to train together. If some are not under the wrapper, they will never come.
+_START_TIMEOUT = "60s"
+
+
+class Stages(Protocol):
+    """The Trainers that the command has run before."""
+
+    @property
+    def steps(self) -> int: ...
+    @property
+    def was_stopped(self) -> bool: ...
+    def note_end(self, steps: int, stopped: bool) -> None: ...
+    def end_script(self) -> None: ...
+
+
+def missing_callbacks(
+    framework: str, callbacks: Iterable[Any], stages: Stages
+) -> list[MonitorCallback]:
+    if lifecycle.is_running() or any(isinstance(item, MonitorCallback) for item in callbacks):
+        return []
+    timeout = resolve_settings().given.get("start_timeout", _START_TIMEOUT)
+    kind = import_module(f"greentrain.integrations.{framework}").GreenTrainCallback
+    callback, hook = kind(start_timeout=timeout), Changes().hook
+    hook(callback, "_begin", partial(_begin, callback, stages))
+    hook(callback, "on_save", partial(_name_the_checkpoint, callback))  # Lightning's does so itself
+    return [callback]
+
+
+def _begin(
+    callback: Any, stages: Stages, begin: Callable[..., Any], /, step: int, state: Any, **known: Any
+) -> Any:
+    """A monitor that has not started does nothing."""
+    if lifecycle.is_running() and not callback.monitor.running:
+        callback.monitor._expects_start = False  # another callback has started one since
+        return callback.monitor
+    if stages.was_stopped:  # even if what is left of the reserve would pay for a few steps
+        stages.end_script()
+    before = 0 if step else stages.steps  # a new Trainer counts on from the last
+    if (known.get("total_steps") or 0) > 0:
+        known["total_steps"] += before
+    try:
+        monitor = begin(step, state, **known)
+    except GreentrainError as error:
+        warn(f"The Trainer goes on without greentrain's callback: {error}.")
+        return callback.monitor
+    if monitor.should_stop or stages.was_stopped:  # it may have waited for the one that stopped
+        monitor.end(None)
+        stages.end_script()
+    if before:
+        callback._changes.hook(monitor, "resume_at", lambda resume, *_: resume(before, None))
+    callback._changes.callback(_note_end, monitor, stages)
+    return monitor
+
+
+def _note_end(monitor: Any, stages: Stages) -> None:
+    steps = monitor.steps
+    stages.note_end(steps, monitor.should_stop and steps != monitor.settings.total_steps)
+
+
+def _name_the_checkpoint(
+    callback: Any, inner: Callable[..., Any], /, args: Any, state: Any, *more: Any, **kwargs: Any
+) -> Any:
+    monitor = callback.monitor
+    stopped = monitor.should_stop and state.global_step < state.max_steps
+    if stopped and state.is_world_process_zero and not monitor.settings.quiet:
+        path = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        inform(f"Saved {path}; pass it to train() as resume_from_checkpoint to go on.")
+    return inner(args, state, *more, **kwargs)

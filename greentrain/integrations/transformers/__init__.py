@@ -1,0 +1,191 @@
+"""The Transformers Trainer: `Trainer(..., callbacks=[GreenTrainCallback(budget="50 kWh")])`."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl
+from transformers.trainer_utils import has_length
+
+from greentrain.integrations.accelerate import fixed_precision, parallel_size
+from greentrain.integrations.batches import token_shape, unpadded_tokens
+from greentrain.integrations.callback import MonitorCallback
+from greentrain.integrations.monitor import STATE_KEY
+from greentrain.integrations.transformers.model_inputs import ModelInputs
+from greentrain.integrations.transformers.trainer_loop import ErrorWatch, skip_training
+from greentrain.training.log import warn
+
+_DATA_PARALLEL = "nn.DataParallel does not pass it on to its copies; launch one process per GPU"
+_GENERATED_COST = 3  # in evaluated rows. Generating is most of a training row's work too.
+
+
+class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc]
+    """Takes the settings of Monitor, and `count_tokens`, a function from a batch to a number.
+
+    It is not an ExportableState: the Trainer would replace it by one with the checkpoint's
+    settings, and so undo a budget that was raised for the resume.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = _calling_trainer(self)
+        saved = state.stateful_callbacks.get(STATE_KEY)
+        monitor = self._begin(
+            state.global_step,
+            saved,
+            replicas=trainer and _replicas(trainer),
+            total_steps=state.max_steps,
+        )
+        monitor.resume_at(state.global_step, saved)
+        control.should_training_stop |= monitor.should_stop
+        if trainer is None:
+            warn("No Trainer was found, so steps are counted but tokens and phases are not.")
+            return
+        with monitor.guard("Preparing the Trainer"):
+            self._hook_into(trainer)
+            fixed = _DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
+            monitor.watch_model(trainer.model, fixed=fixed)
+        self._foresee_evaluation(trainer)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.monitor.end_step(losses_add_up=True)
+        if not self._cuts_short(state):
+            return
+        control.should_training_stop = control.should_save = True
+        control.should_evaluate = False  # the reserve covers a checkpoint only
+        control.should_log |= args.logging_strategy != "no"
+        self._keep_state(state)
+        if args.save_total_limit == 1 and state.best_model_checkpoint:
+            self._changes.set(args, "save_total_limit", 2)  # or only the best would be left
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._cuts_short(state):
+            control.should_evaluate = control.should_save = False
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._finish()
+        self._keep_state(state)
+
+    def _cuts_short(self, state: Any) -> bool:
+        """After its last step, the training ends as it would have."""
+        return bool(self.monitor.should_stop and state.global_step < state.max_steps)
+
+    def _foresee_evaluation(self, trainer: Any) -> None:
+        with self.monitor.guard("Foreseeing the evaluation"):
+            if trainer.args.eval_strategy != "no":
+                self._expect_evaluation(_evaluation_interval(trainer), _evaluation_size(trainer))
+
+    def _hook_into(self, trainer: Any) -> None:
+        """Callbacks are given neither batch nor loss, and are not told when a phase begins."""
+        monitor, hook = self.monitor, self._changes.hook
+        skips_padding = trainer.args.include_num_input_tokens_seen == "non_padding"
+        skips_padding &= not monitor.has_token_counter
+        model_inputs = ModelInputs(trainer.model, self._changes)
+
+        def count(batch: Any) -> None:
+            monitor.add_micro_batch(batch, unpadded_tokens(batch) if skips_padding else None)
+
+        def training_step(inner: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            with monitor.guard("Counting a batch's tokens"):
+                shows_tokens = isinstance(inputs, Mapping) and token_shape(inputs)
+                if shows_tokens or monitor.has_token_counter:
+                    count(inputs)
+                else:
+                    model_inputs.begin()
+            loss = inner(model, inputs, *args, **kwargs)
+            with monitor.guard("Counting a batch's tokens"):
+                for batch in model_inputs.take():
+                    count(batch)
+            monitor.add_micro_batch(loss=loss)
+            return loss
+
+        def save_checkpoint(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self._keep_state(trainer.state)
+            with monitor.phase("checkpoint"):
+                return inner(*args, **kwargs)
+
+        def evaluate(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            with monitor.phase("eval"):
+                metrics = inner(*args, **kwargs)
+            self._foresee_evaluation(trainer)
+            return metrics
+
+        hook(trainer, "training_step", training_step)
+        hook(trainer, "_save_checkpoint", save_checkpoint)
+        hook(trainer, "evaluate", evaluate)
+        hook(trainer, "log", self._log)
+        if monitor.should_stop:
+            skip_training(trainer, self._changes)
+        ErrorWatch(trainer, self._finish).install(self._changes)
+
+    def _log(self, inner: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any) -> Any:
+        """In `on_log` it would be too late: the reporting callbacks come before the user's."""
+        with self.monitor.guard("Logging energy"):
+            if "train_runtime" in logs:  # the closing entry, which should hold the final totals
+                self.monitor.end(None)
+            if "loss" in logs or "train_runtime" in logs:
+                logs.update(self.monitor.metrics())
+        return inner(logs, *args, **kwargs)
+
+    def _keep_state(self, state: Any) -> None:
+        state.stateful_callbacks[STATE_KEY] = self.monitor.saved_state()
+
+
+def _calling_trainer(callback: Any) -> Any:
+    """The Trainer passes its callbacks everything but itself."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            handler = getattr(owner, "__dict__", {}).get("callback_handler")
+            if any(item is callback for item in getattr(handler, "callbacks", ())):
+                return owner
+        frame = frame.f_back
+    return None
+
+
+def _evaluation_interval(trainer: Any) -> float:
+    """In steps. If the next is off the beat, as a delayed one or the last is, then its own step."""
+    args, state, loader = trainer.args, trainer.state, trainer.callback_handler.train_dataloader
+    every, delay = state.eval_steps, args.eval_delay or 0
+    if args.eval_strategy == "epoch":
+        batches = len(loader) if has_length(loader) else 0
+        every = math.ceil(batches / args.gradient_accumulation_steps) or state.max_steps
+        delay *= every
+    on_the_beat = (state.global_step // every + 1) * every
+    step = max(on_the_beat, math.ceil(delay / every) * every)
+    if step > state.max_steps:
+        if delay > state.max_steps or not _evaluates_at_the_end(args, state):
+            return math.inf
+        step = state.max_steps
+    return float(every if step == on_the_beat else step)
+
+
+def _evaluates_at_the_end(args: Any, state: Any) -> bool:
+    """Off the beat, older releases do not. So the Trainer's own rule is asked."""
+    last, control = copy.copy(state), TrainerControl()
+    last.global_step = state.max_steps
+    DefaultFlowCallback().on_step_end(args, last, control)
+    return bool(control.should_evaluate or args.eval_strategy == "epoch")
+
+
+def _evaluation_size(trainer: Any) -> float:
+    """Its rows over those of a step."""
+    data, args = trainer.eval_dataset, trainer.args
+    parts = data.values() if isinstance(data, Mapping) else [data]
+    rows = sum(len(part) if has_length(part) else math.inf for part in parts)
+    if generations := getattr(trainer, "num_generations", None):  # rows for each prompt, in GRPO
+        rows *= (getattr(trainer, "num_generations_eval", None) or generations) * _GENERATED_COST
+    step_rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return float(rows * _replicas(trainer) / step_rows)
+
+
+def _replicas(trainer: Any) -> int:
+    """Context-parallel ranks are given the whole sequence; sequence-parallel ones, their part."""
+    accelerator = trainer.accelerator
+    tensor = trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else 1
+    return int(tensor * parallel_size(accelerator, "cp_size"))

@@ -1,0 +1,182 @@
+"""The thread that makes a rank's calls to the store, so that the training thread makes none."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+import msgspec
+
+from greentrain.agent.protocol import Bulletin, Message, NodeReport, Reports
+from greentrain.control.interface import Orders
+from greentrain.control.verdict import Verdict
+from greentrain.training.agreement.verdicts import VerdictChain
+from greentrain.training.cluster.store import Board
+
+# A rank that does not speak for its node wants the bulletin only for `Monitor.live`.
+_READING_SECONDS_PER_NODE = 0.1
+
+
+def report_keys(node_count: int) -> list[str]:
+    """Where the nodes other than the lead post their reports."""
+    return [f"report/{index}" for index in range(1, node_count)]
+
+
+class Relay:
+    """Work is handed over as "the latest", never queued up, so a stalled store costs no memory."""
+
+    def __init__(
+        self,
+        board: Board,
+        first: Verdict,
+        bulletin: Bulletin,
+        *,
+        node_index: int | None,
+        node_count: int,
+        follows_verdicts: bool,
+        to_agent: Callable[[Message], None],
+        at_check: Callable[[], None],
+        on_lost: Callable[[Exception], None],
+    ) -> None:
+        """`node_index` is set on the rank that speaks for its node, and is 0 on rank 0."""
+        self.bulletin = bulletin
+        self.verdicts: SimpleQueue[Verdict | None] = SimpleQueue()
+        self._board = board
+        self._chain = VerdictChain(board, first)
+        self._node_index = node_index
+        self._report_keys = report_keys(node_count)
+        self._follows_verdicts = follows_verdicts
+        self._to_agent = to_agent
+        self._at_check = at_check
+        self._on_lost = on_lost
+        self._wake: SimpleQueue[None] = SimpleQueue()  # safe to use inside a signal handler
+        self._reading_seconds = _READING_SECONDS_PER_NODE * (bulletin.job.nodes - 1)
+        self._next_reading = time.monotonic() + self._reading_seconds
+        self._question: tuple[int, bool] | None = None
+        self._served_question: tuple[int, bool] | None = None
+        self._errand: Callable[[], None] | None = None
+        self._message: Bulletin | NodeReport | None = None
+        self._served_message: Bulletin | NodeReport | None = None
+        self._ending = self._lost = self._stale = False
+        self._thread = threading.Thread(target=self._run, name="greentrain-relay", daemon=True)
+        self._thread.start()
+
+    @property
+    def verdict_index(self) -> int:
+        return self._chain.newest.index
+
+    def ask(self, step: int, gives_up: bool = False) -> None:
+        """The rank has ended `step`: fix the verdicts that are due by then."""
+        self._question = (step, gives_up)
+        self._nudge()
+
+    def raise_count(self, key: str, count: int, wait_seconds: float) -> int:
+        """The highest count that any rank has given for `key`, or this one if the store is late."""
+        answer: SimpleQueue[int] = SimpleQueue()
+        self._errand = lambda: answer.put(self._board.raise_to(key, count))
+        self._nudge()
+        try:
+            return answer.get(timeout=0.0 if self._lost else wait_seconds)
+        except Empty:
+            return count
+
+    def refresh(self) -> None:
+        """Fetch the newest bulletin, for a rank that may go long without a step."""
+        self._stale = self._node_index is None
+        if self._stale:
+            self._nudge()
+
+    def carry(self, message: Bulletin | NodeReport) -> None:
+        """Take the agent's message to the store, and bring back what it needs."""
+        if isinstance(message, Bulletin):
+            # A restarted lead goes on from its last record, which is older than its last word.
+            if message.job.totals.facility_joules < self.bulletin.job.totals.facility_joules:
+                message = msgspec.structs.replace(message, job=self.bulletin.job)
+            self.bulletin = message
+        self._message = message
+        self._nudge()
+
+    def close(self, wait_seconds: float) -> None:
+        self._ending = True
+        self._wake.put(None)
+        if self._thread is not threading.current_thread():
+            self._thread.join(wait_seconds)
+
+    def _nudge(self) -> None:
+        if self._wake.empty():
+            self._wake.put(None)
+
+    def _run(self) -> None:
+        while True:
+            self._wake.get()
+            ending = self._ending
+            try:
+                self._serve()
+            except Exception as error:
+                # torch's client never reconnects, and logs a stack trace for every further call.
+                self._lost = True
+                self.verdicts.put(None)
+                self._on_lost(error)
+            if ending:
+                return
+
+    def _serve(self) -> None:
+        question, message = self._question, self._message
+        if question and question is not self._served_question:
+            self._served_question = question
+            try:
+                if not self._lost:
+                    self._fetch(*question)
+            finally:
+                self._at_check()
+        if (errand := self._errand) and not self._lost:
+            self._errand = None
+            errand()
+        if self._stale and not self._lost:
+            self._stale = False
+            self._read_bulletin()
+        if message is not self._served_message and not self._lost:
+            self._served_message = message
+            if isinstance(message, Bulletin):
+                self._publish(message)
+            elif message is not None:
+                self._report(message)
+
+    def _fetch(self, step: int, gives_up: bool) -> None:
+        chain = self._chain
+        while self._follows_verdicts and chain.newest.fetch_step <= step and not chain.newest.stop:
+            if (verdict := chain.extend(self._newest_orders, gives_up)) is None:
+                break
+            self.verdicts.put(verdict)
+        if self._node_index is None and time.monotonic() >= self._next_reading:
+            self._read_bulletin()
+
+    def _newest_orders(self) -> Orders:
+        if self._node_index != 0:
+            self._read_bulletin()
+        return self.bulletin.orders
+
+    def _publish(self, bulletin: Bulletin) -> None:
+        self._board.post("bulletin", msgspec.json.encode(bulletin))
+        keys, known = report_keys(self._board.count("nodes")), set(self._report_keys)
+        # A node may join late.
+        self._report_keys += [key for key in keys if key not in known and self._board.peek(key)]
+        if self._report_keys:
+            self._to_agent(Reports(encoded=self._board.read_posted(self._report_keys)))
+        self._chain.prune(bulletin.verdict_index)
+
+    def _report(self, report: NodeReport) -> None:
+        self._board.post(f"report/{self._node_index}", msgspec.json.encode(report))
+        if report.status == "running":
+            self._read_bulletin()
+            self._to_agent(self.bulletin)
+
+    def _read_bulletin(self) -> None:
+        self.bulletin = read_bulletin(self._board)
+        self._next_reading = time.monotonic() + self._reading_seconds
+
+
+def read_bulletin(board: Board) -> Bulletin:
+    return msgspec.json.decode(board.read_posted(["bulletin"])[0], type=Bulletin)

@@ -1,0 +1,132 @@
+"""Fixing verdicts in the store, and following them on the training thread.
+
+The first rank to propose verdict k fixes it for all, so no rank ever waits for another.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+import msgspec
+from msgspec.structs import replace
+
+from greentrain.control.interface import Orders
+from greentrain.control.verdict import Verdict, is_answer, next_verdict
+from greentrain.training.cluster.store import Board
+
+LATE_VERDICT_SECONDS = 3.0
+ANSWER_SECONDS = 10.0  # how long ranks at their last affordable step wait to be allowed more
+_KEPT_BEHIND_SLOWEST = 4
+_KEPT_AT_MOST = 100_000  # a rank that has run out of data may be hours behind
+_verdict_decoder = msgspec.json.Decoder(Verdict)
+
+
+class VerdictChain:
+    """The relay thread's side."""
+
+    def __init__(self, board: Board, first: Verdict) -> None:
+        self.newest = first
+        self._board = board
+        self._oldest_kept = first.index + 1
+
+    def extend(self, newest_orders: Callable[[], Orders], gives_up: bool) -> Verdict | None:
+        """Most ranks find the verdict already fixed, which costs the store one small call.
+
+        None while the ranks are held and no orders say more, unless this one `gives_up` on them.
+        """
+        key = f"verdict/{self.newest.index + 1}"
+        if (settled := self._board.peek(key)) is None:
+            orders = newest_orders()
+            if not is_answer(self.newest, orders):
+                if not gives_up:
+                    return None
+                orders = replace(orders, stop="no_answer")
+            proposal = next_verdict(self.newest, orders)
+            settled = self._board.post_once(key, msgspec.json.encode(proposal))
+        self.newest = _verdict_decoder.decode(settled)
+        return self.newest
+
+    def prune(self, slowest_index: int) -> None:
+        """Remove the verdicts that every rank has passed. Only rank 0 does."""
+        keep_from = max(slowest_index - _KEPT_BEHIND_SLOWEST, self.newest.index - _KEPT_AT_MOST)
+        while self._oldest_kept < keep_from:
+            self._board.remove(f"verdict/{self._oldest_kept}")
+            self._oldest_kept += 1
+
+
+class Follower:
+    """The training thread's side. None in `arrivals` says that no more will come."""
+
+    def __init__(
+        self,
+        first: Verdict,
+        arrivals: SimpleQueue[Verdict | None],
+        ask: Callable[[int, bool], None],
+    ) -> None:
+        self.verdict = first
+        self.is_cut_off = False
+        self._arrivals = arrivals
+        self._ask = ask
+        self._behind = first.holds_at(0)
+        self._step = 0
+
+    def advance(self, step: int) -> int | None:
+        """Bring `verdict` up to `step`. Returns the next step at which to call, if any."""
+        if step > self.verdict.next_step or (step == self.verdict.next_step and self._behind):
+            self._ask(step, False)
+        patience = 0.0 if self._behind and step <= self._step + 1 else LATE_VERDICT_SECONDS
+        self._step = step
+        while self._take_next(step, patience):
+            pass
+        verdict = self.verdict
+        self._behind = step >= verdict.next_step
+        if self.is_cut_off:
+            return verdict.last_step
+        if self._behind:
+            return step + 1
+        if step < verdict.fetch_step:
+            return verdict.fetch_step
+        self._ask(step, False)
+        return verdict.next_step
+
+    def ask_again(self, step: int, seconds: float, gives_up: bool) -> None:
+        """While the verdict holds the ranks: wait this long for one that says more."""
+        self._ask(step, gives_up)
+        self._take_next(step, seconds)
+
+    def _take_next(self, step: int, patience_seconds: float) -> bool:
+        if self.is_cut_off or self.verdict.stop or step < self.verdict.next_step:
+            return False
+        try:
+            arrival = self._arrivals.get(timeout=patience_seconds)
+        except Empty:
+            return False
+        self.is_cut_off = arrival is None
+        self.verdict = arrival or self.verdict
+        return arrival is not None and not (arrival.step == step and arrival.holds_at(step))
+
+
+class LoneFollower:
+    """With nobody to agree with, a rank follows the newest orders at once."""
+
+    is_cut_off = False
+
+    def __init__(
+        self, first: Verdict, orders: Callable[[], Orders], at_check: Callable[[int], None]
+    ) -> None:
+        self.verdict = first
+        self._orders = orders
+        self._at_check = at_check
+
+    def advance(self, step: int) -> int | None:
+        self._at_check(step)
+        if self.verdict.stop is None:
+            self.verdict = next_verdict(replace(self.verdict, next_step=step), self._orders())
+        return self.verdict.next_step
+
+    def ask_again(self, step: int, seconds: float, gives_up: bool) -> None:
+        time.sleep(seconds)
+        if gives_up and not is_answer(self.verdict, self._orders()):
+            self.verdict = replace(self.verdict, stop="no_answer")

@@ -1,0 +1,1 @@
+"""Asking torch about this rank's GPU, without initialising it or waiting for it."""

@@ -1,0 +1,1 @@
+"""Resuming: the checkpoint state, and what a new attempt takes over from earlier ones."""

@@ -1,0 +1,110 @@
+"""What a resume keeps of its run's settings, and whether the run's budget has room for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from greentrain.carbon.sources import check_carbon_settings, load_series, names_service
+from greentrain.core.errors import GreentrainError
+from greentrain.settings import Settings
+from greentrain.training.log import warn
+
+_PLACE = ("region", "intensity")
+_OF_A_FILE = ("intensity_basis", "intensity_unit", "intensity_timezone", "intensity_date_order")
+_PRICE = ("price", "price_series")
+_BUDGET = ("budget", "scope", "reserve", "on_exhausted")
+_FACILITY = ("pue", "wue", "market_intensity", "host_watts")
+_EMBODIED = ("embodied_gpu", "embodied_node", "hardware_years")
+_TOTALS = ("total_steps", "total_tokens")
+_PASSED_ON = (*_PLACE, *_OF_A_FILE, *_PRICE, *_BUDGET, *_FACILITY, *_EMBODIED, *_TOTALS, "site")
+Given = Mapping[str, Any]
+
+
+def passed_on(settings: Given) -> dict[str, Any]:
+    """Those that a checkpoint holds. It may be published, so it holds no more."""
+    return {name: value for name, value in settings.items() if name in _PASSED_ON}
+
+
+def without_budget(settings: Given) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _BUDGET}
+
+
+def without_service(settings: Given) -> dict[str, Any]:
+    """For settings that someone else may have written: no file makes us use the network."""
+    source = {name: str(settings[name]) for name in ("intensity",) if name in settings}
+    if names_service(Settings.parse(source)):
+        return {name: value for name, value in settings.items() if name != "intensity"}
+    return dict(settings)
+
+
+def with_kept(settings: Settings, earlier: Iterable[Given], says: bool = True) -> Settings:
+    """`settings`, with what they do not name taken from the first of `earlier` that does."""
+    given = settings.given
+    for old in earlier:
+        for group in _groups(settings.given, old):
+            more = {name: old[name] for name in group if name in old and name not in given}
+            if more and (problem := _problem(both := {**more, **settings.given})) is None:
+                settings = Settings.parse(both)
+            elif more and says:
+                warn(f"The run's {_listed(more)} cannot be kept, so give that again. {problem}.")
+    if says and (kept := {k: v for k, v in settings.given.items() if k not in given}):
+        warn(f"Keeping the run's {_listed(kept)}, since this resume names no other.")
+    return settings
+
+
+def names_another_place(settings: Given, before: Given) -> bool:
+    return any(settings.get(name) != before.get(name) for name in (*_PLACE, "pue"))
+
+
+def is_spent(settings: Settings, stopped_under: Given | None) -> bool:
+    """Whether a run that its budget has stopped has been given no more room since.
+
+    What that stop left over was its margin. Each resume would spend a little of it on finding
+    out what a step costs, and on one more checkpoint.
+    """
+    if stopped_under is None or _problem(passed_on(stopped_under), checks_files=False):
+        return False
+    old = Settings.parse(passed_on(stopped_under))
+    limits = {budget.dimension: budget.value for budget in settings.budget}
+    totals = ((getattr(settings, name), getattr(old, name)) for name in _TOTALS)
+    same = ("scope", "reserve", "on_exhausted", "pue", "price", *_PLACE)
+    return (
+        bool(old.budget)
+        and all(limits.get(one.dimension, 2 * one.value) <= one.value for one in old.budget)
+        and all(now is None or now >= (then or float("inf")) for now, then in totals)
+        and all(getattr(settings, name) == getattr(old, name) for name in same)
+    )
+
+
+def _groups(given: Given, old: Given) -> Iterator[tuple[str, ...]]:
+    """The settings that are kept together. What describes a place is not taken to another."""
+    named = {name: given[name] for name in ("site", *_PLACE) if name in given}
+    if not named:
+        yield ("region",)
+        yield ("intensity", *_OF_A_FILE) if "intensity" in old else _OF_A_FILE[:1]
+    if "price" not in given:
+        yield _PRICE
+    if all(old.get(name, value) == value for name, value in named.items() if name != "intensity"):
+        yield _FACILITY
+    yield _EMBODIED
+    if "budget" not in given:
+        yield _BUDGET
+
+
+def _problem(given: Given, checks_files: bool = True) -> str | None:
+    try:
+        settings = Settings.parse(given)
+        if checks_files:
+            check_carbon_settings(settings)
+            load_series(settings)
+            if settings.price_series and not settings.price_series.is_file():
+                return f"{settings.price_series} is gone"
+    except GreentrainError as error:
+        return str(error)
+    return None
+
+
+def _listed(settings: Given) -> str:
+    texts = {k: "; ".join(map(str, v)) if isinstance(v, list) else v for k, v in settings.items()}
+    return ", ".join(f"{name}={value!r}" for name, value in texts.items())

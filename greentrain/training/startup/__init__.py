@@ -1,0 +1,1 @@
+"""Starting an attempt: the ranks meet, one opens the run directory, each node starts an agent."""

@@ -1,0 +1,290 @@
+"""Rank 0's part of a start: choose the run directory, and open the next attempt in it."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from greentrain.agent.protocol import Earlier
+from greentrain.core.errors import SettingError, StartError
+from greentrain.core.processes import still_runs
+from greentrain.core.system_text import printable
+from greentrain.ledger import layout
+from greentrain.ledger.attempts import History, read_history
+from greentrain.ledger.reader import STALE_SECONDS, is_live, read_side_file
+from greentrain.ledger.records import FORMAT, Header, Snapshot
+from greentrain.settings import Settings
+from greentrain.settings.resolve import WRAPPED_VARIABLE
+from greentrain.training.cluster.scheduler import BatchJob, batch_job
+from greentrain.training.cluster.world import World
+from greentrain.training.default_dirs import default_parent
+from greentrain.training.log import inform
+from greentrain.training.resume.carryover import Carryover, ResumeRequest, inherit
+from greentrain.training.resume.checkpoint_run import Trace, trace
+from greentrain.training.resume.kept_settings import names_another_place
+from greentrain.training.resume.new_run import has_own_budget
+from greentrain.training.startup import wrapper_turns
+from greentrain.training.startup.start_lock import StartLock, in_use
+from greentrain.version import __version__
+
+# After a restart, the last attempt's agent may still be putting its caps back.
+_PREVIOUS_JOB_SECONDS = 8.0
+# These come from a wrong `run_dir`. Others, such as a full disk, are no mistake of the user's.
+_WRONG_FOLDER = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError)
+_WRONG_NAME = (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
+_chosen: set[Path] = set()  # a monitor that starts again names its folder, but the user has not
+
+
+class OpenAttempt(Struct, frozen=True):
+    run_dir: Path
+    header: Header
+    settings: Settings  # with those that it keeps of the run's
+    earlier: Earlier
+    carryover: Carryover
+    abandon: Callable[[], None]  # removes what was made for it, unless it holds a record
+
+
+def open_attempt(
+    settings: Settings, world: World, node: str, restarted_run: Path | None, resume: ResumeRequest
+) -> OpenAttempt:
+    """`restarted_run` is the run of the processes that a launcher has just replaced, if any."""
+    saved, reopened, found = resume.saved, resume.reopened, None
+    if saved and has_own_budget(saved, settings):
+        saved = replace(saved, origin=None)
+        resume = replace(resume, saved=saved)
+    run_dir = settings.run_dir or (reopened.run_dir if reopened else None)
+    run_dir = run_dir or _default_run_dir(settings, batch_job(), restarted_run)
+    is_free = settings.run_dir is None and not _has_record(run_dir)
+    if is_free and saved and saved.origin:
+        found = trace(saved.origin, saved.steps, settings)
+    attempt = None
+    if found and found.home:
+        with suppress(StartError):  # another job has gone on with the run, so this one branches off
+            attempt = _open(found.home, settings, world, node, resume, found)
+            _remove_if_empty(run_dir)
+    if attempt is None:
+        attempt = _open(run_dir, settings, world, node, resume, found)
+        attempt = replace(attempt, carryover=replace(attempt.carryover, may_move=is_free))
+    if reopened and attempt.run_dir != reopened.run_dir and not settings.quiet:
+        inform(f"The checkpoint's run is in {attempt.run_dir}, so recording goes on there.")
+    return attempt
+
+
+def _has_record(run_dir: Path) -> bool:
+    with suppress(OSError):
+        return read_history(run_dir) is not None
+    return False
+
+
+def _open(
+    run_dir: Path,
+    settings: Settings,
+    world: World,
+    node: str,
+    resume: ResumeRequest,
+    found: Trace | None,
+) -> OpenAttempt:
+    job, wrapped, reopened = batch_job(), bool(os.environ.get(WRAPPED_VARIABLE)), resume.reopened
+    is_given = settings.run_dir is not None and not wrapped and run_dir not in _chosen
+    claim, wrapper, history, takes_over, number = None, None, None, False, 1
+    with ExitStack() as undo:
+        with _recording_to(run_dir, is_given):
+            # Waiting comes before the claim, or it would hold up whoever is waited for.
+            wrapper = wrapper_turns.take(run_dir, world)
+            history = _settled_history(run_dir)
+            _make_folder(run_dir, undo)
+            claim = StartLock(run_dir, node, _PREVIOUS_JOB_SECONDS, waits=wrapper is not None)
+            undo.callback(claim.release)
+        with _recording_to(run_dir, is_given):
+            if _snapshots(read_history(run_dir)) != _snapshots(history):
+                history = _settled_history(run_dir)
+            # An attempt has one lead node, so it can only be carried on from the same one.
+            takes_over = wrapper is not None and wrapper.node == node
+            number = max(layout.attempt_numbers(run_dir), default=0) + (not takes_over)
+            if reopened and reopened.run_dir == run_dir:  # other nodes' files may still be there
+                number = max(reopened.header.attempt, number - 1)
+            _make_folder(layout.attempt_dir(run_dir, number), undo)
+        if claim:
+            ledger = layout.node_file(run_dir, number, node, layout.LEDGER_SUFFIX)
+            before = read_side_file(ledger)
+            claim.release_when(lambda: read_side_file(ledger) != before)
+        last = history.header if history else None
+        same = last if takes_over else reopened.header if reopened else None
+        header = Header(
+            time=time.time(),
+            format=FORMAT,
+            version=__version__,
+            run_id=last.run_id if last else os.urandom(6).hex(),
+            name=settings.name or (last.name if last else printable(run_dir.name)),
+            project=settings.project or (last.project if last else None),
+            run_started=last.run_started if last else same.time if same else time.time(),
+            attempt=number,
+            attempt_id=same.identity if same else os.urandom(8).hex(),
+            node="",
+            world_size=world.size,
+            wrapper=world.wrapper,
+            job_id=printable(job.id),
+            restart_count=job.restart_count,
+            time_limit=_time_limit(settings, job, same),
+            first_step=history.steps if history else 0,
+            first_tokens=history.tokens if history else 0.0,
+        )
+        if not takes_over:
+            undo.callback(_remove_file, layout.earlier_file(run_dir, number))
+        brought = (resume.saved, found)
+        settings, carryover = inherit(settings, run_dir, header, history, brought, takes_over)
+        abandon = undo.pop_all().close
+    if not is_given:
+        _chosen.add(run_dir)
+    header = replace(header, pue=settings.pue, settings=settings.public())
+    earlier = _earlier(history)
+    is_start_up = takes_over and not carryover.done_steps
+    if last and is_start_up and names_another_place(header.settings, last.settings):
+        runs = {**earlier.runs, header.run_id: carryover.earlier.recorded}
+        earlier = replace(earlier, runs=runs, prices_anew=True)
+    return OpenAttempt(run_dir, header, settings, earlier, carryover, abandon)
+
+
+@contextmanager
+def _recording_to(run_dir: Path, is_given: bool) -> Iterator[None]:
+    """The job can do without a disk: the agent then says so, and keeps the record in memory."""
+    try:
+        yield
+    except OSError as error:
+        if is_given and (isinstance(error, _WRONG_FOLDER) or error.errno in _WRONG_NAME):
+            raise unusable(run_dir, error) from None
+
+
+def _make_folder(folder: Path, undo: ExitStack) -> None:
+    for path in reversed((folder, *folder.parents)):
+        if not path.exists():
+            undo.callback(_remove_if_empty, path)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _remove_file(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+def _time_limit(settings: Settings, job: BatchJob, begun: Header | None) -> float | None:
+    if settings.time_limit is None:
+        return job.end_time
+    return settings.time_limit.unix_time(begun.time if begun else time.time())
+
+
+def _earlier(history: History | None) -> Earlier:
+    if history is None:
+        return Earlier()
+    if history.lead is None:
+        return Earlier(history.runs)
+    return Earlier(history.runs, history.lead.memory, history.lead.action_counts)
+
+
+def unusable(run_dir: Path, error: OSError) -> SettingError:
+    is_file = isinstance(error, FileExistsError | NotADirectoryError)
+    cause = "a file is in the way" if is_file and not run_dir.is_dir() else error.strerror
+    return SettingError(
+        f"run_dir: cannot record to {printable(str(run_dir))}: {cause}. "
+        "Choose a folder that you can write to"
+    )
+
+
+def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | None) -> Path:
+    history = restarted_run and _settled_history(restarted_run)
+    if restarted_run and history and _is_unfinished(history, settings, is_newest=True):
+        return restarted_run
+    stem = layout.file_stem(settings.name or "run")
+    if job.id is None:
+        return (
+            default_parent(None) / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        )
+    stem += f"-job{layout.file_stem(job.id)}"
+    if settings.standalone and job.task is not None:
+        stem += f"-task{job.task}"
+    parent = default_parent(f"{stem}-1")
+    with suppress(OSError):
+        for number in count(1):
+            run_dir = parent / f"{stem}-{number}"
+            is_newest = not (parent / f"{stem}-{number + 1}").exists()
+            history = read_history(run_dir)
+            requeued = history and _was_requeued(history, settings, job)
+            if history and requeued and _is_unfinished(history, settings, is_newest):
+                break
+            with suppress(FileExistsError):  # another process of the same job may be choosing too
+                run_dir.mkdir(parents=True)
+                break
+    return run_dir
+
+
+def _is_unfinished(history: History, settings: Settings, is_newest: bool) -> bool:
+    """A run may also have left cleanly, after a signal and a checkpoint."""
+    if history.status != "completed":
+        return True
+    recorded = history.header.settings
+    totals = Settings.parse({key: recorded[key] for key in recorded if key.startswith("total_")})
+    if totals.total_steps is None and totals.total_tokens is None:
+        return is_newest and recorded == settings.public()
+    return history.steps < (totals.total_steps or math.inf) and history.tokens < (
+        totals.total_tokens or math.inf
+    )
+
+
+def _was_requeued(history: History, settings: Settings, job: BatchJob) -> bool:
+    """As against an earlier trial of the same job, whose spending must not be inherited."""
+    if job.restart_count is None:
+        return history.status == "interrupted" and history.header.settings == settings.public()
+    return (history.header.restart_count or 0) < job.restart_count
+
+
+def _snapshots(history: History | None) -> list[Snapshot] | None:
+    return history.snapshots if history else None
+
+
+def _agent_runs(snapshot: Snapshot) -> bool:
+    """Whether that is certain."""
+    return bool(still_runs(snapshot.machine, snapshot.pid, snapshot.born))
+
+
+def _may_write(snapshot: Snapshot) -> bool:
+    """The agent of a suspended job is silent, but will go on."""
+    return is_live(snapshot) or (snapshot.status == "running" and _agent_runs(snapshot))
+
+
+def _users(run_dir: Path, history: History) -> list[tuple[str, bool]]:
+    """The nodes that may write to the run, and whether what would do so is certain to live."""
+    users = [(s.header.node, _agent_runs(s)) for s in history.snapshots if _may_write(s)]
+    is_recent = any(time.time() - s.time < STALE_SECONDS for s in history.snapshots)
+    for note in wrapper_turns.other_wrappers(run_dir):
+        if (lives := bool(still_runs(note.machine, note.pid, note.born))) or is_recent:
+            users.append((note.node, lives))
+    return users
+
+
+def _settled_history(run_dir: Path) -> History | None:
+    """The run's history, once nothing writes to it any more."""
+    first = history = read_history(run_dir)
+    give_up = time.monotonic() + _PREVIOUS_JOB_SECONDS
+    while first and history and (users := _users(run_dir, history)):
+        if time.monotonic() > give_up:
+            # A process on another machine, or in another container, shows life only by writing.
+            if history.snapshots == first.snapshots and not any(lives for _, lives in users):
+                break
+            raise in_use(run_dir, "still going", users[0][0])
+        time.sleep(0.1)
+        history = read_history(run_dir)
+    return history

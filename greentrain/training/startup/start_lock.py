@@ -1,0 +1,115 @@
+"""The right to begin an attempt in a run directory, which one job at a time can have.
+
+It covers the time until the new attempt's first record, from which on the ledger shows that the
+run is live. Shared file systems may have no locks, so it is a file that only one job can create.
+Only its owner removes it. That of a killed job is passed over for the next number, since two jobs
+that both removed it could each remove the other's.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from greentrain.core.errors import StartError
+from greentrain.core.processes import birth, machine_id, still_runs
+from greentrain.core.system_text import printable, to_json
+from greentrain.ledger import layout
+from greentrain.ledger.reader import STALE_SECONDS
+
+_LOOK_SECONDS = 0.1
+_LOOKS_PER_BEAT = 10
+
+
+class _Owner(msgspec.Struct, frozen=True):
+    node: str = "another node"
+    machine: str = ""
+    pid: int = 0
+    born: float | None = None
+
+
+def in_use(run_dir: Path, how: str, node: str) -> StartError:
+    return StartError(
+        f"run_dir: {printable(str(run_dir))} is in use by a run that is {how} on {node}. "
+        "Stop that run, or choose another folder"
+    )
+
+
+class StartLock:
+    def __init__(self, run_dir: Path, node: str, patience_seconds: float, waits: bool) -> None:
+        """Raises StartError if another job has it; if this one `waits`, only if that lasts."""
+        self._guard = threading.Lock()
+        self._released = threading.Event()
+        self._is_recorded: Callable[[], bool] = lambda: False
+        self._path = _create(run_dir, patience_seconds, waits)
+        self._append(to_json(_Owner(node, machine_id(), os.getpid(), birth(os.getpid()))))
+        try:
+            threading.Thread(target=self._hold, name="greentrain-claim", daemon=True).start()
+        except RuntimeError:
+            self.release()
+            raise
+
+    def release_when(self, is_recorded: Callable[[], bool]) -> None:
+        self._is_recorded = is_recorded
+
+    def release(self) -> None:
+        with self._guard, suppress(OSError):
+            if not self._released.is_set():
+                self._released.set()
+                self._path.unlink()
+
+    def _hold(self) -> None:
+        """A job on another machine can tell that this one lives only by the file's growing."""
+        for look in count(1):
+            if self._released.wait(_LOOK_SECONDS) or self._is_recorded():
+                break
+            if look % _LOOKS_PER_BEAT == 0:
+                self._append(b" ")
+        self.release()
+
+    def _append(self, text: bytes) -> None:
+        with self._guard, suppress(OSError):
+            if not self._released.is_set():
+                with self._path.open("ab") as file:
+                    file.write(text)
+
+
+def _create(run_dir: Path, patience_seconds: float, waits: bool) -> Path:
+    number = 1
+    while True:
+        path = run_dir / f"{layout.CLAIM}-{number}"
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            return path
+        with suppress(FileNotFoundError):  # it was released, so the same name is tried again
+            if owner := _living_owner(path, patience_seconds, waits):
+                raise in_use(run_dir, "starting", owner.node)
+            number += 1
+
+
+def _living_owner(path: Path, patience_seconds: float, waits: bool) -> _Owner | None:
+    first = text = path.read_bytes()
+    give_up = time.monotonic() + patience_seconds
+    while True:
+        try:
+            owner = msgspec.json.decode(text, type=_Owner)
+        except msgspec.DecodeError:  # it has yet to be written
+            owner = _Owner()
+        alive = still_runs(owner.machine, owner.pid, owner.born)
+        if alive and owner.pid == os.getpid():  # from a run of ours that has just ended
+            alive, waits = None, True
+        elif alive is None and text != first:
+            alive = True
+        if alive is False or (not alive and time.time() - path.stat().st_mtime > STALE_SECONDS):
+            return None
+        if (alive and not waits) or time.monotonic() > give_up:
+            return owner if alive else None
+        time.sleep(_LOOK_SECONDS)
+        text = path.read_bytes()
