@@ -1,4 +1,4 @@
-"""Every metric that greentrain exports. docs/metrics.md is generated from this file."""
+"""Every metric that greentrain exports. docs/reference/metrics.md is generated from this file."""
 
 from __future__ import annotations
 

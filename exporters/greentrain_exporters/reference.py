@@ -1,4 +1,4 @@
-"""Prints docs/metrics.md: python -m greentrain_exporters.reference > docs/metrics.md"""
+"""Prints the reference page of the metrics. Its first comment gives the command."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from greentrain_exporters.catalog import IDENTITY, METRICS, Metric
 _INTRODUCTION = """\
 # Metrics
 
-<!-- Generated: python -m greentrain_exporters.reference > docs/metrics.md -->
+<!-- Generated: python -m greentrain_exporters.reference > docs/reference/metrics.md -->
 
-Every route of [prometheus.md](prometheus.md) gives these names, in base units. A figure that is
-not known is left out, never zero. The run's own metrics come from its lead node alone.
+Every route of [Prometheus](../guides/monitoring.md) gives these names, in base units. A figure
+that is not known is left out, never zero. The run's own metrics come from its lead node alone.
 
 - A **counter** covers all attempts, so its last value is the report's total, unless its
   description says "in this attempt". Read a total with `last_over_time`; `increase` extrapolates.

@@ -1,6 +1,6 @@
 #!/bin/sh
 # A Slurm epilog that puts back GPU caps and clocks after a job in which greentrain was killed.
-# Install it as slurm.conf's Epilog, or call it from yours. See docs/power-caps.md.
+# Install it as slurm.conf's Epilog, or call it from yours. See docs/guides/power-caps.md.
 #
 # `greentrain restore` runs as the job's user, never with root's rights on that user's behalf:
 # a lease is a file that its user can write, and it may name a command.

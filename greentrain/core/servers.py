@@ -12,7 +12,7 @@ from greentrain.core.gpus import find_gpu
 if TYPE_CHECKING:
     from greentrain.sites import Site
 
-HOST_ERROR = 0.5  # of `host_watts`, either way; docs/node.md holds it against measured nodes
+HOST_ERROR = 0.5  # of `host_watts`, either way; docs/benchmarks.md holds it against measured nodes
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A loop of one's own on Megatron-Core. docs/trainers.md has the recipe for Megatron-LM's loop."""
+"""A loop of one's own on Megatron-Core. docs/guides/trainers.md covers Megatron-LM's loop."""
 
 from __future__ import annotations
 

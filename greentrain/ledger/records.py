@@ -1,4 +1,4 @@
-"""The records of a run directory. docs/ledger.md describes the format.
+"""The records of a run directory. docs/reference/run-directory.md describes the format.
 
 Times are Unix seconds, advanced by the monotonic clock so that they never step. A reader ignores
 fields and record types that it does not know, so adding either needs no new format number.

@@ -47,7 +47,7 @@ class LimitUse(Struct, frozen=True):
 
 
 class RunEstimate(Setup, frozen=True, kw_only=True):
-    """`mid` is tuned code that runs without interruption. docs/plan.md explains the ranges."""
+    """`mid` is tuned code that runs without interruption. See docs/guides/planning.md."""
 
     label: str
     site: str | None

@@ -62,8 +62,8 @@ class Monitor(Resumer):
                 monitor.step(tokens=n, loss=loss)
 
     Every rank makes one, and calls `step` for each of its steps. Keywords are settings, which
-    docs/settings.md lists. Bad ones raise here or in `start`. After that nothing raises, except
-    the first `step` if some ranks were late, or have no Monitor and the run has a goal.
+    docs/reference/settings.md lists. Bad ones raise here or in `start`. After that nothing raises,
+    except the first `step` if some ranks were late, or have no Monitor and the run has a goal.
     """
 
     def __init__(self, **settings: Any) -> None:

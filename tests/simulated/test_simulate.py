@@ -138,7 +138,7 @@ def test_the_summary_and_the_plot_keep_names_as_text():
 
 
 def test_the_example_in_the_docs_runs():
-    page = (ROOT / "docs" / "simulate.md").read_text()
+    page = (ROOT / "docs/guides/simulating.md").read_text()
     Path("sweep.csv").write_text(page.split("```csv\n")[1].split("```")[0])
     result = greentrain(
         "simulate", "--sweep", "sweep.csv", "--total-steps", 2000, "--budget", "7.5 kWh"

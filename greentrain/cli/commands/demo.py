@@ -20,7 +20,7 @@ _SETTINGS = (
 def command(context: click.Context, /, **flags: Any) -> None:
     """Watch a real two-rank run keep a budget, in under a minute.
 
-    Without --budget, the run gets 92% of what a short pilot says it would use.
+    Without --budget, the run gets 94% of what a short pilot says it would use.
     """
     settings = settings_from(flags)
     check_carbon_settings(settings)

@@ -23,8 +23,8 @@ from greentrain.settings import Settings
 from tests.jobs.faults.test_faults import SHAPES
 from tests.tools import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TRAINERS = ROOT / "docs/trainers.md"  # its Python runs in tests/jobs/integrations
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TRAINERS = ROOT / "docs/guides/trainers.md"  # its Python runs in tests/jobs/integrations
 
 
 def samples(language, pages=PAGES):
@@ -132,7 +132,7 @@ def test_the_sample_files_are_read():
 def test_every_test_that_the_manual_names_exists():
     manual = "\n".join(page.read_text() for page in PAGES)
     named = re.findall(r"`(test_\w+)(?:\[(\w+)\])?`", manual)
-    sources = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     assert len(named) > 50
     assert [name for name, _ in named if f"def {name}(" not in sources] == []
     assert {case for _, case in named} <= {"", *SHAPES}
@@ -154,7 +154,7 @@ def test_links(page):
 
 def test_the_readme_leads_to_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
 
 
 def test_the_help_cuts_no_sentence_and_a_misspelt_command_gets_a_suggestion():
@@ -168,7 +168,7 @@ def test_every_command_and_flag_is_documented():
     assert [
         name
         for name in commands
-        if f"greentrain {name}" not in Path(ROOT, "docs/commands.md").read_text()
+        if f"greentrain {name}" not in Path(ROOT, "docs/reference/commands.md").read_text()
     ] == []
     leaves = [
         leaf for one in commands.values() for leaf in getattr(one, "commands", {0: one}).values()

@@ -121,4 +121,4 @@ def test_every_metric_passes_promtool():
 
 
 def test_the_reference_page_is_current():
-    assert (ROOT / "docs/metrics.md").read_text(encoding="utf-8") == reference_page()
+    assert (ROOT / "docs/reference/metrics.md").read_text(encoding="utf-8") == reference_page()

@@ -80,7 +80,7 @@ def test_the_plot_names_every_choice():
     assert "should end in" in run(f"{JOB} --plot choices.txt").output
 
 
-@pytest.mark.parametrize("page", ["plan.md", "sites.md"])
+@pytest.mark.parametrize("page", ["guides/planning.md", "reference/sites.md"])
 def test_the_manuals_commands_run(page):
     text = (ROOT / "docs" / page).read_text()
     commands = re.findall(r"^greentrain plan (--parameters.*)$", text, re.M)

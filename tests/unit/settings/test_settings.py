@@ -140,5 +140,5 @@ def test_the_command_line_exits_2_with_one_message():
 
 
 def test_every_setting_is_documented():
-    page = (ROOT / "docs/settings.md").read_text()
+    page = (ROOT / "docs/reference/settings.md").read_text()
     assert [name for name in declared_settings() if f"`{name}`" not in page] == []

@@ -191,7 +191,7 @@ def run_example(name, *flags):
 
 
 def read_sample(heading):
-    page = (ROOT / "docs/trainers.md").read_text()
+    page = (ROOT / "docs/guides/trainers.md").read_text()
     return re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
 
 
