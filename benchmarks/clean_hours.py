@@ -12,7 +12,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from greentrain.carbon.files import read_series
+from greentrain.carbon.intensity_files import read_series
 from greentrain.carbon.series import DAY, IntensitySeries
 from greentrain.control.cost import Cost
 from greentrain.control.pauses import Pauser

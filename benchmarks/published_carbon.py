@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from greentrain.core.csv_files import read_table
 from greentrain.core.energy import Meter
+from greentrain.core.io.csv_files import read_table
 from greentrain.ledger import layout, records
 from greentrain.ledger.lines import encode_line
 from greentrain.report.build import load_run

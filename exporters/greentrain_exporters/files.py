@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from greentrain.core.atomic import write_atomically
+from greentrain.core.io.atomic import write_atomically
 from greentrain.ledger.layout import file_stem
 from greentrain.ledger.records import Header
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from greentrain.agent.protocol import AnyMessage, Message
-from greentrain.core.system_text import from_json, to_json
+from greentrain.core.io.system_text import from_json, to_json
 
 MAX_BUFFER_BYTES = 16 << 20
 # A host that has given SIGPIPE its default action must not die of writing to a dead agent.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from greentrain.carbon.files import read_timed_table, row_times
-from greentrain.carbon.series import FROM_FORECAST, Point, PriceSeries
-from greentrain.core.csv_files import Table, fold
+from greentrain.carbon.intensity_files import read_timed_table, row_times
+from greentrain.carbon.series import FROM_FORECAST, PriceSeries, RatePoint
 from greentrain.core.errors import SettingError
+from greentrain.core.io.csv_files import Table, fold
 from greentrain.core.units import JOULES_PER_KWH, parse_price
 from greentrain.settings import Settings
 
@@ -48,7 +48,7 @@ def open_prices(settings: Settings) -> Prices | None:
         for column in (actual, forecast)
         if column >= 0
     }
-    points: dict[float, Point] = {}
+    points: dict[float, RatePoint] = {}
     for row, time in zip(table.rows, row_times(table, table.rows, when, settings), strict=True):
         pair = [table.number(row, column) if column >= 0 else None for column in (actual, forecast)]
         values = [
@@ -57,7 +57,7 @@ def open_prices(settings: Settings) -> Prices | None:
         ]
         if any(abs(value or 0.0) > MAX_PER_KWH for value in values):
             raise table.error(row, f"the price is over {MAX_PER_KWH:g} per kWh; check the unit")
-        point = Point(time, *values)
+        point = RatePoint(time, *values)
         if values != [None, None] and points.setdefault(time, point) != point:
             raise table.error(row, f"{row.cells[when]} comes twice, with different prices")
     if not points:

@@ -24,7 +24,7 @@ NEARBY_MEAN = "the mean at that hour of the day over the surrounding two weeks"
 OVERALL_MEAN = "the series is more than a week away, so its mean at that hour of the day is used"
 
 
-class Point(NamedTuple):
+class RatePoint(NamedTuple):
     """Grams per kWh from `time` on. At least one of the two values is known."""
 
     time: float
@@ -40,7 +40,7 @@ class IntensitySeries:
     """Each value holds for one period. Beyond that, `at` fills in and says by which rule."""
 
     def __init__(
-        self, points: Iterable[Point], kind: Intensity, period_seconds: float | None = None
+        self, points: Iterable[RatePoint], kind: Intensity, period_seconds: float | None = None
     ) -> None:
         """`points` is not empty, and has each time once. `kind` lends all but the value."""
         self.points = sorted(points, key=lambda point: point.time)
@@ -73,7 +73,7 @@ class IntensitySeries:
         point = self.point_at(unix_time)
         return point.forecast if point else None
 
-    def point_at(self, unix_time: float) -> Point | None:
+    def point_at(self, unix_time: float) -> RatePoint | None:
         """None in a gap."""
         after = bisect_right(self.times, unix_time)
         if after == 0:
@@ -132,6 +132,6 @@ class IntensitySeries:
 class PriceSeries(IntensitySeries):
     """Money per kWh, and the price for the times that it does not cover."""
 
-    def __init__(self, points: Iterable[Point], name: str, usual_per_kwh: float) -> None:
+    def __init__(self, points: Iterable[RatePoint], name: str, usual_per_kwh: float) -> None:
         super().__init__(points, Intensity(0.0, name))
         self.usual_per_kwh = usual_per_kwh

@@ -22,7 +22,7 @@ from greentrain.settings.declare import parse_path
 
 if TYPE_CHECKING:
     from greentrain.carbon.series import IntensitySeries
-    from greentrain.carbon.services import Service
+    from greentrain.carbon.services.clients import Service
     from greentrain.sites import Site
 
 SERVICE_NAMES = ("electricitymaps", "watttime", "neso")
@@ -53,7 +53,7 @@ def open_intensity(
             f"For {other.name}, write {other.code!r}.",
         )
     if service := _service(settings):
-        from greentrain.carbon.live import LiveIntensity
+        from greentrain.carbon.services.live import LiveIntensity
 
         return LiveIntensity(service, _yearly_mean(settings, service), tell, _paces_by_it(settings))
     if series := load_series(settings):
@@ -67,7 +67,7 @@ def load_series(settings: Settings) -> IntensitySeries | None:
     """The series in the file that `intensity` names; None if it names no file."""
     if names_service(settings) or (path := _file(settings)) is None:
         return None
-    from greentrain.carbon.files import read_series
+    from greentrain.carbon.intensity_files import read_series
 
     return read_series(path, settings)
 
@@ -78,7 +78,7 @@ def intensity_history(
     """Every change of intensity over a time that is past. A service is asked, if one is named."""
     check_carbon_settings(settings)
     if service := _service(settings):
-        from greentrain.carbon.live import fetch_past
+        from greentrain.carbon.services.live import fetch_past
 
         return fetch_past(service, start, end).history(start, end)
     series = load_series(settings)
@@ -111,7 +111,7 @@ def _service_name(settings: Settings) -> str:
 def _service(settings: Settings) -> Service | None:
     if not names_service(settings):
         return None
-    from greentrain.carbon.services import SERVICES
+    from greentrain.carbon.services.clients import SERVICES
 
     name, zone = _service_name(settings), (settings.intensity or "").partition(":")[2]
     if not zone and not settings.region and name == "electricitymaps":

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from greentrain.core.atomic import write_atomically
 from greentrain.core.energy import Totals, own_joules
+from greentrain.core.io.atomic import write_atomically
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, attempt_history, beyond
 from greentrain.ledger.lines import DamagedLine, decode_line, encode_line

@@ -7,7 +7,7 @@ from zlib import crc32
 
 import msgspec
 
-from greentrain.core.system_text import printable
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger.records import Record
 
 MAX_LINE_BYTES = 4 << 20
@@ -33,7 +33,7 @@ def encode_line(record: Record) -> bytes:
     try:
         text = msgspec.json.encode(record)
     except UnicodeEncodeError:
-        text = msgspec.json.encode(printable(msgspec.to_builtins(record)))
+        text = msgspec.json.encode(without_surrogates(msgspec.to_builtins(record)))
     return _sealed(text[:-1]) + b"\n"
 
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from greentrain.core.system_text import printable
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
 from greentrain.ledger.records import JobState, Reading, Record, Snapshot
@@ -24,7 +24,9 @@ _SYNC_SECONDS = 60.0
 class LedgerWriter:
     def __init__(self, path: Path, warn: Callable[[str, str], None]) -> None:
         self._path = path
-        self._warn: Callable[[str, str], None] = lambda key, text: warn(key, printable(text))
+        self._warn: Callable[[str, str], None] = lambda key, text: warn(
+            key, without_surrogates(text)
+        )
         self._lines: deque[bytes] = deque()
         self._snapshot: Snapshot | None = None
         self._written_snapshot: Snapshot | None = None

@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greentrain.core.atomic import write_atomically
 from greentrain.core.energy import Totals
+from greentrain.core.io.atomic import write_atomically
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.reader import RunLedger
 from greentrain.report.analysis import footprint, meters, work

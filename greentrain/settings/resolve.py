@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from greentrain.core.errors import SettingError, closest, did_you_mean
-from greentrain.core.system_text import from_json, printable
+from greentrain.core.io.system_text import from_json, without_surrogates
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_settings
 from greentrain.settings.declare import Declaration
@@ -81,7 +81,7 @@ class Settings(ExportSettings, HardwareSettings, CarbonSettings, GoalSettings, R
     def public(self) -> dict[str, Any]:
         """The given values that may be written down."""
         declared = declared_settings()
-        return {k: printable(v) for k, v in self.given.items() if not declared[k].private}
+        return {k: without_surrogates(v) for k, v in self.given.items() if not declared[k].private}
 
 
 @cache

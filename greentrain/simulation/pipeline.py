@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from greentrain.core.csv_files import Row, Table
 from greentrain.core.errors import SettingError
+from greentrain.core.io.csv_files import Row, Table
 from greentrain.core.units import parse_ratio
 from greentrain.simulation.sweep import Measured, Sweep, number_in, read_workloads, whole_in
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, Protocol, TypeVar
 
-from greentrain.core.csv_files import Row, Table, read_table
 from greentrain.core.energy import Lever
 from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.io.csv_files import Row, Table, read_table
 
 COLUMNS = ("power_limit_w", "step_seconds", "power_w")
 MAX_SWEEP_BYTES = 4 << 20

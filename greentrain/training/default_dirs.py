@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from greentrain.core.system_text import printable
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.training.log import warn
 
 DEFAULT_PARENT = "greentrain-runs"
@@ -24,7 +24,7 @@ def default_parent(resumable: str | None) -> Path:
             if place != _in_working_folder():
                 warn(
                     "The working folder cannot be written to, so this run is recorded in "
-                    f"{printable(str(place))}. Set run_dir to choose another place."
+                    f"{without_surrogates(str(place))}. Set run_dir to choose another place."
                 )
             return place
     return _in_working_folder() or Path("/", DEFAULT_PARENT)

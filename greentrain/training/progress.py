@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from greentrain.agent.protocol import Checkpoint, Loaded
 from greentrain.core.energy import Totals
-from greentrain.core.system_text import printable
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger.attempts import beyond
 from greentrain.ledger.lineage import meter_kinds, processed_tokens, write_earlier
 from greentrain.ledger.records import JobState, Lineage, MeterKind, Spending, Status
@@ -211,4 +211,4 @@ def _folders(run_dir: Path) -> tuple[str, ...]:
     folders = [run_dir]
     with suppress(OSError, ValueError):
         folders.insert(0, run_dir.relative_to(Path.cwd()))
-    return tuple(printable(str(folder)) for folder in folders)
+    return tuple(without_surrogates(str(folder)) for folder in folders)

@@ -3,7 +3,7 @@
 import math
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.carbon.series import DAY, IntensitySeries, Point
+from greentrain.carbon.series import DAY, IntensitySeries, RatePoint
 
 HOUR = 3600
 BEGIN = 19800 * DAY
@@ -17,7 +17,9 @@ def sunny(time):
 
 def grid(actual=sunny, forecast=lambda time: None, begin=BEGIN):
     times = range(int(begin), int(BEGIN + 14 * DAY), HOUR)
-    return IntensitySeries((Point(t, actual(t), forecast(t)) for t in times), Intensity(0, "test"))
+    return IntensitySeries(
+        (RatePoint(t, actual(t), forecast(t)) for t in times), Intensity(0, "test")
+    )
 
 
 def write_series(path, header, value):

@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from greentrain.cli.options import given_flags, setting_options
-from greentrain.core.atomic import write_atomically
 from greentrain.core.errors import SettingError
+from greentrain.core.io.atomic import write_atomically
 from greentrain.report.analysis.rates import REPRICING_SETTINGS
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.model import Report

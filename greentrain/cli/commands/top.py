@@ -17,8 +17,8 @@ import click
 from rich.console import Console
 from rich.live import Live
 
-from greentrain.cli.top_view import screen
-from greentrain.cli.top_view_state import Watched
+from greentrain.cli.top.live_run import LiveRun
+from greentrain.cli.top.screen import screen
 
 _NODES_PER_SECOND = 100  # spares a shared file system the reads of a large job
 
@@ -33,7 +33,7 @@ _NODES_PER_SECOND = 100  # spares a shared file system the reads of a large job
 )
 def command(run: Path, once: bool, interval: float | None) -> None:
     """Watch a run live, from its run directory alone. Press q to leave."""
-    watched, console = Watched(run.expanduser()), Console(highlight=False)
+    watched, console = LiveRun(run.expanduser()), Console(highlight=False)
     if not once and sys.stdout.isatty() and not console.is_dumb_terminal:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the terminal is put back
         with suppress(KeyboardInterrupt):
@@ -41,7 +41,7 @@ def command(run: Path, once: bool, interval: float | None) -> None:
     console.print(screen(watched, console.width))
 
 
-def _watch(watched: Watched, console: Console, interval: float | None) -> None:
+def _watch(watched: LiveRun, console: Console, interval: float | None) -> None:
     with _single_keys() as keys, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             live.update(screen(watched, *console.size), refresh=True)

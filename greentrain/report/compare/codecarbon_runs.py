@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from greentrain.core.csv_files import Row, Table, read_table
 from greentrain.core.energy import add_known
 from greentrain.core.errors import LedgerError
 from greentrain.core.formatting import listed, plural
+from greentrain.core.io.csv_files import Row, Table, read_table
 from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.report.render.codecarbon import NEEDED_COLUMNS
 

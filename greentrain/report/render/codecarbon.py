@@ -10,10 +10,10 @@ from datetime import datetime
 from pathlib import Path
 
 from greentrain.carbon.places import Place, country_name, country_of, find_place
-from greentrain.core.atomic import update_atomically
 from greentrain.core.energy import add_known
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import printable, utc
+from greentrain.core.io.atomic import update_atomically
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.compare.distinct_attempts import share_sum
 from greentrain.report.model import Report, Share

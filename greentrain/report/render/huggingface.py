@@ -6,9 +6,9 @@ import json
 import re
 from pathlib import Path
 
-from greentrain.core.atomic import write_atomically
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_energy, format_number, printable
+from greentrain.core.io.atomic import write_atomically
 from greentrain.report.model import Report
 from greentrain.report.text.figures import describe_sources
 

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from greentrain.agent.protocol import Earlier
 from greentrain.core.errors import SettingError, StartError
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.processes import still_runs
-from greentrain.core.system_text import printable
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.reader import STALE_SECONDS, is_live, read_side_file
@@ -124,7 +124,7 @@ def _open(
             format=FORMAT,
             version=__version__,
             run_id=last.run_id if last else os.urandom(6).hex(),
-            name=settings.name or (last.name if last else printable(run_dir.name)),
+            name=settings.name or (last.name if last else without_surrogates(run_dir.name)),
             project=settings.project or (last.project if last else None),
             run_started=last.run_started if last else same.time if same else time.time(),
             attempt=number,
@@ -132,7 +132,7 @@ def _open(
             node="",
             world_size=world.size,
             wrapper=world.wrapper,
-            job_id=printable(job.id),
+            job_id=without_surrogates(job.id),
             restart_count=job.restart_count,
             time_limit=_time_limit(settings, job, same),
             first_step=history.steps if history else 0,
@@ -199,7 +199,7 @@ def unusable(run_dir: Path, error: OSError) -> SettingError:
     is_file = isinstance(error, FileExistsError | NotADirectoryError)
     cause = "a file is in the way" if is_file and not run_dir.is_dir() else error.strerror
     return SettingError(
-        f"run_dir: cannot record to {printable(str(run_dir))}: {cause}. "
+        f"run_dir: cannot record to {without_surrogates(str(run_dir))}: {cause}. "
         "Choose a folder that you can write to"
     )
 

@@ -19,8 +19,8 @@ from pathlib import Path
 import msgspec
 
 from greentrain.core.errors import StartError
+from greentrain.core.io.system_text import to_json, without_surrogates
 from greentrain.core.processes import birth, machine_id, still_runs
-from greentrain.core.system_text import printable, to_json
 from greentrain.ledger import layout
 from greentrain.ledger.reader import STALE_SECONDS
 
@@ -37,7 +37,7 @@ class _Owner(msgspec.Struct, frozen=True):
 
 def in_use(run_dir: Path, how: str, node: str) -> StartError:
     return StartError(
-        f"run_dir: {printable(str(run_dir))} is in use by a run that is {how} on {node}. "
+        f"run_dir: {without_surrogates(str(run_dir))} is in use by a run that is {how} on {node}. "
         "Stop that run, or choose another folder"
     )
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import msgspec
 
-from greentrain.core.atomic import write_atomically
+from greentrain.core.io.atomic import write_atomically
 from greentrain.core.processes import birth, machine_id, still_runs
 from greentrain.hardware.interface import RankView, describes_hardware
 from greentrain.ledger.attempts import History, read_history

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from greentrain.cli.main import main
-from greentrain.cli.top_view import screen
-from greentrain.cli.top_view_charts import Bar, Sparkline
-from greentrain.cli.top_view_state import Watched
+from greentrain.cli.top.charts import Bar, Sparkline
+from greentrain.cli.top.live_run import LiveRun
+from greentrain.cli.top.screen import screen
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
 from greentrain.ledger.records import Action, Note
@@ -85,7 +85,7 @@ def test_a_large_job_fits_the_screen_with_its_odd_gpus_first(tmp_path, width, he
     odd = {40: replace(GPU, throttle_reasons=("thermal",)), 20: replace(GPU, clock_hertz=6e8)}
     for number in range(1, 60):
         record(tmp_path, snapshot(f"n{number}", lead=False, states=(GPU, odd.get(number, GPU))))
-    lines = drawn(screen(Watched(tmp_path), width, height), width).splitlines()
+    lines = drawn(screen(LiveRun(tmp_path), width, height), width).splitlines()
     assert len(lines) == height
     first = next(index for index, line in enumerate(lines) if line.startswith("Node")) + 1
     assert lines[first].startswith("n40") and "too hot" in lines[first]
@@ -94,7 +94,7 @@ def test_a_large_job_fits_the_screen_with_its_odd_gpus_first(tmp_path, width, he
 
 def test_it_follows_new_figures_warnings_and_a_resume(tmp_path):
     now = time.time()
-    watched = Watched(record(tmp_path, snapshot(time=now)))
+    watched = LiveRun(record(tmp_path, snapshot(time=now)))
     note = Note(time=now, key="caps", text="Caps are refused.", warning=True)
     later = snapshot(time=now, job=job_state(now + 1, steps=44), faults={"caps": 1})
     record(tmp_path, later, note)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from greentrain import LedgerError, SettingError, load_run
-from greentrain.carbon.files import read_series
+from greentrain.carbon.intensity_files import read_series
 from greentrain.carbon.prices import MAX_PER_KWH, open_prices
 from greentrain.ledger.attempts import read_history
 from greentrain.ledger.lines import _sealed

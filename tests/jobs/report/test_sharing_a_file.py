@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from greentrain import load_run
-from greentrain.core import atomic
+from greentrain.core.io import atomic
 from greentrain.report.render.codecarbon import CODECARBON_COLUMNS, add_to_codecarbon
 from tests.unit.report.ledgers import write_attempt
 from tests.unit.report.test_formats import report, rows_of, run

@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from greentrain.carbon.services import SERVICES, ElectricityMaps
+from greentrain.carbon.services.clients import SERVICES, ElectricityMaps
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -8,7 +8,7 @@ from pytest import approx
 
 from greentrain.carbon import series as rules
 from greentrain.carbon.intensity import Intensity
-from greentrain.carbon.series import IntensitySeries, Point
+from greentrain.carbon.series import IntensitySeries, RatePoint
 from greentrain.carbon.sources import load_series, open_intensity
 from greentrain.core.errors import SettingError
 from greentrain.settings import Settings
@@ -16,7 +16,7 @@ from greentrain.settings import Settings
 FIRST = datetime(2024, 1, 12, 22, tzinfo=timezone.utc)
 TIMES = [FIRST + timedelta(hours=hour) for hour in range(4)]
 VALUES = [134.25, 98.5, 410.0, 57.125]
-CLEAN = [Point(time.timestamp(), value) for time, value in zip(TIMES, VALUES, strict=True)]
+CLEAN = [RatePoint(time.timestamp(), value) for time, value in zip(TIMES, VALUES, strict=True)]
 HEADER = "time (UTC),intensity (g/kWh)\n"
 OLD = "Datetime (UTC),Country,Zone Name,Zone Id,Carbon Intensity gCO₂eq/kWh (direct),"
 OLD += "Carbon Intensity gCO₂eq/kWh (LCA),Low Carbon Percentage,Data Source\r\n"
@@ -185,7 +185,7 @@ def test_a_file_from_another_time_warns(read):
 
 def test_the_rule_for_gaps():
     hours = [hour for hour in range(24 * 5) if not 48 <= hour < 72]
-    points = [Point(hour * 3600.0, 100.0 + hour % 24) for hour in hours]
+    points = [RatePoint(hour * 3600.0, 100.0 + hour % 24) for hour in hours]
     series = IntensitySeries(points, Intensity(0, "test"))
     for hour, expected in {
         -2: (100, rules.FIRST_HELD),
@@ -201,7 +201,9 @@ def test_the_rule_for_gaps():
 
 @given(st.sets(st.integers(0, 120), min_size=1), st.floats(-4e4, 3e5), st.floats(0, 1))
 def test_history_agrees_with_every_look_up(slots, start, share):
-    series = IntensitySeries([Point(slot * 1800.0, slot) for slot in slots], Intensity(0, "test"))
+    series = IntensitySeries(
+        [RatePoint(slot * 1800.0, slot) for slot in slots], Intensity(0, "test")
+    )
     time = start + share * 1e5
     in_force = [value for since, value in series.history(start, start + 1e5 + 1) if since <= time]
     assert in_force[-1] == series.at(time)

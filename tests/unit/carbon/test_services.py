@@ -6,11 +6,12 @@ from datetime import datetime, timezone
 import pytest
 from pytest import approx
 
-from greentrain.carbon import live, services, transport
 from greentrain.carbon.prediction import Forecaster
 from greentrain.carbon.series import FROM_FORECAST, HELD
+from greentrain.carbon.services import clients, live
 from greentrain.carbon.sources import check_carbon_settings, open_intensity
 from greentrain.core.errors import SettingError
+from greentrain.core.io import http
 from greentrain.report.build import load_run
 from greentrain.settings import Settings
 from tests.tools import wait_until
@@ -128,7 +129,7 @@ def test_a_plan_with_a_shorter_forecast_gets_that(server, opened):
 
 def test_a_plan_without_a_forecast_is_asked_once_and_hears_nothing(server, opened, monkeypatch):
     server.answer = electricity_maps(lambda request: not request.route.endswith("latest"))
-    monkeypatch.setattr(services.ElectricityMaps, "poll_seconds", 0.01)
+    monkeypatch.setattr(clients.ElectricityMaps, "poll_seconds", 0.01)
     monkeypatch.setattr(live, "FORECAST_SECONDS", 0.0)
     source = opened("electricitymaps:DE", deadline="9h")
     wait_until(lambda: asked(server).count("latest") > 3, "more polls")
@@ -144,7 +145,7 @@ def test_a_plan_without_a_forecast_is_asked_once_and_hears_nothing(server, opene
 def test_a_poll_keeps_the_forecast_and_an_energy_budget_asks_for_none(server, opened, monkeypatch):
     server.answer = electricity_maps()
     opened("electricitymaps:DE", budget="5 kWh").close()
-    monkeypatch.setattr(services.ElectricityMaps, "poll_seconds", 0.01)
+    monkeypatch.setattr(clients.ElectricityMaps, "poll_seconds", 0.01)
     source = opened("electricitymaps:DE", deadline="9h")
     wait_until(lambda: asked(server).count("latest") > 4, "more polls")
 
@@ -207,7 +208,7 @@ def test_a_stalled_service_holds_up_nothing(server, opened, monkeypatch):
     release = threading.Event()
     server.answer = lambda request: release.wait(120) and latest()
     monkeypatch.setattr(live, "FIRST_ANSWER_SECONDS", 0.01)
-    monkeypatch.setattr(transport, "TIMEOUT_SECONDS", 120)
+    monkeypatch.setattr(http, "TIMEOUT_SECONDS", 120)
     source = opened("electricitymaps:DE")
     assert source.at(NOW).filled == live.NO_ANSWER
     release.set()
@@ -217,7 +218,7 @@ def test_a_stalled_service_holds_up_nothing(server, opened, monkeypatch):
 def test_a_request_times_out(server, opened, monkeypatch):
     release = threading.Event()
     server.answer = lambda request: release.wait(120) and latest()
-    monkeypatch.setattr(transport, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(http, "TIMEOUT_SECONDS", 0.05)
     opened("electricitymaps:DE").at(NOW)
     release.set()
     assert "TimeoutError" in opened.told[0]
@@ -254,7 +255,7 @@ def test_watttime_logs_in_again_and_converts_pounds(server, opened, monkeypatch)
         return (401, {"error": "expired"}) if expired else watttime()
 
     server.answer = answer
-    monkeypatch.setattr(services.WattTime, "poll_seconds", 0.01)
+    monkeypatch.setattr(clients.WattTime, "poll_seconds", 0.01)
     source = opened("watttime:CAISO_NORTH")
     value = source.at(NOW)
     assert (value.grams_per_kwh, value.signal, value.filled) == (approx(453.59237), "marginal", "")

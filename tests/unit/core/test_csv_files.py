@@ -1,7 +1,7 @@
 import pytest
 
-from greentrain.core.csv_files import read_table
 from greentrain.core.errors import SettingError
+from greentrain.core.io.csv_files import read_table
 
 
 def numbers(tmp_path, text):

@@ -16,12 +16,12 @@ import msgspec
 from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.carbon.replies import BadReply, Reply
-from greentrain.carbon.series import DAY, HOLD_SECONDS, IntensitySeries, Point
-from greentrain.carbon.services import Service
-from greentrain.carbon.transport import ServiceError
-from greentrain.core.atomic import write_atomically
+from greentrain.carbon.series import DAY, HOLD_SECONDS, IntensitySeries, RatePoint
+from greentrain.carbon.services.clients import Service
+from greentrain.carbon.services.replies import BadReply, Reply
 from greentrain.core.errors import SettingError
+from greentrain.core.io.atomic import write_atomically
+from greentrain.core.io.http import ServiceError
 from greentrain.core.units import HOUR
 
 FIRST_ANSWER_SECONDS = 5.0
@@ -125,12 +125,12 @@ class LiveIntensity:
             self._keep(self._reply, reply.points)
         return lasts_seconds
 
-    def _keep(self, reply: Reply, news: list[Point]) -> None:
+    def _keep(self, reply: Reply, news: list[RatePoint]) -> None:
         """Each new value replaces its like, so an actual one and a forecast stand side by side."""
         known = {point.time: point for point in self._reply.points} if self._reply else {}
         for new in news:
             old = known.get(new.time, new)
-            known[new.time] = Point(
+            known[new.time] = RatePoint(
                 new.time,
                 old.actual if new.actual is None else new.actual,
                 old.forecast if new.forecast is None else new.forecast,

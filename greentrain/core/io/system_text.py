@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 
 
-def printable(value: Any) -> Any:
+def without_surrogates(value: Any) -> Any:
     """Text, or lists and dictionaries of it, with a question mark for each such byte."""
     if isinstance(value, dict):
-        return {printable(key): printable(item) for key, item in value.items()}
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [printable(item) for item in value]
+        return [without_surrogates(item) for item in value]
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 

@@ -10,11 +10,11 @@ from typing import Literal
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.carbon.places import zone_spellings
-from greentrain.carbon.replies import read_saved_reply
-from greentrain.carbon.series import DAY, IntensitySeries, Point
-from greentrain.carbon.times import looks_like_time, mentioned_zone, read_times
-from greentrain.core.csv_files import Row, Table, fold, read_data_table
+from greentrain.carbon.series import DAY, IntensitySeries, RatePoint
+from greentrain.carbon.services.replies import read_saved_reply
+from greentrain.carbon.timed_tables import looks_like_time, mentioned_zone, read_times
 from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.io.csv_files import Row, Table, fold, read_data_table
 from greentrain.settings.carbon import (
     GRAMS_PER_POUND,
     MAX_GRAMS_PER_KWH,
@@ -47,9 +47,9 @@ def read_series(path: Path, settings: CarbonSettings | None = None) -> Intensity
     largest = max((value or 0.0 for pair in values for value in pair), default=0.0)
     scale = _unit(table, actual, settings.intensity_unit, largest)
     times = row_times(table, rows, time_column, settings)
-    points: dict[float, Point] = {}
+    points: dict[float, RatePoint] = {}
     for row, time, pair in zip(rows, times, values, strict=True):
-        point = Point(time, *(_grams(table, row, value, scale) for value in pair))
+        point = RatePoint(time, *(_grams(table, row, value, scale) for value in pair))
         if pair != (None, None) and points.setdefault(time, point) != point:
             raise table.error(row, f"{row.cells[time_column]} comes twice, with different values")
     if not points:

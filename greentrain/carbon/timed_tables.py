@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta, timezone, tzinfo
 from typing import NamedTuple
 
-from greentrain.core.csv_files import Row, Table
 from greentrain.core.errors import SettingError
+from greentrain.core.io.csv_files import Row, Table
 from greentrain.settings.carbon import parse_timezone
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")

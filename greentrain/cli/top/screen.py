@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from greentrain.agent.wording import describe
-from greentrain.cli.top_view_charts import Bar, Sparkline
-from greentrain.cli.top_view_gpus import gpu_rows, gpu_table
-from greentrain.cli.top_view_state import Watched
+from greentrain.cli.top.charts import Bar, Sparkline
+from greentrain.cli.top.gpu_table import gpu_rows, gpu_table
+from greentrain.cli.top.live_run import LiveRun
 from greentrain.core.formatting import (
     format_carbon,
     format_duration,
@@ -37,7 +37,7 @@ Row = tuple[str, RenderableType, str]
 Pick = Callable[[JobState], float | None]
 
 
-def screen(run: Watched, width: int, height: int | None = None) -> RenderableType:
+def screen(run: LiveRun, width: int, height: int | None = None) -> RenderableType:
     """The GPU table takes the lines that the rest leaves. With no `height`, nothing is cut off."""
     top = [*_heading(run), Text()]
     figures = [*_budgets(run), *_work(run), *_trends(run)]
@@ -53,7 +53,7 @@ def _line(text: str, style: str = "", cut: bool = True) -> Text:
     return Text(printable(text), style, no_wrap=cut, overflow="ellipsis" if cut else "fold")
 
 
-def _heading(run: Watched) -> Iterator[Text]:
+def _heading(run: LiveRun) -> Iterator[Text]:
     header, job, status = run.lead.header, run.job, run.status
     title = _line(header.name, "bold")
     title.append(printable(f" ({header.project})  " if header.project else "  "), "not bold")
@@ -82,7 +82,7 @@ def _grid(rows: list[Row], width: int) -> Table:
     return grid
 
 
-def _budgets(run: Watched) -> Iterator[Row]:
+def _budgets(run: LiveRun) -> Iterator[Row]:
     forecast = run.job.forecast if run.status != "completed" else None
     for state in run.job.budgets:
         budget = state.budget
@@ -114,7 +114,7 @@ def _spent(state: BudgetState) -> str:
     return f"{percent(state.spent / budget.value)}: {budget.format(state.spent)} of {budget}"
 
 
-def _work(run: Watched) -> Iterator[Row]:
+def _work(run: LiveRun) -> Iterator[Row]:
     job, settings = run.job, run.settings
     text = f"step {job.steps:,}"
     if settings.total_steps:
@@ -130,7 +130,7 @@ def _work(run: Watched) -> Iterator[Row]:
         yield "Work", Bar(ratio, "blue"), f"{percent(ratio)}: {text}"
 
 
-def _trends(run: Watched) -> Iterator[Row]:
+def _trends(run: LiveRun) -> Iterator[Row]:
     mfu = mfu_ratio(run.lead, run.job, run.settings)
     busy = f", MFU {percent(mfu)}" if mfu else ""
     trends: list[tuple[str, Pick, Callable[[float], str]]] = [
@@ -166,7 +166,7 @@ def _trends(run: Watched) -> Iterator[Row]:
             yield name, Sparkline(points), tense + words(points[-1][1])
 
 
-def _totals(run: Watched) -> Iterator[Text]:
+def _totals(run: LiveRun) -> Iterator[Text]:
     job = run.job
     totals = job.runs.get(run.lead.header.run_id, job.totals)
     parts = [
@@ -191,7 +191,7 @@ def _totals(run: Watched) -> Iterator[Text]:
     )
 
 
-def _gpus(run: Watched, width: int, room: int) -> Iterator[RenderableType]:
+def _gpus(run: LiveRun, width: int, room: int) -> Iterator[RenderableType]:
     rows = gpu_rows(run.nodes.values())
     shown = len(rows) if len(rows) <= room else max(0, room - 1)
     if shown:
@@ -201,7 +201,7 @@ def _gpus(run: Watched, width: int, room: int) -> Iterator[RenderableType]:
         yield _line(f"{len(hidden):,} more GPUs, of which {odd:,} stand out", "dim")
 
 
-def _events(run: Watched, cut: bool) -> Iterator[Text]:
+def _events(run: LiveRun, cut: bool) -> Iterator[Text]:
     if run.actions:
         yield Text()
         yield _line("Latest actions", "bold")

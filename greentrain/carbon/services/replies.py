@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.carbon.series import IntensitySeries, Point
-from greentrain.core.csv_files import read_text
+from greentrain.carbon.series import IntensitySeries, RatePoint
 from greentrain.core.errors import SettingError
+from greentrain.core.io.csv_files import read_text
 from greentrain.settings.carbon import MAX_GRAMS_PER_KWH, find_intensity_unit
 
 _GRANULARITY_SECONDS = {"5_minutes": 300.0, "15_minutes": 900.0}
@@ -26,7 +26,7 @@ class BadReply(ValueError):
 class Reply(NamedTuple):
     kind: Intensity
     period_seconds: float
-    points: list[Point]
+    points: list[RatePoint]
 
     def series(self) -> IntensitySeries:
         points = {point.time: point for point in self.points}
@@ -63,9 +63,9 @@ def read_saved_reply(path: Path) -> IntensitySeries:
 def electricity_maps(data: Any) -> Reply:
     rows = next((data[key] for key in ("data", "history", "forecast") if key in data), [data])
     about = {**(rows[0] if rows else {}), **data}
-    points = [Point(_time(row["datetime"]), _grams(row["carbonIntensity"])) for row in rows]
+    points = [RatePoint(_time(row["datetime"]), _grams(row["carbonIntensity"])) for row in rows]
     if "forecast" in data:
-        points = [Point(point.time, None, point.actual) for point in points]
+        points = [RatePoint(point.time, None, point.actual) for point in points]
     direct = about.get("emissionFactorType") == "direct"
     basis: Any = "direct" if direct else "life-cycle"
     kind = Intensity(0.0, "Electricity Maps", _name(about["zone"]), "average", basis)
@@ -78,9 +78,9 @@ def watttime(data: Any) -> Reply:
     if (scale := find_intensity_unit(meta["units"])) is None:
         raise BadReply(f"its unit is {_name(meta['units'])!r}, which is not an intensity")
     rows = [inner for row in data["data"] for inner in row.get("forecast", [row])]
-    points = [Point(_time(row["point_time"]), _grams(row["value"], scale)) for row in rows]
+    points = [RatePoint(_time(row["point_time"]), _grams(row["value"], scale)) for row in rows]
     if "generated_at" in meta:  # a forecast, whose first point is the present value
-        points[1:] = [Point(point.time, None, point.actual) for point in points[1:]]
+        points[1:] = [RatePoint(point.time, None, point.actual) for point in points[1:]]
     signal: Any = "average" if meta.get("signal_type") == "co2_aoer" else "marginal"
     kind = Intensity(0.0, "WattTime", _name(meta["region"]), signal, "direct")
     return Reply(kind, max(1.0, float(meta.get("data_point_period_seconds") or 300)), points)
@@ -92,7 +92,7 @@ def neso(data: Any) -> Reply:
     if region:
         rows, place = region["data"], _name(region.get("shortname", place))
     points = [
-        Point(
+        RatePoint(
             _time(row["from"]),
             # Regions have no actual values: the model's is all there is.
             _grams(row["intensity"].get("forecast" if region else "actual")),

@@ -12,10 +12,10 @@ from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
-from greentrain.carbon import replies
 from greentrain.carbon.places import find_place, is_grid_zone
-from greentrain.carbon.replies import BadReply, Reply, parse_reply
 from greentrain.carbon.series import DAY
+from greentrain.carbon.services import replies
+from greentrain.carbon.services.replies import BadReply, Reply, parse_reply
 from greentrain.core.errors import SettingError
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_token
@@ -65,7 +65,7 @@ class Service(ABC):
         """The values over at most `longest_range_seconds`."""
 
     def _get(self, path: str, headers: Mapping[str, str], **query: str) -> bytes:
-        from greentrain.carbon.transport import get  # a rank only checks the settings
+        from greentrain.core.io.http import get  # a rank only checks the settings
 
         return get(f"{self.url}{path}{'?' * bool(query)}{urlencode(query)}", headers, self._secrets)
 
@@ -122,7 +122,7 @@ class ElectricityMaps(Service):
 
     def forecast(self) -> Reply:
         """A plan may include a shorter one only, and then that is what the default gives."""
-        from greentrain.carbon.transport import ServiceError
+        from greentrain.core.io.http import ServiceError
 
         if self._horizon:
             try:
@@ -174,7 +174,7 @@ class WattTime(Service):
         return self._ask("historical", start=_iso(start), end=_iso(end))
 
     def _ask(self, endpoint: str, **query: str) -> Reply:
-        from greentrain.carbon.transport import ServiceError
+        from greentrain.core.io.http import ServiceError
 
         def ask() -> Reply:
             headers = {"Authorization": f"Bearer {self._token}"}

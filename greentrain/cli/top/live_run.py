@@ -22,7 +22,7 @@ from greentrain.settings import Settings
 MAX_HISTORY = 2000
 
 
-class Watched:
+class LiveRun:
     """The run's newest attempt. `refresh` follows it into the next after a resume."""
 
     def __init__(self, run_dir: Path) -> None:

@@ -1,0 +1,1 @@
+"""Intensity services: their requests, their replies, and polling one during a run."""

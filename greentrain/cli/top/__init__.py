@@ -1,0 +1,1 @@
+"""The screen of `greentrain top`, and what it knows of a run."""
