@@ -30,7 +30,7 @@ faults: $(VENV)/.dev
 
 ordinary: $(VENV)/.dev
 	$(BIN)/python -m tests.simulated.ordinary 2000
-	tests/offline $(BIN)/python -m tests.jobs.runs.ordinary 100
+	tests/offline $(BIN)/python -m tests.jobs.harness.ordinary 100
 
 installs:
 	$(PYTHON) -m tests.jobs.release.installs --torch "torch==$(TORCH)" $(ARGS)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.jobs.runs.jobs import Job
+from tests.jobs.harness.jobs import Job
 
 
 @pytest.fixture

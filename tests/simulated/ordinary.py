@@ -2,7 +2,7 @@
 
     python -m tests.simulated.ordinary 2000    # in simulation
 
-tests/jobs/runs/ordinary.py runs the same jobs on real processes.
+tests/jobs/harness/ordinary.py runs the same jobs on real processes.
 """
 
 import math

@@ -14,7 +14,7 @@ from greentrain_exporters.catalog import METRICS
 from tests.jobs.exporters import servers
 from tests.jobs.exporters.boards import View
 from tests.jobs.exporters.servers import fetch, promtool, scrape_job
-from tests.jobs.runs.jobs import busy_gpus, snapshots
+from tests.jobs.harness.jobs import busy_gpus, snapshots
 from tests.tools import ROOT, greentrain, need_package, wait_until
 from tests.unit.exporters import remotes
 from tests.unit.exporters.snapshots import Page

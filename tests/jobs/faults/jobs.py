@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from greentrain.ledger import layout
-from tests.jobs.runs.jobs import ENV
-from tests.jobs.runs.rank import LOAD_WATTS
+from tests.jobs.harness.jobs import ENV
+from tests.jobs.programs.rank import LOAD_WATTS
 from tests.standins import StandInNode, build
 from tests.tools import ROOT, wait_until
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from greentrain import Monitor, load_run
-from tests.jobs.runs.jobs import busy_gpus, python, snapshots, wait_for_agents
+from tests.jobs.harness.jobs import busy_gpus, python, snapshots, wait_for_agents
 from tests.tools import ROOT, wait_until
 
 HANDLES_SIGNALS = """

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from greentrain import Monitor
 from tests.jobs.faults.jobs import IDLE_WATTS, STEP_SECONDS
-from tests.jobs.runs.rank import LOAD_WATTS, step_seconds, write
+from tests.jobs.programs.rank import LOAD_WATTS, step_seconds, write
 from tests.standins import StandInNode
 
 AGES = 1e6

@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.jobs.runs import rank as base
+from tests.jobs.programs import rank as base
 
 
 def train(plan, rank, folder):

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from tests.jobs.harness.jobs import busy_gpus
 from tests.jobs.hours.test_real_runs import GOAL
-from tests.jobs.runs.jobs import busy_gpus
 from tests.jobs.runs.test_balancing import start_pipeline
 from tests.unit.carbon.conftest import server
 from tests.unit.carbon.test_services import iso

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from greentrain import load_run
-from tests.jobs.runs.jobs import ENV, Job, wait_for_agents
+from tests.jobs.harness.jobs import ENV, Job, wait_for_agents
 from tests.tools import ROOT
 
 SCRIPT = ROOT / "tests/jobs/hours/resumable.py"

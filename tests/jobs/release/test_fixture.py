@@ -12,7 +12,7 @@ import pytest
 
 from greentrain import Monitor, load_run
 from greentrain.report.compare.runs import compare_runs
-from tests.jobs.runs.jobs import wait_for_agents
+from tests.jobs.harness.jobs import wait_for_agents
 from tests.tools import ROOT
 
 FIXTURE = ROOT / "tests/fixtures/format-1"

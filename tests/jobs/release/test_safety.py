@@ -14,7 +14,7 @@ from greentrain.hardware.capping.leases import Lease, lease_folder
 from greentrain.ledger.lines import MAX_LINE_BYTES
 from greentrain.planning.model.hugging_face import read_config
 from greentrain.simulation.sweep import read_sweeps
-from tests.jobs.runs.jobs import busy_gpus, python, wait_for_agents
+from tests.jobs.harness.jobs import busy_gpus, python, wait_for_agents
 from tests.tools import ROOT, greentrain, need_root
 
 # Python raises these events for every connection and look-up, in the rank and in its agent.

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.jobs.runs.jobs import busy_gpus
+from tests.jobs.harness.jobs import busy_gpus
 
 STEP_SECONDS = 0.5
 
@@ -24,7 +24,7 @@ def start_pipeline(start_job, gpus, work, steps, spins=False, **settings):
         step_seconds=STEP_SECONDS,
         gpus=gpus,
         rank_env=nodes,
-        program=("tests.jobs.runs.pipeline_rank", {"work": work, "spins": spins}),
+        program=("tests.jobs.programs.pipeline_rank", {"work": work, "spins": spins}),
         total_steps=steps,
         scope="gpu",
         **settings,

@@ -5,9 +5,9 @@ import time
 import pytest
 
 from greentrain.control.reserve import SAVE_SECONDS
+from tests.jobs.harness.jobs import busy_gpus
+from tests.jobs.programs.rank import LOAD_WATTS
 from tests.jobs.runs import test_balancing
-from tests.jobs.runs.jobs import busy_gpus
-from tests.jobs.runs.rank import LOAD_WATTS
 
 STEPS, STEP_SECONDS, GPUS = 600, 0.025, 2
 UNCAPPED_JOULES = STEPS * STEP_SECONDS * GPUS * LOAD_WATTS

@@ -8,7 +8,7 @@ from pytest import approx
 
 from greentrain import load_run
 from greentrain.ledger.attempts import read_history
-from tests.jobs.runs.jobs import busy_gpus, snapshots
+from tests.jobs.harness.jobs import busy_gpus, snapshots
 from tests.unit.report.test_formats import run as run_command
 
 BUDGET_JOULES = 8000

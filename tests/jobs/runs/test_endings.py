@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from greentrain.core.processes import is_running
-from tests.jobs.runs.jobs import busy_gpus, snapshots
+from tests.jobs.harness.jobs import busy_gpus, snapshots
 from tests.tools import greentrain, wait_until
 
 # Far too little for the work, so that the controller caps at once; yet minutes of running.

@@ -13,7 +13,7 @@ import pytest
 
 from greentrain import Monitor, SettingError, StartError, load_run
 from greentrain.training.session import Session
-from tests.jobs.runs.jobs import busy_gpus, python, torchrun, wait_for_agents
+from tests.jobs.harness.jobs import busy_gpus, python, torchrun, wait_for_agents
 from tests.tools import need_package, wait_until
 
 SIMULATED = {"sensors": "simulated:a100@5ms"}

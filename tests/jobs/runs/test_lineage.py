@@ -19,7 +19,7 @@ from pytest import approx
 from greentrain import Monitor, SettingError, load_run
 from greentrain.core.units import JOULES_PER_KWH, parse_amount
 from greentrain.report.compare.runs import compare_runs
-from tests.jobs.runs.jobs import snapshots, wait_for_agents
+from tests.jobs.harness.jobs import snapshots, wait_for_agents
 from tests.standins import StandInNode
 from tests.tools import greentrain, wait_until
 from tests.unit.report.test_formats import report as rendered

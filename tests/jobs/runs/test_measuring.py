@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.jobs.runs.jobs import busy_gpus
+from tests.jobs.harness.jobs import busy_gpus
 
 CASES = {
     ("nvidia", "counter"): 0.005,

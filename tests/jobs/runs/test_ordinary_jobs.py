@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.jobs.runs.jobs import busy_gpus, python, snapshots
-from tests.jobs.runs.ordinary import judged, start
-from tests.jobs.runs.rank import LOAD_WATTS
+from tests.jobs.harness.jobs import busy_gpus, python, snapshots
+from tests.jobs.harness.ordinary import judged, start
+from tests.jobs.programs.rank import LOAD_WATTS
 from tests.simulated.ordinary import EVAL_DRAW, OrdinaryJob
 
 PLAIN = OrdinaryJob(steps=400, step_seconds=0.02, queue_steps=5)

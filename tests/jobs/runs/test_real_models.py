@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import mean
 
 from greentrain import load_run
-from tests.jobs.runs.jobs import python, torchrun
+from tests.jobs.harness.jobs import python, torchrun
 from tests.tools import ROOT, greentrain
 
 # In fp32 the 100 steps need 13 kJ, and 11.7 kJ at the best cap.
@@ -19,7 +19,7 @@ SWITCHING = {
 
 
 def switching(*arguments):
-    result = torchrun(ROOT / "tests/jobs/runs/switching.py", *arguments, env=SWITCHING)
+    result = torchrun(ROOT / "tests/jobs/programs/switching.py", *arguments, env=SWITCHING)
     assert result.returncode == 0, result.stderr
     first, second = (json.loads(Path(f"rank-{rank}").read_text()) for rank in range(2))
     assert (first["types"], first["hooks"]) == (second["types"], second["hooks"])

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from greentrain import Monitor, StartError, load_run
-from tests.jobs.runs.jobs import busy_gpus, snapshots, wait_for_agents
-from tests.jobs.runs.rank import LOAD_WATTS
+from tests.jobs.harness.jobs import busy_gpus, snapshots, wait_for_agents
+from tests.jobs.programs.rank import LOAD_WATTS
 
 
 def test_a_run_killed_twice_keeps_its_budget_and_counts_every_attempt(tmp_path, start_job):

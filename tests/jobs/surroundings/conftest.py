@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from greentrain.hardware.capping.leases import ARRANGED_VARIABLE
-from tests.jobs.runs.jobs import ENV, busy_gpus
+from tests.jobs.harness.jobs import ENV, busy_gpus
 from tests.tools import wait_until
 
 TRAIN = """

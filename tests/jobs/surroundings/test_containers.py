@@ -7,7 +7,7 @@ import pytest
 
 from greentrain import load_run
 from greentrain.hardware.capping.leases import ARRANGED_VARIABLE, Lease, lease_folder
-from tests.jobs.runs.jobs import FOREVER, snapshots
+from tests.jobs.harness.jobs import FOREVER, snapshots
 from tests.tools import need_root, wait_until
 
 CONTAINER = "unshare --pid --fork --mount-proc --kill-child"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from greentrain import Monitor, SettingError, load_run
-from tests.jobs.runs.jobs import FOREVER, torchrun, wait_for_agents
+from tests.jobs.harness.jobs import FOREVER, torchrun, wait_for_agents
 from tests.tools import ROOT, need_root, wait_until
 
 TRAINER = '"$PYTHON" -c "$TRAIN"'

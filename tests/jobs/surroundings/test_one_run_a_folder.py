@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from greentrain import Monitor, StartError, load_run
 from greentrain.core.processes import birth
 from greentrain.ledger.lines import encode_line
-from tests.jobs.runs.jobs import FOREVER, snapshots, wait_for_agents
+from tests.jobs.harness.jobs import FOREVER, snapshots, wait_for_agents
 from tests.tools import wait_until
 
 TOGETHER = """

@@ -14,10 +14,10 @@ import torch
 from greentrain import Monitor, load_run
 from greentrain.core.errors import StartError
 from greentrain.training.startup import attempt, wrapper_turns
-from tests.jobs.runs.jobs import ENV, FOREVER, busy_gpus, snapshots
+from tests.jobs.harness.jobs import ENV, FOREVER, busy_gpus, snapshots
 from tests.tools import ROOT, free_port, need_package, wait_until
 
-SCRIPT = ROOT / "tests/jobs/runs/unhandled.py"
+SCRIPT = ROOT / "tests/jobs/programs/unhandled.py"
 PYTHON = sys.executable
 FOLDER = Path("run/attempt-0001")
 MONITOR = """

@@ -13,7 +13,7 @@ import pytest
 from greentrain import SettingError, load_run
 from greentrain.launch.tasks import find_task
 from greentrain.training.cluster.scheduler import batch_job
-from tests.jobs.runs.jobs import ENV, busy_gpus, snapshots, wait_for_agents
+from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, wait_for_agents
 from tests.tools import wait_until
 
 PYTORCH_JOB = "RANK=1 WORLD_SIZE=16 PET_NODE_RANK=1 PET_NNODES=2 PET_NPROC_PER_NODE=8"

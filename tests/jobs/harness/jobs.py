@@ -11,7 +11,7 @@ from pathlib import Path
 from greentrain import load_run
 from greentrain.core.processes import is_running
 from greentrain.ledger.reader import read_side_file
-from tests.jobs.runs.rank import LOAD_WATTS
+from tests.jobs.programs.rank import LOAD_WATTS
 from tests.standins import StandInNode
 from tests.tools import ROOT, free_port, wait_until
 
@@ -69,7 +69,7 @@ class Job:
         queue_steps=5,  # with 0, the ranks do not look as if torch used a GPU
         rank_env=None,
         state=None,
-        program=("tests.jobs.runs.rank", {}),  # its module, and what more its plan holds
+        program=("tests.jobs.programs.rank", {}),  # its module, and what more its plan holds
         **settings,
     ):
         self.folder = folder

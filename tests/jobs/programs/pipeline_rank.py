@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from tests.jobs.runs import rank as base
-from tests.jobs.runs.step_clock import StepClock
+from tests.jobs.harness.step_clock import StepClock
+from tests.jobs.programs import rank as base
 from tests.standins import StandInNode
 
 WAIT_WATTS = 80.0

@@ -14,8 +14,8 @@ from greentrain.cli.main import main
 from greentrain.integrations.monitor import TrainerMonitor
 from greentrain.training.cluster.world import find_world
 from greentrain.training.startup import rendezvous
-from tests.jobs.runs.jobs import ENV, busy_gpus, snapshots, wait_for_agents
-from tests.jobs.runs.scripted import hear, init, run_ranks, tell, train
+from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, wait_for_agents
+from tests.jobs.harness.scripted import hear, init, run_ranks, tell, train
 from tests.standins import StandInNode
 
 FORMATS = ("table", "html", "markdown", "latex", "huggingface", "sci", "eu", "csv", "codecarbon")
@@ -238,7 +238,7 @@ def test_ranks_without_a_process_group_make_one_run_and_every_format_says_what_i
     gpus = busy_gpus(tmp_path, 4)
     script = (
         "import os, greentrain\n"
-        "from tests.jobs.runs.scripted import hear, tell\n"
+        "from tests.jobs.harness.scripted import hear, tell\n"
         "with greentrain.Monitor(name='part') as monitor:\n"
         "    tell(os.environ['PMI_RANK']); hear('1'); hear('2'); monitor.step(50)\n"
     )

@@ -10,10 +10,10 @@ import pytest
 
 from greentrain import SettingError, load_run
 from greentrain.launch.tasks import find_task
-from tests.jobs.runs.jobs import ENV, busy_gpus, snapshots
+from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots
 from tests.tools import ROOT, free_port, greentrain, wait_until
 
-UNCHANGED = ROOT / "tests/jobs/runs/unchanged.py"
+UNCHANGED = ROOT / "tests/jobs/programs/unchanged.py"
 RUN = [sys.executable, "-m", "greentrain", "run"]
 CHECKPOINTS_ON_SIGNAL = """
 import pathlib, signal, sys
@@ -251,7 +251,7 @@ def test_a_stop_reaches_a_program_behind_a_shell_and_spares_its_log(tmp_path, by
 USES_TWO_GPUS_IN_TURN = """
 import contextlib, os, sys, time
 from greentrain import Monitor
-from tests.jobs.runs.jobs import snapshots
+from tests.jobs.harness.jobs import snapshots
 from tests.standins import StandInNode
 from tests.tools import wait_until
 

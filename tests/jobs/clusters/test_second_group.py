@@ -5,8 +5,8 @@ import os
 import pytest
 
 from greentrain import Monitor, load_run
-from tests.jobs.runs.jobs import wait_for_agents
-from tests.jobs.runs.scripted import hear, init, run_ranks, tell, train
+from tests.jobs.harness.jobs import wait_for_agents
+from tests.jobs.harness.scripted import hear, init, run_ranks, tell, train
 from tests.tools import free_port
 
 

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from tests.jobs.runs import rank as base
+from tests.jobs.programs import rank as base
 from tests.simulated.ordinary import EVAL_DRAW, SAVE_DRAW, OrdinaryJob
 from tests.standins import StandInNode
 from tests.standins.cuda import QueuedGpu

@@ -12,8 +12,8 @@ import pytest
 
 from greentrain import load_run
 from greentrain.core.processes import is_running
-from tests.jobs.runs.jobs import ENV, busy_gpus, snapshots, torchrun, wait_for_agents
-from tests.jobs.runs.slurm import one_node_slurm
+from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, torchrun, wait_for_agents
+from tests.jobs.harness.slurm import one_node_slurm
 from tests.tools import free_port, need_program, need_root, wait_until
 
 # Takes its rank from whichever launcher started it, as a cluster's scripts do.

@@ -1,4 +1,4 @@
-"""Seeded ordinary jobs on real processes: python -m tests.jobs.runs.ordinary [FIRST] END."""
+"""Seeded ordinary jobs on real processes: python -m tests.jobs.harness.ordinary [FIRST] END."""
 
 import sys
 import tempfile
@@ -7,9 +7,9 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from tests.jobs.runs.jobs import Job, busy_gpus
-from tests.jobs.runs.ordinary_rank import IDLE_WATTS
-from tests.jobs.runs.rank import LOAD_WATTS
+from tests.jobs.harness.jobs import Job, busy_gpus
+from tests.jobs.programs.ordinary_rank import IDLE_WATTS
+from tests.jobs.programs.rank import LOAD_WATTS
 from tests.simulated.ordinary import EVAL_DRAW, SAVE_DRAW, judge, ordinary_job, summarise
 
 AT_ONCE = 4
@@ -47,7 +47,7 @@ def start(start_job, folder, job, **settings):
     budget = job.budget_ratio * needed_joules(job)
     given = {"budget": f"{budget} J", "total_steps": job.steps if job.tells_total else None}
     settings = {name: value for name, value in (given | settings).items() if value is not None}
-    program = ("tests.jobs.runs.ordinary_rank", {"job": asdict(job)})
+    program = ("tests.jobs.programs.ordinary_rank", {"job": asdict(job)})
     process = start_job(ranks=ranks_of(job), gpus=gpus, program=program, scope="gpu", **settings)
     return process, gpus, budget
 

@@ -1,0 +1,1 @@
+"""What starts real jobs, gives them a clock and watches them from outside."""
