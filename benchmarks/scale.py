@@ -21,11 +21,11 @@ import msgspec
 import psutil
 from torch.distributed import TCPStore
 
-from greentrain.agent.protocol import NodeMark, NodeReport
+from greentrain.agent.ipc.protocol import NodeMark, NodeReport
 from greentrain.core.energy import Energy
 from greentrain.launch.wrapper import CommandMonitor
 from greentrain.settings import resolve_settings
-from greentrain.training.agreement.relay import Relay, read_bulletin
+from greentrain.training.agreement.relay import Relay, read_lead_update
 from greentrain.training.agreement.verdicts import Follower
 from greentrain.training.cluster.store import Board
 from greentrain.training.cluster.world import World
@@ -68,14 +68,14 @@ def play_ranks(port, size, ranks, steps, clock, results):
             board.post(f"report/{node}", msgspec.json.encode(node_report(node, 0.0)))
     clients = {rank: Board(TCPStore("127.0.0.1", port)).section(offer.meeting) for rank in ranks}
     board.count("joined", len(ranks))
-    first, bulletin = meeting.wait_for_verdict(), read_bulletin(board)
+    first, lead_update = meeting.wait_for_verdict(), read_lead_update(board)
 
     arrived, relays, followers = defaultdict(list), {}, []
     for rank in ranks:
         relays[rank] = relay = Relay(
             clients[rank],
             first,
-            bulletin,
+            lead_update,
             node_index=speakers.get(rank),
             node_count=0,
             follows_verdicts=True,
@@ -97,7 +97,7 @@ def play_ranks(port, size, ranks, steps, clock, results):
             for rank, node in speakers.items():
                 report = msgspec.structs.replace(node_report(node, seconds), verdict_index=slowest)
                 relays[rank].carry(report)
-            pace = relays[next(iter(speakers))].bulletin.orders.observe_seconds
+            pace = relays[next(iter(speakers))].lead_update.orders.observe_seconds
             next_report = seconds + pace - STEP_SECONDS / 2
     for relay in relays.values():
         relay.close(10)

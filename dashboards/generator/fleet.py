@@ -9,7 +9,7 @@ from grafana_foundation_sdk.builders import dashboard as builders
 from dashboards.generator import panels as p
 from dashboards.generator.panels import Column, Line
 from dashboards.generator.promql import Selection, relabel
-from greentrain_exporters import catalog as m
+from greentrain_exporters.metrics import catalog as m
 
 ALL = Selection('run_id!=""')
 CHOSEN = 'project=~"$project"'

@@ -14,7 +14,7 @@ from dashboards.generator import panels as p
 from dashboards.generator.panels import Column, Line
 from dashboards.generator.promql import Selection
 from dashboards.generator.run import RUN
-from greentrain_exporters import catalog as m
+from greentrain_exporters.metrics import catalog as m
 
 NODE = Selection('run_id="$run_id", node="$node"')
 OUTLIERS = 8

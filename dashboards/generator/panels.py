@@ -17,7 +17,7 @@ from grafana_foundation_sdk.builders import dashboard as builders
 from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models.common import DataSourceRef
 
-from greentrain_exporters import catalog as m
+from greentrain_exporters.metrics import catalog as m
 
 TAG = "greentrain"
 DATASOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from greentrain_exporters import catalog as m
-from greentrain_exporters.catalog import Metric
+from greentrain_exporters.metrics import catalog as m
+from greentrain_exporters.metrics.catalog import Metric
 
 FRESH_SECONDS = 120
 _RUN_SOURCE = "run_id, job, instance"

@@ -7,14 +7,14 @@ from collections import deque
 from typing import NamedTuple
 
 from greentrain.agent.exporting import Exporter, Warn
-from greentrain.agent.wording import describe
+from greentrain.agent.status_lines import describe
 from greentrain.core.formatting import format_carbon, format_energy
 from greentrain.ledger.records import Action, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.export import grafana_token
 from greentrain_exporters.background import Repeater
-from greentrain_exporters.grafana import Grafana
-from greentrain_exporters.remote import why_unreachable
+from greentrain_exporters.transport.grafana import Grafana
+from greentrain_exporters.transport.remote import why_unreachable
 
 TAG = "greentrain"
 SEND_SECONDS = 2.0

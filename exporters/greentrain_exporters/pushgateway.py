@@ -6,11 +6,11 @@ from greentrain.agent.exporting import Exporter, Warn
 from greentrain.ledger.records import Header, Snapshot
 from greentrain.settings import Settings
 from greentrain_exporters.background import Repeater
-from greentrain_exporters.catalog import Level
-from greentrain_exporters.exposition import Latest, render
-from greentrain_exporters.gateway import Gateway
-from greentrain_exporters.remote import why_unreachable
-from greentrain_exporters.samples import levels_of
+from greentrain_exporters.metrics.catalog import Level
+from greentrain_exporters.metrics.exposition import Latest, render
+from greentrain_exporters.metrics.samples import levels_of
+from greentrain_exporters.transport.gateway import Gateway
+from greentrain_exporters.transport.remote import why_unreachable
 
 PUSH_SECONDS = 15.0
 # A gateway checks every push against all it holds, so its load grows with the square of the nodes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from greentrain_exporters.catalog import IDENTITY, METRICS, Metric
+from greentrain_exporters.metrics.catalog import IDENTITY, METRICS, Metric
 
 _INTRODUCTION = """\
 # Metrics

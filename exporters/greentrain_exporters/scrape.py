@@ -10,9 +10,9 @@ from greentrain.agent.exporting import CLOSE_SECONDS, Exporter, Warn
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.export import Address
-from greentrain_exporters.discovery import Listing
-from greentrain_exporters.exposition import Latest, render
-from greentrain_exporters.server import MetricsServer
+from greentrain_exporters.metrics.exposition import Latest, render
+from greentrain_exporters.transport.discovery import Listing
+from greentrain_exporters.transport.server import MetricsServer
 
 _FREE_WAIT_SECONDS = CLOSE_SECONDS - 0.2
 

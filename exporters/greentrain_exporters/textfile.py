@@ -7,10 +7,10 @@ from pathlib import Path
 from greentrain.agent.exporting import Exporter, Warn
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
-from greentrain_exporters import files
 from greentrain_exporters.background import Repeater
-from greentrain_exporters.exposition import Latest, render
-from greentrain_exporters.samples import levels_of
+from greentrain_exporters.metrics.exposition import Latest, render
+from greentrain_exporters.metrics.samples import levels_of
+from greentrain_exporters.transport import files
 
 SUFFIX = ".prom"
 WRITE_SECONDS = 5.0

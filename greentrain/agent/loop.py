@@ -10,22 +10,22 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from greentrain.agent import wording
+from greentrain.agent import status_lines
 from greentrain.agent.exporting import close_exporters, open_exporters
-from greentrain.agent.lead import Lead
-from greentrain.agent.node import Node
-from greentrain.agent.notices import Notices
-from greentrain.agent.protocol import (
+from greentrain.agent.ipc.protocol import (
     Assignment,
-    Bulletin,
     Done,
     Flush,
+    LeadUpdate,
     NodeReport,
     Ready,
     Reports,
     Say,
 )
-from greentrain.agent.ranks import Ranks
+from greentrain.agent.lead.lead import Lead
+from greentrain.agent.measuring.node import Node
+from greentrain.agent.measuring.ranks import Ranks
+from greentrain.agent.notices import Notices
 from greentrain.agent.recorder import Recorder
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.interface import Notice, Orders
@@ -160,20 +160,20 @@ class Agent:
             with self._notices.guard("Reading another node's message"):
                 if isinstance(message, Reports) and self._lead:
                     self._lead.hear(message.encoded, self._now())
-                elif isinstance(message, Bulletin):
+                elif isinstance(message, LeadUpdate):
                     self._begin_recording()
                     self._parts = message.parts.get(self._node.header.node, self._parts)
                     self._obey(message.orders)
 
     def _exchange(self) -> None:
-        """The lead plans and issues a bulletin; any other node reports."""
+        """The lead plans and issues a lead update; any other node reports."""
         # Early by half a tick, or waiting for a whole number of ticks would often add one.
         tick, self._ranks.has_question = self._tick_seconds, False
         if self._lead:
             self._lead.add_up(self._ranks.timing.state, self._node.time)
             self._lead.steer(self._node.time)
             self._obey(self._lead.orders)
-            self._ranks.first.send(self._lead.bulletin())
+            self._ranks.first.send(self._lead.lead_update())
         else:
             self._ranks.first.send(self._node.report())
         self._next_exchange = self._node.time + self._orders.observe_seconds - tick / 2
@@ -186,7 +186,7 @@ class Agent:
     def _begin_recording(self) -> None:
         """Nothing is written until the whole job has started, so a refused start leaves nothing."""
         if self._writer.start() and self._lead and not self._continues:
-            text = wording.opening(self._node.header, self._lead.job(), self._run_dir)
+            text = status_lines.opening(self._node.header, self._lead.job(), self._run_dir)
             self._ranks.first.send(Say(notice=Notice("opening", text, warning=False)))
 
     def _record(self, record: Record) -> None:
@@ -197,7 +197,7 @@ class Agent:
             routine = record.kind in ("power_cap", "clock")
             self._level_changes += routine
             if not routine or self._level_changes <= _SPOKEN_LEVEL_CHANGES:
-                notice = Notice("action", wording.describe(record), warning=False)
+                notice = Notice("action", status_lines.describe(record), warning=False)
                 self._ranks.first.send(Say(notice=notice))
 
     def _publish(self) -> None:
@@ -251,7 +251,7 @@ class Agent:
             self._hand_out(snapshot)
             job = snapshot.job
             if job and not self._ranks.timing.state.handed_over:
-                summary = wording.closing(snapshot, job, self._run_dir)
+                summary = status_lines.closing(snapshot, job, self._run_dir)
         recorded = self._writer.close(_DISK_WAIT_SECONDS)
         close_exporters(self._exporters, self._settings, self._notices.guard)
         self._pass_on_notices()
@@ -274,7 +274,7 @@ class Agent:
         while any(track.running for track in tracks) and not self._ranks.first_is_gone:
             if self._now() > give_up or self._ranks.has_failure:
                 break
-            self._ranks.first.send(lead.bulletin())
+            self._ranks.first.send(lead.lead_update())
             self._listen(0.2)
             time.sleep(0.02)
         lead.add_up(self._ranks.timing.state, self._node.time)

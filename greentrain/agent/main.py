@@ -15,11 +15,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from greentrain.agent.channel import Channel
+from greentrain.agent.ipc.channel import Channel
+from greentrain.agent.ipc.protocol import Assignment, Refused
 from greentrain.agent.loop import Agent
+from greentrain.agent.measuring.ranks import Ranks
 from greentrain.agent.notices import Notices
-from greentrain.agent.protocol import Assignment, Refused
-from greentrain.agent.ranks import Ranks
 from greentrain.carbon.sources import open_intensity
 from greentrain.core.errors import GreentrainError, SettingError
 from greentrain.hardware.node import open_hardware

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from greentrain.agent.lead import Lead
-from greentrain.agent.node import Node
+from greentrain.agent.lead.lead import Lead
+from greentrain.agent.measuring.node import Node
 from greentrain.agent.notices import Notices
 from greentrain.core.energy import Method
 from greentrain.core.processes import birth, machine_id

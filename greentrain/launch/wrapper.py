@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from greentrain.agent.wording import closing as closing_summary
+from greentrain.agent.status_lines import closing as closing_summary
 from greentrain.control.interface import StopReason
 from greentrain.launch import messages, pausing
 from greentrain.launch.child import Child, check_command
@@ -125,7 +125,7 @@ def _only_loaded(run_dir: Path) -> bool:
 
 def _ordered_stop(session: Session, age_seconds: float) -> StopReason | None:
     """The guard's word. If it has fallen silent, a budget lasts as long as it last said."""
-    orders, settings = session.relay.bulletin.orders, session.settings
+    orders, settings = session.relay.lead_update.orders, session.settings
     has_limit = settings.budget and settings.on_exhausted == "stop"
     if has_limit and age_seconds > max(ANSWER_SECONDS, orders.seconds_left):
         return orders.stop or "no_answer"
@@ -221,7 +221,7 @@ class _Start:
     def _watch(self, session: Session) -> int | None:
         """Until the command ends, or a Monitor in it asks for the run."""
         monitor, delivery, began = self._monitor, self._delivery, time.monotonic()
-        first = newest = session.relay.bulletin.job
+        first = newest = session.relay.lead_update.job
         counted = self._steps.count if delivery.has_trained else 0
         next_look, arrived, reason = 0.0, began, None
         folder = layout.attempt_dir(self.run_dir, session.header.attempt)
@@ -250,7 +250,7 @@ class _Start:
             if reason is not None and not delivery.cut_off:
                 delivery.press(folder, monitor.steps == session.settings.total_steps)
             if delivery.cut_off and reason is not None:
-                orders = session.relay.bulletin.orders
+                orders = session.relay.lead_update.orders
                 monitor.note_stop(orders.stop or reason, orders.resume_time)
             time.sleep(_POLL_SECONDS)
 
@@ -266,7 +266,7 @@ class _Start:
             self._delivery.kill()
 
     def _warn_if_unprotected(self, session: Session, first: JobState, seconds: float) -> None:
-        settings, steps, job = session.settings, self._steps, session.relay.bulletin.job
+        settings, steps, job = session.settings, self._steps, session.relay.lead_update.job
         may_stop = settings.budget and settings.on_exhausted == "stop"
         if self._has_warned or not (may_stop or settings.pause or session.header.time_limit):
             return

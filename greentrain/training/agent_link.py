@@ -14,9 +14,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from greentrain.agent.channel import Channel, close_listener, connect
-from greentrain.agent.protocol import AnyMessage, Assignment, Done, Hello, Message, Ready
-from greentrain.agent.spawn import spawn_agent
+from greentrain.agent.ipc.channel import Channel, close_listener, connect
+from greentrain.agent.ipc.protocol import AnyMessage, Assignment, Done, Hello, Message, Ready
+from greentrain.agent.ipc.spawn import spawn_agent
 from greentrain.core.processes import birth, is_running
 from greentrain.training.log import warn
 

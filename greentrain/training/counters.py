@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
-from greentrain.agent.marks import MARK, MAX_PHASE_BYTES, RING_BYTES, SLOTS
+from greentrain.agent.ipc.marks import MARK, MAX_PHASE_BYTES, RING_BYTES, SLOTS
 from greentrain.control.interface import CHECKPOINT_PHASE, Work
 from greentrain.training.gpu.deferred import DeviceSum, is_on_device
 from greentrain.training.gpu.device_queue import DeviceQueue

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from greentrain.agent.marks import RING_BYTES, create_ring
-from greentrain.agent.protocol import RankState
-from greentrain.agent.spawn import fill_standard_descriptors
+from greentrain.agent.ipc.marks import RING_BYTES, create_ring
+from greentrain.agent.ipc.protocol import RankState
+from greentrain.agent.ipc.spawn import fill_standard_descriptors
 from greentrain.carbon.sources import check_carbon_settings
 from greentrain.control.interface import ExpectedPhase
 from greentrain.core.errors import GreentrainError, SettingError, StartError
@@ -289,7 +289,7 @@ class Monitor(Resumer):
     def live(self) -> JobState | None:
         """The whole job's totals and forecast, a few seconds old at most. It waits for no rank."""
         self._join_if_led()
-        return self._last_session.relay.bulletin.job if self._last_session else None
+        return self._last_session.relay.lead_update.job if self._last_session else None
 
     def summary(self) -> dict[str, Any]:
         """What `greentrain report --format json` prints. It reads the run directory."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greentrain.agent.protocol import Checkpoint, Loaded
+from greentrain.agent.ipc.protocol import Checkpoint, Loaded
 from greentrain.core.energy import Totals
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger.attempts import beyond
@@ -122,7 +122,7 @@ class Resumer(Stepper):
 
         One that steps all the same, or stays for more than a moment, counts like any other.
         """
-        carryover, job = session.carryover, session.relay.bulletin.job
+        carryover, job = session.carryover, session.relay.lead_update.job
         has_record = carryover.earlier.recorded.seconds > 0 and not carryover.takes_over
         seconds = job.time - session.header.time
         return carryover.is_spent and has_record and not self._steps and seconds < _MOMENT_SECONDS
@@ -137,9 +137,9 @@ class Resumer(Stepper):
         The lead's count is a few steps old, so this rank's rate covers the rest. If the agent's
         counts themselves lag, as those on a device do, it covers the whole attempt.
         """
-        loaded, bulletin = session.state.loaded, session.relay.bulletin
+        loaded, lead_update = session.state.loaded, session.relay.lead_update
         agent_lags = self._device_tokens is not None
-        steps, tokens = bulletin.steps_done, bulletin.tokens_done
+        steps, tokens = lead_update.steps_done, lead_update.tokens_done
         if loaded and (agent_lags or loaded.at_step == self._steps):
             steps, tokens = loaded.checkpoint.steps, loaded.checkpoint.tokens
         elif agent_lags:
@@ -151,7 +151,7 @@ class Resumer(Stepper):
 
     def _origin(self, session: Session, steps: int, tokens: float) -> Origin:
         header, carryover, loaded = session.header, session.carryover, session.state.loaded
-        job, snapshot = session.relay.bulletin.job, session.fresh_snapshot(self._steps)
+        job, snapshot = session.relay.lead_update.job, session.fresh_snapshot(self._steps)
         if snapshot and snapshot.job and snapshot.job.time >= job.time:
             job = snapshot.job
         first = (header.first_step, header.first_tokens)

@@ -14,13 +14,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greentrain.agent.protocol import (
+from greentrain.agent.ipc.protocol import (
     AnyMessage,
-    Bulletin,
     Checkpoint,
     Done,
     Flush,
     Hello,
+    LeadUpdate,
     Loaded,
     NodeReport,
     RankState,
@@ -114,7 +114,7 @@ class Session:
             self.relay = Relay(
                 meeting.board,
                 started.verdict,
-                started.bulletin,
+                started.lead_update,
                 node_index=started.node_index,
                 node_count=started.node_count,
                 follows_verdicts=self._follows and world.size > 1,
@@ -126,7 +126,7 @@ class Session:
             self.follower: Follower | LoneFollower = (
                 Follower(started.verdict, relay.verdicts, relay.ask)
                 if world.size > 1
-                else LoneFollower(started.verdict, lambda: relay.bulletin.orders, relay.ask)
+                else LoneFollower(started.verdict, lambda: relay.lead_update.orders, relay.ask)
             )
             threading.Thread(
                 target=self._link.listen, args=(self._deliver,), name="greentrain-link", daemon=True
@@ -211,7 +211,7 @@ class Session:
                     queue.wait()
 
     def steps_to_next_event(self, queue: DeviceQueue) -> int:
-        seconds = min(_LONGEST_EVENT_SECONDS, self.relay.bulletin.orders.observe_seconds / 2)
+        seconds = min(_LONGEST_EVENT_SECONDS, self.relay.lead_update.orders.observe_seconds / 2)
         return NEVER if queue.record is None else queue.steps_within(seconds)
 
     def end(self, outcome: Status) -> None:
@@ -230,7 +230,7 @@ class Session:
 
     def fresh_snapshot(self, step: int) -> Snapshot | None:
         """On the lead, for a checkpoint. It asks anew only where the totals' age matters."""
-        began, job = time.monotonic(), self.relay.bulletin.job
+        began, job = time.monotonic(), self.relay.lead_update.job
         is_recent = self._snapshot and time.time() - job.time < _FRESH_RATIO * job.totals.seconds
         # However often the state is taken, the waits cost the job no more than a thousandth.
         may_wait = self._waited < _FRESH_SECONDS + _FRESH_RATIO * (job.time - self.header.time)
@@ -327,9 +327,9 @@ class Session:
 
     def _deliver(self, message: AnyMessage) -> None:
         self._heard = time.monotonic()
-        if isinstance(message, Bulletin | NodeReport):
+        if isinstance(message, LeadUpdate | NodeReport):
             self.relay.carry(message)
-            orders, next_step = self.relay.bulletin.orders, self.follower.verdict.next_step
+            orders, next_step = self.relay.lead_update.orders, self.follower.verdict.next_step
             overtaken = orders.last_step is not None and orders.last_step < next_step
             if (overtaken or orders.stop) and self.world.size == 1:
                 self.check_soon()
@@ -342,7 +342,7 @@ class Session:
         elif isinstance(message, Done):
             self._summary = message.summary
             if message.job:
-                self.relay.bulletin = replace(self.relay.bulletin, job=message.job)
+                self.relay.lead_update = replace(self.relay.lead_update, job=message.job)
 
     def _tell_agent(self) -> None:
         with self._state_lock:

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from greentrain.agent.packing import node_levels, pack
+from greentrain.agent.ipc.gpu_levels import node_levels, pack
 from greentrain.carbon.sources import open_intensity
 from greentrain.cli.commands.simulate import command
 from greentrain.control.draws import Draws

@@ -13,7 +13,7 @@ from greentrain.settings.declare import parse_text
 from greentrain.settings.export import check_folder, grafana_token
 from greentrain.version import __version__
 from greentrain_exporters import bundled
-from greentrain_exporters.grafana import Grafana
+from greentrain_exporters.transport.grafana import Grafana
 
 
 @click.group("dashboards")

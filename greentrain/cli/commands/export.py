@@ -17,11 +17,12 @@ from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_duration, plural, printable
 from greentrain.core.units import HOUR, parse_seconds
 from greentrain.report.model import Report
-from greentrain_exporters import discovery, files, textfile
-from greentrain_exporters.gateway import Gateway
-from greentrain_exporters.openmetrics import OpenMetricsFile
-from greentrain_exporters.replay import Replay
-from greentrain_exporters.samples import levels_of
+from greentrain_exporters import textfile
+from greentrain_exporters.metrics.openmetrics import OpenMetricsFile
+from greentrain_exporters.metrics.replay import Replay
+from greentrain_exporters.metrics.samples import levels_of
+from greentrain_exporters.transport import discovery, files
+from greentrain_exporters.transport.gateway import Gateway
 
 _DEFAULT_RETENTION_SECONDS = 15 * 24 * HOUR
 _HEAD_BLOCK_SECONDS = 3 * HOUR

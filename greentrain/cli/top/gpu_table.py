@@ -13,7 +13,7 @@ from greentrain.core.energy import MeterState, add_known
 from greentrain.core.formatting import format_energy, format_lever, printable
 from greentrain.ledger.reader import is_live
 from greentrain.ledger.records import Snapshot
-from greentrain_exporters.node_values import gpus_of, is_lowered, throttle_reasons
+from greentrain_exporters.metrics.node_values import gpus_of, is_lowered, throttle_reasons
 
 _IDLE_RATIO = 0.05
 _ODD_RATIO = 0.15  # off the run's median

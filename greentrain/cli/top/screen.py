@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from greentrain.agent.wording import describe
+from greentrain.agent.status_lines import describe
 from greentrain.cli.top.charts import Bar, Sparkline
 from greentrain.cli.top.gpu_table import gpu_rows, gpu_table
 from greentrain.cli.top.live_run import LiveRun
@@ -26,7 +26,7 @@ from greentrain.core.formatting import (
     printable,
 )
 from greentrain.ledger.records import BudgetState, JobState
-from greentrain_exporters.run_values import mfu_ratio, progress_ratio, token_joules
+from greentrain_exporters.metrics.run_values import mfu_ratio, progress_ratio, token_joules
 
 _STATUS_STYLES = {"running": "green", "completed": "blue", "budget_exhausted": "yellow"}
 _LATE_SECONDS = 10.0

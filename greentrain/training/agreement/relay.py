@@ -9,13 +9,13 @@ from queue import Empty, SimpleQueue
 
 import msgspec
 
-from greentrain.agent.protocol import Bulletin, Message, NodeReport, Reports
+from greentrain.agent.ipc.protocol import LeadUpdate, Message, NodeReport, Reports
 from greentrain.control.interface import Orders
 from greentrain.control.verdict import Verdict
 from greentrain.training.agreement.verdicts import VerdictChain
 from greentrain.training.cluster.store import Board
 
-# A rank that does not speak for its node wants the bulletin only for `Monitor.live`.
+# A rank that does not speak for its node wants the lead update only for `Monitor.live`.
 _READING_SECONDS_PER_NODE = 0.1
 
 
@@ -31,7 +31,7 @@ class Relay:
         self,
         board: Board,
         first: Verdict,
-        bulletin: Bulletin,
+        lead_update: LeadUpdate,
         *,
         node_index: int | None,
         node_count: int,
@@ -41,7 +41,7 @@ class Relay:
         on_lost: Callable[[Exception], None],
     ) -> None:
         """`node_index` is set on the rank that speaks for its node, and is 0 on rank 0."""
-        self.bulletin = bulletin
+        self.lead_update = lead_update
         self.verdicts: SimpleQueue[Verdict | None] = SimpleQueue()
         self._board = board
         self._chain = VerdictChain(board, first)
@@ -52,13 +52,13 @@ class Relay:
         self._at_check = at_check
         self._on_lost = on_lost
         self._wake: SimpleQueue[None] = SimpleQueue()  # safe to use inside a signal handler
-        self._reading_seconds = _READING_SECONDS_PER_NODE * (bulletin.job.nodes - 1)
+        self._reading_seconds = _READING_SECONDS_PER_NODE * (lead_update.job.nodes - 1)
         self._next_reading = time.monotonic() + self._reading_seconds
         self._question: tuple[int, bool] | None = None
         self._served_question: tuple[int, bool] | None = None
         self._errand: Callable[[], None] | None = None
-        self._message: Bulletin | NodeReport | None = None
-        self._served_message: Bulletin | NodeReport | None = None
+        self._message: LeadUpdate | NodeReport | None = None
+        self._served_message: LeadUpdate | NodeReport | None = None
         self._ending = self._lost = self._stale = False
         self._thread = threading.Thread(target=self._run, name="greentrain-relay", daemon=True)
         self._thread.start()
@@ -83,18 +83,18 @@ class Relay:
             return count
 
     def refresh(self) -> None:
-        """Fetch the newest bulletin, for a rank that may go long without a step."""
+        """Fetch the newest lead update, for a rank that may go long without a step."""
         self._stale = self._node_index is None
         if self._stale:
             self._nudge()
 
-    def carry(self, message: Bulletin | NodeReport) -> None:
+    def carry(self, message: LeadUpdate | NodeReport) -> None:
         """Take the agent's message to the store, and bring back what it needs."""
-        if isinstance(message, Bulletin):
+        if isinstance(message, LeadUpdate):
             # A restarted lead goes on from its last record, which is older than its last word.
-            if message.job.totals.facility_joules < self.bulletin.job.totals.facility_joules:
-                message = msgspec.structs.replace(message, job=self.bulletin.job)
-            self.bulletin = message
+            if message.job.totals.facility_joules < self.lead_update.job.totals.facility_joules:
+                message = msgspec.structs.replace(message, job=self.lead_update.job)
+            self.lead_update = message
         self._message = message
         self._nudge()
 
@@ -136,10 +136,10 @@ class Relay:
             errand()
         if self._stale and not self._lost:
             self._stale = False
-            self._read_bulletin()
+            self._read_lead_update()
         if message is not self._served_message and not self._lost:
             self._served_message = message
-            if isinstance(message, Bulletin):
+            if isinstance(message, LeadUpdate):
                 self._publish(message)
             elif message is not None:
                 self._report(message)
@@ -151,32 +151,32 @@ class Relay:
                 break
             self.verdicts.put(verdict)
         if self._node_index is None and time.monotonic() >= self._next_reading:
-            self._read_bulletin()
+            self._read_lead_update()
 
     def _newest_orders(self) -> Orders:
         if self._node_index != 0:
-            self._read_bulletin()
-        return self.bulletin.orders
+            self._read_lead_update()
+        return self.lead_update.orders
 
-    def _publish(self, bulletin: Bulletin) -> None:
-        self._board.post("bulletin", msgspec.json.encode(bulletin))
+    def _publish(self, lead_update: LeadUpdate) -> None:
+        self._board.post("lead-update", msgspec.json.encode(lead_update))
         keys, known = report_keys(self._board.count("nodes")), set(self._report_keys)
         # A node may join late.
         self._report_keys += [key for key in keys if key not in known and self._board.peek(key)]
         if self._report_keys:
             self._to_agent(Reports(encoded=self._board.read_posted(self._report_keys)))
-        self._chain.prune(bulletin.verdict_index)
+        self._chain.prune(lead_update.verdict_index)
 
     def _report(self, report: NodeReport) -> None:
         self._board.post(f"report/{self._node_index}", msgspec.json.encode(report))
         if report.status == "running":
-            self._read_bulletin()
-            self._to_agent(self.bulletin)
+            self._read_lead_update()
+            self._to_agent(self.lead_update)
 
-    def _read_bulletin(self) -> None:
-        self.bulletin = read_bulletin(self._board)
+    def _read_lead_update(self) -> None:
+        self.lead_update = read_lead_update(self._board)
         self._next_reading = time.monotonic() + self._reading_seconds
 
 
-def read_bulletin(board: Board) -> Bulletin:
-    return msgspec.json.decode(board.read_posted(["bulletin"])[0], type=Bulletin)
+def read_lead_update(board: Board) -> LeadUpdate:
+    return msgspec.json.decode(board.read_posted(["lead-update"])[0], type=LeadUpdate)

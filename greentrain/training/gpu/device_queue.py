@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from greentrain.agent.marks import ALL_MARKS, write_finished
+from greentrain.agent.ipc.marks import ALL_MARKS, write_finished
 
 MAX_EVENTS = 4096
 POLL_SECONDS = 0.001

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.agent.protocol import Earlier
+from greentrain.agent.ipc.protocol import Earlier
 from greentrain.core.errors import SettingError, StartError
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.processes import still_runs

@@ -14,8 +14,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from greentrain.agent.channel import close_listener, listen
-from greentrain.agent.protocol import Assignment, Bulletin, Hello, NodeReport, Ready, Refused
+from greentrain.agent.ipc.channel import close_listener, listen
+from greentrain.agent.ipc.protocol import Assignment, Hello, LeadUpdate, NodeReport, Ready, Refused
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
 from greentrain.core.energy import Totals
 from greentrain.core.errors import GreentrainError, SettingError, StartError
@@ -25,7 +25,7 @@ from greentrain.ledger.records import Header
 from greentrain.settings import Settings
 from greentrain.settings.goal import GoalSettings
 from greentrain.training.agent_link import AgentKeeper, AgentLink
-from greentrain.training.agreement.relay import read_bulletin, report_keys
+from greentrain.training.agreement.relay import read_lead_update, report_keys
 from greentrain.training.cluster.group_store import GroupStore
 from greentrain.training.cluster.store import Board
 from greentrain.training.log import warn
@@ -55,7 +55,7 @@ class Started(msgspec.Struct, frozen=True):
     node_index: int | None  # set on the rank that speaks for its node
     node_count: int  # on the lead: the nodes that have reported so far
     verdict: Verdict
-    bulletin: Bulletin
+    lead_update: LeadUpdate
     carryover: Carryover
     abandon: Callable[[], None] | None  # on the lead
 
@@ -123,9 +123,9 @@ class Startup:
             )
             self._bring_up(link, link.keeper, assignment, node_count)
         verdict = meeting.wait_for_verdict()
-        bulletin = read_bulletin(board)
+        lead_update = read_lead_update(board)
         if node_index:
-            link.send(bulletin)
+            link.send(lead_update)
         meeting.begin(self.settings.steers)
         abandon = self._attempt.abandon if self._attempt else None
         return Started(
@@ -136,7 +136,7 @@ class Startup:
             node_index,
             node_count,
             verdict,
-            bulletin,
+            lead_update,
             carryover,
             abandon,
         )
@@ -222,8 +222,8 @@ class Startup:
         keeper.assignment = assignment
         link.send(assignment)
         first_word = self._first_word(link, keeper)
-        if isinstance(first_word, Bulletin):
-            board.post("bulletin", msgspec.json.encode(first_word))
+        if isinstance(first_word, LeadUpdate):
+            board.post("lead-update", msgspec.json.encode(first_word))
             orders = first_word.orders
             if self._attempt and self._attempt.carryover.is_spent:
                 warn(_SPENT)
@@ -232,7 +232,7 @@ class Startup:
         else:
             board.post(f"report/{assignment.node_index}", msgspec.json.encode(first_word))
 
-    def _first_word(self, link: AgentLink, keeper: AgentKeeper) -> Bulletin | NodeReport:
+    def _first_word(self, link: AgentLink, keeper: AgentKeeper) -> LeadUpdate | NodeReport:
         give_up = time.monotonic() + _AGENT_START_SECONDS
         first_word = None
         while time.monotonic() < give_up:
@@ -246,7 +246,7 @@ class Startup:
             if isinstance(message, Refused):
                 kind = SettingError if message.setting else StartError
                 raise (kind if message.bad_input else Unavailable)(message.text)
-            if isinstance(message, Bulletin | NodeReport):
+            if isinstance(message, LeadUpdate | NodeReport):
                 first_word = message
             elif isinstance(message, Ready) and first_word:
                 return first_word

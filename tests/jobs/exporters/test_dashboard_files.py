@@ -14,7 +14,7 @@ import yaml
 from jsonschema import Draft7Validator
 
 from greentrain_exporters.bundled import NAMES, dashboard_file, load_dashboard, provider_config
-from greentrain_exporters.catalog import METRICS
+from greentrain_exporters.metrics.catalog import METRICS
 from tests.jobs.exporters.boards import panels
 from tests.jobs.exporters.servers import promtool
 from tests.tools import ROOT, need_package

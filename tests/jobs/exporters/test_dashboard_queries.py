@@ -11,10 +11,10 @@ from greentrain.core.energy import Energy, Totals
 from greentrain.core.units import Amount
 from greentrain.ledger.records import BudgetState
 from greentrain.settings import Settings
-from greentrain_exporters import catalog as m
 from greentrain_exporters.bundled import NAMES, load_dashboard
-from greentrain_exporters.openmetrics import series_name
-from greentrain_exporters.samples import Sample, samples_of
+from greentrain_exporters.metrics import catalog as m
+from greentrain_exporters.metrics.openmetrics import series_name
+from greentrain_exporters.metrics.samples import Sample, samples_of
 from tests.jobs.exporters import servers
 from tests.jobs.exporters.boards import View
 from tests.unit.exporters.snapshots import GPU, job_state, snapshot

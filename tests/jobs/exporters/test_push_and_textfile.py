@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from greentrain.agent import exporting
 from greentrain.settings import Settings
-from greentrain_exporters import background, files, pushgateway, remote, textfile
-from greentrain_exporters.gateway import Gateway
+from greentrain_exporters import background, pushgateway, textfile
+from greentrain_exporters.transport import files, remote
+from greentrain_exporters.transport.gateway import Gateway
 from tests.jobs.exporters import servers
 from tests.tools import greentrain, wait_until
 from tests.unit.exporters import remotes

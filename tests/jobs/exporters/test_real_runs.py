@@ -10,7 +10,7 @@ from pytest import approx
 
 from greentrain import Monitor, SettingError, load_run
 from greentrain.ledger.reader import read_run
-from greentrain_exporters.catalog import METRICS
+from greentrain_exporters.metrics.catalog import METRICS
 from tests.jobs.exporters import servers
 from tests.jobs.exporters.boards import View
 from tests.jobs.exporters.servers import fetch, promtool, scrape_job

@@ -3,12 +3,12 @@ import os
 
 import pytest
 
-from greentrain.agent.marks import MARK, SLOTS, Mark, create_ring
-from greentrain.agent.meterbook import MeterBook
-from greentrain.agent.progress import Progress
-from greentrain.agent.protocol import NodeMark, NodeReport
-from greentrain.agent.tally import Tally
-from greentrain.agent.timeline import Timeline
+from greentrain.agent.ipc.marks import MARK, SLOTS, Mark, create_ring
+from greentrain.agent.ipc.protocol import NodeMark, NodeReport
+from greentrain.agent.lead.job_totals import JobTotals
+from greentrain.agent.measuring.mark_reader import MarkReader
+from greentrain.agent.measuring.meter_totals import MeterTotals
+from greentrain.agent.measuring.timeline import Timeline
 from greentrain.core.energy import Energy, Meter, MeterState
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Reading, Snapshot
@@ -72,7 +72,7 @@ def test_a_phase_in_every_step_is_a_part_of_it():
 
 def test_the_ring_gives_the_newest_marks_when_it_is_lapped():
     descriptor, ring = create_ring()
-    reader = Progress(os.dup(descriptor))
+    reader = MarkReader(os.dup(descriptor))
     os.close(descriptor)
 
     def write(first, last):
@@ -93,7 +93,7 @@ def report(node, seconds, watts, status="running"):
 
 
 def test_nodes_are_added_at_a_step_that_all_have_reached():
-    tally = Tally()
+    tally = JobTotals()
     tally.update(report("a", 3.0, 100), 1003.0)
     tally.update(report("b", 2.0, 200), 1002.0)
 
@@ -101,7 +101,7 @@ def test_nodes_are_added_at_a_step_that_all_have_reached():
 
 
 def test_a_silent_node_is_charged_and_not_twice_when_it_returns():
-    tally = Tally()
+    tally = JobTotals()
     for seconds in (1.0, 2.0, 3.0):
         tally.update(report("b", seconds, 200), 1000 + seconds)
     tally.update(report("b", 3.0, 200), 1019.0)  # the store still holds its last report
@@ -117,7 +117,7 @@ def test_a_silent_node_is_charged_and_not_twice_when_it_returns():
 def test_a_restarts_gap_is_charged_at_the_highest_power_around_it():
     gpu = Meter("GPU-0", "A100", "gpu", "nvml")
     before = NodeLedger(header(), [gpu], [Reading(time=10, joules=[500.0])])
-    book = MeterBook(before, 12.0, {})
+    book = MeterTotals(before, 12.0, {})
 
     for watts in (60, 300, 280, 290, 400):  # the last comes too late to say anything of the gap
         book.update([gpu], [MeterState("counter", 100.0, watts=watts)])
@@ -127,7 +127,9 @@ def test_a_restarts_gap_is_charged_at_the_highest_power_around_it():
 
 def test_a_restarts_gap_is_charged_at_the_hosts_power_and_not_at_its_parts_peaks():
     meters = [Meter("cpu", "CPU", "cpu", "rapl"), Meter("rest", "Rest", "node", "estimate")]
-    book = MeterBook(NodeLedger(header(), meters, [Reading(time=10, joules=[0.0, 0.0])]), 12.0, {})
+    book = MeterTotals(
+        NodeLedger(header(), meters, [Reading(time=10, joules=[0.0, 0.0])]), 12.0, {}
+    )
 
     for cpu in (100, 400, 50):
         book.update(meters, [MeterState("estimated", 0.0, watts=w) for w in (cpu, 700 - cpu)])
@@ -149,7 +151,7 @@ def after_a_restart(before, counter_zero_joules, now=15.0):
         reading=reading,
     )
     first = MeterState("counter", 100.0, watts=60.0, counter_zero_joules=counter_zero_joules)
-    book = MeterBook(NodeLedger(header(), [gpu], [reading], snapshot=last), now, {gpu.id: first})
+    book = MeterTotals(NodeLedger(header(), [gpu], [reading], snapshot=last), now, {gpu.id: first})
     book.update([gpu], [first])
     return book
 

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from greentrain.cli.main import main
 from greentrain.ledger.records import Action
 from greentrain.settings import Settings
-from greentrain_exporters import annotations, background, remote
+from greentrain_exporters import annotations, background
 from greentrain_exporters.bundled import NAMES, load_dashboard
+from greentrain_exporters.transport import remote
 from tests.tools import need_package
 from tests.unit.exporters import remotes
 from tests.unit.exporters.snapshots import Warnings, snapshot

@@ -8,11 +8,11 @@ from pytest import approx
 
 from greentrain.core.energy import Energy, MeterState, Totals
 from greentrain.settings import Settings
-from greentrain_exporters import exposition
-from greentrain_exporters.catalog import METRICS
-from greentrain_exporters.exposition import Latest, render
+from greentrain_exporters.metrics import exposition
+from greentrain_exporters.metrics.catalog import METRICS
+from greentrain_exporters.metrics.exposition import Latest, render
+from greentrain_exporters.metrics.samples import Sample, samples_of
 from greentrain_exporters.reference import reference_page
-from greentrain_exporters.samples import Sample, samples_of
 from tests.jobs.exporters.servers import promtool
 from tests.tools import ROOT
 from tests.unit.exporters.snapshots import GPU, Page, job_state, snapshot

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from greentrain import load_run
-from greentrain.agent.protocol import NodeMark, NodeReport
-from greentrain.agent.tally import Tally
+from greentrain.agent.ipc.protocol import NodeMark, NodeReport
+from greentrain.agent.lead.job_totals import JobTotals
 from greentrain.core.energy import Energy, Meter, add_meters
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
@@ -73,7 +73,7 @@ def report_of(index, gpus, start, end, now):
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(containers)
 def test_the_lead_counts_each_meter_once_at_every_moment(job):
-    tally = Tally()
+    tally = JobTotals()
     for now in range(END + 1):
         for index, (gpus, start, end) in enumerate(job):
             if start <= now <= end:

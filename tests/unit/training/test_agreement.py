@@ -10,7 +10,7 @@ import msgspec
 import pytest
 from torch.distributed import TCPStore
 
-from greentrain.agent.protocol import Bulletin
+from greentrain.agent.ipc.protocol import LeadUpdate
 from greentrain.control.interface import Orders
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
 from greentrain.ledger.records import JobState
@@ -21,8 +21,8 @@ from greentrain.training.cluster.folder_store import FolderStore
 from greentrain.training.cluster.store import Board, LocalStore
 
 
-def bulletin(slowest=0, **orders):
-    return Bulletin(orders=Orders(**orders), job=JobState(time=0), verdict_index=slowest)
+def lead_update(slowest=0, **orders):
+    return LeadUpdate(orders=Orders(**orders), job=JobState(time=0), verdict_index=slowest)
 
 
 @pytest.fixture
@@ -30,13 +30,13 @@ def server():
     return TCPStore("127.0.0.1", 0, is_master=True)
 
 
-def join(store, rank, first_bulletin):
-    first = next_verdict(BEFORE_FIRST, first_bulletin.orders)
-    Board(store).post("bulletin", msgspec.json.encode(first_bulletin))
+def join(store, rank, first_lead_update):
+    first = next_verdict(BEFORE_FIRST, first_lead_update.orders)
+    Board(store).post("lead-update", msgspec.json.encode(first_lead_update))
     relay = Relay(
         Board(store),
         first,
-        first_bulletin,
+        first_lead_update,
         node_index=0 if rank == 0 else None,
         node_count=1,
         follows_verdicts=True,
@@ -49,7 +49,7 @@ def join(store, rank, first_bulletin):
 
 def test_ten_thousand_verdicts_down_a_pipeline_with_changing_orders(server, monkeypatch):
     monkeypatch.setattr(verdicts, "LATE_VERDICT_SECONDS", 60)  # a busy machine is not a lost store
-    ranks = [join(TCPStore("127.0.0.1", server.port), rank, bulletin()) for rank in range(3)]
+    ranks = [join(TCPStore("127.0.0.1", server.port), rank, lead_update()) for rank in range(3)]
     # A stage may run up to eight steps ahead of the next, and never ahead of the one before it.
     may_run = [threading.Semaphore(8), threading.Semaphore(0), threading.Semaphore(0)]
     key_counts = []
@@ -63,7 +63,7 @@ def test_ten_thousand_verdicts_down_a_pipeline_with_changing_orders(server, monk
                 time.sleep(generator.random() / 500)
             if rank == 0:
                 slowest = min(other.verdict_index for other, _ in ranks)
-                relay.carry(bulletin(slowest, precision=str(generator.random())))
+                relay.carry(lead_update(slowest, precision=str(generator.random())))
             follower.advance(step)
             seen.append(follower.verdict)
             may_run[(rank + 1) % 3].release()
@@ -91,7 +91,7 @@ def run_until_stop(follower, step=0):
 
 def test_ranks_still_stop_together_when_the_store_is_lost():
     server = TCPStore("127.0.0.1", 0, is_master=True)
-    orders = bulletin(last_step=500, check_steps=8)
+    orders = lead_update(last_step=500, check_steps=8)
     ranks = [join(TCPStore("127.0.0.1", server.port), rank, orders) for rank in range(3)]
     for ahead, (_, follower) in enumerate(ranks):
         for step in range(40 + 9 * ahead):

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import IO
 
-from greentrain_exporters.catalog import METRICS, Metric
-from greentrain_exporters.samples import Sample
+from greentrain_exporters.metrics.catalog import METRICS, Metric
+from greentrain_exporters.metrics.samples import Sample
 
 
 def _escaped(text: str) -> str:

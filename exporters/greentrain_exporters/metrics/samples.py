@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
-from greentrain_exporters.catalog import Level, Metric, Values
-from greentrain_exporters.node_values import agent_values, gpu_values, node_values
-from greentrain_exporters.run_values import run_values
+from greentrain_exporters.metrics.catalog import Level, Metric, Values
+from greentrain_exporters.metrics.node_values import agent_values, gpu_values, node_values
+from greentrain_exporters.metrics.run_values import run_values
 
 LEVELS: tuple[Level, ...] = ("run", "node", "gpu")
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 import msgspec
 from msgspec.structs import replace
 
-from greentrain.agent.account import Account
-from greentrain.agent.actions import Actions
-from greentrain.agent.node import Node, mean_loss, shared_precisions
+from greentrain.agent.ipc.gpu_levels import pack
+from greentrain.agent.ipc.protocol import Assignment, LeadUpdate, Loaded, NodeReport, RankState
+from greentrain.agent.lead.action_log import ActionLog
+from greentrain.agent.lead.job_totals import JobTotals
+from greentrain.agent.lead.spending import RunSpending
+from greentrain.agent.measuring.node import Node, mean_loss, shared_precisions
 from greentrain.agent.notices import Notices
-from greentrain.agent.packing import pack
-from greentrain.agent.protocol import Assignment, Bulletin, Loaded, NodeReport, RankState
-from greentrain.agent.tally import Tally
 from greentrain.carbon.intensity import Intensity, IntensitySource
 from greentrain.carbon.prediction import Forecaster
 from greentrain.control.core import Core
@@ -74,15 +74,15 @@ class Lead:
         self._last_step_time = header.time
         self._progress = (header.first_step, header.first_tokens)
         self._plan = Plan(orders=Orders())
-        self.tally = Tally()
-        self.actions = Actions(record, predecessor, assignment.earlier.action_counts)
+        self.tally = JobTotals()
+        self.actions = ActionLog(record, predecessor, assignment.earlier.action_counts)
         prices_anew = assignment.earlier.prices_anew and not assignment.restarts
         if predecessor and (job := predecessor.job) and not prices_anew:
             runs, memory = job.spending_by_run(header.run_id), predecessor.memory
-            self._account = Account(settings, header.run_id, runs, job.time, job.attempt_energy)
+            self._account = RunSpending(settings, header.run_id, runs, job.time, job.attempt_energy)
         else:
             runs, memory = assignment.earlier.runs, assignment.earlier.memory
-            self._account = Account(settings, header.run_id, runs, header.time, Energy())
+            self._account = RunSpending(settings, header.run_id, runs, header.time, Energy())
         in_command = not header.wrapper and any(view.wrapper for view in assignment.neighbours)
         allocation = Allocation(
             header.time, header.time_limit, header.world_size, header.wrapper, in_command
@@ -136,7 +136,7 @@ class Lead:
                 "A silent node is charged at its last known power, as an estimate, "
                 "and a budget allows for the most that it could draw.",
             )
-        if self._intensity is None:  # so that the first bulletin has the first reading
+        if self._intensity is None:  # so that the first lead update has the first reading
             self._update_intensity(now)
         self._account.charge(now, self.tally.energy, self.tally.machines, self.tally.devices)
         self._update_intensity(now)
@@ -163,10 +163,10 @@ class Lead:
         self._plan = replace(plan, orders=replace(plan.orders, sharing=sharing))
         self.actions.note_plan(plan)
 
-    def bulletin(self) -> Bulletin:
+    def lead_update(self) -> LeadUpdate:
         slowest = min(report.verdict_index for report in self.tally.reports)
         steps, tokens = self._progress
-        return Bulletin(
+        return LeadUpdate(
             orders=self.orders,
             job=self.job(),
             verdict_index=slowest,

@@ -1,4 +1,4 @@
-"""Each GPU's group, small enough for a bulletin that every rank reads.
+"""Each GPU's group, small enough for a lead update that every rank reads.
 
 Nodes' lists are joined in the order of their indices, and compressed: replicas repeat one pattern.
 """

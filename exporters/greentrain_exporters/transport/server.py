@@ -14,7 +14,7 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from greentrain.settings.export import Address
-from greentrain_exporters.exposition import CONTENT_TYPE
+from greentrain_exporters.metrics.exposition import CONTENT_TYPE
 
 MAX_CONNECTIONS = 16
 CLIENT_TIMEOUT_SECONDS = 10.0

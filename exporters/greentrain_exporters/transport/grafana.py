@@ -13,8 +13,8 @@ from zlib import crc32
 
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.settings.export import GRAFANA_TOKEN_VARIABLE
-from greentrain_exporters import remote
-from greentrain_exporters.remote import RemoteError, quoted
+from greentrain_exporters.transport import remote
+from greentrain_exporters.transport.remote import RemoteError, quoted
 
 MAX_UID_LENGTH = 40
 _NOT_GRAFANA = (

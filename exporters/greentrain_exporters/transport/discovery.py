@@ -9,8 +9,8 @@ from pathlib import Path
 from greentrain.agent.exporting import Warn
 from greentrain.ledger.records import Header
 from greentrain.settings.export import Address
-from greentrain_exporters import files
 from greentrain_exporters.background import Repeater
+from greentrain_exporters.transport import files
 
 SUFFIX = ".json"
 # Prometheus reads the file again at each change, so it is refreshed only to outlive a sweep.

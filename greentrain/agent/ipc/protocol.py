@@ -122,7 +122,7 @@ class Reports(Message, frozen=True, kw_only=True):
     encoded: list[str]
 
 
-class Bulletin(Message, frozen=True, kw_only=True):
+class LeadUpdate(Message, frozen=True, kw_only=True):
     """The lead's newest orders, and its view of the job."""
 
     orders: Orders
@@ -194,7 +194,7 @@ AnyMessage = (
     | Hello
     | NodeReport
     | Reports
-    | Bulletin
+    | LeadUpdate
     | Assignment
     | Ready
     | Refused

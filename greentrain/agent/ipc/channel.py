@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import msgspec
 
-from greentrain.agent.protocol import AnyMessage, Message
+from greentrain.agent.ipc.protocol import AnyMessage, Message
 from greentrain.core.io.system_text import from_json, to_json
 
 MAX_BUFFER_BYTES = 16 << 20

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from greentrain.agent.marks import Mark
-from greentrain.agent.ranks import Rank
-from greentrain.agent.timeline import Timeline
+from greentrain.agent.ipc.marks import Mark
+from greentrain.agent.measuring.ranks import Rank
+from greentrain.agent.measuring.timeline import Timeline
 from greentrain.control.interface import GpuMark, Work
 from greentrain.core.energy import Energy, Meter, MeterState
 from greentrain.hardware.interface import DeviceRef

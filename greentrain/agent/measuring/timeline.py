@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from greentrain.agent.marks import Mark
-from greentrain.agent.protocol import NodeMark
+from greentrain.agent.ipc.marks import Mark
+from greentrain.agent.ipc.protocol import NodeMark
 from greentrain.core.energy import Energy, PhaseTotal
 
 MAX_PHASES = 32

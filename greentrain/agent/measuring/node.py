@@ -7,13 +7,13 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from greentrain.agent.gpu_marks import GpuMarks
-from greentrain.agent.meterbook import MeterBook
+from greentrain.agent.ipc.gpu_levels import node_levels
+from greentrain.agent.ipc.protocol import NodeReport
+from greentrain.agent.measuring.gpu_marks import GpuMarks
+from greentrain.agent.measuring.meter_totals import MeterTotals
+from greentrain.agent.measuring.ranks import Ranks
+from greentrain.agent.measuring.timeline import Timeline
 from greentrain.agent.notices import Notices
-from greentrain.agent.packing import node_levels
-from greentrain.agent.protocol import NodeReport
-from greentrain.agent.ranks import Ranks
-from greentrain.agent.timeline import Timeline
 from greentrain.control.interface import LossSample, Notice, Sharing
 from greentrain.core.processes import machine_id
 from greentrain.hardware.interface import DeviceRef, NodeHardware
@@ -45,7 +45,7 @@ class Node:
             hardware.keep({meter.id for meter in predecessor.meters})
         states = hardware.read(0.0) if predecessor else ()
         first = {meter.id: state for meter, state in zip(hardware.meters, states, strict=False)}
-        self.book = MeterBook(predecessor, self.time, first)
+        self.book = MeterTotals(predecessor, self.time, first)
         snapshot = predecessor.snapshot if predecessor else None
         self.timeline = Timeline(
             header.time - clock_offset,

@@ -9,17 +9,17 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from greentrain.agent.channel import Channel, is_own
-from greentrain.agent.marks import Mark
-from greentrain.agent.progress import Progress
-from greentrain.agent.protocol import AnyMessage, Flush, Hello, RankState
+from greentrain.agent.ipc.channel import Channel, is_own
+from greentrain.agent.ipc.marks import Mark
+from greentrain.agent.ipc.protocol import AnyMessage, Flush, Hello, RankState
+from greentrain.agent.measuring.mark_reader import MarkReader
 from greentrain.core.processes import is_running, machine_id
 
 
 class Rank(Struct):
     hello: Hello
     channel: Channel
-    marks: Progress
+    marks: MarkReader
     state: RankState
     lost: bool = False
 
@@ -112,7 +112,7 @@ class Ranks:
                 self._by_channel[channel].lost = True
         for message in messages or ():
             if isinstance(message, Hello) and channel.descriptors:
-                marks = Progress(channel.descriptors.popleft())
+                marks = MarkReader(channel.descriptors.popleft())
                 self._by_channel[channel] = Rank(message, channel, marks, message.state)
                 self.all.append(self._by_channel[channel])
             elif isinstance(message, RankState) and channel in self._by_channel:

@@ -15,9 +15,9 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
-from greentrain_exporters import remote
-from greentrain_exporters.exposition import CONTENT_TYPE
-from greentrain_exporters.remote import RemoteError, quoted
+from greentrain_exporters.metrics.exposition import CONTENT_TYPE
+from greentrain_exporters.transport import remote
+from greentrain_exporters.transport.remote import RemoteError, quoted
 
 JOB = "greentrain"
 _MAX_REPLY_BYTES = 256 << 20

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from datetime import datetime, timezone
 
-from greentrain.agent.protocol import RankState
+from greentrain.agent.ipc.protocol import RankState
 from greentrain.control.interface import ActionKind, Observation, Plan, StopReason
 from greentrain.control.wording import STOP_REASONS
 from greentrain.core.energy import Lever
@@ -15,7 +15,7 @@ from greentrain.ledger.records import Action, Snapshot
 _LEVER_LOST = "the setting can no longer be changed on every GPU, so it is back as it was found"
 
 
-class Actions:
+class ActionLog:
     def __init__(
         self,
         record: Callable[[Action], None],

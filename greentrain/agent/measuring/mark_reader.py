@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 
-from greentrain.agent.marks import ALL_MARKS, FINISHED, MARK, SLOTS, Mark, RingReader, map_rings
+from greentrain.agent.ipc.marks import ALL_MARKS, FINISHED, MARK, SLOTS, Mark, RingReader, map_rings
 
 # A rank says nothing of its GPU inside a phase. The change is then placed by the pace of the steps
 # before it, once it is this much overdue.
 OVERDUE_SECONDS = 1.0
 
 
-class Progress:
+class MarkReader:
     def __init__(self, descriptor: int) -> None:
         memory = map_rings(descriptor)
         self._marks = RingReader(memory, 0, MARK)

@@ -12,8 +12,8 @@ from prometheus_client.registry import Collector
 from greentrain.ledger.reader import STALE_SECONDS
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
-from greentrain_exporters.catalog import Level, Metric
-from greentrain_exporters.samples import Sample, levels_of, samples_of
+from greentrain_exporters.metrics.catalog import Level, Metric
+from greentrain_exporters.metrics.samples import Sample, levels_of, samples_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 Family = CounterMetricFamily | GaugeMetricFamily

@@ -8,7 +8,7 @@ from greentrain.core.energy import Energy, Totals, Usage
 from greentrain.settings import Settings
 
 
-class Account:
+class RunSpending:
     def __init__(
         self, settings: Settings, run_id: str, runs: dict[str, Totals], time: float, energy: Energy
     ) -> None:

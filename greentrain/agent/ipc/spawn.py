@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import greentrain
-from greentrain.agent.channel import Channel
+from greentrain.agent.ipc.channel import Channel
 
 # The fork comes first, so that the rank's wait is short and the agent is nobody's child: launchers
 # kill a worker's whole tree, and the agent must outlive that to put the caps back.

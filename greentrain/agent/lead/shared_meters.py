@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
 
-from greentrain.agent.protocol import NodeReport
+from greentrain.agent.ipc.protocol import NodeReport
 from greentrain.core.energy import Energy
 from greentrain.ledger.overlap import Span, devices_elsewhere, least_parts
 
 
-class Doubles:
+class SharedMeters:
     """The part of one node's totals that nodes before it count."""
 
     def __init__(self) -> None:

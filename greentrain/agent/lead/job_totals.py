@@ -6,9 +6,9 @@ from collections import deque
 from itertools import pairwise
 from statistics import fmean
 
-from greentrain.agent.doubles import Doubles
-from greentrain.agent.meterbook import doubt_ratio
-from greentrain.agent.protocol import NodeMark, NodeReport
+from greentrain.agent.ipc.protocol import NodeMark, NodeReport
+from greentrain.agent.lead.shared_meters import SharedMeters
+from greentrain.agent.measuring.meter_totals import doubt_ratio
 from greentrain.control.interface import GpuMark
 from greentrain.core.energy import Energy, Lever, PhaseTotal
 from greentrain.ledger.overlap import Metering, least_parts, share_out
@@ -16,7 +16,7 @@ from greentrain.ledger.overlap import Metering, least_parts, share_out
 _POWER_WINDOW_SECONDS = 2.0
 
 
-class NodeTrack:
+class NodeTotals:
     def __init__(self, report: NodeReport, now: float) -> None:
         self.report = report
         self.silent = False
@@ -25,7 +25,7 @@ class NodeTrack:
         self._marks = deque([NodeMark(), report.mark], maxlen=16)
         self._samples = deque([(0.0, Energy()), (report.seconds, report.energy)], maxlen=64)
         self._began = now - report.seconds
-        self.doubles = Doubles()
+        self.doubles = SharedMeters()
         self.doubles.update(report)
 
     def update(self, report: NodeReport, now: float) -> None:
@@ -91,16 +91,16 @@ class NodeTrack:
         )
 
 
-class Tally:
+class JobTotals:
     def __init__(self) -> None:
-        self.tracks: dict[str, NodeTrack] = {}
+        self.tracks: dict[str, NodeTotals] = {}
         self._watches: list[Metering] = []
 
     def update(self, report: NodeReport, now: float) -> None:
         if track := self.tracks.get(report.node):
             track.update(report, now)
         else:
-            self.tracks[report.node] = NodeTrack(report, now)
+            self.tracks[report.node] = NodeTotals(report, now)
 
     def share_out(self) -> None:
         """Settle which node counts a meter that several read. The lead's word is the freshest."""

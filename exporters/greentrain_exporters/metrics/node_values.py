@@ -12,8 +12,8 @@ from greentrain.core.energy import Meter, MeterState, add_known
 from greentrain.core.processes import machine_id
 from greentrain.ledger.overlap import counted_energy
 from greentrain.ledger.records import Snapshot
-from greentrain_exporters import catalog as m
-from greentrain_exporters.catalog import Values
+from greentrain_exporters.metrics import catalog as m
+from greentrain_exporters.metrics.catalog import Values
 
 THROTTLE_REASONS = ("power", "thermal", "other")
 MAX_FAULT_LABELS = 20

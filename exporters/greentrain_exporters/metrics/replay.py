@@ -22,9 +22,9 @@ from greentrain.ledger.recorded_settings import recorded_settings
 from greentrain.ledger.records import Action, BudgetState, JobState, Reading, Snapshot, Status
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.model import AttemptUse, Interval, Report
-from greentrain_exporters import catalog as m
-from greentrain_exporters.catalog import Level
-from greentrain_exporters.samples import Sample, samples_of
+from greentrain_exporters.metrics import catalog as m
+from greentrain_exporters.metrics.catalog import Level
+from greentrain_exporters.metrics.samples import Sample, samples_of
 
 ROW_SECONDS = 60.0  # well inside the two minutes after which dashboards call a run silent
 _HEALTH = {m.FAULTS, m.RESTARTS, m.FAILED_READS, m.FILLED_JOULES}

@@ -21,7 +21,7 @@ def doubt_ratio(watts: float | None, most_watts: float | None) -> float:
     return min(GUESS_UNCERTAINTY, max(1.0, most_watts / watts) * _OVER_CAP - 1)
 
 
-class MeterBook:
+class MeterTotals:
     def __init__(
         self, predecessor: NodeLedger | None, now: float, first: Mapping[str, MeterState]
     ) -> None:

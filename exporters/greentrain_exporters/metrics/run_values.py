@@ -10,8 +10,8 @@ from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.records import JobState, Snapshot, Status
 from greentrain.settings import Settings
 from greentrain.settings.goal import PRECISIONS
-from greentrain_exporters import catalog as m
-from greentrain_exporters.catalog import Values
+from greentrain_exporters.metrics import catalog as m
+from greentrain_exporters.metrics.catalog import Values
 
 BOUNDS = ("low", "mid", "high")
 

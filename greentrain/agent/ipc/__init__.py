@@ -1,0 +1,1 @@
+"""What passes between a rank and its agent. Ranks import this, so it stays light."""

@@ -1,0 +1,1 @@
+"""Measuring one node: its meters' totals, and its ranks' steps laid over them."""
