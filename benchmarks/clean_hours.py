@@ -17,6 +17,7 @@ from greentrain.carbon.series import DAY, IntensitySeries
 from greentrain.control.cost import Cost
 from greentrain.control.pauses import Pauser
 from greentrain.control.schedule import Slot, best_schedule, gears_of
+from greentrain.core.sweeps import Sweep
 from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import measured_points
@@ -24,7 +25,7 @@ from greentrain.simulation.hours import grams_per_joule, true_slots
 from greentrain.simulation.machine import step_cost
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
-from greentrain.simulation.sweep import Sweep, pick_sweep, read_sweeps
+from greentrain.simulation.sweep import pick_sweep, read_sweeps
 
 JOB_SECONDS = 2 * DAY
 STEP_NOISE = 0.01  # of one real step

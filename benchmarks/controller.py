@@ -16,13 +16,14 @@ from controller_gpus import rescaled, synthetic_sweeps
 from greentrain.carbon.sources import open_intensity
 from greentrain.control.cost import NOTHING, Cost
 from greentrain.core.servers import usual_server
+from greentrain.core.sweeps import Sweep
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import fastest_within, measured_points, most_frugal_within
 from greentrain.simulation.machine import step_cost
 from greentrain.simulation.outcome import Outcome
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
-from greentrain.simulation.sweep import Sweep, read_sweeps
+from greentrain.simulation.sweep import read_sweeps
 
 PLAIN = Settings()
 INTENSITY = open_intensity(PLAIN)

@@ -2,7 +2,7 @@
 
 import random
 
-from greentrain.simulation.sweep import Measured, Sweep
+from greentrain.core.sweeps import Measured, Sweep
 
 # The highest and lowest cap, and idle power.
 LIMITS = {

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from greentrain.hardware.metering.sampler import INTEGRATING_SECONDS
-from greentrain.hardware.simulated import MODELS
+from greentrain.hardware.simulated_gpu import MODELS
 from tests.jobs.hardware.metering.test_machines import CASES, metered
 from tests.jobs.hardware.remote import BUDGET, Remote, rank
 from tests.standins import machines
@@ -133,10 +133,9 @@ def simulated_fit(path):
         for cap in {cap for sweep in own for cap in sweep}:
             seconds = statistics.median(s[cap][0] / s[top][0] for s in own if cap in s)
             watts = statistics.median(s[cap][1] for s in own if cap in s)
-            step, base = MODELS[key].step(1, cap, None), MODELS[key].step(1, top, None)
-            gaps.append(
-                (abs(step.seconds / base.seconds / seconds - 1), abs(step.watts / watts - 1))
-            )
+            ours = MODELS[key].sweep
+            slowdown = ours.slowdown(cap) / ours.slowdown(top)
+            gaps.append((abs(slowdown / seconds - 1), abs(ours.at(cap).watts / watts - 1)))
         time_gap, power_gap = map(max, zip(*gaps, strict=True))
         print(f"  {key:5} step time {time_gap:.1%}, power {power_gap:.1%}")
 

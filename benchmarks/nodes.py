@@ -14,7 +14,7 @@ from statistics import median
 
 from greentrain.core.gpus import find_gpu
 from greentrain.core.servers import HOST_ERROR, usual_server
-from greentrain.planning.power import device_watts
+from greentrain.core.sweeps import TYPICAL
 
 GPUS = 8
 H100_PEAK_WATTS = 8400  # Latif et al., IEEE Access 2025
@@ -49,7 +49,7 @@ def under_load(runs):
     kept = True
     for label, name, watts in cases:
         gpu, (_, mid, high) = find_gpu(name), host_range(name)
-        planned = GPUS * device_watts(gpu, 1.0, 1.0) + mid
+        planned = GPUS * gpu.limit_watts * TYPICAL.top.watts + mid
         kept &= show(label, name, watts, gpu.limit_watts, f" {planned / watts - 1:+9.0%}") <= high
     return kept
 

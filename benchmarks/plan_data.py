@@ -11,10 +11,11 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from greentrain.core.gpus import gpu_named
+from greentrain.core.servers import usual_server
 from greentrain.planning.model.constants import Constants
 from greentrain.planning.model.layout import ParallelLayout, TrainingJob
 from greentrain.planning.model.layout_search import PartialLayout, choose_layout, default_batch
-from greentrain.planning.model.machine import common_machine, gpu_named
 from greentrain.planning.model.shape import fill_shape
 from greentrain.planning.model.step_time import step_time
 
@@ -53,7 +54,8 @@ def _job(row: dict[str, str], precision: str) -> TrainingJob:
     shape = fill_shape(*(number(row, key) for key in ("parameters", "layers", "hidden", "seq_len")))
     gpus = number(row, "gpus") or default_gpus(shape.parameters)
     batch = number(row, "global_batch") or default_batch(gpus, shape.seq_len)
-    return TrainingJob(shape, common_machine(gpu_named(row["gpu"])), gpus, batch, precision)
+    gpu = gpu_named(row["gpu"])
+    return TrainingJob(shape, gpu, usual_server(gpu.name), gpus, batch, precision)
 
 
 def measurements(folder: Path) -> list[Measurement]:

@@ -8,7 +8,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from greentrain.core.errors import SettingError, did_you_mean
+
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "fp8")
+# Medians of NVIDIA's DeepLearningExamples: 16 bits run 4.1 times as fast as fp32 and 1.9 times as
+# fast as tf32. No energy was published with them, so the power is taken to stay the same.
+SPEEDUPS = {"fp32": 1.0, "tf32": 4.1 / 1.9, "bf16": 4.1}
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,16 @@ def find_gpu(name: str) -> Gpu | None:
     if any(_OTHER_PRODUCT.fullmatch(word) for word in words):
         return None
     return next((GPUS[key] for need, key in _WORDS.items() if words >= set(need.split())), None)
+
+
+def gpu_named(name: str) -> Gpu:
+    """Like `find_gpu`, for a name that the user typed."""
+    if (gpu := find_gpu(name)) is None:
+        raise SettingError(
+            f"{name[:100]!r} is not a known GPU.{did_you_mean(name, GPUS)} "
+            f"Choose from {', '.join(GPUS)}"
+        )
+    return gpu
 
 
 def peak_flops(gpu_name: str, precision: str) -> float | None:

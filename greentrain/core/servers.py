@@ -12,22 +12,23 @@ from greentrain.core.gpus import find_gpu
 if TYPE_CHECKING:
     from greentrain.sites import Site
 
-HOST_ERROR = 0.5  # of `host_watts`, either way; docs/benchmarks.md holds it against measured nodes
+HOST_ERROR = 0.5  # of `host_watts`, either way; benchmarks/nodes.py checks it on real nodes
 
 
 @dataclass(frozen=True)
 class Server:
+    """A node without its GPUs."""
+
     gpus_per_node: int  # as torch counts them
     network_gbit_per_second: float
     host_watts: float  # under load, at the wall: all but the GPUs
     source: str = "this GPU's usual server"
-    is_shared: bool = True
+    is_shared: bool = True  # a job on some of its GPUs is charged only that part of the host
 
     def nodes(self, gpus: int) -> int:
         return math.ceil(gpus / self.gpus_per_node)
 
     def job_host_watts(self, gpus: int) -> float:
-        """By the job's part of the GPUs, as a run is charged."""
         return self.host_watts * (gpus / self.gpus_per_node if self.is_shared else self.nodes(gpus))
 
     def with_gpus(self, gpus: int) -> Server:
@@ -63,16 +64,16 @@ def usual_server(gpu_name: str) -> Server:
     return next(matches, PCIE_SERVER)
 
 
-def site_has(site: Site, gpu_name: str) -> bool:
-    """Whether the site's nodes hold this chip, with however much memory."""
-    own, gpu = find_gpu(site.gpu or ""), find_gpu(gpu_name)
-    return own is None or (gpu is not None and own.package_tflops == gpu.package_tflops)
+def site_with(site: Site | None, gpu_name: str) -> Site | None:
+    """The site, unless its nodes hold another chip. The size of the memory does not matter."""
+    own, gpu = find_gpu((site and site.gpu) or ""), find_gpu(gpu_name)
+    return site if own is None or (gpu and gpu.package_tflops == own.package_tflops) else None
 
 
 def describe_node(
     usual: Server, site: Site | None, host_watts: float | None, gpus_per_node: int | None = None
 ) -> Server:
-    """The user's word comes first, then the site's, then what is usual."""
+    """The user's settings come first, then the site's profile, then the usual server."""
     gpus = gpus_per_node or (site and site.gpus_per_node)
     server = usual.with_gpus(gpus or usual.gpus_per_node)
     if site and site.network_gbit_per_second:

@@ -15,6 +15,7 @@ from greentrain.doctor.findings import Check
 from greentrain.doctor.harness import Harness
 from greentrain.doctor.workload import SmallTransformer
 from greentrain.hardware import simulated
+from greentrain.hardware.simulated_gpu import shared_clock
 from greentrain.training.precision import PrecisionSwitch
 
 PRECISIONS = ("fp32", "tf32", "bf16")
@@ -104,7 +105,7 @@ class TrainingChecks:
             loss = work.finished_step()
             if gpu:
                 gpu.end_step(switch.current)
-                time.sleep(max(0.0, gpu.record().finish - simulated.shared_clock()))
+                time.sleep(max(0.0, gpu.record().finish - shared_clock()))
             return loss
 
         costs = {}

@@ -23,7 +23,6 @@ from greentrain.hardware.metering.sampler import MeterSampler
 from greentrain.hardware.notices import NoticeQueue
 from greentrain.hardware.selection.job_gpus import JobGpus
 from greentrain.hardware.sensor import Sensor, explain
-from greentrain.hardware.sources.simulated import SimulatedSensor
 from greentrain.settings import Settings
 
 FIRST_READ_SECONDS = 2.0
@@ -209,6 +208,8 @@ class LocalHardware:
         return tuple(ref for ref in refs if (ref.kind == "simulated") == bool(self._simulation))
 
     def _open_simulated(self, refs: Sequence[DeviceRef], known: Sequence[Sensor]) -> list[Sensor]:
+        from greentrain.hardware.sources.simulated import SimulatedSensor
+
         assert self._simulation
         gpus: dict[str | None, Sensor] = {gpu.id: gpu for gpu in known}
         for ref in self._usable(refs):

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from greentrain.core.errors import SettingError
-from greentrain.core.gpus import PRECISIONS, Gpu
+from greentrain.core.gpus import PRECISIONS, Gpu, gpu_named
 from greentrain.core.units import parse_count, parse_seconds, split_quantity
 from greentrain.planning.model.layout import SHARDINGS
 from greentrain.planning.model.layout_search import PartialLayout
-from greentrain.planning.model.machine import gpu_named
 from greentrain.settings.declare import (
     Declaration,
     one_of,

@@ -7,14 +7,15 @@ from itertools import pairwise
 
 from greentrain.control.cost import ENERGY, TIME, Cost, Limit
 from greentrain.control.mixing import Point, best_mix
+from greentrain.core.numeric import interpolate
+from greentrain.core.sweeps import Sweep
 from greentrain.settings import Settings
 from greentrain.simulation.machine import step_cost
-from greentrain.simulation.sweep import Sweep
 
 
 def measured_points(sweep: Sweep, host_watts: float, settings: Settings) -> list[Point]:
     """By rising cap, so the last is the uncapped one."""
-    found = sweep.points[-1].cap_watts
+    found = sweep.top.cap_watts
     return [
         Point(point.cap_watts / found, step_cost(sweep, point.cap_watts, host_watts, settings))
         for point in sweep.points
@@ -26,9 +27,9 @@ def under_limit(points: Sequence[Point], watts: float) -> list[Point]:
     kept = [point for point in points if point.step.watts <= watts]
     for low, high in pairwise(points):
         if low.step.watts <= watts < high.step.watts:
-            share = (watts - low.step.watts) / (high.step.watts - low.step.watts)
-            seconds = low.step.seconds + share * (high.step.seconds - low.step.seconds)
-            level = low.level + share * (high.level - low.level)
+            draws = (low.step.watts, high.step.watts)
+            seconds = interpolate(watts, draws, (low.step.seconds, high.step.seconds))
+            level = interpolate(watts, draws, (low.level, high.level))
             kept.append(Point(level, Cost(seconds, seconds * watts)))
     return kept
 

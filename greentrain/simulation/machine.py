@@ -11,10 +11,10 @@ from greentrain.carbon.sources import site_of
 from greentrain.control.cost import Cost
 from greentrain.control.interface import GpuMark, Sharing
 from greentrain.core.energy import Lever, Usage
+from greentrain.core.sweeps import Sweep
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.settings import Settings
 from greentrain.simulation.scenario import Scenario
-from greentrain.simulation.sweep import Sweep
 
 GPUS_PER_NODE = 8  # unless the site says
 IDLE_RATIO = 0.25  # of the uncapped draw
@@ -71,7 +71,7 @@ class Machine:
 
     @property
     def cap_watts(self) -> float:
-        return self.level * self.sweep.points[-1].cap_watts
+        return self.level * self.sweep.top.cap_watts
 
     @property
     def warming(self) -> float:
@@ -105,7 +105,7 @@ class Machine:
         self.step = self._step_cost()
 
     def phase_watts(self, power_ratio: float) -> float:
-        top = self.sweep.points[-1]
+        top = self.sweep.top
         watts = min(power_ratio * top.watts, self.cap_watts)
         return scoped_watts(watts, self._scenario.host_watts, self._settings) * self.sweep.gpus
 
@@ -161,5 +161,5 @@ class Machine:
         return Usage(usage.joules, usage.grams, usage.node_seconds, usage.gpu_seconds, cost)
 
     def _step_cost(self) -> Cost:
-        cap_watts = self._effective_level * self.sweep.points[-1].cap_watts
+        cap_watts = self._effective_level * self.sweep.top.cap_watts
         return step_cost(self.sweep, cap_watts, self._scenario.host_watts, self._settings)

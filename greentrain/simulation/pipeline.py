@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,8 +11,10 @@ from typing import NamedTuple
 
 from greentrain.core.errors import SettingError
 from greentrain.core.io.csv_files import Row, Table
+from greentrain.core.numeric import interpolate
+from greentrain.core.sweeps import Measured, Sweep
 from greentrain.core.units import parse_ratio
-from greentrain.simulation.sweep import Measured, Sweep, number_in, read_workloads, whole_in
+from greentrain.simulation.sweep import number_in, read_workloads, whole_in
 
 COLUMNS = ("power_limit_w", "forward_seconds", "backward_seconds", "busy_power_w", "wait_power_w")
 MAX_STAGE_CAPS = 64
@@ -56,13 +57,8 @@ class Pipeline:
 
     def at(self, stage: int, cap_watts: float) -> Pass:
         """Linear between measured caps, and flat beyond them."""
-        passes = self.stages[stage]
-        index = bisect_left(passes, (cap_watts,))
-        if index in (0, len(passes)):
-            return passes[min(index, len(passes) - 1)]
-        below, above = passes[index - 1], passes[index]
-        share = (cap_watts - below.cap_watts) / (above.cap_watts - below.cap_watts)
-        return Pass(*(low + share * (high - low) for low, high in zip(below, above, strict=True)))
+        columns = list(zip(*self.stages[stage], strict=True))
+        return Pass(*(interpolate(cap_watts, columns[0], column) for column in columns))
 
     def step(
         self, caps: Sequence[float], factors: dict[int, float] | None = None
@@ -84,10 +80,11 @@ class Pipeline:
 
     def work_seconds(self, caps: Sequence[float], factors: dict[int, float]) -> list[float]:
         """For how long each GPU computes in a step."""
-        passes = (self.at(gpu % len(self.stages), cap) for gpu, cap in enumerate(caps))
+        keys = [(gpu % len(self.stages), cap) for gpu, cap in enumerate(caps)]
+        passes = {key: self.at(*key) for key in set(keys)}
         return [
             self.microbatches * (one.forward_seconds + one.backward_seconds) * factors.get(gpu, 1.0)
-            for gpu, one in enumerate(passes)
+            for gpu, one in enumerate(map(passes.__getitem__, keys))
         ]
 
     def sweep(self) -> Sweep:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from greentrain.core.sweeps import Sweep
 from greentrain.simulation.pipeline import Pipeline, Straggler
-from greentrain.simulation.sweep import Sweep
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from statistics import fmean
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.cost import Cost
 from greentrain.control.interface import GpuMark, Sharing, Work
+from greentrain.core.sweeps import Measured, Sweep
 from greentrain.settings import Settings
 from greentrain.simulation.machine import Machine, scoped_watts
 from greentrain.simulation.scenario import Scenario
-from greentrain.simulation.sweep import Measured, Sweep
 
 
 class StageMachine(Machine):

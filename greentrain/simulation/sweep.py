@@ -1,18 +1,16 @@
-"""A workload's step time and power at several caps, and the file that holds them."""
+"""Reading cap sweeps from a CSV file, and picking one of them."""
 
 from __future__ import annotations
 
 import unicodedata
-from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from greentrain.core.energy import Lever
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.io.csv_files import Row, Table, read_table
+from greentrain.core.sweeps import Measured, Sweep
 
 COLUMNS = ("power_limit_w", "step_seconds", "power_w")
 MAX_SWEEP_BYTES = 4 << 20
@@ -39,40 +37,6 @@ class Named(Protocol):
 
 
 Picked = TypeVar("Picked", bound=Named)
-
-
-class Measured(NamedTuple):
-    cap_watts: float
-    step_seconds: float
-    watts: float  # the mean of one GPU
-
-
-@dataclass(frozen=True)
-class Sweep:
-    gpu: str
-    workload: str
-    gpus: int
-    points: tuple[Measured, ...]  # by rising cap
-
-    @property
-    def name(self) -> str:
-        return " on ".join(filter(None, (self.workload, self.gpu))) or "the sweep"
-
-    @property
-    def lever(self) -> Lever | None:
-        lowest, found = self.points[0].cap_watts, self.points[-1].cap_watts
-        return Lever("power_cap", found, lowest / found) if lowest < found else None
-
-    def at(self, cap_watts: float) -> Measured:
-        """Linear between measured caps, and flat beyond them."""
-        index = bisect_left(self.points, (cap_watts,))
-        if index in (0, len(self.points)):
-            return self.points[min(index, len(self.points) - 1)]
-        below, above = self.points[index - 1], self.points[index]
-        share = (cap_watts - below.cap_watts) / (above.cap_watts - below.cap_watts)
-        return Measured(
-            *(low + share * (high - low) for low, high in zip(below, above, strict=True))
-        )
 
 
 def read_sweeps(path: Path) -> list[Sweep]:

@@ -43,7 +43,7 @@ def _parts(answer: WhatIf) -> Iterator[RenderableType]:
     yield _verdict(answer)
     yield Padding(_comparison(answer), (1, 0), expand=False)
     if outcome.balance:
-        groups = _groups(outcome.balance, answer.scenario.sweep.points[-1].cap_watts)
+        groups = _groups(outcome.balance, answer.scenario.sweep.top.cap_watts)
         yield Group(groups, Text())
     for notice in outcome.notices:
         yield Text(f"Step {notice.step:,}: {notice.text}", style="yellow" if notice.warning else "")

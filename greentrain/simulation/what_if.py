@@ -17,7 +17,9 @@ from greentrain.control.cost import TIME, Cost, Limit, Rate
 from greentrain.control.mixing import Point, best_mix
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
-from greentrain.core.servers import describe_node, site_has, usual_server
+from greentrain.core.gpus import SPEEDUPS
+from greentrain.core.servers import describe_node, site_with, usual_server
+from greentrain.core.sweeps import Sweep
 from greentrain.core.units import JOULES_PER_KWH, parse_number
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import measured_points, under_limit
@@ -27,12 +29,8 @@ from greentrain.simulation.outcome import Outcome
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
 from greentrain.simulation.stages import mean_sweep
-from greentrain.simulation.sweep import Sweep
 
 MAX_STEPS = 5_000_000
-# Medians of NVIDIA's DeepLearningExamples: 16 bits run 4.1 times as fast as fp32 and 1.9 times as
-# fast as tf32. No energy was published with them, so the power is taken to stay the same.
-SPEEDUPS = {"fp32": 1.0, "tf32": 4.1 / 1.9, "bf16": 4.1}
 
 
 @dataclass(frozen=True)
@@ -102,8 +100,7 @@ def host_watts_each(sweep: Sweep, settings: Settings, given: float | None) -> fl
     """What the host draws for each GPU: as given, or as a run on these GPUs would have it."""
     if given is not None:
         return given
-    site = site_of(settings)
-    site = site if site and site_has(site, sweep.gpu) else None
+    site = site_with(site_of(settings), sweep.gpu)
     node = describe_node(usual_server(sweep.gpu), site, settings.host_watts)
     return node.job_host_watts(sweep.gpus) / sweep.gpus
 
@@ -144,7 +141,7 @@ def what_if(scenario: Scenario, settings: Settings, intensity: IntensitySource) 
     points = measured_points(mean_sweep(scenario), scenario.host_watts, settings)
     points = [Point(one.level, warmed(one.step, scenario)) for one in points]
     frugal = min(points, key=lambda point: point.step.joules)
-    cap_watts = frugal.level * scenario.sweep.points[-1].cap_watts
+    cap_watts = frugal.level * scenario.sweep.top.cap_watts
     steps = [("uncontrolled", "No control", points[-1].step)]
     if frugal != points[-1]:
         steps.append(("least_energy", f"Least energy: {cap_watts:.0f} W", frugal.step))

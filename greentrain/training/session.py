@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -51,6 +51,9 @@ from greentrain.training.startup import wrapper_turns
 from greentrain.training.startup.rendezvous import Rendezvous, Unavailable
 from greentrain.training.startup.sequence import Startup
 
+if TYPE_CHECKING:
+    from greentrain.hardware.simulated_gpu import SimulatedGpu
+
 NEVER = 1 << 62
 _IDLE_CHECK_SECONDS = 2.0
 _LONGEST_EVENT_SECONDS = 1.0  # between two looks at how far the GPU has got
@@ -81,7 +84,7 @@ class Session:
         resume: ResumeRequest,
     ) -> None:
         """Meets the other ranks. `ring` is the descriptor of the marks."""
-        self.gpu: simulated.SimulatedGpu | None = None
+        self.gpu: SimulatedGpu | None = None
         self.meeting = meeting
         self.world = world = meeting.world
         self.check_soon: Callable[[], None] = lambda: None

@@ -1,11 +1,11 @@
 """Sweeps and simulated jobs that the controller's tests share."""
 
 from greentrain.carbon.sources import open_intensity
+from greentrain.core.sweeps import Measured, Sweep
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import fastest_within, measured_points
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
-from greentrain.simulation.sweep import Measured, Sweep
 
 # Cap, and time and energy relative to the highest cap; shaped like a V100 and an A100.
 DEEP = (

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from greentrain.carbon.intensity import Intensity
+from greentrain.core.sweeps import Measured, Sweep
 from greentrain.settings import Settings
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Phase, Scenario
-from greentrain.simulation.sweep import Measured, Sweep
 
 
 def random_sweep(rng, found, step_seconds):

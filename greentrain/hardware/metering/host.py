@@ -14,7 +14,7 @@ from greentrain.core.servers import (
     PCIE_SERVER,
     Server,
     describe_node,
-    site_has,
+    site_with,
     usual_server,
 )
 from greentrain.hardware.job_processes import JobProcesses
@@ -188,7 +188,7 @@ class Host:
             usual = chassis if usual in (DESKTOP, PCIE_SERVER) else usual
         elif chassis and usual.with_gpus(count).host_watts < chassis.host_watts:
             usual = replace(chassis, gpus_per_node=count)
-        server = describe_node(usual, site if site and site_has(site, name) else None, given, count)
+        server = describe_node(usual, site_with(site, name), given, count)
         return server, 1.0 if is_simulated else share.ratio
 
     def _add_estimates(self, job: JobProcesses, share: host_meters.HostShare) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from greentrain.planning.model.machine import Machine
+from greentrain.core.gpus import Gpu
+from greentrain.core.servers import Server
 from greentrain.planning.model.shape import Shape
 
 GIB = 2**30
@@ -18,7 +19,8 @@ class TrainingJob:
     """All that decides a step's time, apart from the layout."""
 
     shape: Shape
-    machine: Machine
+    gpu: Gpu
+    server: Server
     gpus: int
     global_batch: int  # sequences
     precision: str
@@ -69,7 +71,7 @@ def memory_bytes(job: TrainingJob, layout: ParallelLayout) -> float:
 
 
 def fits_memory(job: TrainingJob, layout: ParallelLayout, share: float = 1.0) -> bool:
-    return memory_bytes(job, layout) <= share * job.machine.gpu.memory_gib * GIB
+    return memory_bytes(job, layout) <= share * job.gpu.memory_gib * GIB
 
 
 def _state_bytes(job: TrainingJob, layout: ParallelLayout) -> float:

@@ -97,7 +97,7 @@ def _check(job: TrainingJob, wish: PartialLayout) -> None:
 
 def _candidates(job: TrainingJob, wish: PartialLayout) -> Iterator[ParallelLayout]:
     layers = job.shape.layers
-    tps = [wish.tp] if wish.tp else [n for n in (1, 2, 4, 8) if job.machine.gpus_per_node % n == 0]
+    tps = [wish.tp] if wish.tp else [n for n in (1, 2, 4, 8) if job.server.gpus_per_node % n == 0]
     pps = [wish.pp] if wish.pp else range(1, min(layers, MAX_STAGES) + 1)
     for tp, pp in product(tps, pps):
         dp, left_over = divmod(job.gpus, tp * pp)

@@ -60,7 +60,7 @@ def _exposed(traffic: float, cover: float, constants: Constants) -> float:
 
 def _rates(job: TrainingJob, constants: Constants) -> tuple[float, float]:
     """FLOP/s of wide matrix products, and of attention."""
-    gpu = job.machine.gpu
+    gpu = job.gpu
     peak = gpu.peak_flops(job.precision)
     assert peak is not None
     matmul, attention = constants.kernel_shares(gpu)
@@ -79,7 +79,7 @@ def _compute_seconds(
     matmul_rate, attention_rate = _rates(job, constants)
     matmul_rate /= 1 + constants.half_width * layout.tp / shape.hidden
     matmul_rate /= 1 + constants.half_tokens / tokens
-    value_seconds = job.value_bytes / (job.machine.gpu.memory_gb_per_second * 1e9)
+    value_seconds = job.value_bytes / (job.gpu.memory_gb_per_second * 1e9)
     passes = 4 if layout.recompute else 3
     layers = passes * (
         2 * shape.body_parameters / matmul_rate
@@ -95,7 +95,7 @@ def _compute_seconds(
 
 def _optimizer_seconds(job: TrainingJob, layout: ParallelLayout) -> float:
     owned = layout.stage_parameters(job.shape) / (1 if layout.sharding == "none" else layout.dp)
-    return owned * OPTIMIZER_BYTES / (job.machine.gpu.memory_gb_per_second * 1e9)
+    return owned * OPTIMIZER_BYTES / (job.gpu.memory_gb_per_second * 1e9)
 
 
 def _tensor_seconds(
@@ -116,9 +116,9 @@ def _send_seconds(
     size = tokens * job.shape.hidden * job.value_bytes / layout.tp
     link, network = _bandwidths(job, constants)
     # Ranks count up by tensor, replica, then stage, so on several nodes some stages lie apart.
-    if job.gpus <= job.machine.gpus_per_node:
+    if job.gpus <= job.server.gpus_per_node:
         return 2 * layout.interleave * (LINK_HOP_SECONDS + size / link)
-    one_gpu = network / job.machine.gpus_per_node
+    one_gpu = network / job.server.gpus_per_node
     return 2 * layout.interleave * (constants.hop_seconds + size / one_gpu)
 
 
@@ -139,12 +139,12 @@ def _gather_seconds(
 ) -> float:
     """An all-gather or reduce-scatter of `size` bytes among GPUs that lie `stride` apart."""
     link, network = _bandwidths(job, constants)
-    per_node = job.machine.gpus_per_node
+    per_node = job.server.gpus_per_node
     moved = size * (ranks - 1) / ranks
     if ranks == 1 or ranks * stride <= per_node:
         return (ranks - 1) * LINK_HOP_SECONDS + moved / link
     ranks_per_node = max(1.0, per_node / stride)
-    newer = job.machine.network_gbit_per_second >= 400 * per_node
+    newer = job.server.network_gbit_per_second >= 400 * per_node
     island_nodes = constants.island_nodes_400g if newer else constants.island_nodes
     far = 1 / (1 + (island_nodes * per_node / (ranks * stride)) ** 2)
     # A ring drives the NICs of all its GPUs in a node, but only one outside its island.
@@ -156,6 +156,6 @@ def _gather_seconds(
 def _bandwidths(job: TrainingJob, constants: Constants) -> tuple[float, float]:
     """Bytes per second of one GPU inside its node, and of a whole node to the others."""
     return (
-        job.machine.gpu.link_gb_per_second * 1e9 * constants.link,
-        job.machine.network_gbit_per_second * 1e9 / 8 * constants.network,
+        job.gpu.link_gb_per_second * 1e9 * constants.link,
+        job.server.network_gbit_per_second * 1e9 / 8 * constants.network,
     )

@@ -10,8 +10,8 @@ from greentrain.control.interface import Range
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, Gpu
-from greentrain.core.sweeps import LOWEST_LEVEL, OFFERED_LEVELS
-from greentrain.planning import power
+from greentrain.core.servers import site_with
+from greentrain.core.sweeps import LOWEST_LEVEL, OFFERED_LEVELS, TYPICAL, slowdown_range
 from greentrain.planning.choice import TUNED, Choice, Pace, Placement
 from greentrain.planning.model.constants import fitted, kernel_family
 from greentrain.planning.model.layout import (
@@ -35,6 +35,7 @@ from greentrain.planning.result import Setup
 
 GIVEN_RATE = Range(0.97, 1.0, 1.4)  # assumed: restarts, evaluation and checkpoints
 LOW_POWER_RATIO = 0.8
+WAITING_SHARE = 0.3  # of the limit; assumed, since a GPU that waits in a collective spins
 LARGE_STEP_TOKENS = 2**28  # beyond this, the batch was probably given in tokens
 
 
@@ -52,8 +53,8 @@ class Analytic:
         for gpu in request.gpu or [inputs.site_gpu(place)]:
             if gpu is None:
                 raise SettingError("the GPU is missing; give --gpu (such as h100) or --site")
-            machine = inputs.requested_machine(request, place, gpu)
-            counts = inputs.requested_counts(request, machine.gpus_per_node)
+            server = inputs.requested_server(request, place, gpu)
+            counts = inputs.requested_counts(request, server.gpus_per_node)
             if not counts:
                 raise SettingError("the number of GPUs is missing; give --gpus or --nodes")
             usual = place.settings.precisions[:1] or (_sixteen_bits(gpu),)
@@ -65,12 +66,15 @@ class Analytic:
 
     def pace(self, choice: Choice) -> Pace:
         job, layout = self._arrange(choice)
-        gpu, step = job.machine.gpu, step_time(job, layout, fitted())
+        gpu, step = job.gpu, step_time(job, layout, fitted())
         _check_level(gpu, choice.level)
         tokens = self._tokens(choice.place)
         speed, spread = self._speed(choice)
         # A cap slows computing, and the bubble with it. Traffic takes as long as before.
-        slowed, capped = (step.compute + step.bubble) / step.seconds, power.slowdown(choice.level)
+        slowed, capped = (
+            (step.compute + step.bubble) / step.seconds,
+            Range(*slowdown_range(choice.level)),
+        )
         low, mid, high = (1 + slowed * (x - 1) for x in (capped.low, capped.mid, capped.high))
         uncapped = tokens / speed
         seconds = Range(uncapped * spread.low * low, uncapped * mid, uncapped * spread.high * high)
@@ -79,7 +83,7 @@ class Analytic:
         setup = Setup(
             gpu=gpu.name,
             gpus=job.gpus,
-            nodes=job.machine.nodes(job.gpus),
+            nodes=job.server.nodes(job.gpus),
             precision=job.precision,
             cap=f"{choice.level * gpu.limit_watts:.0f} W" if choice.level < 1 else None,
             cap_watts=round(choice.level * gpu.limit_watts) if choice.level < 1 else None,
@@ -94,18 +98,18 @@ class Analytic:
             mfu=gpu_speed * job.shape.flops_per_token() / _peak(gpu, job.precision),
             time_shares=step.shares(),
         )
-        gpu_watts = job.gpus * power.device_watts(gpu, choice.level, busy_share)
-        host_watts = job.machine.job_host_watts(job.gpus)
+        gpu_watts = job.gpus * _device_watts(gpu, choice.level, busy_share)
+        host_watts = job.server.job_host_watts(job.gpus)
         return Pace(setup, seconds, gpu_watts, host_watts, LOW_POWER_RATIO)
 
     def levels(self, choice: Choice) -> list[float]:
-        gpu = self._job(choice).machine.gpu
+        gpu = self._job(choice).gpu
         caps = (round(level * gpu.limit_watts, -1) for level in OFFERED_LEVELS)
         return [watts / gpu.limit_watts for watts in caps if watts >= gpu.lowest_cap_watts]
 
     def precisions(self, choice: Choice) -> list[str]:
         job = self._job(choice)
-        faster = ["fp8"] if job.value_bytes == 2 else [_sixteen_bits(job.machine.gpu)]
+        faster = ["fp8"] if job.value_bytes == 2 else [_sixteen_bits(job.gpu)]
         return [*choice.place.settings.precisions, *faster]
 
     def layouts(self, choice: Choice) -> list[ParallelLayout]:
@@ -119,7 +123,7 @@ class Analytic:
 
     def assumptions(self, choice: Choice) -> list[str]:
         request, (job, _) = self._request, self._arrange(choice)
-        shape, machine = job.shape, job.machine
+        shape, server = job.shape, job.server
         known = request.config is not None
         filled = {
             f"{shape.layers} layers": known or request.layers,
@@ -130,8 +134,8 @@ class Analytic:
         }
         texts = [
             "Power is estimated from the GPU's limit, not measured. A node is taken as "
-            f"{plural(machine.gpus_per_node, 'GPU')}, {machine.host_watts:g} W of host and "
-            f"{machine.network_gbit_per_second:g} Gbit/s of network."
+            f"{plural(server.gpus_per_node, 'GPU')}, {server.host_watts:g} W of host and "
+            f"{server.network_gbit_per_second:g} Gbit/s of network."
         ]
         if missing := [text for text, given in filled.items() if not given]:
             texts.append(f"Filled in: {', '.join(missing)}.")
@@ -150,7 +154,7 @@ class Analytic:
 
     def warnings(self, choice: Choice) -> list[str]:
         job, layout = self._arrange(choice)
-        gpu, site, texts = job.machine.gpu, choice.place.site, []
+        gpu, site, texts = job.gpu, choice.place.site, []
         if not fits_memory(job, layout):
             texts.append(f"This layout cannot run: it {_memory_need(job, layout)}.")
         if kernel_family(gpu) is None and not self._request.tflops_per_gpu:
@@ -158,7 +162,7 @@ class Analytic:
                 f"No run on {gpu.name} is behind the model, so it borrows other GPUs' efficiency. "
                 "Measure a pilot run and use --from, or give --tflops-per-gpu."
             )
-        if site and not inputs.has_site_nodes(choice.place, gpu):
+        if site and not site_with(site, gpu.name):
             texts.append(
                 f"{site.name} has {site.gpu}, not {gpu.name}; only its PUE and grid are used."
             )
@@ -188,10 +192,10 @@ class Analytic:
     def _job(self, choice: Choice) -> TrainingJob:
         assert choice.gpu and choice.precision
         _peak(choice.gpu, choice.precision)
-        machine = inputs.requested_machine(self._request, choice.place, choice.gpu)
-        inputs.check_size(choice.place, choice.gpus, machine.nodes(choice.gpus))
+        server = inputs.requested_server(self._request, choice.place, choice.gpu)
+        inputs.check_size(choice.place, choice.gpus, server.nodes(choice.gpus))
         return TrainingJob(
-            self._shape, machine, choice.gpus, self._batch(choice.gpus), choice.precision
+            self._shape, choice.gpu, server, choice.gpus, self._batch(choice.gpus), choice.precision
         )
 
     def _arrange(self, choice: Choice) -> tuple[TrainingJob, ParallelLayout]:
@@ -200,7 +204,7 @@ class Analytic:
         if wish == PartialLayout() and not fits_memory(job, layout):
             raise SettingError(
                 f"a model of {format_large(job.shape.parameters)} parameters does not fit on "
-                f"{job.gpus} x {job.machine.gpu.name}: the smallest layout ({layout}) "
+                f"{job.gpus} x {job.gpu.name}: the smallest layout ({layout}) "
                 f"{_memory_need(job, layout)}. {self._room_hint(choice)}"
             )
         return job, layout
@@ -239,6 +243,12 @@ class Analytic:
         return self._shape.flops_per_token(recompute)
 
 
+def _device_watts(gpu: Gpu, level: float, busy_share: float) -> float:
+    busy = gpu.limit_watts * TYPICAL.at(level).watts
+    waiting = max(gpu.idle_watts, WAITING_SHARE * gpu.limit_watts)
+    return (busy_share * busy + (1 - busy_share) * waiting) / gpu.devices_per_package
+
+
 def _sixteen_bits(gpu: Gpu) -> str:
     return "bf16" if gpu.peak_flops("bf16") else "fp16"
 
@@ -260,5 +270,5 @@ def _check_level(gpu: Gpu, level: float) -> None:
 
 
 def _memory_need(job: TrainingJob, layout: ParallelLayout) -> str:
-    need, have = memory_bytes(job, layout) / GIB, job.machine.gpu.memory_gib
+    need, have = memory_bytes(job, layout) / GIB, job.gpu.memory_gib
     return f"needs {need:,.0f} GiB per GPU, and there are {have:g}"

@@ -1,15 +1,14 @@
-"""From a request to the model's inputs: shape, machine, GPU counts and amount of work."""
+"""From a request to the model's inputs: shape, server, GPU counts and amount of work."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from greentrain.core.errors import SettingError
-from greentrain.core.gpus import Gpu
-from greentrain.core.servers import describe_node, site_has, usual_server
+from greentrain.core.gpus import Gpu, gpu_named
+from greentrain.core.servers import Server, describe_node, site_with, usual_server
 from greentrain.planning.choice import Placement
 from greentrain.planning.model.hugging_face import read_config
-from greentrain.planning.model.machine import Machine, gpu_named
 from greentrain.planning.model.shape import Shape, fill_shape
 from greentrain.planning.request import MAX_GPUS, Request
 from greentrain.settings import Settings
@@ -45,18 +44,11 @@ def site_gpu(place: Placement) -> Gpu | None:
         raise SettingError(f"{place.site.path}: gpu: {error}") from None
 
 
-def has_site_nodes(place: Placement, gpu: Gpu) -> bool:
-    return place.site is not None and site_has(place.site, gpu.name)
-
-
-def requested_machine(request: Request, place: Placement, gpu: Gpu) -> Machine:
-    site_gpu(place)  # a profile that names an unknown GPU is an error here
-    site = place.site if has_site_nodes(place, gpu) else None
-    node = describe_node(
-        usual_server(gpu.name), site, place.settings.host_watts, request.gpus_per_node
-    )
-    network = request.network or node.network_gbit_per_second
-    return Machine(gpu=gpu, **vars(replace(node, network_gbit_per_second=network)))
+def requested_server(request: Request, place: Placement, gpu: Gpu) -> Server:
+    site_gpu(place)  # raises if the site's profile names an unknown GPU
+    site, host_watts = site_with(place.site, gpu.name), place.settings.host_watts
+    server = describe_node(usual_server(gpu.name), site, host_watts, request.gpus_per_node)
+    return replace(server, network_gbit_per_second=request.network) if request.network else server
 
 
 def requested_counts(request: Request, gpus_per_node: int) -> tuple[int, ...]:

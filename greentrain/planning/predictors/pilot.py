@@ -12,8 +12,8 @@ from greentrain.control.interface import Range
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, find_gpu
-from greentrain.core.servers import describe_node, site_has, usual_server
-from greentrain.core.sweeps import interpolate
+from greentrain.core.numeric import interpolate
+from greentrain.core.servers import describe_node, site_with, usual_server
 from greentrain.planning.choice import TUNED, Choice, Pace, Placement
 from greentrain.planning.model.constants import fitted
 from greentrain.planning.model.layout import (
@@ -95,7 +95,7 @@ class Pilot:
                 setup,
                 layout=layout,
                 memory_gib=memory_bytes(job, layout) / GIB,
-                device_memory_gib=job.machine.gpu.memory_gib,
+                device_memory_gib=job.gpu.memory_gib,
                 fits_memory=fits_memory(job, layout),
             )
         doubt = 1 + DOUBT_PER_DOUBLING * doublings
@@ -174,8 +174,7 @@ class Pilot:
     def _host_watts(self, choice: Choice) -> float:
         """The pilot's own, unless it left out the rest of the node or someone knows better."""
         run, settings = self._run, choice.place.settings
-        site, given = choice.place.site, settings.host_watts
-        site = site if site and site_has(site, self._gpu_name) else None
+        site, given = site_with(choice.place.site, self._gpu_name), settings.host_watts
         methods = {meter.method for meter in run.host_meters if meter.covers == "node"}
         if site and site.host_watts is not None and settings.site != run.site:
             methods.discard("estimated")
@@ -193,7 +192,7 @@ class Pilot:
         return self._request.gpus_per_node or site or self._per_node
 
     def _on_site_nodes(self, place: Placement) -> bool:
-        return self._gpu is None or inputs.has_site_nodes(place, self._gpu)
+        return self._gpu is None or bool(site_with(place.site, self._gpu.name))
 
     def _measured(self, precision: str | None) -> list[PilotPoint]:
         points = [point for point in self._points if point.precision == precision]
@@ -209,8 +208,9 @@ class Pilot:
         if not points[0].level < level < points[-1].level:
             tried = ", ".join(point.setting for point in points)
             raise SettingError(f"that cap is outside those that the pilot measured: {tried}")
-        seconds = interpolate([(point.level, point.step_seconds) for point in points], level)
-        watts = interpolate([(point.level, point.gpu_watts) for point in points], level)
+        levels = [point.level for point in points]
+        seconds = interpolate(level, levels, [point.step_seconds for point in points])
+        watts = interpolate(level, levels, [point.gpu_watts for point in points])
         return PilotPoint(level, choice.precision, f"{self._cap_watts(level)} W", seconds, watts)
 
     def _cap_watts(self, level: float) -> float | None:
@@ -288,8 +288,8 @@ class Pilot:
         growth = self._step_growth(choice)
         if (own_shape, own_gpus, 1) == (shape, choice.gpus, growth):
             return None
-        machine = inputs.requested_machine(self._request, choice.place, gpu)
-        machine = replace(machine, gpus_per_node=self._node_gpus(choice.place))
+        server = inputs.requested_server(self._request, choice.place, gpu)
+        server = replace(server, gpus_per_node=self._node_gpus(choice.place))
         known = choice.precision and gpu.peak_flops(choice.precision)
         precision = choice.precision if choice.precision and known else "fp16"
         if self._step_tokens / own_gpus < shape.seq_len and not self._request.seq_len:
@@ -297,8 +297,8 @@ class Pilot:
             own_shape, shape = replace(own_shape, seq_len=short), replace(shape, seq_len=short)
         sequences = max(1, round(self._step_tokens / own_gpus / shape.seq_len))
         batch = self._request.global_batch or sequences * choice.gpus
-        own = TrainingJob(own_shape, machine, own_gpus, sequences * own_gpus, precision)
-        return own, TrainingJob(shape, machine, choice.gpus, batch, precision)
+        own = TrainingJob(own_shape, gpu, server, own_gpus, sequences * own_gpus, precision)
+        return own, TrainingJob(shape, gpu, server, choice.gpus, batch, precision)
 
     def _own_layout(self, own: TrainingJob) -> ParallelLayout:
         """The ledger does not hold it, so it is the job's where that works on the pilot's GPUs."""

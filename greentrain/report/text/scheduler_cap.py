@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from greentrain.core.formatting import format_power, percent
-from greentrain.core.sweeps import OFFERED_LEVELS, drawn_share, slowdowns
+from greentrain.core.sweeps import OFFERED_LEVELS, TYPICAL
 from greentrain.report.model import Report
 from greentrain.sites import Site
 
@@ -25,15 +25,17 @@ def submission_advice(report: Report, site: Site, max_slowdown: float | None) ->
         return
     if max_slowdown is None:
         max_slowdown = 1.0 if report.status == "budget_exhausted" else _USUAL_SLOWDOWN
-    allowed = [level for level in OFFERED_LEVELS if slowdowns(level)[1] <= 1 + max_slowdown + 1e-9]
+    allowed = [
+        level for level in OFFERED_LEVELS if TYPICAL.slowdown(level) <= 1 + max_slowdown + 1e-9
+    ]
     drawn = [watts for row in report.series if (watts := report.gpu_watts(row))]
     gpu, host = report.energy.gpu_joules, report.energy.host_joules or 0.0
     if not allowed or not drawn or not gpu:
         return
-    level = min(allowed)
+    capped, uncapped = TYPICAL.at(min(allowed)), TYPICAL.top
     # The cap and the power under it, over the uncapped draw; and the time, over the uncapped time.
-    cap, power = level / drawn_share(1.0), drawn_share(level) / drawn_share(1.0)
-    time = slowdowns(level)[1]
+    cap, power = capped.cap_watts / uncapped.watts, capped.watts / uncapped.watts
+    time = capped.step_seconds / uncapped.step_seconds
     watts = 5 * round(cap * median(drawn) / 5)
     saved = 1 - time * (power * gpu + host) / (gpu + host)
     if saved > 0 and watts >= (site.lowest_cap_watts or 1):

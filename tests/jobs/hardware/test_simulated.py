@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from greentrain.core.errors import SettingError
-from greentrain.hardware import simulated
+from greentrain.hardware import simulated, simulated_gpu
 from greentrain.hardware.sources import simulated as agent_side
 from greentrain.settings import Settings
 from tests.jobs.hardware.remote import BUDGET, rank
@@ -21,9 +21,9 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (simulated, agent_side):
+    for module in (simulated_gpu, agent_side):
         monkeypatch.setattr(module, "shared_clock", lambda: clock.now)
-    monkeypatch.setattr(simulated, "time", clock)
+    monkeypatch.setattr(simulated_gpu, "time", clock)
     return clock
 
 
@@ -63,10 +63,10 @@ def test_the_host_runs_ahead_until_the_queue_is_full(clock):
     gpu.close()
 
 
-@pytest.mark.parametrize("key", simulated.MODELS)
+@pytest.mark.parametrize("key", simulated_gpu.MODELS)
 def test_the_best_cap_saves_and_lies_above_the_lowest(clock, key):
-    model = simulated.MODELS[key]
-    caps = range(int(model.lowest_cap_watts), int(model.default_cap_watts) + 1, 10)
+    gpu = simulated_gpu.MODELS[key].gpu
+    caps = range(int(gpu.lowest_cap_watts), int(gpu.limit_watts) + 1, 10)
     seconds, joules = zip(
         *(step_cost(clock, f"simulated:{key}@50ms", cap=c) for c in caps), strict=True
     )
@@ -74,12 +74,21 @@ def test_the_best_cap_saves_and_lies_above_the_lowest(clock, key):
     assert min(joules) < min(0.85 * joules[-1], joules[0])
 
 
+def test_a_simulated_h100_has_the_real_ones_limits_and_the_planners_curve(clock):
+    gpu = simulated.attach(Settings.parse({"sensors": "simulated:h100"}), 0)
+    state = agent_side.SimulatedSensor(gpu.ref, "h100").knob("power_cap").read()
+    gpu.close()
+    assert (state.lowest, state.enforced) == (200, 700)
+    seconds, joules = step_cost(clock, "simulated:h100@1s", cap=560)
+    assert (seconds, joules / seconds) == pytest.approx((1.06, 0.94 * 560))
+
+
 def test_precision_speeds_up_and_a_slow_host_costs_only_idle_power(clock):
     seconds, joules = step_cost(clock, "simulated:a100@50ms")
     assert step_cost(clock, "simulated:a100@50ms", precision="bf16") == pytest.approx(
         (seconds / 4.1, joules / 4.1)
     )
-    assert step_cost(clock, "simulated:a100@50ms", 0.06) == pytest.approx((0.06, joules + 0.6))
+    assert step_cost(clock, "simulated:a100@50ms", 0.06) == pytest.approx((0.06, joules + 0.62))
 
 
 def test_without_a_duration_the_work_is_the_loops_own(clock):
@@ -114,7 +123,7 @@ def test_the_agent_meters_and_caps_each_ranks_gpu_and_needs_no_lease(start, tmp_
     assert [state.method for state in states] == ["simulated"] * 2 + ["estimated"] * 3
     assert not list(tmp_path.rglob("*.lease"))
     for gpu in gpus:
-        sensor = agent_side.SimulatedSensor(gpu.ref, simulated.MODELS["v100"])
+        sensor = agent_side.SimulatedSensor(gpu.ref, "v100")
         assert sensor.read_telemetry().cap_watts == 250  # a new agent starts from the default
         gpu.close()
 
@@ -123,6 +132,8 @@ RANK = """
 import os, signal, sys
 from greentrain.hardware.simulated import attach
 from greentrain.settings import Settings
+attach(Settings(), 0)
+assert "greentrain.core.sweeps" not in sys.modules
 attach(Settings.parse({"sensors": "simulated"}), 0).end_step(None)
 print(sorted({"numpy", "psutil", "torch"} & set(sys.modules)), flush=True)
 os.kill(os.getpid(), signal.SIGKILL)

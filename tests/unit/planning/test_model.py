@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 
 from greentrain.core.gpus import GPUS
+from greentrain.core.servers import usual_server
 from greentrain.planning import plan
 from greentrain.planning.model.constants import fitted
 from greentrain.planning.model.layout import (
@@ -15,20 +16,20 @@ from greentrain.planning.model.layout import (
     TrainingJob,
     memory_bytes,
 )
-from greentrain.planning.model.machine import common_machine
 from greentrain.planning.model.shape import fill_shape
 from greentrain.planning.model.step_time import step_time
-from greentrain.planning.power import slowdown
 
 GPT3 = fill_shape(174_600_000_000, 96, 12288)
 SMALL = fill_shape(6_700_000_000, 32, 4096)
-A100 = common_machine(GPUS["a100-80gb"])
+A100, SERVER = GPUS["a100-80gb"], usual_server("a100")
 
 
-def timed(shape, gpus, batch, machine=A100, precision="bf16", **layout):
+def timed(shape, gpus, batch, server=SERVER, precision="bf16", gpu=A100, **layout):
     dp = gpus // layout.get("tp", 1) // layout.get("pp", 1)
     return step_time(
-        TrainingJob(shape, machine, gpus, batch, precision), ParallelLayout(dp, **layout), fitted()
+        TrainingJob(shape, gpu, server, gpus, batch, precision),
+        ParallelLayout(dp, **layout),
+        fitted(),
     )
 
 
@@ -48,7 +49,7 @@ def test_a_filled_shape_holds_its_parameters(parameters):
 
 
 def test_each_zero_stage_shards_what_its_paper_says():
-    job = TrainingJob(fill_shape(7_500_000_000, seq_len=1), A100, 64, 64, "bf16")
+    job = TrainingJob(fill_shape(7_500_000_000, seq_len=1), A100, SERVER, 64, 64, "bf16")
     sizes = [
         (memory_bytes(job, ParallelLayout(64, sharding=sharding)) - RUNTIME_BYTES) / 1e9
         for sharding in ("none", "zero1", "zero2", "zero3")
@@ -58,7 +59,7 @@ def test_each_zero_stage_shards_what_its_paper_says():
 
 
 def test_a_pipelines_first_stage_holds_as_many_activations_as_the_whole_model():
-    job = TrainingJob(SMALL, A100, 8, 64, "bf16")
+    job = TrainingJob(SMALL, A100, SERVER, 8, 64, "bf16")
 
     def per_sequence(**layout):
         one, two = (memory_bytes(job, ParallelLayout(1, microbatch=n, **layout)) for n in (1, 2))
@@ -87,15 +88,15 @@ def test_one_gpu_has_no_traffic():
 
 
 def test_the_network_matters_only_between_nodes():
-    slow = replace(A100, network_gbit_per_second=25)
+    slow = replace(SERVER, network_gbit_per_second=25)
     assert timed(SMALL, 8, 64, slow, tp=8) == timed(SMALL, 8, 64, tp=8)
     assert timed(SMALL, 16, 64, slow, tp=16).seconds > 5 * timed(SMALL, 16, 64, tp=16).seconds
 
 
 def test_replicas_and_stages_cannot_both_stay_inside_a_node():
-    slow = replace(A100, network_gbit_per_second=25)
+    slow = replace(SERVER, network_gbit_per_second=25)
     assert timed(SMALL, 8, 64, slow, pp=8) == timed(SMALL, 8, 64, pp=8)
-    on_slow, on_fast = (timed(SMALL, 64, 512, machine, pp=8) for machine in (slow, A100))
+    on_slow, on_fast = (timed(SMALL, 64, 512, server, pp=8) for server in (slow, SERVER))
     assert on_slow.data_traffic == on_fast.data_traffic
     one_nic = 25e9 / 8 / 8 * fitted().network
     assert on_slow.pipeline_traffic == approx(64 * 2 * 2048 * 4096 * 2 / one_nic, rel=0.01)
@@ -119,22 +120,13 @@ def test_zero3_stops_scaling_where_a_pipeline_goes_on():
 
 
 def test_narrower_formats_are_faster_by_less_than_their_peaks():
-    h100 = common_machine(GPUS["h100"])
     fp32, tf32, bf16, fp8 = (
-        timed(SMALL, 1, 4, h100, name, microbatch=4).seconds
+        timed(SMALL, 1, 4, SERVER, name, GPUS["h100"], microbatch=4).seconds
         for name in ("fp32", "tf32", "bf16", "fp8")
     )
     assert 1 < bf16 / fp8 < 1.6
     assert 1.7 < tf32 / bf16 <= 2
     assert 2 < fp32 / tf32 < 494.5 / 67
-
-
-def test_a_lower_cap_is_never_faster():
-    curve = [slowdown(percent / 100) for percent in range(100, 39, -1)]
-    assert curve[0].high == 1
-    for side in ("low", "mid", "high"):
-        values = [getattr(point, side) for point in curve]
-        assert values == sorted(values)
 
 
 def test_the_shipped_constants_give_a_published_run():

@@ -56,3 +56,13 @@ def test_peaks_are_dense_and_per_device():
     assert peak_flops("Intel(R) Data Center GPU Max 1550", "fp32") == 26e12
     assert peak_flops("v100", "bf16") is None
     assert peak_flops("h100", "int4") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "lowest", "limit"),
+    [("h100", 200, 700), ("a100-40gb", 100, 400), ("a100-80gb", 100, 400), ("mi250x", 100, 560)],
+)
+def test_the_range_of_caps_is_the_published_one(name, lowest, limit):
+    # NVIDIA's DGX H100 user guide, NERSC's guide to power capping, and Frontier's Slurm plugin.
+    gpu = find_gpu(name)
+    assert (gpu.lowest_cap_watts, gpu.limit_watts) == (lowest, limit)
