@@ -10,9 +10,8 @@ from greentrain.settings import Settings
 from greentrain_exporters import background, pushgateway, textfile
 from greentrain_exporters.transport import files, remote
 from greentrain_exporters.transport.gateway import Gateway
-from tests.jobs.exporters import servers
+from tests.jobs.exporters import remotes, servers
 from tests.tools import greentrain, wait_until
-from tests.unit.exporters import remotes
 from tests.unit.exporters.snapshots import Page, Warnings, snapshot
 
 ODD_NAME = 'rack/1 "é" \\'

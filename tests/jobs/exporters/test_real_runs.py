@@ -11,12 +11,11 @@ from pytest import approx
 from greentrain import Monitor, SettingError, load_run
 from greentrain.ledger.reader import read_run
 from greentrain_exporters.metrics.catalog import METRICS
-from tests.jobs.exporters import servers
+from tests.jobs.exporters import remotes, servers
 from tests.jobs.exporters.boards import View
 from tests.jobs.exporters.servers import fetch, promtool, scrape_job
 from tests.jobs.harness.jobs import busy_gpus, snapshots
 from tests.tools import ROOT, greentrain, need_package, wait_until
-from tests.unit.exporters import remotes
 from tests.unit.exporters.snapshots import Page
 
 ROUTES = ("scrape", "greentrain", "textfile")  # a push names its own job

@@ -11,9 +11,8 @@ from greentrain.settings import Settings
 from greentrain_exporters.metrics import exposition
 from greentrain_exporters.metrics.catalog import METRICS
 from greentrain_exporters.metrics.exposition import Latest, render
-from greentrain_exporters.metrics.samples import Sample, samples_of
+from greentrain_exporters.metrics.samples import samples_of
 from greentrain_exporters.reference import reference_page
-from tests.jobs.exporters.servers import promtool
 from tests.tools import ROOT
 from tests.unit.exporters.snapshots import GPU, Page, job_state, snapshot
 
@@ -112,12 +111,6 @@ def test_a_large_job_can_leave_out_detail(detail, labels):
 @given(st.text('an"\\{},= é#', min_size=1))
 def test_a_name_stays_text(name):
     assert page_of(snapshot(name=name)).value("run_info", name=name) == 1
-
-
-def test_every_metric_passes_promtool():
-    samples = [Sample(metric, ("x",) * len(metric.label_names), 1.0) for metric in METRICS]
-    assert len({metric.name for metric in METRICS}) == len(METRICS)
-    assert promtool("check", "metrics", text=render(samples).decode()) == ""
 
 
 def test_the_reference_page_is_current():

@@ -12,8 +12,8 @@ from greentrain.settings import Settings
 from greentrain_exporters import annotations, background
 from greentrain_exporters.bundled import NAMES, load_dashboard
 from greentrain_exporters.transport import remote
+from tests.jobs.exporters import remotes
 from tests.tools import need_package
-from tests.unit.exporters import remotes
 from tests.unit.exporters.snapshots import Warnings, snapshot
 
 need_package("grafana_api")
