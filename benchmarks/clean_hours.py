@@ -15,8 +15,8 @@ from pathlib import Path
 from greentrain.carbon.intensity_files import read_series
 from greentrain.carbon.series import DAY, IntensitySeries
 from greentrain.control.cost import Cost
-from greentrain.control.pauses import Pauser
-from greentrain.control.schedule import Slot, best_schedule, gears_of
+from greentrain.control.policies.clean_hours.pauses import Pauser
+from greentrain.control.policies.clean_hours.schedule import Slot, best_schedule, gears_of
 from greentrain.core.sweeps import Sweep
 from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.settings import Settings

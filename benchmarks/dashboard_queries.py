@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from greentrain.control.interface import Forecast, Range
+from greentrain.control.types import Forecast, Range
 from greentrain.core.energy import Energy, Meter, MeterState, Totals
 from greentrain.core.units import Amount
 from greentrain.ledger.records import BudgetState

@@ -10,7 +10,7 @@ from pathlib import Path
 from uuid import UUID
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.control.interface import CurvePoint, Forecast, Range
+from greentrain.control.types import CurvePoint, Forecast, Range
 from greentrain.core.energy import Energy, Lever, Meter, MeterState, PhaseTotal, Totals
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger import layout, records

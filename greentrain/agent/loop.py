@@ -28,7 +28,7 @@ from greentrain.agent.measuring.ranks import Ranks
 from greentrain.agent.notices import Notices
 from greentrain.agent.recorder import Recorder
 from greentrain.carbon.intensity import IntensitySource
-from greentrain.control.interface import Notice, Orders
+from greentrain.control.types import Notice, Orders
 from greentrain.hardware.interface import NodeHardware
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import by_meter

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from greentrain.control.interface import Notice
+from greentrain.control.types import Notice
 
 MAX_KEYS = 500
 

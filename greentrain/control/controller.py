@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from greentrain.control.cost import Budget, Cost
 from greentrain.control.ending import steps_paid_for
-from greentrain.control.guard import Guard
-from greentrain.control.interface import CurvePoint, Observation, Orders, Pause, Plan
-from greentrain.control.learning import Learner
-from greentrain.control.memory import Memory, known_points, read_memory
+from greentrain.control.estimator.estimator import Learner
+from greentrain.control.estimator.memory import Memory, known_points, read_memory
+from greentrain.control.guard.guard import Guard
 from greentrain.control.outlook import read_budgets, remaining_steps
 from greentrain.control.planner import Planner
+from greentrain.control.types import CurvePoint, Observation, Orders, Pause, Plan
 from greentrain.core.energy import RatesAhead
 from greentrain.settings import Settings
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greentrain.control.alarms import alarms
 from greentrain.control.controller import CALM_SECONDS, LOOKS
-from greentrain.control.guard import Allocation, Guard
-from greentrain.control.interface import Observation, Orders, Plan
+from greentrain.control.guard.guard import Allocation, Guard
+from greentrain.control.guard.warnings import alarms
 from greentrain.control.steering import Steering
+from greentrain.control.types import Observation, Orders, Plan
 from greentrain.settings import Settings
 
 SHORTEST_SECONDS = 0.1  # between observations

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from greentrain.control.cost import Budget, Cost
-from greentrain.control.guard import MAX_STEP
+from greentrain.control.guard.guard import MAX_STEP
 from greentrain.control.outlook import Outlook
 
 SCHEDULE_SLACK = 0.005  # of the steps to come

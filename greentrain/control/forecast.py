@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, Budget, Cost
-from greentrain.control.interface import Forecast, Range
 from greentrain.control.mixing import Mix, Point, best_mix
 from greentrain.control.outlook import Outlook, rate_of
+from greentrain.control.types import Forecast, Range
 
 UNSEEN_DRIFT = 0.01  # what a steady workload may still do, such as follow the room's temperature
 

@@ -7,9 +7,9 @@ import math
 from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, TIME, Budget, Cost, Limit, Rate
-from greentrain.control.interface import Observation
-from greentrain.control.phases import PHASE_MARGIN
-from greentrain.control.reserve import Reserve
+from greentrain.control.guard.phases import PHASE_MARGIN
+from greentrain.control.guard.reserve import Reserve
+from greentrain.control.types import Observation
 from greentrain.settings import Settings
 
 # A plan aims this far under a limit, as a share of what is still to come. The margin melts as the

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import math
 
-from greentrain.control import wording
-from greentrain.control.advice import UNMEASURED_DOUBT, Adviser, Assessment, assess, expected_points
+from greentrain.control import messages as wording
+from greentrain.control.conflicts import (
+    UNMEASURED_DOUBT,
+    Adviser,
+    Assessment,
+    assess,
+    expected_points,
+)
 from greentrain.control.cost import NOTHING, TIME, Cost, Limit
-from greentrain.control.curve import Curve
 from greentrain.control.ending import expected_end, steps_paid_for
+from greentrain.control.estimator.curve import Curve
+from greentrain.control.estimator.estimator import Learner
+from greentrain.control.estimator.savings import uncontrolled
 from greentrain.control.forecast import make_forecast
-from greentrain.control.guard import Guard
-from greentrain.control.interface import Forecast, Notice, Observation
-from greentrain.control.learning import Learner
+from greentrain.control.guard.guard import Guard
+from greentrain.control.guard.reserve import WORST_CASE
 from greentrain.control.mixing import Mix, Point, best_mix
 from greentrain.control.outlook import Outlook, read_budgets
-from greentrain.control.pacing import Pacer, Slowdown
-from greentrain.control.precision import PrecisionPolicy
-from greentrain.control.reserve import WORST_CASE
-from greentrain.control.savings import uncontrolled
-from greentrain.control.shifting import Shifter
+from greentrain.control.policies.clean_hours.policy import Shifter
+from greentrain.control.policies.pacing import Pacer, Slowdown
+from greentrain.control.policies.precision import PrecisionPolicy
+from greentrain.control.types import Forecast, Notice, Observation
 from greentrain.settings import Settings
 
 LEVEL_TIMEOUT_SECONDS = 30.0

@@ -12,13 +12,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greentrain.control.balancer import Balancer
-from greentrain.control.ceiling import Ceiling
 from greentrain.control.controller import Controller
 from greentrain.control.cost import NOTHING
-from greentrain.control.guard import Guard
-from greentrain.control.interface import Balance, CurvePoint, Observation, Plan
+from greentrain.control.guard.guard import Guard
 from greentrain.control.outlook import read_budgets, remaining_steps
+from greentrain.control.policies.balancing.policy import Balancer
+from greentrain.control.policies.power_limit import Ceiling
+from greentrain.control.types import Balance, CurvePoint, Observation, Plan
 from greentrain.core.energy import Lever
 from greentrain.settings import Settings
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from greentrain.control.interface import Orders, StopReason
+from greentrain.control.types import Orders, StopReason
 
 
 class Verdict(Struct, frozen=True):

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from greentrain.agent.status_lines import closing as closing_summary
-from greentrain.control.interface import StopReason
+from greentrain.control.types import StopReason
 from greentrain.launch import messages, pausing
 from greentrain.launch.child import Child, check_command
 from greentrain.launch.injected.shared import HAS_NO_WAY

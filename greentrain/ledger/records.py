@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.control.interface import ActionKind, Balance, CurvePoint, Forecast
+from greentrain.control.types import ActionKind, Balance, CurvePoint, Forecast
 from greentrain.core.energy import (
     Covers,
     Energy,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.gpus import Gpu
 from greentrain.planning.grid import GridIntensity
 from greentrain.planning.model.layout import ParallelLayout

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from greentrain.control.ceiling import AIM
+from greentrain.control.policies.power_limit import AIM
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
 from greentrain.planning.choice import Choice, Predictor

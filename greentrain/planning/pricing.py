@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import asdict, astuple
 
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.energy import Energy, Totals
 from greentrain.core.formatting import format_duration, format_power
 from greentrain.core.units import HOUR, JOULES_PER_KWH

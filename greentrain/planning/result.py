@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.planning.model.layout import ParallelLayout
 from greentrain.planning.model.shape import Shape
 

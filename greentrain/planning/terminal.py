@@ -9,7 +9,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.formatting import (
     format_carbon,
     format_duration,

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from greentrain.control.interface import ActionKind, Range
+from greentrain.control.types import ActionKind, Range
 from greentrain.core.energy import Covers, Method, Scope
 from greentrain.core.units import Amount
 from greentrain.ledger.records import Status

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.mixing import Point
-from greentrain.control.schedule import Schedule, Slot, best_schedule, gears_of
+from greentrain.control.policies.clean_hours.schedule import Schedule, Slot, best_schedule, gears_of
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.settings import Settings
 from greentrain.simulation.scenario import Scenario

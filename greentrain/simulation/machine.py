@@ -9,7 +9,7 @@ from greentrain.carbon.prediction import Forecaster
 from greentrain.carbon.prices import open_prices
 from greentrain.carbon.sources import site_of
 from greentrain.control.cost import Cost
-from greentrain.control.interface import GpuMark, Sharing
+from greentrain.control.types import GpuMark, Sharing
 from greentrain.core.energy import Lever, Usage
 from greentrain.core.sweeps import Sweep
 from greentrain.core.units import JOULES_PER_KWH

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from greentrain.control.interface import ActionKind, Balance, CurvePoint, Forecast, StopReason
+from greentrain.control.types import ActionKind, Balance, CurvePoint, Forecast, StopReason
 from greentrain.core.energy import Usage
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.core import Core
-from greentrain.control.guard import Allocation
-from greentrain.control.interface import (
+from greentrain.control.guard.guard import Allocation
+from greentrain.control.messages import STOP_REASONS
+from greentrain.control.types import (
     ActionKind,
     ExpectedPhase,
     LossSample,
@@ -23,7 +24,6 @@ from greentrain.control.interface import (
     StopReason,
 )
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, is_answer, next_verdict
-from greentrain.control.wording import STOP_REASONS
 from greentrain.core.formatting import utc
 from greentrain.settings import Settings
 from greentrain.simulation.machine import IDLE_RATIO, Machine

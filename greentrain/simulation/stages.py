@@ -9,7 +9,7 @@ from statistics import fmean
 
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.cost import Cost
-from greentrain.control.interface import GpuMark, Sharing, Work
+from greentrain.control.types import GpuMark, Sharing, Work
 from greentrain.core.sweeps import Measured, Sweep
 from greentrain.settings import Settings
 from greentrain.simulation.machine import Machine, scoped_watts

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from greentrain.control.interface import Balance
+from greentrain.control.types import Balance
 from greentrain.core.formatting import (
     format_carbon,
     format_duration,

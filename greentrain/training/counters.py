@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from greentrain.agent.ipc.marks import MARK, MAX_PHASE_BYTES, RING_BYTES, SLOTS
-from greentrain.control.interface import CHECKPOINT_PHASE, Work
+from greentrain.control.types import CHECKPOINT_PHASE, Work
 from greentrain.training.gpu.deferred import DeviceSum, is_on_device
 from greentrain.training.gpu.device_queue import DeviceQueue
 from greentrain.training.log import warn

@@ -14,7 +14,7 @@ from greentrain.agent.ipc.marks import RING_BYTES, create_ring
 from greentrain.agent.ipc.protocol import RankState
 from greentrain.agent.ipc.spawn import fill_standard_descriptors
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.control.interface import ExpectedPhase
+from greentrain.control.types import ExpectedPhase
 from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.ledger.attempts import read_history
 from greentrain.ledger.reader import read_side_file

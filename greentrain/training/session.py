@@ -26,7 +26,7 @@ from greentrain.agent.ipc.protocol import (
     RankState,
     Say,
 )
-from greentrain.control.interface import LossSample, Notice, StopReason
+from greentrain.control.types import LossSample, Notice, StopReason
 from greentrain.core.energy import Totals
 from greentrain.core.processes import machine_id
 from greentrain.hardware import simulated

@@ -13,10 +13,10 @@ from click.testing import CliRunner
 from greentrain.agent.ipc.gpu_levels import node_levels, pack
 from greentrain.carbon.sources import open_intensity
 from greentrain.cli.commands.simulate import command
-from greentrain.control.draws import Draws
-from greentrain.control.interface import Sharing
-from greentrain.control.layout import stages_by_layout
-from greentrain.control.shares import Shares, drag_at, level_at, mean_level
+from greentrain.control.estimator.slack import Shares, drag_at, level_at, mean_level
+from greentrain.control.policies.balancing.gpu_power import Draws
+from greentrain.control.policies.balancing.stage_detection import stages_by_layout
+from greentrain.control.types import Sharing
 from greentrain.core.energy import Lever
 from greentrain.core.errors import SettingError
 from greentrain.settings import Settings

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import get_args
 
-from greentrain.control.interface import ActionKind
+from greentrain.control.types import ActionKind
 from greentrain.core import gpus
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.records import JobState, Snapshot, Status

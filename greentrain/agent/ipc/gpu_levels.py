@@ -9,7 +9,7 @@ import zlib
 from functools import lru_cache
 from itertools import accumulate
 
-from greentrain.control.interface import Sharing
+from greentrain.control.types import Sharing
 
 _BETWEEN_NODES = b"\xff"
 _MAX_BYTES = 1 << 20

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from greentrain.control.interface import (
+from greentrain.control.types import (
     ExpectedPhase,
     GpuMark,
     LossSample,

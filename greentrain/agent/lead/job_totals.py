@@ -9,7 +9,7 @@ from statistics import fmean
 from greentrain.agent.ipc.protocol import NodeMark, NodeReport
 from greentrain.agent.lead.shared_meters import SharedMeters
 from greentrain.agent.measuring.meter_totals import doubt_ratio
-from greentrain.control.interface import GpuMark
+from greentrain.control.types import GpuMark
 from greentrain.core.energy import Energy, Lever, PhaseTotal
 from greentrain.ledger.overlap import Metering, least_parts, share_out
 

@@ -18,8 +18,8 @@ from greentrain.agent.notices import Notices
 from greentrain.carbon.intensity import Intensity, IntensitySource
 from greentrain.carbon.prediction import Forecaster
 from greentrain.control.core import Core
-from greentrain.control.guard import Allocation
-from greentrain.control.interface import Notice, Observation, Orders, PhaseCost, Plan, StepMark
+from greentrain.control.guard.guard import Allocation
+from greentrain.control.types import Notice, Observation, Orders, PhaseCost, Plan, StepMark
 from greentrain.core.energy import Energy
 from greentrain.core.formatting import listed
 from greentrain.ledger.records import (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from greentrain.agent.ipc.marks import Mark
 from greentrain.agent.measuring.ranks import Rank
 from greentrain.agent.measuring.timeline import Timeline
-from greentrain.control.interface import GpuMark, Work
+from greentrain.control.types import GpuMark, Work
 from greentrain.core.energy import Energy, Meter, MeterState
 from greentrain.hardware.interface import DeviceRef
 

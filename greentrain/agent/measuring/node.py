@@ -14,7 +14,7 @@ from greentrain.agent.measuring.meter_totals import MeterTotals
 from greentrain.agent.measuring.ranks import Ranks
 from greentrain.agent.measuring.timeline import Timeline
 from greentrain.agent.notices import Notices
-from greentrain.control.interface import LossSample, Notice, Sharing
+from greentrain.control.types import LossSample, Notice, Sharing
 from greentrain.core.processes import machine_id
 from greentrain.hardware.interface import DeviceRef, NodeHardware
 from greentrain.ledger.overlap import metering_of, shared_joules

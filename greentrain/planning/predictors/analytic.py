@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from itertools import product
 
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, Gpu

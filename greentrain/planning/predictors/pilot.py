@@ -8,7 +8,7 @@ from itertools import product
 
 from msgspec import structs
 
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, find_gpu

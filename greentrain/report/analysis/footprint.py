@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from greentrain.carbon.embodied import embodied_gpu_grams
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.energy import Totals
 from greentrain.core.formatting import format_carbon, format_number
 from greentrain.core.units import HOUR, JOULES_PER_KWH

@@ -10,7 +10,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from greentrain.carbon.sources import site_of
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.energy import Energy, MeterState, Method, Totals, add_known, own_joules
 from greentrain.ledger.reader import NodeLedger
 from greentrain.report.analysis.curves import AttemptTrack

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.formatting import (
     ENERGY_UNITS,
     fitting_unit,

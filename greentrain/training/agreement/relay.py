@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 import msgspec
 
 from greentrain.agent.ipc.protocol import LeadUpdate, Message, NodeReport, Reports
-from greentrain.control.interface import Orders
+from greentrain.control.types import Orders
 from greentrain.control.verdict import Verdict
 from greentrain.training.agreement.verdicts import VerdictChain
 from greentrain.training.cluster.store import Board

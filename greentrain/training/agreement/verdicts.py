@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 import msgspec
 from msgspec.structs import replace
 
-from greentrain.control.interface import Orders
+from greentrain.control.types import Orders
 from greentrain.control.verdict import Verdict, is_answer, next_verdict
 from greentrain.training.cluster.store import Board
 

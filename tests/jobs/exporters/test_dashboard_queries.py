@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from greentrain.control.interface import Range
+from greentrain.control.types import Range
 from greentrain.core.energy import Energy, Totals
 from greentrain.core.units import Amount
 from greentrain.ledger.records import BudgetState

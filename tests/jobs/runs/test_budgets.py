@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from greentrain.control.reserve import SAVE_SECONDS
+from greentrain.control.guard.reserve import SAVE_SECONDS
 from tests.jobs.harness.jobs import busy_gpus
 from tests.jobs.programs.rank import LOAD_WATTS
 from tests.jobs.runs import test_balancing

@@ -9,10 +9,10 @@ import pytest
 
 from greentrain.control.core import Core
 from greentrain.control.cost import Cost
-from greentrain.control.curve import first_levels
-from greentrain.control.guard import Allocation, Guard
-from greentrain.control.interface import Observation, PhaseCost, StepMark
+from greentrain.control.estimator.curve import first_levels
+from greentrain.control.guard.guard import Allocation, Guard
 from greentrain.control.outlook import read_budgets
+from greentrain.control.types import Observation, PhaseCost, StepMark
 from greentrain.core.energy import Lever, Usage
 from greentrain.settings import Settings
 

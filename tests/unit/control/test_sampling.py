@@ -1,5 +1,5 @@
 from greentrain.control.cost import Cost
-from greentrain.control.sampling import Noise, Sample
+from greentrain.control.estimator.sampling import Noise, Sample
 
 
 def test_samples_that_beat_against_the_counters_tick_are_not_taken_for_exact():

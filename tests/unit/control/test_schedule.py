@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
-from greentrain.control.pauses import Pauser
-from greentrain.control.schedule import Slot, best_schedule, gears_of
+from greentrain.control.policies.clean_hours.pauses import Pauser
+from greentrain.control.policies.clean_hours.schedule import Slot, best_schedule, gears_of
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import measured_points
 from tests.simulated.jobs import sweep

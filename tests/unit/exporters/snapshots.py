@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from greentrain.control.interface import Forecast, Range
+from greentrain.control.types import Forecast, Range
 from greentrain.core.energy import Energy, Lever, Meter, MeterState, Totals
 from greentrain.core.units import Amount
 from greentrain.ledger.records import (

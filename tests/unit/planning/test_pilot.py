@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pytest import approx
 
 from greentrain import Monitor, load_run
-from greentrain.control.interface import CurvePoint
+from greentrain.control.types import CurvePoint
 from greentrain.core.energy import Lever
 from greentrain.core.errors import SettingError
 from greentrain.ledger.lines import decode_line, encode_line

@@ -1,7 +1,7 @@
 """Ledgers whose true totals can be worked out by hand: constant power, one step a second."""
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.control.interface import CurvePoint, Forecast, Range
+from greentrain.control.types import CurvePoint, Forecast, Range
 from greentrain.core.energy import Energy, Lever, Meter, MeterState, PhaseTotal
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line

@@ -1,6 +1,6 @@
 import pytest
 
-from greentrain.control.interface import CurvePoint, Forecast, Range
+from greentrain.control.types import CurvePoint, Forecast, Range
 from greentrain.core.energy import Lever
 from greentrain.ledger.records import Action
 from greentrain.report.build import load_run

@@ -12,7 +12,7 @@ import greentrain
 from benchmarks.published_carbon import RUNS, tonnes
 from benchmarks.report_ledgers import Run, write_run
 from greentrain.carbon.intensity import Intensity
-from greentrain.control.interface import CurvePoint
+from greentrain.control.types import CurvePoint
 from greentrain.core.energy import Energy, Meter, Totals, add_meters
 from greentrain.ledger import reader
 from greentrain.ledger.lines import encode_line

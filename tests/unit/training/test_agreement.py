@@ -11,7 +11,7 @@ import pytest
 from torch.distributed import TCPStore
 
 from greentrain.agent.ipc.protocol import LeadUpdate
-from greentrain.control.interface import Orders
+from greentrain.control.types import Orders
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
 from greentrain.ledger.records import JobState
 from greentrain.training.agreement import verdicts

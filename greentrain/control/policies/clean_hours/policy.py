@@ -10,13 +10,20 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from greentrain.control.cost import Cost
-from greentrain.control.curve import Curve
-from greentrain.control.interface import Forecast, Observation, Pause, Range
+from greentrain.control.estimator.curve import Curve
 from greentrain.control.mixing import Point
 from greentrain.control.outlook import Outlook
-from greentrain.control.pacing import Pacer, Slowdown, cautious
-from greentrain.control.pauses import Paused, Pauser
-from greentrain.control.schedule import Gear, Schedule, Slot, best_schedule, gears_of, slots_of
+from greentrain.control.policies.clean_hours.pauses import Paused, Pauser
+from greentrain.control.policies.clean_hours.schedule import (
+    Gear,
+    Schedule,
+    Slot,
+    best_schedule,
+    gears_of,
+    slots_of,
+)
+from greentrain.control.policies.pacing import Pacer, Slowdown, cautious
+from greentrain.control.types import Forecast, Observation, Pause, Range
 from greentrain.core.energy import RatesAhead
 from greentrain.core.formatting import format_duration, format_number
 from greentrain.core.units import HOUR, JOULES_PER_KWH

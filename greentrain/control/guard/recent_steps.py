@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.interface import Observation, StepMark
+from greentrain.control.types import Observation, StepMark
 
 SPAN_SECONDS = 0.2  # two ticks of an energy counter
 SURE_SECONDS = 2.0  # of steps, by when a GPU is at its full draw and its counter shows that

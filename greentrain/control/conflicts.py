@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from greentrain.control import wording
-from greentrain.control.curve import Curve
+from greentrain.control import messages as wording
+from greentrain.control.estimator.curve import Curve
 from greentrain.control.forecast import Conflict, find_conflict
-from greentrain.control.interface import Notice
 from greentrain.control.mixing import Point
 from greentrain.control.outlook import Outlook
+from greentrain.control.types import Notice
 from greentrain.settings import Settings
 
 EARLY_SHARE = 0.025  # of the attempt: from here on, the user hears of a conflict without delay

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from greentrain.control.belief import TIME
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.curve import Curve
+from greentrain.control.estimator.curve import Curve
+from greentrain.control.estimator.kalman import TIME
 
 SLOWDOWN_SIGMAS = 2.5
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.interface import CHECKPOINT_PHASE, ExpectedPhase, Observation, PhaseCost
+from greentrain.control.types import CHECKPOINT_PHASE, ExpectedPhase, Observation, PhaseCost
 
 MAX_PHASES = 32
 PHASE_MARGIN = 1.25  # times a phase's cost

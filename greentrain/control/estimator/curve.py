@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from greentrain.control.belief import ENERGY, TIME, Belief, Pair
 from greentrain.control.cost import Cost
-from greentrain.control.sampling import Window
+from greentrain.control.estimator.kalman import ENERGY, TIME, Belief, Pair
+from greentrain.control.estimator.sampling import Window
 from greentrain.core.energy import Lever
 
 MAX_LEVELS = 20

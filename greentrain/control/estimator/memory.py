@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from greentrain.control.belief import ENERGY, TIME, Scatter
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.curve import MAX_LEVELS, Curve
-from greentrain.control.interface import Observation
-from greentrain.control.sampling import Window
+from greentrain.control.estimator.curve import MAX_LEVELS, Curve
+from greentrain.control.estimator.kalman import ENERGY, TIME, Scatter
+from greentrain.control.estimator.sampling import Window
+from greentrain.control.types import Observation
 from greentrain.core.energy import Lever
 
 VERSION = 1

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from greentrain.control.draws import CHANGE, Draws
-from greentrain.control.sampling import Window
+from greentrain.control.estimator.sampling import Window
+from greentrain.control.policies.balancing.gpu_power import CHANGE, Draws
 
 BUBBLE = 0.015  # of its draw, that the busiest loses by waiting for stages that were slowed
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, Budget, Cost
-from greentrain.control.phases import Phases
-from greentrain.control.sampling import TICK_SECONDS
+from greentrain.control.estimator.sampling import TICK_SECONDS
+from greentrain.control.guard.phases import Phases
 
 WORST_CASE = 2.05  # times a step's cost
 FINISH_SHARE = 0.04  # the largest margin for which a run that might finish is stopped

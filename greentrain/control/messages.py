@@ -8,9 +8,9 @@ from datetime import datetime, timezone
 
 from greentrain.control.cost import TIME, Budget, Cost, Limit
 from greentrain.control.forecast import Conflict
-from greentrain.control.interface import Notice, StopReason
 from greentrain.control.mixing import Mix, Point, best_mix
 from greentrain.control.outlook import Outlook
+from greentrain.control.types import Notice, StopReason
 from greentrain.core.energy import Lever
 from greentrain.core.formatting import format_duration, format_number
 from greentrain.settings import Settings

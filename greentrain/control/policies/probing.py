@@ -7,11 +7,11 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from greentrain.control.belief import Scatter
 from greentrain.control.cost import Cost, Rate
-from greentrain.control.curve import Curve
+from greentrain.control.estimator.curve import Curve
+from greentrain.control.estimator.kalman import Scatter
+from greentrain.control.estimator.sampling import Noise
 from greentrain.control.mixing import Mix
-from greentrain.control.sampling import Noise
 
 FIRST_STRIDE = 0.26  # how far below the lowest measured level a probe may go
 STRIDE = 0.17

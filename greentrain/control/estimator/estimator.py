@@ -7,13 +7,13 @@ import math
 from msgspec.structs import replace
 
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.curve import Curve
-from greentrain.control.interface import Observation
-from greentrain.control.memory import Memory, known_points, recalled_curve
-from greentrain.control.phases import Phases
-from greentrain.control.probing import Prospect
-from greentrain.control.sampling import Average, Sampler, Window
-from greentrain.control.savings import Savings
+from greentrain.control.estimator.curve import Curve
+from greentrain.control.estimator.memory import Memory, known_points, recalled_curve
+from greentrain.control.estimator.sampling import Average, Sampler, Window
+from greentrain.control.estimator.savings import Savings
+from greentrain.control.guard.phases import Phases
+from greentrain.control.policies.probing import Prospect
+from greentrain.control.types import Observation
 from greentrain.core.energy import Lever
 
 SETTLE_SECONDS = 2.0  # of a real cap, counting the driver's averaging

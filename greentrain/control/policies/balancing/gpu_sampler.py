@@ -5,9 +5,9 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.draws import Draws, draws_between
-from greentrain.control.interface import GpuMark, Observation
-from greentrain.control.sampling import WARM_UP_STEPS, Sampler, Window
+from greentrain.control.estimator.sampling import WARM_UP_STEPS, Sampler, Window
+from greentrain.control.policies.balancing.gpu_power import Draws, draws_between
+from greentrain.control.types import GpuMark, Observation
 
 
 class Gauge:

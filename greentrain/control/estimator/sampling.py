@@ -7,9 +7,9 @@ from collections import deque
 
 from msgspec import Struct
 
-from greentrain.control.belief import Pair, Scatter
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.interface import Observation, StepMark
+from greentrain.control.estimator.kalman import Pair, Scatter
+from greentrain.control.types import Observation, StepMark
 
 WARM_UP_STEPS = 2  # compilation and allocation land in these, also after a change of precision
 TICK_SECONDS = 0.1  # an energy counter may be this stale

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from greentrain.control.interface import Notice, Observation
-from greentrain.control.sampling import TICK_SECONDS, WARM_UP_STEPS
+from greentrain.control.estimator.sampling import TICK_SECONDS, WARM_UP_STEPS
+from greentrain.control.types import Notice, Observation
 from greentrain.core.energy import Lever
 from greentrain.core.formatting import format_power
 from greentrain.settings import Settings

@@ -11,8 +11,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from greentrain.control.belief import Belief, Pair, shape_covariance
-from greentrain.control.curve import Curve
+from greentrain.control.estimator.curve import Curve
+from greentrain.control.estimator.kalman import Belief, Pair, shape_covariance
 from greentrain.core.energy import Lever
 
 # Drag at a depth x = 1 - level is a x + b x^3: between the measured caps of an A40 and an A100.

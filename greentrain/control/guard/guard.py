@@ -11,13 +11,12 @@ import math
 
 from msgspec import Struct
 
-from greentrain.control import wording
+from greentrain.control import messages as wording
 from greentrain.control.cost import NOTHING, Budget, Cost
-from greentrain.control.interface import Notice, Observation, Pause, StopReason
-from greentrain.control.outlook import read_budgets
-from greentrain.control.phases import PHASE_MARGIN, Phases
-from greentrain.control.recent import RecentSteps
-from greentrain.control.reserve import (
+from greentrain.control.estimator.sampling import TICK_SECONDS
+from greentrain.control.guard.phases import PHASE_MARGIN, Phases
+from greentrain.control.guard.recent_steps import RecentSteps
+from greentrain.control.guard.reserve import (
     COMMAND_SAVE_SECONDS,
     LARGEST_SHARE,
     SAVE_DRAW_RATIO,
@@ -26,7 +25,8 @@ from greentrain.control.reserve import (
     Reserve,
     writing_seconds,
 )
-from greentrain.control.sampling import TICK_SECONDS
+from greentrain.control.outlook import read_budgets
+from greentrain.control.types import Notice, Observation, Pause, StopReason
 from greentrain.settings import Settings
 
 MAX_STEP = 2**53

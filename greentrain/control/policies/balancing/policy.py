@@ -10,22 +10,22 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from greentrain.control import wording
-from greentrain.control.belief import TIME
-from greentrain.control.ceiling import Ceiling
+from greentrain.control import messages as wording
 from greentrain.control.cost import Cost
-from greentrain.control.curve import Curve
-from greentrain.control.draws import WAITING_SHARE
-from greentrain.control.gauge import Gauge
-from greentrain.control.interface import Balance, GroupState, Observation, Sharing
-from greentrain.control.learning import Learner
+from greentrain.control.estimator.curve import Curve
+from greentrain.control.estimator.estimator import Learner
+from greentrain.control.estimator.kalman import TIME
+from greentrain.control.estimator.sampling import TICK_SECONDS, Window
+from greentrain.control.estimator.slack import SharedCurve, Shares, mean_level, members_of
 from greentrain.control.outlook import DEADLINE_MARGIN
-from greentrain.control.pacing import Slowdown
 from greentrain.control.planner import LEVEL_TIMEOUT_SECONDS, Planner
-from greentrain.control.sampling import TICK_SECONDS, Window
-from greentrain.control.search import Search, Trial
-from greentrain.control.shares import SharedCurve, Shares, mean_level, members_of
-from greentrain.control.watch import Survey, Watch
+from greentrain.control.policies.balancing.change_detection import Survey, Watch
+from greentrain.control.policies.balancing.gpu_power import WAITING_SHARE
+from greentrain.control.policies.balancing.gpu_sampler import Gauge
+from greentrain.control.policies.balancing.search import Search, Trial
+from greentrain.control.policies.pacing import Slowdown
+from greentrain.control.policies.power_limit import Ceiling
+from greentrain.control.types import Balance, GroupState, Observation, Sharing
 from greentrain.core.energy import Lever
 from greentrain.settings import Settings
 

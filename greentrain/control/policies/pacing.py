@@ -7,14 +7,14 @@ import math
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.control import belief
 from greentrain.control.cost import TIME, Cost, Limit
-from greentrain.control.curve import Curve
+from greentrain.control.estimator import kalman as belief
+from greentrain.control.estimator.curve import Curve
+from greentrain.control.estimator.sampling import Noise
+from greentrain.control.estimator.savings import SLOWDOWN_SIGMAS, Savings, slowdown_margin
 from greentrain.control.mixing import Mix, Point, best_mix
 from greentrain.control.outlook import Outlook
-from greentrain.control.probing import Probe, Prospect, best_probe, deeper_probe
-from greentrain.control.sampling import Noise
-from greentrain.control.savings import SLOWDOWN_SIGMAS, Savings, slowdown_margin
+from greentrain.control.policies.probing import Probe, Prospect, best_probe, deeper_probe
 
 # The level with room to spare runs first, until it is owed this share of the remaining steps, and
 # again once it is owed the larger one. Each round is a sixth of the last, so changes stay few.

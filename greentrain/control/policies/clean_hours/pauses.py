@@ -13,7 +13,13 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
-from greentrain.control.schedule import Gear, Schedule, Slot, best_schedule, slopes_of
+from greentrain.control.policies.clean_hours.schedule import (
+    Gear,
+    Schedule,
+    Slot,
+    best_schedule,
+    slopes_of,
+)
 
 WORTH_BISECTIONS = 11
 END_BISECTIONS = 6

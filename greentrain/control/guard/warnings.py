@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from greentrain.control.interface import Notice, Observation
+from greentrain.control.types import Notice, Observation
 from greentrain.settings import Settings
 
 

@@ -12,9 +12,9 @@ from statistics import fmean, median
 
 from msgspec import Struct
 
-from greentrain.control.interface import GpuMark
-from greentrain.control.layout import stages_by_layout
-from greentrain.control.sampling import TICK_SECONDS
+from greentrain.control.estimator.sampling import TICK_SECONDS
+from greentrain.control.policies.balancing.stage_detection import stages_by_layout
+from greentrain.control.types import GpuMark
 
 MAX_GROUPS = 8
 RESOLUTION = (0.004, 0.015)  # groups differ by a sixth of the draws' spread, within these ratios

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, Cost
-from greentrain.control.draws import CHANGE, WAITING_SHARE, Draws
-from greentrain.control.sampling import Noise
-from greentrain.control.shares import drag_at, level_at
-from greentrain.control.watch import Survey
+from greentrain.control.estimator.sampling import Noise
+from greentrain.control.estimator.slack import drag_at, level_at
+from greentrain.control.policies.balancing.change_detection import Survey
+from greentrain.control.policies.balancing.gpu_power import CHANGE, WAITING_SHARE, Draws
 from greentrain.core.energy import Lever
 
 # A move is kept if it trades time for power at a better rate than one cap for all would. Near the

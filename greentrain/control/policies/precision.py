@@ -10,8 +10,8 @@ from statistics import median
 from msgspec import Struct
 
 from greentrain.control.cost import Cost
-from greentrain.control.curve import Curve
-from greentrain.control.interface import Notice, Observation
+from greentrain.control.estimator.curve import Curve
+from greentrain.control.types import Notice, Observation
 
 SMALLEST_SAVING = 0.02
 TRIAL_WINDOWS = 5  # a saving that has not shown by then is not a measurable one
