@@ -13,12 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from greentrain.carbon.intensity_files import read_series
-from greentrain.carbon.series import DAY, IntensitySeries
+from greentrain.carbon.series import IntensitySeries
 from greentrain.control.cost import Cost
 from greentrain.control.policies.clean_hours.pauses import Pauser
 from greentrain.control.policies.clean_hours.schedule import Slot, best_schedule, gears_of
 from greentrain.core.sweeps import Sweep
-from greentrain.core.units import HOUR, JOULES_PER_KWH
+from greentrain.core.units import DAY, HOUR, JOULES_PER_KWH
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import measured_points
 from greentrain.simulation.hours import grams_per_joule, true_slots

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from greentrain.agent.exporting import Exporter, Warn
 from greentrain.agent.status_lines import describe
 from greentrain.core.formatting import format_carbon, format_energy
+from greentrain.core.io.http import why_unreachable
 from greentrain.ledger.records import Action, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.export import grafana_token
 from greentrain_exporters.background import Repeater
 from greentrain_exporters.transport.grafana import Grafana
-from greentrain_exporters.transport.remote import why_unreachable
 
 TAG = "greentrain"
 SEND_SECONDS = 2.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from greentrain.agent.exporting import Exporter, Warn
+from greentrain.core.io.http import why_unreachable
 from greentrain.ledger.records import Header, Snapshot
 from greentrain.settings import Settings
 from greentrain_exporters.background import Repeater
@@ -10,7 +11,6 @@ from greentrain_exporters.metrics.catalog import Level
 from greentrain_exporters.metrics.exposition import Latest, render
 from greentrain_exporters.metrics.samples import levels_of
 from greentrain_exporters.transport.gateway import Gateway
-from greentrain_exporters.transport.remote import why_unreachable
 
 PUSH_SECONDS = 15.0
 # A gateway checks every push against all it holds, so its load grows with the square of the nodes.

@@ -6,19 +6,25 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+Basis = Literal["direct", "life-cycle", "unknown"]
+
 
 class Intensity(Struct, frozen=True, omit_defaults=True):
+    """The carbon of a kWh from the grid, with where the figure comes from. Ledgers store it."""
+
     grams_per_kwh: float
     source: str  # for a person to read; never holds a token
     place: str | None = None
     signal: Literal["average", "marginal", "unknown"] = "unknown"
-    basis: Literal["direct", "life-cycle", "unknown"] = "unknown"
+    basis: Basis = "unknown"
     filled: str = ""  # the rule that supplied it, if the source had no value for this time
     # What the value stands for, which sets the range of the report's figures.
     resolution: Literal["given", "world", "yearly", "series"] = "given"
 
 
 class IntensitySource(Protocol):
+    """Gives the intensity at any time: a constant, a series from a file, or a live service."""
+
     def at(self, unix_time: float) -> Intensity:
         """The value in force. It never blocks and never raises."""
 

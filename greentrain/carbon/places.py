@@ -5,19 +5,20 @@ from __future__ import annotations
 import re
 import unicodedata
 from functools import cache
-from typing import Literal, cast
+from typing import cast
 
 from msgspec import Struct
 
-from greentrain.carbon.intensity import Intensity
+from greentrain.carbon.intensity import Basis, Intensity
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.data import read_rows
 
-Basis = Literal["direct", "life-cycle", "unknown"]
 _PUNCTUATION = bytes(code for code in range(128) if not chr(code).isalnum())
 
 
 class Place(Struct, frozen=True):
+    """A row of the table of places: the world, a country, a part of one, or a cloud region."""
+
     name: str
     code: str  # one spelling that means this place alone
     country: str  # ISO 3166 alpha-3, or nothing for the world
@@ -49,7 +50,7 @@ def find_place(text: str) -> Place:
     if key in _index("world"):
         return _index("world")[key][0]
     found = list(_index("country").get(key, []))
-    if len(key) > 3 or not found:
+    if len(key) > 3 or not found:  # a country's code is that country: DE is not Delaware
         found += _index("subdivision").get(key, [])
     if not found and not re.search(r"-\d", text):  # AWS's us-east-1 is not GCP's us-east1
         found = _index("cloud").get(key, [])
@@ -64,13 +65,6 @@ def find_place(text: str) -> Place:
         f"region: {text!r} is not a known place.{did_you_mean(text, names)} Give a country, a US "
         "state, a Canadian or Chinese province or a GCP region, or set intensity instead"
     )
-
-
-def other_reading(text: str) -> Place | None:
-    """The state or province that a country's code could also mean, as TN could Tennessee."""
-    key = fold_name(text)
-    others = _index("subdivision").get(key) if len(key) == 2 else None
-    return others[0] if others and key in _index("country") else None
 
 
 def is_grid_zone(text: str) -> bool:

@@ -8,29 +8,30 @@ from itertools import accumulate, pairwise
 from operator import mul
 
 from greentrain.carbon.intensity import IntensitySource
-from greentrain.carbon.series import DAY, IntensitySeries, PriceSeries
+from greentrain.carbon.series import RateSeries
 from greentrain.core.energy import RatesAhead
-from greentrain.core.units import HOUR, JOULES_PER_KWH
+from greentrain.core.units import DAY, HOUR, JOULES_PER_KWH
 
 HORIZON_SECONDS = 7 * DAY
-FINE_SLOTS = 48  # of the series' own period; hours follow
+FINE_SLOTS = 48  # this many slots are as long as the series' period; the rest are an hour long
 # No grid publishes further ahead, though a saved file has a forecast in every row.
 PUBLISHED_SECONDS = 2 * DAY
 PAST_SECONDS = 28 * DAY
 LEVEL_MEMORY_SECONDS, SHAPE_MEMORY_SECONDS = 14 * DAY, 7 * DAY  # this old, a day counts 1/e as much
-WEEKEND_DOUBT_HOURS = 15.0  # so that one windy weekend is not taken for a rule
-_DAYS_OFF = (0.0, 0.0, 0.7, 1.0, 0.0, 0.0, 0.0)  # in UTC, from Thursday, as Unix time counts
-# Today's distance from the pattern is weather, which lasts. A forecast's error does not.
+WEEKEND_DOUBT_HOURS = 15.0  # shrinks the weekend's effect, so one windy weekend is not a rule
+# How much each day is a day off. The week is in UTC and starts on Thursday, as Unix time does.
+_DAYS_OFF = (0.0, 0.0, 0.7, 1.0, 0.0, 0.0, 0.0)
+# How fast two offsets fade: today's from the weekly pattern, and the present one from a forecast.
 WEATHER_SECONDS, FORECAST_ERROR_SECONDS = 48 * HOUR, 2 * HOUR
 
 
 class Forecaster:
-    """Looks ahead once in each period of the series, and again when a service has news."""
+    """Owns the rates ahead, which it renews each period and whenever a service sends new values."""
 
-    def __init__(self, intensity: IntensitySource, prices: IntensitySeries | None = None) -> None:
+    def __init__(self, intensity: IntensitySource, prices: RateSeries | None = None) -> None:
         self._intensity = intensity
         self._prices = prices
-        self._sources: dict[str, IntensitySeries] = {}
+        self._sources: dict[str, RateSeries] = {}
         self._ahead: RatesAhead | None = None
         self._until = -math.inf
 
@@ -41,7 +42,7 @@ class Forecaster:
         sources = {
             name: series
             for name, series in named.items()
-            if isinstance(series, IntensitySeries) and series.period_seconds < DAY
+            if isinstance(series, RateSeries) and series.period_seconds < DAY
         }
         if sources and (now >= self._until or sources != self._sources):
             edges = _edges(now, min(sources.values(), key=lambda one: one.period_seconds))
@@ -55,7 +56,7 @@ class Forecaster:
         return self._ahead
 
 
-def _edges(now: float, series: IntensitySeries) -> list[float]:
+def _edges(now: float, series: RateSeries) -> list[float]:
     period = min(series.period_seconds, HOUR)
     latest = series.times[max(0, bisect_right(series.times, now) - 1)]
     first = now - (now - latest) % period
@@ -65,12 +66,11 @@ def _edges(now: float, series: IntensitySeries) -> list[float]:
     return edges
 
 
-def predict(series: IntensitySeries, now: float, edges: list[float]) -> list[float] | None:
+def predict(series: RateSeries, now: float, edges: list[float]) -> list[float] | None:
     """A value for each slot; the first holds `now`. No actual value after `now` is read."""
     times = [now, *((start + end) / 2 for start, end in pairwise(edges[1:]))]
     values = _expected(series, times)
-    if isinstance(series, PriceSeries):  # beyond its ends, the price is known
-        usual = series.usual_per_kwh
+    if (usual := series.default_per_kwh) is not None:
         values = [
             value if series.start <= time < series.end else usual
             for time, value in zip(times, values or [usual] * len(times), strict=True)
@@ -78,7 +78,8 @@ def predict(series: IntensitySeries, now: float, edges: list[float]) -> list[flo
     return None if values is None or math.isclose(min(values), max(values)) else values
 
 
-def _expected(series: IntensitySeries, times: list[float]) -> list[float] | None:
+def _expected(series: RateSeries, times: list[float]) -> list[float] | None:
+    """The weekly pattern plus a fading offset. None without a forecast or a recent day."""
     now = times[0]
     hours = (now - HOUR * back for back in range(int(PAST_SECONDS / HOUR), -1, -1))
     past = {time: point.value for time in hours if (point := series.point_at(time))}
@@ -90,7 +91,7 @@ def _expected(series: IntensitySeries, times: list[float]) -> list[float] | None
     if not published and (not past or min(past) > now - DAY + HOUR or max(past) < now - DAY):
         return None
     known = past | published
-    usual, floor = _Usual(known, now), min(known.values())
+    usual, floor = _WeeklyPattern(known, now), min(known.values())
     anchor = max(past) if past else min(published)
     anomaly = known[anchor] - usual.at(anchor)
     foreseen = series.forecast_at(now)
@@ -106,7 +107,7 @@ def _expected(series: IntensitySeries, times: list[float]) -> list[float] | None
     return values
 
 
-class _Usual:
+class _WeeklyPattern:
     """The season's level, the shape of recent days, and what a weekend adds."""
 
     def __init__(self, known: dict[float, float], now: float) -> None:
@@ -125,7 +126,7 @@ class _Usual:
 
 
 def _daily_shape(known: dict[float, float], now: float) -> list[float]:
-    """By hour, up to a constant. It is summed from hourly changes, which a windy week leaves be."""
+    """By hour, up to a constant. Summed from hourly changes, so a shift of level adds nothing."""
     by_hour = {time // HOUR: value for time, value in known.items()}
     sums, weights = [0.0] * 24, [0.0] * 24
     for hour, value in by_hour.items():

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from greentrain.carbon.intensity_files import read_timed_table, row_times
-from greentrain.carbon.series import FROM_FORECAST, PriceSeries, RatePoint
+from greentrain.carbon.series import FROM_FORECAST, RatePoint, RateSeries
+from greentrain.carbon.timed_tables import NUMBER, find_time_column, rate_points, read_timed_table
 from greentrain.core.errors import SettingError
-from greentrain.core.io.csv_files import Table, fold
+from greentrain.core.io.csv_files import Row, Table, fold
 from greentrain.core.units import JOULES_PER_KWH, parse_price
 from greentrain.settings import Settings
 
@@ -16,67 +16,60 @@ _UNIT = re.compile(
     r"(?<![a-z])([a-z]{3}|cents?|ct|pence|p|[$€£¢])[ _]*(?:/|per|_)[ _]*([km])wh(?![a-z])", re.I
 )
 _HUNDREDTHS = ("cent", "cents", "ct", "pence", "p", "¢")
-_NUMBER = re.compile(r"[-+\u2212]?[\d.,]+([eE][-+]?\d+)?")
 
 
 class Prices:
-    """Where the series has no value, the setting `price` holds."""
+    """The price of electricity over time. Where the file has none, the setting `price` holds."""
 
-    def __init__(self, series: PriceSeries) -> None:
-        self.series = series
+    def __init__(self, points: list[RatePoint], usual_per_kwh: float) -> None:
+        self.series = RateSeries(points, default_per_kwh=usual_per_kwh)
+        self._usual_per_kwh = usual_per_kwh
 
     def surcharge(self, time: float) -> float:
-        """Per joule, over `price`. It is negative in cheap hours."""
-        found = self.series.at(time)
-        covered = found.filled in ("", FROM_FORECAST)
-        return (
-            (found.grams_per_kwh - self.series.usual_per_kwh) / JOULES_PER_KWH if covered else 0.0
-        )
+        """Money per joule, over `price`. It is negative in cheap hours."""
+        per_kwh, filled = self.series.value_at(time)
+        is_covered = filled in ("", FROM_FORECAST)
+        return (per_kwh - self._usual_per_kwh) / JOULES_PER_KWH if is_covered else 0.0
 
     def history(self, start: float, end: float) -> list[tuple[float, float]]:
-        return [(time, self.surcharge(time)) for time, _ in self.series.history(start, end)]
+        return [(time, self.surcharge(time)) for time, _ in self.series.changes(start, end)]
 
 
 def open_prices(settings: Settings) -> Prices | None:
     path, price = settings.price_series, settings.price
     if path is None or price is None:
         return None
-    table, when = read_timed_table(path, "a time and a price, such as 2024-03-01 14:00Z,0.21")
-    actual, forecast = _columns(table, when)
-    scales = {
-        column: _scale(table, column, price.currency)
-        for column in (actual, forecast)
-        if column >= 0
-    }
-    points: dict[float, RatePoint] = {}
-    for row, time in zip(table.rows, row_times(table, table.rows, when, settings), strict=True):
-        pair = [table.number(row, column) if column >= 0 else None for column in (actual, forecast)]
-        values = [
-            None if value is None else round(value * scales[column], 12)
-            for value, column in zip(pair, (actual, forecast), strict=True)
-        ]
-        if any(abs(value or 0.0) > MAX_PER_KWH for value in values):
+    table = read_timed_table(path, "a price", "0.21")
+    time_column = find_time_column(table, table.rows[0])
+    columns = _columns(table, time_column)
+    scales = {c: _scale(table, c, price.currency) for c in columns if c is not None}
+
+    def per_kwh(row: Row, column: int | None) -> float | None:
+        if column is None or (value := table.number(row, column)) is None:
+            return None
+        if abs(value * scales[column]) > MAX_PER_KWH:
             raise table.error(row, f"the price is over {MAX_PER_KWH:g} per kWh; check the unit")
-        point = RatePoint(time, *values)
-        if values != [None, None] and points.setdefault(time, point) != point:
-            raise table.error(row, f"{row.cells[when]} comes twice, with different prices")
-    if not points:
+        return round(value * scales[column], 12)
+
+    rates = ([per_kwh(row, column) for column in columns] for row in table.rows)
+    if not (points := rate_points(table, table.rows, time_column, rates, settings)):
         raise SettingError(f"{path} has no prices")
-    return Prices(PriceSeries(points.values(), path.name, price.value * JOULES_PER_KWH))
+    return Prices(points, price.value * JOULES_PER_KWH)
 
 
-def _columns(table: Table, when: int) -> tuple[int, int]:
-    """Of the price and of its forecast; -1 for one that is not there."""
+def _columns(table: Table, time_column: int) -> tuple[int | None, int | None]:
+    """The columns of the actual price and of its forecast. One of them may be missing."""
     names = table.header
 
     def holds_price(name: str, cell: str) -> bool:
         """A column with a unit counts whatever is in it, so that a bad cell is refused."""
-        return bool(_NUMBER.fullmatch(cell) or (cell and _UNIT.search(name)))
+        return bool(NUMBER.fullmatch(cell) or (cell and _UNIT.search(name)))
 
     numeric = [
         index
         for index in range(len(names))
-        if index != when and any(holds_price(names[index], row.cells[index]) for row in table.rows)
+        if index != time_column
+        and any(holds_price(names[index], row.cells[index]) for row in table.rows)
     ]
     priced = [i for i in numeric if _UNIT.search(names[i]) or "price" in fold(names[i])] or numeric
     forecasts = [index for index in numeric if "forecast" in fold(names[index])]
@@ -85,7 +78,7 @@ def _columns(table: Table, when: int) -> tuple[int, int]:
         raise SettingError(
             f"{table.path} should have one column of prices, named as in 'price (EUR/MWh)'"
         )
-    return next(iter(actuals), -1), next(iter(forecasts), -1)
+    return next(iter(actuals), None), next(iter(forecasts), None)
 
 
 def _scale(table: Table, column: int, currency: str) -> float:

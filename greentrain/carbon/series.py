@@ -1,4 +1,4 @@
-"""An intensity that changes over time, and the rule for the times that it does not cover."""
+"""A rate per kWh over time, of carbon or of money, and the rules for filling its gaps."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.core.units import HOUR
+from greentrain.core.units import DAY, HOUR
 
-DAY = 24 * HOUR
 HOLD_SECONDS = 3 * HOUR
 NEARBY_SECONDS = 7 * DAY
 FROM_FORECAST = "the source's forecast stands in for an actual value"
@@ -25,7 +24,7 @@ OVERALL_MEAN = "the series is more than a week away, so its mean at that hour of
 
 
 class RatePoint(NamedTuple):
-    """Grams per kWh from `time` on. At least one of the two values is known."""
+    """A rate per kWh from `time` on. At least one of the two values is known."""
 
     time: float
     actual: float | None
@@ -36,24 +35,35 @@ class RatePoint(NamedTuple):
         return (self.forecast or 0.0) if self.actual is None else self.actual
 
 
-class IntensitySeries:
-    """Each value holds for one period. Beyond that, `at` fills in and says by which rule."""
+class SeriesValue(NamedTuple):
+    per_kwh: float
+    filled: str  # the rule that supplied it, if the series has no actual value for that time
+
+
+class RateSeries:
+    """Grams or money per kWh over time. Each point holds for one period, and rules fill gaps."""
 
     def __init__(
-        self, points: Iterable[RatePoint], kind: Intensity, period_seconds: float | None = None
+        self,
+        points: Iterable[RatePoint],
+        period_seconds: float | None = None,
+        default_per_kwh: float | None = None,
     ) -> None:
-        """`points` is not empty, and has each time once. `kind` lends all but the value."""
+        """`points` is not empty, and has each time once.
+
+        `default_per_kwh` is the rate before and after the series, if that is known.
+        """
         self.points = sorted(points, key=lambda point: point.time)
         self.times = [point.time for point in self.points]
         gaps = Counter(later - earlier for earlier, later in pairwise(self.times))
         usual, count = min(gaps.items(), key=lambda gap: (-gap[1], gap[0]), default=(HOUR, 0))
         self.period_seconds = period_seconds or usual
-        coarse = self.period_seconds >= 28 * DAY
-        # Without a rhythm, the times mark changes, and nothing between them is missing.
-        # A day and a night tariff give two lengths in turn, and one of them may come once more.
+        self.is_coarse = self.period_seconds >= 28 * DAY  # monthly or yearly means
+        # If no one length makes up over half of the gaps, each time marks a change and nothing is
+        # missing. A day and night tariff has two lengths in turn, so one may be ahead by one.
         irregular = 2 * count <= gaps.total() + (gaps.total() > 4)
-        self._stepwise = coarse or (period_seconds is None and irregular)
-        self.kind = replace(kind, resolution="yearly" if coarse else "series")
+        self._stepwise = self.is_coarse or (period_seconds is None and irregular)
+        self.default_per_kwh = default_per_kwh
         self._hourly_means: dict[tuple[int, int, float], float] = {}
 
     @property
@@ -64,9 +74,8 @@ class IntensitySeries:
     def end(self) -> float:
         return self.times[-1] + self.period_seconds
 
-    def at(self, unix_time: float) -> Intensity:
-        grams, filled, _ = self._look_up(unix_time)
-        return replace(self.kind, grams_per_kwh=grams, filled=filled)
+    def value_at(self, unix_time: float) -> SeriesValue:
+        return self._look_up(unix_time)[0]
 
     def forecast_at(self, unix_time: float) -> float | None:
         """The source's own forecast for that time, if it has one."""
@@ -82,40 +91,38 @@ class IntensitySeries:
         is_held = self._stepwise and after < len(self.times)
         return point if is_held or unix_time < point.time + self.period_seconds else None
 
-    def history(self, start: float, end: float) -> list[tuple[float, Intensity]]:
+    def changes(self, start: float, end: float) -> list[tuple[float, SeriesValue]]:
         """Every change from `start` to `end`, beginning with the value at `start`."""
-        changes: list[tuple[float, Intensity]] = []
+        changes: list[tuple[float, SeriesValue]] = []
         while not changes or start < end:
-            intensity = self.at(start)
-            if not changes or intensity != changes[-1][1]:
-                changes.append((start, intensity))
-            start = self._look_up(start)[2]
+            value, until = self._look_up(start)
+            if not changes or value != changes[-1][1]:
+                changes.append((start, value))
+            start = until
         return changes
 
-    def close(self) -> None:
-        """There is nothing to release."""
-
-    def _look_up(self, time: float) -> tuple[float, str, float]:
-        """The value, the rule that filled it in, and a later time up to which both hold."""
+    def _look_up(self, time: float) -> tuple[SeriesValue, float]:
+        """The value, and a later time up to which it holds."""
         after = bisect_right(self.times, time)
         following = self.times[after] if after < len(self.times) else math.inf
         has_a_day = self.period_seconds < DAY <= self.end - self.start
         hold = HOLD_SECONDS if has_a_day else math.inf
         if after == 0:
             if time >= following - hold:
-                return self.points[0].value, FIRST_HELD, following
+                return SeriesValue(self.points[0].value, FIRST_HELD), following
             return self._typical(time, following - hold)
         point = self.points[after - 1]
         own_end = min(following, point.time + self.period_seconds)
         if self._stepwise and following < math.inf:
             own_end = following
         if time < own_end:
-            return point.value, FROM_FORECAST if point.actual is None else "", own_end
+            return SeriesValue(point.value, FROM_FORECAST if point.actual is None else ""), own_end
         if time < own_end + hold:
-            return point.value, HELD, min(following, own_end + hold)
+            return SeriesValue(point.value, HELD), min(following, own_end + hold)
         return self._typical(time, following)
 
-    def _typical(self, time: float, limit: float) -> tuple[float, str, float]:
+    def _typical(self, time: float, limit: float) -> tuple[SeriesValue, float]:
+        """The mean at that hour of the day, which holds until the hour's end or `limit`."""
         hour = time // HOUR * HOUR
         first = bisect_left(self.times, hour - NEARBY_SECONDS)
         last = bisect_right(self.times, hour + NEARBY_SECONDS)
@@ -126,12 +133,26 @@ class IntensitySeries:
             same = [point for point in points if (point.time - hour) % DAY < HOUR]
             values = [point.value for point in same or points]
             self._hourly_means[key] = round(math.fsum(values) / len(values), 3)
-        return self._hourly_means[key], rule, min(limit, hour + HOUR)
+        return SeriesValue(self._hourly_means[key], rule), min(limit, hour + HOUR)
 
 
-class PriceSeries(IntensitySeries):
-    """Money per kWh, and the price for the times that it does not cover."""
+class IntensitySeries(RateSeries):
+    """A series of grams per kWh as an `IntensitySource`. `kind` lends each value its source."""
 
-    def __init__(self, points: Iterable[RatePoint], name: str, usual_per_kwh: float) -> None:
-        super().__init__(points, Intensity(0.0, name))
-        self.usual_per_kwh = usual_per_kwh
+    def __init__(
+        self, points: Iterable[RatePoint], kind: Intensity, period_seconds: float | None = None
+    ) -> None:
+        super().__init__(points, period_seconds)
+        self.kind = replace(kind, resolution="yearly" if self.is_coarse else "series")
+
+    def at(self, unix_time: float) -> Intensity:
+        return self._intensity(self.value_at(unix_time))
+
+    def history(self, start: float, end: float) -> list[tuple[float, Intensity]]:
+        return [(time, self._intensity(value)) for time, value in self.changes(start, end)]
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    def _intensity(self, value: SeriesValue) -> Intensity:
+        return replace(self.kind, grams_per_kwh=value.per_kwh, filled=value.filled)

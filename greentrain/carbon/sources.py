@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from greentrain.carbon.intensity import ConstantIntensity, Intensity, IntensitySource
-from greentrain.carbon.places import Place, find_place, is_grid_zone, other_reading, world
+from greentrain.carbon.places import Place, find_place, is_grid_zone, world
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.settings import Settings
 from greentrain.settings.carbon import parse_grams_per_kwh
@@ -45,17 +45,13 @@ def open_intensity(
 ) -> IntensitySource:
     """`warn` takes a key and a text, and is only called on the threads that call this or `at`."""
     tell = warn or (lambda key, text: None)
-    place = _place(settings)
-    if place and (other := other_reading(settings.region or "")) and not settings.intensity:
-        tell(
-            "region-code",
-            f"region {settings.region!r} is read as {place.name}. "
-            f"For {other.name}, write {other.code!r}.",
-        )
+    _place(settings)  # raises for an unknown region
     if service := _service(settings):
         from greentrain.carbon.services.live import LiveIntensity
 
-        return LiveIntensity(service, _yearly_mean(settings, service), tell, _paces_by_it(settings))
+        return LiveIntensity(
+            service, _yearly_mean(settings, service), tell, _needs_forecast(settings)
+        )
     if series := load_series(settings):
         if filled := series.at(time.time()).filled:
             tell("intensity-gap", f"{settings.intensity} has no value for now: {filled}.")
@@ -99,7 +95,8 @@ def site_of(settings: Settings) -> Site | None:
     return None
 
 
-def _paces_by_it(settings: Settings) -> bool:
+def _needs_forecast(settings: Settings) -> bool:
+    """Whether the run is paced by carbon, which it also is under a goal without a budget."""
     budgets = [budget.dimension for budget in settings.budget]
     return "grams" in budgets or (settings.has_goal and not budgets)
 

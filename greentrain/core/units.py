@@ -14,6 +14,7 @@ from greentrain.core.formatting import CARBON_UNITS, ENERGY_UNITS, Unit, fitting
 
 JOULES_PER_KWH = 3.6e6
 HOUR = 3600.0
+DAY = 24 * HOUR
 MAX_QUANTITY_LENGTH = 200
 
 # Each is also the name of a field of `greentrain.core.energy.Usage`.
@@ -31,8 +32,8 @@ _GRAMS = {"g": 1.0, "gram": 1.0, "kg": 1e3, "mg": 1e6, "t": 1e6, "tonne": 1e6, "
 _WATTS = {"w": 1.0, "watt": 1.0, "kw": 1e3, "mw": 1e6}
 _SECONDS = {
     "ms": 1e-3, "s": 1.0, "sec": 1.0, "second": 1.0, "m": 60.0, "min": 60.0, "minute": 60.0,
-    "h": HOUR, "hr": HOUR, "hour": HOUR, "d": 24 * HOUR, "day": 24 * HOUR,
-    "w": 168 * HOUR, "week": 168 * HOUR,
+    "h": HOUR, "hr": HOUR, "hour": HOUR, "d": DAY, "day": DAY,
+    "w": 7 * DAY, "week": 7 * DAY,
 }  # fmt: skip
 _COUNTS = {
     "": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12,
@@ -47,8 +48,8 @@ _TIME_NAMES = {
     1.0: "seconds",
     60.0: "minutes",
     HOUR: "hours",
-    24 * HOUR: "days",
-    168 * HOUR: "weeks",
+    DAY: "days",
+    7 * DAY: "weeks",
 }
 # The units that an amount can be echoed in: by dimension, each one's name and size.
 _SHOWN_UNITS = {

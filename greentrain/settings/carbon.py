@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from datetime import timedelta, timezone, tzinfo
+from datetime import tzinfo
 from pathlib import Path
 from typing import Literal
 
 from greentrain.core.errors import SettingError
+from greentrain.core.times import parse_timezone
 from greentrain.core.units import Price, parse_amount, parse_number, parse_price, split_quantity
 from greentrain.settings.declare import one_of, parse_path, parse_text, setting
 
@@ -17,8 +18,9 @@ MAX_GRAMS_PER_KWH = 3000.0
 GRAMS_PER_POUND = 453.59237
 _GRAMS = {"g": 1.0, "gram": 1.0, "kg": 1e3, "t": 1e6, "tonne": 1e6, "lb": GRAMS_PER_POUND}
 _KWH = {"": 1e-3, "k": 1.0, "m": 1e3, "g": 1e6}
+# Saved as Windows-1252, which has no ₂, "CO₂" becomes "CO?".
 _UNIT = re.compile(
-    r"(?<![a-z])(kg|gram|g|tonne|t|lb)s?[ _.-]*(?:of )?(?:co[2?\ufffd]?[ _.-]*(?:eq|e)?)?[ _.]*"
+    r"(?<![a-z])(kg|gram|g|tonne|t|lb)s?[ _.-]*(?:of )?(?:co[2²?]?[ _.-]*(?:eq|e)?)?[ _.]*"
     r"(?:/|per)?[ _]*([kmg]?) ?wh(?![a-z])"
 )
 _UNIT_EXAMPLES = "'g/kWh', 'kg/kWh' or 'lb/MWh'"
@@ -53,23 +55,6 @@ def parse_pue(value: object) -> float:
     if not 1 <= pue <= 10:
         raise SettingError(f"{value!r} is not a PUE, which lies between 1 and 10, such as 1.2")
     return pue
-
-
-def parse_timezone(value: object) -> tzinfo:
-    text = parse_text(value)
-    if text.upper() in {"UTC", "GMT", "Z"}:
-        return timezone.utc
-    if match := re.fullmatch(r"(?:UTC|GMT)? ?([-+])(1[0-4]|0?\d)(?::?([0-5]\d))?", text.upper()):
-        offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
-        return timezone(-offset if match[1] == "-" else offset)
-    from zoneinfo import ZoneInfo
-
-    try:
-        return ZoneInfo(text)
-    except (KeyError, ValueError, OSError):
-        raise SettingError(
-            f"{text!r} is not a time zone, such as 'UTC', '+01:00' or 'Europe/Paris'"
-        ) from None
 
 
 def parse_wue(value: object) -> float:

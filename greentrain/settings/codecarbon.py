@@ -74,7 +74,7 @@ def _read_config(environ: Mapping[str, str]) -> dict[str, str]:
 def _read_file(path: Path) -> dict[str, str]:
     import configparser
 
-    from greentrain.core.io.csv_files import read_text
+    from greentrain.core.io.text_files import read_text
 
     parser = configparser.ConfigParser(
         interpolation=None, strict=False, inline_comment_prefixes=("#", ";"), allow_no_value=True

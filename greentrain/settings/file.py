@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,7 +20,9 @@ def read_settings_file(environ: Mapping[str, str]) -> tuple[str, dict[str, objec
     path = Path(os.path.expanduser(named or FILE_NAME))  # noqa: PTH111
     if not named and not os.path.isfile(path):  # noqa: PTH113
         return FILE_NAME, {}
-    table = _parse(path)
+    from greentrain.core.io.text_files import read_toml
+
+    table = read_toml(path, MAX_FILE_BYTES, 'budget = "50 kWh"', may_be_pipe=True)
     if isinstance(nested := table.get("greentrain"), dict):
         del table["greentrain"]
         table |= nested
@@ -32,25 +33,3 @@ def read_settings_file(environ: Mapping[str, str]) -> tuple[str, dict[str, objec
             f"may not run commands. If you trust it, set {FILE_VARIABLE}={path}"
         )
     return str(path), values
-
-
-def _parse(path: Path) -> dict[str, object]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise SettingError(f"{path} is over 1 MiB, so it cannot be a settings file")
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise SettingError(f"cannot read the settings file {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SettingError(f"{path} is not UTF-8; save it in that encoding") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SettingError(
-            f'{path} is not valid TOML: {error}. Text needs quotes, as in budget = "50 kWh"'
-        ) from None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
 
 from greentrain.core.energy import Scope
 from greentrain.core.errors import SettingError
+from greentrain.core.times import parse_time
 from greentrain.core.units import Amount, parse_amount, parse_ratio, parse_seconds, parse_watts
 from greentrain.settings.declare import one_of, parse_switch, setting, split_items
 
@@ -39,15 +39,6 @@ def parse_budgets(value: object) -> tuple[Amount, ...]:
     if any(budget.value == 0 for budget in budgets):
         raise SettingError(f"{value!r} allows nothing; a budget must be above zero")
     return budgets
-
-
-def parse_time(value: object) -> float:
-    """Unix time. A time with no zone is local."""
-    text = str(value).strip()
-    try:
-        return datetime.fromisoformat(re.sub(r" ?(Z|UTC)$", "+00:00", text)).timestamp()
-    except (ValueError, OverflowError):
-        raise SettingError(f"{text!r} should be a time such as '2027-03-01 18:00+01:00'") from None
 
 
 def parse_deadline(value: object) -> Deadline:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.io.text_files import read_toml
 from greentrain.sites.profile import Site, build_site
 
 SITES_VARIABLE = "GREENTRAIN_SITES_DIR"
@@ -25,6 +25,8 @@ def load_site(name: str) -> Site:
     name = name.strip()
     if _is_path(name):
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
+        if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a closed folder)
+            raise SettingError(f"the site profile {path} must be an existing file")
         return build_site(path.stem, path, _read(path))
     profiles = _profiles()
     if name.lower() not in profiles:
@@ -72,16 +74,4 @@ def _profiles() -> dict[str, Any]:
 
 
 def _read(path: Path) -> dict[str, object]:
-    if sys.version_info >= (3, 11):
-        from tomllib import loads
-    else:
-        from tomli import loads
-
-    try:
-        if path.is_file():
-            with path.open("rb") as file:
-                if len(content := file.read(MAX_PROFILE_BYTES + 1)) <= MAX_PROFILE_BYTES:
-                    return loads(content.decode("utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise SettingError(f"the site profile {path} is not readable UTF-8 TOML: {error}") from None
-    raise SettingError(f"the site profile {path} must be an existing file of at most 64 KiB")
+    return read_toml(path, MAX_PROFILE_BYTES, 'gpu = "a100"')

@@ -3,7 +3,8 @@
 import math
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.carbon.series import DAY, IntensitySeries, RatePoint
+from greentrain.carbon.series import IntensitySeries, RatePoint
+from greentrain.core.units import DAY
 
 HOUR = 3600
 BEGIN = 19800 * DAY

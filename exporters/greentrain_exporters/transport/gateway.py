@@ -8,37 +8,29 @@ from __future__ import annotations
 import base64
 import json
 import time
-import urllib.request
 from collections.abc import Mapping
-from http.client import HTTPException
-from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
+from greentrain.core.io import http
+from greentrain.core.io.http import RemoteError, quoted
 from greentrain_exporters.metrics.exposition import CONTENT_TYPE
-from greentrain_exporters.transport import remote
-from greentrain_exporters.transport.remote import RemoteError, quoted
 
 JOB = "greentrain"
-_MAX_REPLY_BYTES = 256 << 20
+_MAX_LIST_BYTES = 256 << 20
 _LOGIN = "answers with a web page, as a login does. Give a URL that reaches the gateway itself"
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: Any) -> None:
-        """A redirect leads to a login page, and would take the password along."""
 
 
 class Gateway:
     def __init__(self, url: str) -> None:
-        self.url = remote.without_password(url).removesuffix("/metrics")
+        self.url = http.without_password(url).removesuffix("/metrics")
         self._headers = {"Content-Type": CONTENT_TYPE}
         parts = urlsplit(url)
+        self._secrets: list[str] = []
         if parts.username is not None:
-            secret = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
-            self._headers["Authorization"] = f"Basic {base64.b64encode(secret).decode()}"
-        proxies = urllib.request.ProxyHandler({} if remote.is_loopback(url) else None)
-        self._opener = urllib.request.build_opener(proxies, _NoRedirects)
+            password = unquote(parts.password or "")
+            login = base64.b64encode(f"{unquote(parts.username)}:{password}".encode()).decode()
+            self._headers["Authorization"] = f"Basic {login}"
+            self._secrets = [login, password]
 
     def replace_group(self, key: Mapping[str, str], page: bytes) -> None:
         self._change("PUT", key, page)
@@ -46,7 +38,7 @@ class Gateway:
     def delete_quiet_groups(self, older_seconds: float) -> list[dict[str, str]]:
         """Delete greentrain's groups that have not been pushed to for a while, and name them."""
         try:
-            groups = json.loads(self._call("GET", "/api/v1/metrics"))["data"]
+            groups = json.loads(self._call("GET", "/api/v1/metrics", limit=_MAX_LIST_BYTES))["data"]
             quiet = [
                 {name: value for name, value in group["labels"].items() if name != "job"}
                 for group in groups
@@ -68,23 +60,18 @@ class Gateway:
             f"/{name}@base64/{base64.urlsafe_b64encode(value.encode()).decode() or '='}"
             for name, value in key.items()
         )
-        if self._call(method, f"/metrics/job/{JOB}{path}", page, limit=1024).strip():
+        if self._call(method, f"/metrics/job/{JOB}{path}", page).strip():
             raise self.error(_LOGIN)  # a gateway's yes has no body
 
     def _call(
-        self, method: str, path: str, body: bytes | None = None, limit: int = _MAX_REPLY_BYTES
+        self, method: str, path: str, body: bytes | None = None, limit: int = http.MAX_REPLY_BYTES
     ) -> bytes:
-        request = urllib.request.Request(self.url + path, body, self._headers, method=method)
+        url, headers = self.url + path, self._headers
         try:
-            try:
-                with self._opener.open(request, timeout=remote.TIMEOUT_SECONDS) as reply:
-                    return bytes(reply.read(limit))
-            except HTTPError as refusal:
-                with refusal:
-                    status, text = refusal.code, refusal.read(1024).decode(errors="replace")
-        except (OSError, HTTPException) as error:
-            raise self.error(remote.why_unreachable(error)) from None
-        raise self.error(_why_refused(status, text))
+            return http.request(method, url, headers, body, secrets=self._secrets, max_bytes=limit)
+        except RemoteError as error:
+            why = _why_refused(error.status, error.body) if error.status else str(error)
+            raise self.error(why) from None
 
 
 def _why_refused(status: int, text: str) -> str:

@@ -12,21 +12,15 @@ from urllib.parse import urlsplit
 from zlib import crc32
 
 from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.io import http
+from greentrain.core.io.http import RemoteError, quoted
 from greentrain.settings.export import GRAFANA_TOKEN_VARIABLE
-from greentrain_exporters.transport import remote
-from greentrain_exporters.transport.remote import RemoteError, quoted
 
 MAX_UID_LENGTH = 40
 _NOT_GRAFANA = (
     "answers with a login page or another service's reply. Give Grafana's base URL, "
     "and have its /api let through any single sign-on in front of it"
 )
-
-
-class Refusal(RemoteError):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def folder_uid(path: Sequence[str]) -> str:
@@ -49,10 +43,10 @@ class Grafana:
             host=parts.netloc,
             url_path_prefix=f"{parts.path}/".lstrip("/"),
             protocol=parts.scheme,
-            timeout=remote.TIMEOUT_SECONDS,
+            timeout=http.TIMEOUT_SECONDS,
         )
         self._api.s.hooks["response"].append(self._check)
-        if parts.scheme == "http" and remote.is_loopback(url):
+        if parts.scheme == "http" and http.is_loopback(url):
             self._api.s.trust_env = False
 
     def ensure_folder(self, path: Sequence[str]) -> str:
@@ -103,7 +97,7 @@ class Grafana:
             return str(
                 self._post("/folders", body | ({"parentUid": parent} if parent else {}), "uid")
             )
-        except Refusal as refusal:
+        except RemoteError as refusal:
             if refusal.status not in (409, 412):
                 raise
         return self._find_folder(path[-1], parent) or body["uid"]  # made just now, or renamed
@@ -126,12 +120,12 @@ class Grafana:
         except ValueError:
             raise self.error(_NOT_GRAFANA) from None
         except OSError as error:
-            raise self.error(remote.why_unreachable(error)) from None
+            raise self.error(http.why_unreachable(error)) from None
 
     def _check(self, reply: Any, **_: object) -> None:
         """Sees each reply before the package does, and before any redirect is followed."""
         if reply.status_code >= 300:
-            raise Refusal(str(self.error(self._why_refused(reply))), reply.status_code)
+            raise RemoteError(str(self.error(self._why_refused(reply))), reply.status_code)
 
     def _why_refused(self, reply: Any) -> str:
         status = reply.status_code

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import os
 import re
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Callable, Mapping
-from datetime import datetime, timezone
 from typing import Any, ClassVar
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 import msgspec
 
 from greentrain.carbon.places import find_place, is_grid_zone
-from greentrain.carbon.series import DAY
 from greentrain.carbon.services import replies
 from greentrain.carbon.services.replies import BadReply, Reply, parse_reply
 from greentrain.core.errors import SettingError
+from greentrain.core.formatting import utc
+from greentrain.core.io import http
+from greentrain.core.io.http import RemoteError
+from greentrain.core.units import DAY
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_token
 
+# What a service says of a refusal, if that is short and printable.
+_SERVICE_MESSAGE = re.compile(r'"(?:message|error|detail)"\s*:\s*"([ !#-\[\]-~]{1,200})"')
+
 
 class Service(ABC):
-    """Constructing one checks its settings and credentials, and makes no request."""
+    """One service's requests for one zone. Constructing it checks settings, and asks nothing."""
 
     title: ClassVar[str]
     default_url: ClassVar[str]
@@ -34,9 +40,8 @@ class Service(ABC):
         self.url = (environ.get(self.url_variable) or self.default_url).rstrip("/")
         self.zone = zone
         self._secrets: list[str] = []
-        parts = urlsplit(self.url) if "[" not in self.url else None
-        local = parts and parts.scheme == "http" and parts.hostname in ("127.0.0.1", "localhost")
-        if not local and not self.url.startswith("https://"):
+        is_local = self.url.startswith("http://") and http.is_loopback(self.url)
+        if not is_local and not self.url.startswith("https://"):
             raise SettingError(f"{self.url_variable} must start with https://")
         self._configure(settings, environ)
 
@@ -65,9 +70,14 @@ class Service(ABC):
         """The values over at most `longest_range_seconds`."""
 
     def _get(self, path: str, headers: Mapping[str, str], **query: str) -> bytes:
-        from greentrain.core.io.http import get  # a rank only checks the settings
-
-        return get(f"{self.url}{path}{'?' * bool(query)}{urlencode(query)}", headers, self._secrets)
+        url = f"{self.url}{path}{'?' * bool(query)}{urlencode(query)}"
+        headers = {"Accept": "application/json", **headers}
+        try:
+            return http.request("GET", url, headers, secrets=self._secrets)
+        except RemoteError as error:
+            said = _SERVICE_MESSAGE.findall(error.body)
+            message = f"{error}, {said[-1]!r}" if said else str(error)
+            raise RemoteError(message, error.status, retry_seconds=error.retry_seconds) from None
 
     def _checked(self, parser: Callable[[Any], Reply], body: bytes) -> Reply:
         reply = parse_reply(parser, body)
@@ -121,13 +131,11 @@ class ElectricityMaps(Service):
         return self._ask("history")  # the last 24 hours; fewer plans include `past-range`
 
     def forecast(self) -> Reply:
-        """A plan may include a shorter one only, and then that is what the default gives."""
-        from greentrain.core.io.http import ServiceError
-
+        """Asks for 48 hours, and for the default length if the subscription refuses that."""
         if self._horizon:
             try:
                 return self._ask("forecast", **self._horizon)
-            except ServiceError as error:
+            except RemoteError as error:
                 if not error.is_refusal:
                     raise
                 self._horizon = {}
@@ -157,7 +165,7 @@ class WattTime(Service):
         token = _first(environ, ("GREENTRAIN_WATTTIME_TOKEN", "WATTTIME_TOKEN"))
         self._login = self._token = ""
         if user and password:
-            self._login = b64encode(f"{user}:{password}".encode(errors="replace")).decode()
+            self._login = b64encode(os.fsencode(f"{user}:{password}")).decode()
             self._secrets += [password, self._login]
         elif token:
             self._token = self._keep_token(token)
@@ -174,8 +182,6 @@ class WattTime(Service):
         return self._ask("historical", start=_iso(start), end=_iso(end))
 
     def _ask(self, endpoint: str, **query: str) -> Reply:
-        from greentrain.core.io.http import ServiceError
-
         def ask() -> Reply:
             headers = {"Authorization": f"Bearer {self._token}"}
             body = self._get(f"/v3/{endpoint}", headers, **query)
@@ -185,7 +191,7 @@ class WattTime(Service):
         if self._token:
             try:
                 return ask()
-            except ServiceError as error:
+            except RemoteError as error:
                 if error.status != 401 or not self._login:  # a token lasts 30 minutes
                     raise
         self._log_in()
@@ -243,4 +249,4 @@ def _first(environ: Mapping[str, str], names: tuple[str, ...]) -> str:
 
 
 def _iso(unix_time: float) -> str:
-    return f"{datetime.fromtimestamp(unix_time, timezone.utc):%Y-%m-%dT%H:%MZ}"
+    return f"{utc(unix_time):%Y-%m-%dT%H:%MZ}"

@@ -16,13 +16,13 @@ import msgspec
 from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.carbon.series import DAY, HOLD_SECONDS, IntensitySeries, RatePoint
+from greentrain.carbon.series import HOLD_SECONDS, IntensitySeries, RatePoint
 from greentrain.carbon.services.clients import Service
 from greentrain.carbon.services.replies import BadReply, Reply
 from greentrain.core.errors import SettingError
 from greentrain.core.io.atomic import write_atomically
-from greentrain.core.io.http import ServiceError
-from greentrain.core.units import HOUR
+from greentrain.core.io.http import RemoteError
+from greentrain.core.units import DAY, HOUR
 
 FIRST_ANSWER_SECONDS = 5.0
 FIRST_RETRY_SECONDS = 30.0
@@ -33,7 +33,10 @@ NO_ANSWER = "the service gave no recent value, so a yearly mean is used"
 
 
 class LiveIntensity:
-    """Waits briefly for a first answer, so that a refused token fails before training starts."""
+    """An `IntensitySource` that owns the thread that polls a service, and the cache on disk.
+
+    It waits briefly for a first answer, so that a refused token fails before training starts.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class LiveIntensity:
         self._recent_due = self._forecast_due = 0.0 if looks_ahead else math.inf
         self._fallback = replace(fallback, filled=NO_ANSWER)
         self._warn = warn
-        self._failures: deque[ServiceError] = deque(maxlen=1)  # told on the caller's thread
+        self._failures: deque[RemoteError] = deque(maxlen=1)  # told on the caller's thread
         self._closed, self._tried = Event(), Event()
         self._cache = _cache_path(service)
         self._fetched, self._reply = _read_cache(self._cache) if self._cache else (0.0, None)
@@ -55,7 +58,7 @@ class LiveIntensity:
         delay = min(service.poll_seconds, self._fetched + service.poll_seconds - time.time())
         Thread(target=self._poll, args=(delay,), name="intensity", daemon=True).start()
         if delay <= 0 and not self._tried.wait(FIRST_ANSWER_SECONDS):
-            self._failures.append(ServiceError("no answer yet"))
+            self._failures.append(RemoteError("no answer yet"))
         if self._failures and self._failures[0].is_refusal:
             self.close()
             raise _unusable(service, self._failures[0])
@@ -91,7 +94,7 @@ class LiveIntensity:
                 self._look_ahead()
                 delay, retry = self._service.poll_seconds, FIRST_RETRY_SECONDS
             except Exception as error:  # whatever a server sends, the thread must go on
-                failure = _as_service_error(error)
+                failure = _as_remote_error(error)
                 self._failures.append(failure)
                 delay = min(LONGEST_RETRY_SECONDS, max(retry, failure.retry_seconds))
                 retry = min(LONGEST_RETRY_SECONDS, 2 * retry)
@@ -106,7 +109,7 @@ class LiveIntensity:
         self._keep(reply, reply.points)
 
     def _look_ahead(self) -> None:
-        """A plan may include neither, and pacing can do without, so failures are not told."""
+        """Failures get no warning: a subscription may lack both, and pacing can do without."""
         now = time.time()
         if now >= self._forecast_due:
             self._forecast_due = now + self._add(self._service.forecast, FORECAST_SECONDS)
@@ -118,15 +121,15 @@ class LiveIntensity:
         try:
             reply = None if self._closed.is_set() else ask()
         except Exception as error:
-            failure = _as_service_error(error)
+            failure = _as_remote_error(error)
             return DAY if failure.is_refusal else max(FORECAST_SECONDS, failure.retry_seconds)
-        # The present value has said what kind of figure these are.
+        # These points are of the same kind as the present value, so its reply is reused.
         if reply and self._reply and reply.period_seconds == self._reply.period_seconds:
             self._keep(self._reply, reply.points)
         return lasts_seconds
 
     def _keep(self, reply: Reply, news: list[RatePoint]) -> None:
-        """Each new value replaces its like, so an actual one and a forecast stand side by side."""
+        """Merge `news` into the known points. An actual value and a forecast are kept apart."""
         known = {point.time: point for point in self._reply.points} if self._reply else {}
         for new in news:
             old = known.get(new.time, new)
@@ -153,18 +156,17 @@ def fetch_past(service: Service, start: float, end: float) -> IntensitySeries:
             start = stop
         if not (points := [point for reply in found for point in reply.points]):
             raise BadReply("it has no values for the time of this run")
-    except (ServiceError, BadReply) as error:
-        raise _unusable(service, _as_service_error(error)) from None
+    except RemoteError as error:
+        raise _unusable(service, error) from None
     return found[0]._replace(points=points).series()
 
 
-def _as_service_error(error: Exception) -> ServiceError:
-    if isinstance(error, ServiceError):
-        return error
-    return ServiceError(str(error) if isinstance(error, BadReply) else type(error).__name__)
+def _as_remote_error(error: Exception) -> RemoteError:
+    """Only the type of any other error is told, since its text may hold a secret."""
+    return error if isinstance(error, RemoteError) else RemoteError(type(error).__name__)
 
 
-def _unusable(service: Service, error: ServiceError) -> SettingError:
+def _unusable(service: Service, error: RemoteError) -> SettingError:
     fix = "Check the credentials, the zone, and what your plan includes"
     fix = fix if error.is_refusal else "Try again later, or give a downloaded file"
     return SettingError(f"intensity: {service.title} {service.zone}: {error}. {fix}")

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from datetime import datetime, timezone
+from datetime import timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from greentrain.carbon.intensity import Intensity
+from greentrain.carbon.intensity import Basis, Intensity
 from greentrain.carbon.series import IntensitySeries, RatePoint
 from greentrain.core.errors import SettingError
-from greentrain.core.io.csv_files import read_text
+from greentrain.core.io.http import RemoteError
+from greentrain.core.io.text_files import read_text
+from greentrain.core.times import parse_time
 from greentrain.settings.carbon import MAX_GRAMS_PER_KWH, find_intensity_unit
 
 _GRANULARITY_SECONDS = {"5_minutes": 300.0, "15_minutes": 900.0}
 
 
-class BadReply(ValueError):
+class BadReply(RemoteError):
     """The reply is not the intensity that was asked for."""
 
 
 class Reply(NamedTuple):
+    """A service's values, and what kind of figure they are. The cache on disk holds one."""
+
     kind: Intensity
     period_seconds: float
     points: list[RatePoint]
@@ -36,8 +40,6 @@ class Reply(NamedTuple):
 def parse_reply(parser: Callable[[Any], Reply], body: bytes | str) -> Reply:
     try:
         reply = parser(msgspec.json.decode(body))
-    except BadReply:
-        raise
     except msgspec.DecodeError:
         raise BadReply("the reply is not JSON of the documented shape") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
@@ -67,7 +69,7 @@ def electricity_maps(data: Any) -> Reply:
     if "forecast" in data:
         points = [RatePoint(point.time, None, point.actual) for point in points]
     direct = about.get("emissionFactorType") == "direct"
-    basis: Any = "direct" if direct else "life-cycle"
+    basis: Basis = "direct" if direct else "life-cycle"
     kind = Intensity(0.0, "Electricity Maps", _name(about["zone"]), "average", basis)
     return Reply(kind, _GRANULARITY_SECONDS.get(about.get("temporalGranularity", ""), 3600), points)
 
@@ -104,8 +106,7 @@ def neso(data: Any) -> Reply:
 
 
 def _time(text: str) -> float:
-    moment = datetime.fromisoformat(re.sub(r"\.\d+", "", text).replace("Z", "+00:00"))
-    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+    return parse_time(text, timezone.utc) // 1
 
 
 def _grams(value: float | None, scale: float = 1.0) -> float | None:

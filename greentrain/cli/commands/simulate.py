@@ -12,8 +12,8 @@ import click
 
 from greentrain.cli.options import parse_flag, setting_options, settings_from
 from greentrain.core.errors import SettingError
+from greentrain.core.times import parse_time
 from greentrain.core.units import parse_ratio, parse_seconds
-from greentrain.settings.goal import parse_time
 from greentrain.settings.hardware import parse_host_watts
 from greentrain.simulation.pipeline import MAX_GPUS, Pipeline, parse_straggler, read_pipelines
 from greentrain.simulation.scenario import Scenario

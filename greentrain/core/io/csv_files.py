@@ -1,4 +1,4 @@
-"""CSV files as people save them: any separator, decimal commas, a BOM, titles and blank rows."""
+"""CSV files as people save them: any separator, decimal commas, titles and blank rows."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from greentrain.core.errors import SettingError
+from greentrain.core.io.text_files import MAX_FILE_BYTES, read_text
 
-MAX_TABLE_BYTES = 64 << 20
 MAX_TITLE_ROWS = 50
 _SEPARATORS = (",", ";", "\t", "|")
 _MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none"})
@@ -122,7 +122,7 @@ def read_table(
     header: Sequence[str] | Callable[[list[str]], bool],
     *,
     expected: str = "",
-    max_bytes: int = MAX_TABLE_BYTES,
+    max_bytes: int = MAX_FILE_BYTES,
 ) -> Table:
     """The table under the first row that has all the columns named in `header`, or that it accepts.
 
@@ -206,21 +206,6 @@ def _fitted(table: Table, row: Row) -> Row:
             "save the file with semicolons between columns",
         )
     return Row(row.line, row.cells + [""] * (width - len(row.cells)), len(row.cells) < width)
-
-
-def read_text(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> str:
-    """A text file of the user's, with or without a BOM."""
-    try:
-        if path.exists() and not path.is_file():
-            raise SettingError(f"{path} is not a file")
-        if path.stat().st_size > max_bytes:
-            raise SettingError(f"{path} is over {max_bytes >> 20} MiB. Keep only the rows you need")
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise SettingError(f"cannot read {path}: {error.strerror}") from None
-    if "\0" in text:
-        raise SettingError(f"{path} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8' in Excel)")
-    return text
 
 
 def _find_row(

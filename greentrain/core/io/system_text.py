@@ -5,9 +5,12 @@ Python keeps such bytes as lone surrogates, which msgspec neither writes nor rea
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import msgspec
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def without_surrogates(value: Any) -> Any:
@@ -16,7 +19,7 @@ def without_surrogates(value: Any) -> Any:
         return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [without_surrogates(item) for item in value]
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+    return _SURROGATE.sub("?", value) if isinstance(value, str) else value
 
 
 def to_json(value: object) -> bytes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from greentrain.carbon.places import other_reading
 from greentrain.carbon.sources import site_of
 from greentrain.core.formatting import format_carbon, format_energy, format_number, percent, plural
 from greentrain.core.units import JOULES_PER_KWH
@@ -140,9 +139,6 @@ def _accounting(report: Report) -> Iterator[str]:
             f"Set region, or report again with --region. Without it, the emissions could be "
             f"anywhere from {format_carbon(span.low)} to {format_carbon(span.high)}."
         )
-    use, region = report.emissions.sources[0], report.region
-    if region and use.resolution == "yearly" and (other := other_reading(region)):
-        yield f"Region {region!r} is read as {use.place}. For {other.name}, write {other.code!r}."
     if grams and not report.energy.pue_source:
         yield (
             "Ask your site for its PUE. Cooling and power losses are left out; a PUE of 1.2 would "

@@ -7,11 +7,11 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from greentrain.cli.main import main
+from greentrain.core.io import http
 from greentrain.ledger.records import Action
 from greentrain.settings import Settings
 from greentrain_exporters import annotations, background
 from greentrain_exporters.bundled import NAMES, load_dashboard
-from greentrain_exporters.transport import remote
 from tests.jobs.exporters import remotes
 from tests.tools import need_package
 from tests.unit.exporters.snapshots import Warnings, snapshot
@@ -102,7 +102,7 @@ def test_a_bad_token_is_one_message(grafana, monkeypatch, token, words):
 )
 def test_a_server_that_is_no_working_grafana_is_one_message(grafana, monkeypatch, server, words):
     if server is remotes.stalling:
-        monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.1)
+        monkeypatch.setattr(http, "TIMEOUT_SECONDS", 0.1)
     with server() as url:
         assert words in refusal(url)
 

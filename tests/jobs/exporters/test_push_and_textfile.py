@@ -6,9 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from greentrain.agent import exporting
+from greentrain.core.io import http
 from greentrain.settings import Settings
 from greentrain_exporters import background, pushgateway, textfile
-from greentrain_exporters.transport import files, remote
+from greentrain_exporters.transport import files
 from greentrain_exporters.transport.gateway import Gateway
 from tests.jobs.exporters import remotes, servers
 from tests.tools import greentrain, wait_until
@@ -87,7 +88,7 @@ def test_a_large_job_pushes_only_the_runs_totals(tmp_path, enter):
 )
 def test_a_failing_gateway_is_one_clear_message(server, words, monkeypatch):
     if server is remotes.stalling:
-        monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.1)
+        monkeypatch.setattr(http, "TIMEOUT_SECONDS", 0.1)
     with server() as url:
         said = export(pushgateway, {"pushgateway": url.replace("//", "//me:secret@")}, snapshot())
     [text] = set(said)

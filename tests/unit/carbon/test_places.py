@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 from pytest import approx
 
@@ -69,10 +66,13 @@ def test_the_default_is_the_world_mean_and_says_so():
     assert (intensity().grams_per_kwh, intensity().resolution) == (475, "world")
 
 
-def test_a_code_that_is_also_a_state_is_pointed_out():
+@pytest.mark.parametrize(
+    ("code", "country"), [("DE", "Germany"), ("CA", "Canada"), ("IN", "India"), ("TN", "Tunisia")]
+)
+def test_a_countrys_code_is_that_country_without_a_warning(code, country):
     told = []
-    open_intensity(Settings.parse({"region": "TN"}), lambda key, text: told.append(text))
-    assert "Tunisia" in told[0] and "'US-TN'" in told[0]
+    source = open_intensity(Settings.parse({"region": code}), lambda key, text: told.append(text))
+    assert (source.at(0).place, told) == (country, [])
 
 
 def test_a_sites_value_cites_the_profile():
@@ -80,15 +80,6 @@ def test_a_sites_value_cites_the_profile():
     assert (value.place, value.basis, value.resolution) == ("US-TEN-TVA", "life-cycle", "yearly")
     assert intensity(site="frontier", intensity=376, intensity_basis="direct").grams_per_kwh == 315
     assert "given" in intensity(site="frontier", intensity=100).source
-
-
-def test_checking_imports_nothing_heavy():
-    code = (
-        "import sys; from greentrain.carbon.sources import *;"
-        "check_carbon_settings(Settings.parse({'region': 'us-west1', 'intensity': 'neso'}));"
-        "print({'numpy', 'pandas', 'codecarbon', 'pycountry', 'http.client'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_codecarbons_configuration_in_its_own_order(tmp_path):

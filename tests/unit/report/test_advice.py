@@ -63,7 +63,8 @@ def test_the_budget_to_finish_leaves_room_for_what_stayed_unspent(tmp_path):
     assert "needs about 3 kWh" in text and "a budget of 3.5 kWh" in text
 
 
-def test_a_code_that_is_also_a_state_is_pointed_out_but_not_in_the_paper(tmp_path):
+def test_a_countrys_code_that_is_also_a_states_gets_no_remark(tmp_path):
     run = load_run(write_attempt(tmp_path), region="CA")
-    assert "Region 'CA' is read as Canada. For California" in " ".join(run.advice)
+    assert run.emissions.sources[0].place == "Canada"
+    assert "California" not in " ".join([*run.advice, *run.caveats])
     assert "California" not in render_latex(run)

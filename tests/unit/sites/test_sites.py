@@ -90,8 +90,8 @@ def test_a_command_needs_a_profile_that_the_user_named():
         ('scheduler = "lsf"', "'slurm' or 'pbs'"),
         ('cap_flag = "--cap={watts}; reboot"', "should be one flag"),
         ("lowest_cap_watts = 300\nhighest_cap_watts = 200", "is above"),
-        ("gpu = a100", "not readable UTF-8 TOML"),
-        pytest.param("#" * 70_000, "at most 64 KiB", id="large"),
+        ("gpu = a100", "not valid TOML.*Text needs quotes"),
+        pytest.param("#" * 70_000, "over 64 KiB", id="large"),
     ],
 )
 def test_a_bad_profile_names_its_fault(text, message):

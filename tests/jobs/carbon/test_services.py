@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 import time
 from base64 import b64encode
@@ -221,7 +223,7 @@ def test_a_request_times_out(server, opened, monkeypatch):
     monkeypatch.setattr(http, "TIMEOUT_SECONDS", 0.05)
     opened("electricitymaps:DE").at(NOW)
     release.set()
-    assert "TimeoutError" in opened.told[0]
+    assert "does not answer in time" in opened.told[0]
 
 
 def test_retries_back_off_and_honour_retry_after(server, opened, monkeypatch):
@@ -321,3 +323,13 @@ def test_a_service_that_cannot_work_is_refused(intensity, fix):
     with pytest.raises(SettingError, match=fix) as caught:
         check_carbon_settings(Settings.parse({"intensity": intensity}))
     assert TOKEN not in str(caught.value)
+
+
+def test_checking_imports_nothing_heavy():
+    code = (
+        "import sys; from greentrain.carbon.sources import *;"
+        "check_carbon_settings(Settings.parse({'region': 'us-west1', 'intensity': 'neso'}));"
+        "heavy = 'numpy pandas codecarbon pycountry http.client charset_normalizer'.split();"
+        "print(set(heavy) & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
