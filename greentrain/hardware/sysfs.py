@@ -20,7 +20,9 @@ def _translated(error: OSError, path: Path) -> SensorError:
 def read_text(path: Path) -> str:
     try:
         with path.open("rb", buffering=0) as file:
-            return file.read(4096).decode("ascii", "replace").strip()
+            return file.read(4096).decode().strip()
+    except UnicodeDecodeError:
+        raise SensorError(f"{path} holds bytes that are not text") from None
     except OSError as error:
         raise _translated(error, path) from None
 

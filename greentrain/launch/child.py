@@ -160,8 +160,8 @@ def _handles(process: psutil.Process, number: int) -> bool:
     with suppress(OSError, psutil.Error):
         if any(word.endswith(_TORCHRUN) for word in process.cmdline()[:3]):
             return False  # it only passes the signal on
-        lines = Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines()
-        masks = [int(line[7:], 16) for line in lines if line.startswith(("SigCgt:", "SigBlk:"))]
+        lines = Path(f"/proc/{process.pid}/status").read_bytes().splitlines()
+        masks = [int(line[7:], 16) for line in lines if line.startswith((b"SigCgt:", b"SigBlk:"))]
         return any(mask >> (number - 1) & 1 for mask in masks)
     return False
 

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from zlib import crc32
 
+from greentrain.core.io.system_text import without_surrogates
+
 LEDGER_SUFFIX = ".jsonl"
 LATEST_SUFFIX = ".latest.json"
 LOG_SUFFIX = ".log"
@@ -30,9 +32,9 @@ def attempt_numbers(run_dir: Path) -> list[int]:
 def file_stem(text: str) -> str:
     """`text` as a file name. If that changes it, a checksum keeps two names apart."""
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip(".-")[:80]
-    return (
-        safe if safe == text else f"{safe}-{crc32(text.encode(errors='replace')):08x}".lstrip("-")
-    )
+    if safe == text:
+        return safe
+    return f"{safe}-{crc32(without_surrogates(text).encode()):08x}".lstrip("-")
 
 
 def node_file(run_dir: Path, attempt: int, node: str, suffix: str) -> Path:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from greentrain.core.energy import Totals
 from greentrain.core.io.atomic import write_atomically
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.reader import RunLedger
 from greentrain.report.analysis import footprint, meters, work
@@ -93,7 +94,7 @@ def write_html(run_dir: str | os.PathLike[str]) -> Path:
     from greentrain.report.render.html.page import render_html
 
     path = Path(run_dir) / "report.html"
-    write_atomically(path, render_html(load_run(run_dir)).encode(errors="replace"))
+    write_atomically(path, without_surrogates(render_html(load_run(run_dir))).encode())
     return path
 
 

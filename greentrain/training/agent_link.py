@@ -71,7 +71,7 @@ class AgentKeeper:
     def take_log(self) -> str:
         """The last line that a failed start left, removing the file."""
         with suppress(OSError):
-            lines = self._log_path.read_text(errors="replace").strip().splitlines()
+            lines = self._log_path.read_text(errors="backslashreplace").strip().splitlines()
             self._log_path.unlink()
             return lines[-1] if lines else ""
         return ""

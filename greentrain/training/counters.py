@@ -187,4 +187,4 @@ class Stepper:
 
 
 def phase_label(phase: str) -> bytes:
-    return str(phase).encode(errors="replace")[:MAX_PHASE_BYTES]
+    return str(phase).encode(errors="backslashreplace")[:MAX_PHASE_BYTES]

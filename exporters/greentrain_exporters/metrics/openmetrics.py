@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import IO
 
+from greentrain.core.io.system_text import without_surrogates
 from greentrain_exporters.metrics.catalog import METRICS, Metric
 from greentrain_exporters.metrics.samples import Sample
 
@@ -50,7 +51,7 @@ class OpenMetricsFile(ExitStack):
         for (metric, labels), (times, values) in series.items():
             name, points = series_name(metric, labels), zip(times, values, strict=True)
             lines = (f"{name} {value!r} {when / 1000:.3f}\n" for when, value in points)
-            self._spool(metric).write("".join(lines).encode(errors="replace"))
+            self._spool(metric).write(without_surrogates("".join(lines)).encode())
             self.samples += len(times)
 
     def write_to(self, output: IO[bytes]) -> None:

@@ -17,6 +17,7 @@ from rich.progress import Progress
 from greentrain.cli.options import given_flags, setting_options
 from greentrain.core.errors import SettingError
 from greentrain.core.io.atomic import write_atomically
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.report.analysis.rates import REPRICING_SETTINGS
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.model import Report
@@ -127,7 +128,7 @@ def _implied_format(output: Path | None, model_card: Path | None) -> str:
 
 
 def _write(text: str, output: Path | None) -> None:
-    content = text.encode(errors="replace")
+    content = without_surrogates(text).encode()
     if output is None or str(output) == "-":
         click.echo(content, nl=False)
         return

@@ -12,7 +12,7 @@ _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 
 
 @dataclass(frozen=True)
-class Bar:
+class ProgressBar:
     """Solid up to `ratio`, and shaded from there to `expected`."""
 
     ratio: float

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from greentrain.agent.status_lines import describe
-from greentrain.cli.top.charts import Bar, Sparkline
+from greentrain.cli.top.charts import ProgressBar, Sparkline
 from greentrain.cli.top.gpu_table import gpu_rows, gpu_table
 from greentrain.cli.top.live_run import LiveRun
 from greentrain.core.formatting import (
@@ -96,7 +96,7 @@ def _budgets(run: LiveRun) -> Iterator[Row]:
         ):
             yield "Budget", Text("not checked", "yellow"), "a GPU is not measured"
             continue
-        yield "Budget", Bar(used, style, ahead), _spent(state)
+        yield "Budget", ProgressBar(used, style, ahead), _spent(state)
         if expected and ahead:
             low, high = (f"{value / budget.value:.0%}" for value in (expected.low, expected.high))
             verdict = Text("fits" if ahead <= 1 else "does not fit", style)
@@ -127,7 +127,7 @@ def _work(run: LiveRun) -> Iterator[Row]:
     if ratio is None:
         yield "Work", Text("no total given", "dim"), text
     else:
-        yield "Work", Bar(ratio, "blue"), f"{percent(ratio)}: {text}"
+        yield "Work", ProgressBar(ratio, "blue"), f"{percent(ratio)}: {text}"
 
 
 def _trends(run: LiveRun) -> Iterator[Row]:

@@ -68,5 +68,5 @@ class SiteCommand(Knob):
         except (OSError, subprocess.TimeoutExpired) as error:
             raise SensorError(f"{name} could not be run: {error}") from None
         if result.returncode:
-            output = result.stdout[-200:].decode(errors="replace")
+            output = result.stdout.decode(errors="backslashreplace")[-200:]
             raise SensorError(f"{name} ended with status {result.returncode}: {output}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import platform
 import re
 import subprocess
@@ -40,7 +41,7 @@ def this_cpu() -> Cpu:
             query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
             name = subprocess.check_output(query, text=True, timeout=1).strip()
         else:
-            text = Path("/proc/cpuinfo").read_text(errors="replace")
+            text = os.fsdecode(Path("/proc/cpuinfo").read_bytes())
             model = re.search(r"^model name\s*: *(.*)", text, re.MULTILINE)
             sockets = len(set(re.findall(r"^physical id.*", text, re.MULTILINE))) or 1
             name = driver_name(model and model[1], f"{platform.machine()} CPU")

@@ -79,5 +79,5 @@ def _ask(*command: str) -> str:
         answer = subprocess.check_output(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_ANSWER_SECONDS
         )
-        return answer.decode(errors="replace").strip()
+        return os.fsdecode(answer).strip()
     return ""

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from greentrain.cli.main import main
-from greentrain.cli.top.charts import Bar, Sparkline
+from greentrain.cli.top.charts import ProgressBar, Sparkline
 from greentrain.cli.top.live_run import LiveRun
 from greentrain.cli.top.screen import screen
 from greentrain.ledger import layout
@@ -123,8 +123,8 @@ def test_names_and_reasons_stay_text(tmp_path):
 
 
 def test_charts():
-    assert drawn(Bar(0.3, "green", expected=0.8), 10) == "███▒▒▒▒▒··\n"
-    assert drawn(Bar(1.4, "red", expected=9.0), 4, "ascii") == "####\n"
+    assert drawn(ProgressBar(0.3, "green", expected=0.8), 10) == "███▒▒▒▒▒··\n"
+    assert drawn(ProgressBar(1.4, "red", expected=9.0), 4, "ascii") == "####\n"
     assert drawn(Sparkline([(0, 100.0), (2.1, 50.0), (4, 0.0)]), 4) == "██▄▁\n"
     assert drawn(Sparkline([(0, 100.0), (1, 100.2)]), 2) == "▄▄\n"
 

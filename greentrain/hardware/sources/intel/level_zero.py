@@ -145,7 +145,7 @@ def _open_card(index: int, handle: c_void_p) -> IntelCard | None:
     raw = bytes(more.uuid) if any(more.uuid) else bytes(properties.core.uuid)
     uuid = str(UUID(bytes=raw)) if any(raw) else None
     pci = attempt(lambda: _address(handle))
-    name = (properties.core.name or properties.modelName).decode(errors="replace")
+    name = os.fsdecode(properties.core.name or properties.modelName)
     card = IntelCard(
         pci or uuid or f"xpu-{index}",
         driver_name(name, "Intel GPU"),
