@@ -1,1 +1,1 @@
-"""Grid intensity, and what else a joule costs."""
+"""What a kWh costs in carbon and in money: by place, from a file, or from a service."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from greentrain.carbon.intensity import ConstantIntensity, Intensity, IntensitySource
 from greentrain.carbon.places import Place, find_place, is_grid_zone, world
-from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.errors import SettingError, did_you_mean, naming
 from greentrain.settings import Settings
 from greentrain.settings.carbon import parse_grams_per_kwh
 from greentrain.settings.declare import parse_path
@@ -148,10 +148,8 @@ def _constant(settings: Settings) -> Intensity:
     place = _place(settings)
     if settings.intensity is None:
         return (place or world()).intensity
-    try:
+    with naming("intensity"):
         grams = parse_grams_per_kwh(settings.intensity)
-    except SettingError as error:
-        raise SettingError(f"intensity: {error}") from None
     site = site_of(settings)
     if site and grams == site.intensity:
         return _site_intensity(site, settings) or Intensity(grams, site.title)

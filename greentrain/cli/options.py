@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import naming
 from greentrain.settings import Settings, declared_settings, resolve_settings
 from greentrain.settings.arguments import REPEATABLE
 from greentrain.settings.declare import parse_switch
@@ -38,10 +38,8 @@ def setting_options(*names: str) -> Callable[[F], F]:
 
 def parse_flag(flag: str, parse: Callable[[str], T], text: str) -> T:
     """For a flag that is no setting. An error names it."""
-    try:
+    with naming(flag):
         return parse(text)
-    except SettingError as error:
-        raise SettingError(f"{flag}: {error}") from None
 
 
 def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:

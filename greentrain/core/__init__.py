@@ -1,1 +1,1 @@
-"""What every package shares: units, formatting, energy accounting, and models of the machine."""
+"""What every package shares: units, times, display, files, energy, and models of the machine."""

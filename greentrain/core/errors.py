@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class GreentrainError(Exception):
@@ -19,6 +20,26 @@ class StartError(GreentrainError, RuntimeError):
 
 class LedgerError(GreentrainError, ValueError):
     """A folder is not a run directory that this version can read."""
+
+
+@contextmanager
+def naming(origin: str) -> Iterator[None]:
+    """A SettingError from inside gets `origin`, such as a flag or a file, before its message."""
+    try:
+        yield
+    except SettingError as error:
+        raise SettingError(f"{origin}: {error}") from None
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """A failure to write to a place that the user named becomes a SettingError."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click ends quietly, as `| head` expects
+    except OSError as error:
+        raise SettingError(f"cannot write {path}: {error.strerror}") from None
 
 
 def closest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, writing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,7 +19,7 @@ def new_figure(path: Path, height_inches: float) -> Figure:
     if path.suffix.lower() not in SUFFIXES:
         raise SettingError(f"the plot's name, {path}, should end in {', '.join(SUFFIXES)}")
     if not path.parent.is_dir():
-        raise SettingError(f"cannot write the plot {path}: there is no folder {path.parent}")
+        raise SettingError(f"cannot write {path}: there is no folder {path.parent}")
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -29,7 +29,5 @@ def new_figure(path: Path, height_inches: float) -> Figure:
 
 def save_figure(figure: Figure, title: str, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
-    try:
+    with writing(path):
         figure.savefig(path, dpi=110)
-    except OSError as error:
-        raise SettingError(f"cannot write the plot {path}: {error.strerror}") from None

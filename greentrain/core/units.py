@@ -21,7 +21,7 @@ MAX_QUANTITY_LENGTH = 200
 Dimension = Literal["joules", "grams", "node_seconds", "gpu_seconds", "cost"]
 
 _QUANTITY = re.compile(r"([-+]?[\d.,](?:[\d.,_' ]*[\d.])?(?:[eE][-+]?\d+)?)\s*(.*)", re.ASCII)
-_EITHER = re.compile(r"[-+]?(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])")
+_AMBIGUOUS = re.compile(r"[-+]?(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d*)?")
 _CARBON_SUFFIX = re.compile(r"(of)?co2(e|eq|equivalent)?$", re.IGNORECASE)
 _JOULES = {
@@ -128,11 +128,11 @@ def split_quantity(value: object, *, small: bool = False) -> tuple[float, str]:
     if not match:
         raise SettingError(f"{text!r} does not start with a number")
     digits = re.sub(r"[_' ](?=\d{3}(?!\d))", "", match[1])
-    if _EITHER.fullmatch(digits):
-        # Nobody writes a whole number with three decimal zeros, so 600,000 is not in doubt. Nor is
-        # 1.234, which Python and greentrain print; but neither would print 1.500.
+    if _AMBIGUOUS.fullmatch(digits):
+        # 600,000 is taken as thousands, since nobody writes three decimal zeros. 1.234 is taken as
+        # decimals, as Python prints it. But Python would not print 1.500, so that is refused.
         if digits.endswith("0") and not small if "." in digits else not digits.endswith(",000"):
-            raise _in_doubt(text, digits)
+            raise _ambiguous(text, digits)
         digits = digits.replace(",", "")
     elif grouped := _GROUPED.fullmatch(digits):
         digits = digits.replace(grouped[1], "")
@@ -145,7 +145,7 @@ def split_quantity(value: object, *, small: bool = False) -> tuple[float, str]:
     return number, match[2]
 
 
-def _in_doubt(text: str, digits: str) -> SettingError:
+def _ambiguous(text: str, digits: str) -> SettingError:
     decimal = with_decimal_points(digits.replace(",", ".").rstrip("0").rstrip("."))
     return SettingError(
         f"the {'comma' if ',' in digits else 'point'} in {text!r} could mark thousands or "
@@ -155,7 +155,7 @@ def _in_doubt(text: str, digits: str) -> SettingError:
 
 def with_decimal_points(text: str) -> str:
     """`text` with each number such as 1.500 in a form that can only mean 1.5."""
-    return _EITHER.sub(lambda found: found[0] + "0" * ("." in found[0]), text)
+    return _AMBIGUOUS.sub(lambda found: found[0] + "0" * ("." in found[0]), text)
 
 
 def parse_number(value: object) -> float:
@@ -179,8 +179,8 @@ def parse_amount(value: object) -> Amount:
         text = _sign_last(str(value))
         amount = _amount(*split_quantity(text))
         # A sum of money has two decimals at most.
-        if amount.currency and (found := _EITHER.match(text)) and "." in found[0]:
-            raise _in_doubt(str(value), found[0])
+        if amount.currency and (found := _AMBIGUOUS.match(text)) and "." in found[0]:
+            raise _ambiguous(str(value), found[0])
     except SettingError as error:
         raise SettingError(f"{error}. Amounts look like {_AMOUNT_EXAMPLES}") from None
     if amount.value < 0:

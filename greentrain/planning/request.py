@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, naming
 from greentrain.core.gpus import PRECISIONS, Gpu, gpu_named
 from greentrain.core.units import parse_count, parse_seconds, split_quantity
 from greentrain.planning.model.layout import SHARDINGS
@@ -160,10 +160,8 @@ class Request:
                 value = list(value[: MAX_CHOICES + 1])
             elif isinstance(value, os.PathLike):
                 value = os.fspath(value)
-            try:
+            with naming(label(name)):
                 parsed[name] = declared_options()[name].parse(value)
-            except SettingError as error:
-                raise SettingError(f"{label(name)}: {error}") from None
         return cls(**parsed)
 
     def __post_init__(self) -> None:

@@ -80,7 +80,7 @@ def parse_years(value: object) -> float:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class CarbonSettings:
-    """A part of `Settings`."""
+    """The part of `Settings` about where the run is, and what a kWh costs there."""
 
     site: str | None = setting(None, parse_text, "A site profile, such as 'frontier'.")
     region: str | None = setting(

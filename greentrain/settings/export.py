@@ -133,7 +133,7 @@ def check_folder(name: str, folder: Path) -> None:
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class ExportSettings:
-    """A part of `Settings`."""
+    """The part of `Settings` about where metrics go."""
 
     prometheus: Address | None = setting(
         None, parse_address, "Serve /metrics on each node, such as '127.0.0.1:9477'."

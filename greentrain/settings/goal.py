@@ -18,6 +18,8 @@ PRECISIONS = ("fp32", "tf32", "bf16")
 
 
 class Deadline(Struct, frozen=True):
+    """A Unix time, or if `relative`, a duration from the run's first start."""
+
     seconds: float
     relative: bool
 
@@ -62,7 +64,7 @@ def parse_precisions(value: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class GoalSettings:
-    """A part of `Settings`."""
+    """The part of `Settings` about the budget, the deadline and what may be changed for them."""
 
     budget: tuple[Amount, ...] = setting(
         (), parse_budgets, "One or more limits joined by ';', such as '50 kWh; 10 kg CO2e'."

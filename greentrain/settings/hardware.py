@@ -78,7 +78,7 @@ def _check_placeholders(words: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class HardwareSettings:
-    """A part of `Settings`."""
+    """The part of `Settings` about the sensors and the way to cap."""
 
     sensors: tuple[str, ...] = setting(
         ("auto",), parse_names, "'auto', or the back ends to use, such as 'simulated:a100'."

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from greentrain.core.errors import SettingError, closest, did_you_mean
+from greentrain.core.errors import SettingError, closest, did_you_mean, naming
 from greentrain.core.io.system_text import from_json, without_surrogates
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_settings
@@ -36,7 +36,7 @@ Layer = dict[str, tuple[object, str]]  # by name: the value, and where it came f
 
 @dataclass(frozen=True)
 class Settings(ExportSettings, HardwareSettings, CarbonSettings, GoalSettings, RunSettings):
-    """Every setting. Its parts leave out generated methods, which are slow to import."""
+    """Every setting, parsed and checked. Its parts skip generated methods, to import faster."""
 
     # The values as they were given, in plain JSON types: what the agent is sent.
     given: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -50,10 +50,8 @@ class Settings(ExportSettings, HardwareSettings, CarbonSettings, GoalSettings, R
             origin = (origins or {}).get(name, name)
             if name not in declared:
                 raise SettingError(f"{origin} is not a setting.{did_you_mean(name, declared)}")
-            try:
+            with naming(origin):
                 parsed[name] = declared[name].parse(value)
-            except SettingError as error:
-                raise SettingError(f"{origin}: {error}") from None
         return cls(given=dict(given), **parsed)
 
     def __post_init__(self) -> None:
@@ -162,10 +160,8 @@ def _merged(layers: list[Layer]) -> Layer:
 def _site_defaults(site: object, origin: str, explicit: bool) -> dict[str, object]:
     from greentrain.sites import site_settings
 
-    try:
+    with naming(origin):
         return site_settings(str(site), explicit=explicit)
-    except SettingError as error:
-        raise SettingError(f"{origin}: {error}") from None
 
 
 def _variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -185,7 +181,7 @@ def _variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _describes_a_service(variable: str, environ: Mapping[str, str]) -> bool:
-    """Kubernetes sets several for each service, whose name may well begin with ours."""
+    """Whether Kubernetes set it, as it does for a service whose name begins with greentrain."""
     service = re.fullmatch(r"(.+?)_(SERVICE_(HOST|PORT.*)|PORT(_\d.*)?)", variable)
     return service is not None and "://" in environ.get(f"{service[1]}_PORT", "")
 
@@ -193,7 +189,7 @@ def _describes_a_service(variable: str, environ: Mapping[str, str]) -> bool:
 def _codecarbon_defaults(
     environ: Mapping[str, str], check: Callable[[Settings], object]
 ) -> dict[str, object]:
-    """They were written for another program, so what is of no use here stops nothing."""
+    """They were written for another program, so one that we cannot use only gets a warning."""
     usable: dict[str, object] = {}
     try:
         found = codecarbon_settings(environ)

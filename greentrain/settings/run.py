@@ -20,7 +20,7 @@ def parse_stage(value: object) -> int:
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class RunSettings:
-    """A part of `Settings`."""
+    """The part of `Settings` about the run's names, its folder and its amount of work."""
 
     run_dir: Path | None = setting(
         None, parse_path, "Folder for the ledger. The same folder again resumes the run."

@@ -24,19 +24,19 @@ def load_site(name: str) -> Site:
     """`name` is a known profile, or the path of a TOML file."""
     name = name.strip()
     if _is_path(name):
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
-        if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a closed folder)
+        # Unlike Path's, these two do not raise for an unknown user or a closed folder.
+        path = Path(os.path.expanduser(name))  # noqa: PTH111
+        if not os.path.isfile(path):  # noqa: PTH113
             raise SettingError(f"the site profile {path} must be an existing file")
-        return build_site(path.stem, path, _read(path))
-    profiles = _profiles()
-    if name.lower() not in profiles:
+        name = path.stem
+    elif name.lower() in (profiles := _profiles()):
+        name, path = name.lower(), profiles[name.lower()]
+    else:
         raise SettingError(
             f"{name!r} is not a known site.{did_you_mean(name, profiles)} "
             f"Choose from {', '.join(sorted(profiles))}, or give the path of a .toml profile"
         )
-    return build_site(
-        name.lower(), Path(str(profiles[name.lower()])), _read(profiles[name.lower()])
-    )
+    return build_site(name, Path(str(path)), read_toml(path, MAX_PROFILE_BYTES, 'gpu = "a100"'))
 
 
 def site_settings(name: str, *, explicit: bool = False) -> dict[str, object]:
@@ -71,7 +71,3 @@ def _profiles() -> dict[str, Any]:
             raise SettingError(f"{SITES_VARIABLE}: {folder} is not a readable folder") from None
         profiles |= {path.stem.lower(): path for path in paths if path.suffix.lower() == ".toml"}
     return profiles
-
-
-def _read(path: Path) -> dict[str, object]:
-    return read_toml(path, MAX_PROFILE_BYTES, 'gpu = "a100"')

@@ -1,4 +1,4 @@
-"""greentrain dashboards"""
+"""`greentrain dashboards`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from greentrain.cli.options import parse_flag, settings_from
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, writing
 from greentrain.settings.declare import parse_text
 from greentrain.settings.export import check_folder, grafana_token
 from greentrain.version import __version__
@@ -64,10 +64,8 @@ def export(folder: Path) -> None:
     }
     contents["provider.yaml"] = bundled.provider_config(folder.resolve())
     for name, text in contents.items():
-        try:
+        with writing(folder / name):
             (folder / name).write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise SettingError(f"Cannot write {folder / name}: {error.strerror}") from None
         click.echo(folder / name)
     click.echo(
         "Import the JSON files, or copy provider.yaml to Grafana's provisioning/dashboards/.",

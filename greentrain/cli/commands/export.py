@@ -1,4 +1,4 @@
-"""greentrain export"""
+"""`greentrain export`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from greentrain.cli.options import parse_flag, setting_options, settings_from
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, writing
 from greentrain.core.formatting import format_duration, plural, printable
 from greentrain.core.units import HOUR, parse_seconds
 from greentrain.report.model import Report
@@ -44,19 +44,14 @@ def openmetrics(runs: tuple[Path, ...], output: str, **flags: Any) -> None:
     replays = {replay.report.run_id: replay for replay in map(Replay, runs)}.values()
     nodes = [(r, paths) for r in replays for paths in r.node_files.values() if node_levels]
     console = Console(stderr=True)
-    try:
-        with click.open_file(output, "wb") as target, OpenMetricsFile() as file:
-            for replay in replays:
-                file.add(replay.run_samples())
-            for replay, paths in track(
-                nodes, "Nodes", console=console, transient=True, disable=not console.is_terminal
-            ):
-                file.add(replay.node_samples(paths, node_levels))
-            file.write_to(target)
-    except BrokenPipeError:
-        raise  # click ends quietly, as `| head` expects
-    except OSError as error:
-        raise SettingError(f"Cannot write {output}: {error.strerror}") from None
+    with writing(output), click.open_file(output, "wb") as target, OpenMetricsFile() as file:
+        for replay in replays:
+            file.add(replay.run_samples())
+        for replay, paths in track(
+            nodes, "Nodes", console=console, transient=True, disable=not console.is_terminal
+        ):
+            file.add(replay.node_samples(paths, node_levels))
+        file.write_to(target)
     name = "FILE" if output == "-" else shlex.quote(output)
     reports = [replay.report for replay in replays]
     span = max(report.end_time for report in reports) - min(report.start_time for report in reports)

@@ -11,7 +11,7 @@ import click
 
 from greentrain.cli.options import setting_options, settings_from
 from greentrain.core.errors import SettingError, StartError
-from greentrain.core.formatting import format_lever
+from greentrain.core.formatting import format_lever, plural
 from greentrain.hardware import discovery
 from greentrain.hardware.capping.leased_knob import undo_stale_leases
 from greentrain.hardware.capping.leases import (
@@ -79,16 +79,16 @@ def _watch(gpus: Sequence[Sensor], cap_command: tuple[str, ...]) -> NoReturn:
         signal.signal(number, lambda heard, _: signals.append(heard))
     for gpu in gpus:
         watch_over(gpu.id)
-    click.echo(f"Watching the leases of {len(gpus)} GPU(s) in {lease_folder()}.")
+    click.echo(f"Watching the leases of {plural(len(gpus), 'GPU')} in {lease_folder()}.")
     failures: list[str] = []
     while True:
         # A pod's containers are all told to end at once, so one that holds a lease is waited for.
-        is_last_look = len(signals) > 1 or (signals and not live_leases())
+        is_last_round = len(signals) > 1 or (signals and not live_leases())
         undone = undo_stale_leases(gpus, command=cap_command)
         for item in undone:
             if item.text not in failures:
                 click.echo(f"{item.text}.", err=not item.done)
         failures = [item.text for item in undone if not item.done]
-        if is_last_look:
+        if is_last_round:
             raise SystemExit(1 if failures else 0)
         time.sleep(_RETRY_SECONDS if failures else _WATCH_SECONDS)

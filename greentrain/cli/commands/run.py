@@ -1,3 +1,5 @@
+"""`greentrain run`."""
+
 from __future__ import annotations
 
 from typing import Any

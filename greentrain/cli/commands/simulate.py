@@ -35,14 +35,19 @@ _SETTINGS = (
 )
 
 
-def _parsed(parse: Callable[[str], float], highest: float) -> Callable[..., float | None]:
-    def callback(_: click.Context, option: click.Parameter, text: str | None) -> float | None:
-        value = None if text is None else parse_flag(option.opts[0], parse, text)
+def _file_option(flag: str, help: str) -> Any:
+    path = click.Path(path_type=Path, readable=False)
+    return click.option(flag, type=path, metavar="FILE", help=help)
+
+
+def _number_option(flag: str, parse: Callable[[str], float], highest: float, **options: Any) -> Any:
+    def callback(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+        value = None if text is None else parse_flag(flag, parse, text)
         if value is not None and not 0 <= value <= highest:
-            raise SettingError(f"{option.opts[0]}: {text!r} should lie from 0 to {highest:g}")
+            raise SettingError(f"{flag}: {text!r} should lie from 0 to {highest:g}")
         return value
 
-    return callback
+    return click.option(flag, callback=callback, **options)
 
 
 def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
@@ -60,18 +65,8 @@ def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
 
 
 @click.command("simulate")
-@click.option(
-    "--sweep",
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="A CSV file with power_limit_w, step_seconds and power_w, one row for each cap.",
-)
-@click.option(
-    "--pipeline",
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="Instead of a sweep: a CSV file with one row for each stage and cap.",
-)
+@_file_option("--sweep", "A CSV file with power_limit_w, step_seconds and power_w for each cap.")
+@_file_option("--pipeline", "Instead of a sweep: a CSV file with a row for each stage and cap.")
 @click.option(
     "--data-parallel",
     type=click.IntRange(1, MAX_GPUS),
@@ -87,31 +82,33 @@ def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
 @click.option("--gpu", help="Picks among the file's GPUs, if it has several.")
 @click.option("--workload", help="Picks among the file's workloads, if it has several.")
 @setting_options(*_SETTINGS)
-@click.option(
+@_number_option(
     "--host-watts",
-    callback=_parsed(parse_host_watts, 1e5),
+    parse_host_watts,
+    1e5,
     help="What the host draws for each GPU; by default its share of the node, as in a run.",
 )
-@click.option(
+@_number_option(
     "--start",
+    parse_time,
+    2.5e11,
     metavar="TIME",
-    callback=_parsed(parse_time, 2.5e11),
     help="When the run starts; by default now, or where an intensity series begins.",
 )
 @click.option("--speedup", multiple=True, help="How much faster a precision is, as in 'bf16=1.9'.")
-@click.option(
-    "--noise", default="1%", callback=_parsed(parse_ratio, 0.5), help="Of a step; 1% by default."
-)
-@click.option(
+@_number_option("--noise", parse_ratio, 0.5, default="1%", help="Of a step; 1% by default.")
+@_number_option(
     "--settle",
+    parse_seconds,
+    600,
     default="2s",
-    callback=_parsed(parse_seconds, 600),
     help="How long a new cap takes to act; 2s by default.",
 )
-@click.option(
+@_number_option(
     "--drift",
+    parse_ratio,
+    0.5,
     default="0%",
-    callback=_parsed(parse_ratio, 0.5),
     help="How much dearer a step grows as cold GPUs warm up; real ones show 2% to 4%.",
 )
 @click.option(
@@ -122,12 +119,7 @@ def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
     help="How far the CPU runs ahead of the GPUs; 2 steps by default.",
 )
 @click.option("--seed", default=0, help="Of the noise.")
-@click.option(
-    "--plot",
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="Draw the run into a .png, .svg or .pdf file.",
-)
+@_file_option("--plot", "Draw the run into a .png, .svg or .pdf file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def command(plot: Path | None, as_json: bool, **flags: Any) -> None:
     """Try a budget, deadline or slowdown on a measured cap sweep, with the real controller.

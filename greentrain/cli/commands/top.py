@@ -1,4 +1,4 @@
-"""greentrain top"""
+"""`greentrain top`."""
 
 from __future__ import annotations
 

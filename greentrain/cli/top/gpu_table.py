@@ -29,7 +29,7 @@ class GpuRow:
     joules: float | None
     live: bool
     trouble: str
-    weight: float  # of the trouble
+    severity: float  # of the trouble; the worst rows come first
 
 
 def gpu_rows(nodes: Iterable[Snapshot]) -> list[GpuRow]:
@@ -49,7 +49,7 @@ def gpu_rows(nodes: Iterable[Snapshot]) -> list[GpuRow]:
             joules = add_known((node.earlier_joules.get(meter.id), state.joules))
             trouble = _trouble(state, usual) if live else _left_behind(node, state)
             rows.append(GpuRow(node.header.node, index, meter.name, state, joules, live, *trouble))
-    return sorted(rows, key=lambda row: -row.weight)
+    return sorted(rows, key=lambda row: -row.severity)
 
 
 def _median(values: Iterable[float | None]) -> float | None:
@@ -68,10 +68,10 @@ def _trouble(state: MeterState, usual: MeterState) -> tuple[str, float]:
         return "too hot", 4
     if state.utilization_ratio is not None and state.utilization_ratio < _IDLE_RATIO:
         return "idle", 3
-    for what, field, weight in (("clock", "clock_hertz", 2), ("power", "watts", 1)):
+    for what, field, severity in (("clock", "clock_hertz", 2), ("power", "watts", 1)):
         value, middle = getattr(state, field), getattr(usual, field)
         if value is not None and middle and abs(off := value / middle - 1) > _ODD_RATIO:
-            return f"{what} {off:+.0%}", weight + min(0.99, abs(off))
+            return f"{what} {off:+.0%}", severity + min(0.99, abs(off))
     return "", 0
 
 

@@ -23,7 +23,7 @@ MAX_HISTORY = 2000
 
 
 class LiveRun:
-    """The run's newest attempt. `refresh` follows it into the next after a resume."""
+    """Holds the figures of a run's newest attempt. `refresh` follows it on after a resume."""
 
     def __init__(self, run_dir: Path) -> None:
         self.run_dir = run_dir

@@ -99,8 +99,8 @@ def _budgets(run: LiveRun) -> Iterator[Row]:
         yield "Budget", ProgressBar(used, style, ahead), _spent(state)
         if expected and ahead:
             low, high = (f"{value / budget.value:.0%}" for value in (expected.low, expected.high))
-            verdict = Text("fits" if ahead <= 1 else "does not fit", style)
-            yield "Forecast", verdict, f"{percent(ahead)} for all the work ({low} to {high})"
+            outlook = Text("fits" if ahead <= 1 else "does not fit", style)
+            yield "Forecast", outlook, f"{percent(ahead)} for all the work ({low} to {high})"
     if forecast and not run.job.budgets and (expected := forecast.spent.get("joules")):
         yield (
             "Forecast",
@@ -159,11 +159,11 @@ def _trends(run: LiveRun) -> Iterator[Row]:
             ("Step time", lambda job: job.step_seconds, format_duration),
             ("Per step", lambda job: job.step_joules, format_energy),
         ]
-    for name, pick, words in trends:
+    for name, pick, show in trends:
         points = [(job.time, value) for job in run.history if (value := pick(job)) is not None]
         if points:
             tense = "" if run.status == "running" and pick(run.job) is not None else "was "
-            yield name, Sparkline(points), tense + words(points[-1][1])
+            yield name, Sparkline(points), tense + show(points[-1][1])
 
 
 def _totals(run: LiveRun) -> Iterator[Text]:

@@ -29,9 +29,9 @@ def write_atomically(path: Path, content: bytes, mode: int | None = None) -> Non
 def update_atomically(path: Path, change: Callable[[bytes], bytes]) -> None:
     """Replace the file's content by `change` of it, in turn with writers on any node.
 
-    Shared file systems may have no locks, or locks that hold on one node only, so this relies on
-    rename alone. The turn is a folder that holds the writer's draft, and renaming the draft into
-    place ends it. A writer whose turn is taken away has thus lost its draft too, and begins again.
+    Shared file systems may have no working locks, so the lock is a folder, taken by renaming. It
+    holds the writer's draft, and moving the draft into place frees it. If a stale lock is broken,
+    the draft goes with it, so that its writer cannot overwrite newer content and starts again.
     """
     turn = path.with_name(f".{path.name[:200]}.turn")
     while True:

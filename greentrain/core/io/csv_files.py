@@ -22,7 +22,7 @@ _TOTALS = frozenset({"total", "totals", "grand total", "sum", "mean", "average"}
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
 _UNIT = re.compile(r"|-+|%|\(.*\)|\[.*\]|[a-zA-Z][\w₂ ]*/\w+|(?i:units?|utc|[km]?(s|g|w|wh|j))")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # 1,234 or 1.234
 _NUMBER = {
     mark: re.compile(
         rf"[-+]?(\d*|[1-9]\d{{0,2}}(\{group}\d{{3}})+)(\{mark}\d*)?([eE][-+]?\d+)?", re.ASCII
@@ -44,7 +44,7 @@ def fold(name: str) -> str:
 
 @dataclass
 class Table:
-    """Columns are given by index or by name. Every error is a SettingError that names the line."""
+    """A CSV file's rows, and its way of writing numbers. Columns are given by index or by name."""
 
     path: Path
     header: list[str]
@@ -84,7 +84,7 @@ class Table:
         return column if isinstance(column, str) else self.header[column] or f"column {column + 1}"
 
     def _mark_of(self, digits: str, row: Row, column: int | str) -> str:
-        if not _EITHER.fullmatch(digits):
+        if not _AMBIGUOUS.fullmatch(digits):
             return "." if _NUMBER["."].fullmatch(digits) else ","
         if "." in digits and self.separator == "," and "," not in self._marks:
             return "."
@@ -104,11 +104,11 @@ class Table:
     def _marks(self) -> set[str]:
         """The decimal marks that the file's unambiguous numbers show."""
         cells = {_plain(cell) for row in self.rows[:5000] for cell in row.cells if len(cell) < 40}
-        telling = [cell for cell in cells if not _EITHER.fullmatch(cell)]
+        clear = [cell for cell in cells if not _AMBIGUOUS.fullmatch(cell)]
         return {
             mark
             for mark, pattern in _NUMBER.items()
-            for cell in telling
+            for cell in clear
             if cell.strip(".,") != "" and cell.strip("+-0123456789eE") and pattern.fullmatch(cell)
         }
 
@@ -117,28 +117,11 @@ def _plain(text: str) -> str:
     return _GROUPING.sub("", text).replace("\u2212", "-")
 
 
-def read_table(
-    path: Path,
-    header: Sequence[str] | Callable[[list[str]], bool],
-    *,
-    expected: str = "",
-    max_bytes: int = MAX_FILE_BYTES,
-) -> Table:
-    """The table under the first row that has all the columns named in `header`, or that it accepts.
-
-    `expected` describes that row in the message for a file that has none.
-    """
-    text = read_text(path, max_bytes)
-    if callable(header):
-        accepts = header
-    else:
-        wanted = set(map(fold, header))
-        expected = expected or f"the columns {', '.join(header)}"
-
-        def accepts(cells: list[str]) -> bool:
-            return wanted <= set(map(fold, cells))
-
-    top, separator = _locate(path, text, accepts, f"header row with {expected or 'known columns'}")
+def read_table(path: Path, columns: Sequence[str], max_bytes: int = MAX_FILE_BYTES) -> Table:
+    """The table under the first row that names all of `columns`."""
+    text, wanted = read_text(path, max_bytes), set(map(fold, columns))
+    what = f"header row with the columns {', '.join(columns)}"
+    top, separator = _locate(path, text, lambda cells: wanted <= set(map(fold, cells)), what)
     return _table(path, text, separator, top)
 
 

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, naming
 from greentrain.core.units import parse_count
 from greentrain.planning.model.shape import Shape
 
@@ -65,10 +65,8 @@ def _load(path: Path) -> dict[str, Any]:
 def _size(path: Path, config: dict[str, Any], keys: tuple[str, ...]) -> int:
     """0 if the config does not say."""
     key = next((key for key in keys if config.get(key)), None)
-    try:
+    with naming(f"{path}: {key}"):
         return parse_count(config[key]) if key else 0
-    except SettingError as error:
-        raise SettingError(f"{path}: {key}: {error}") from None
 
 
 def _layer_parameters(config: dict[str, Any], sizes: dict[str, int]) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, naming
 from greentrain.core.gpus import Gpu, gpu_named
 from greentrain.core.servers import Server, describe_node, site_with, usual_server
 from greentrain.planning.choice import Placement
@@ -38,10 +38,8 @@ def requested_shape(request: Request) -> Shape:
 def site_gpu(place: Placement) -> Gpu | None:
     if place.site is None or place.site.gpu is None:
         return None
-    try:
+    with naming(f"{place.site.path}: gpu"):
         return gpu_named(place.site.gpu)
-    except SettingError as error:
-        raise SettingError(f"{place.site.path}: gpu: {error}") from None
 
 
 def requested_server(request: Request, place: Placement, gpu: Gpu) -> Server:

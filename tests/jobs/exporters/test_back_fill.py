@@ -71,7 +71,7 @@ def test_a_long_run_has_no_gaps_and_can_leave_out_its_nodes(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["nowhere"], "not a folder"), (["run", "-o", "run/no/file"], "Cannot write")],
+    [(["nowhere"], "not a folder"), (["run", "-o", "run/no/file"], "cannot write")],
 )
 def test_bad_input_is_one_message(tmp_path, arguments, words):
     write_attempt(tmp_path / "run", seconds=600)
