@@ -4,10 +4,10 @@ import time
 
 import pytest
 
+from tests.jobs.carbon.conftest import server
 from tests.jobs.harness.jobs import busy_gpus
 from tests.jobs.hours.test_real_runs import GOAL
 from tests.jobs.runs.test_balancing import start_pipeline
-from tests.unit.carbon.conftest import server
 from tests.unit.carbon.test_services import iso
 
 __all__ = ["server"]

@@ -10,8 +10,8 @@ from pytest import approx
 from greentrain.ledger.reader import read_run
 from greentrain.report.build import load_run
 from greentrain.report.render.html.page import render_html
+from tests.jobs.carbon.conftest import server  # noqa: F401
 from tests.tools import greentrain, wait_until
-from tests.unit.carbon.conftest import server  # noqa: F401
 from tests.unit.carbon.test_services import TOKEN, iso
 
 LOOP = """

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 from greentrain.cli.main import main
 from greentrain.planning import plan
+from tests.jobs.carbon.conftest import server  # noqa: F401 (the services' stand-in, on loopback)
 from tests.tools import ROOT, greentrain, need_package
-from tests.unit.carbon.conftest import server  # noqa: F401 (the services' stand-in, on loopback)
 
 JOB = "--parameters 7B --tokens 100B --gpu h100 --gpus 64"
 
