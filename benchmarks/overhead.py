@@ -106,7 +106,7 @@ def measure(tool, seconds, long_run):
     if long_run:
         watched = [process]
         if tool == "greentrain":
-            watched.append(psutil.Process(monitor._session._link.keeper.pid))
+            watched.append(psutil.Process(monitor._session.link.supervisor.pid))
         before, steps = [one.memory_info().rss for one in watched], 0
         give_up = time.monotonic() + seconds
         while steps < 1_000_000 and time.monotonic() < give_up:
@@ -128,7 +128,7 @@ def measure_at_training_pace(seconds):
     def step(_):
         monitor.step(tokens=4096, loss=2.5)
 
-    agent = psutil.Process(monitor._session._link.keeper.pid)
+    agent = psutil.Process(monitor._session.link.supervisor.pid)
     paced(step, seconds / 2)
     agent_before = cpu_seconds(agent)
     figures = {

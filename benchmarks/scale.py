@@ -66,7 +66,7 @@ def play_ranks(port, size, ranks, steps, clock, results):
         if rank % RANKS_PER_NODE == 0:
             speakers[rank] = node = board.count("nodes", 1) - 1
             board.post(f"report/{node}", msgspec.json.encode(node_report(node, 0.0)))
-    clients = {rank: Board(TCPStore("127.0.0.1", port)).section(offer.meeting) for rank in ranks}
+    clients = {rank: Board(TCPStore("127.0.0.1", port)).section(offer.name) for rank in ranks}
     board.count("joined", len(ranks))
     first, lead_update = meeting.wait_for_verdict(), read_lead_update(board)
 
@@ -126,7 +126,7 @@ def run(nodes, steps):
     with tempfile.TemporaryDirectory() as folder:
         given = {"budget": "100 MWh", "total_steps": 10**5, "run_dir": folder, "quiet": True}
         with CommandMonitor(resolve_settings(given), World(0, size, store.clone())) as monitor:
-            lead = [psutil.Process(), psutil.Process(monitor.session._link.keeper.pid)]
+            lead = [psutil.Process(), psutil.Process(monitor.session.link.supervisor.pid)]
             clock["barrier"].wait()
             clock["began"].value = began = time.monotonic() + 0.5
             clock["barrier"].wait()

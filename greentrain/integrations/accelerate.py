@@ -9,7 +9,8 @@ from typing import Any
 from greentrain.core.errors import SettingError
 from greentrain.integrations.hooks import Hook
 from greentrain.integrations.loop import LoopMonitor
-from greentrain.integrations.monitor import DEEPSPEED, SHARED_TOKENS, STATE_KEY
+from greentrain.integrations.monitor import SHARED_TOKENS, STATE_KEY
+from greentrain.training.precision import FIXED_ENGINES
 
 STATE_FILE = f"{STATE_KEY}.json"
 
@@ -70,7 +71,7 @@ def parallel_size(accelerator: Any, name: str) -> int:
 def fixed_precision(accelerator: Any) -> str | None:
     """Why bf16 cannot be switched on, if it cannot."""
     if accelerator.distributed_type == "DEEPSPEED":
-        return DEEPSPEED
+        return FIXED_ENGINES["deepspeed"]
     if accelerator.mixed_precision != "no":
         return f"Accelerate already runs the model in {accelerator.mixed_precision}"
     splits = accelerator.distributed_type == "MEGATRON_LM"

@@ -1,6 +1,8 @@
-"""The callback that `greentrain run` adds to a Trainer. The script did not ask for it, so it gives
-way to the script's own, and never raises for want of a run. Nor may it mislead the script: a
-Trainer that returned untrained would have its weights saved over the trained ones.
+"""The callback that `greentrain run` adds to a Trainer.
+
+The script did not ask for it, so it gives way to the script's own Monitor, and never raises if it
+cannot start. After a stop it ends the script before the next Trainer begins: one that returned
+untrained would have its weights saved over the trained ones.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from greentrain.training.log import inform, warn
 _START_TIMEOUT = "60s"
 
 
-class Stages(Protocol):
+class EarlierTrainers(Protocol):
     """The Trainers that the command has run before."""
 
     @property
@@ -34,28 +36,34 @@ class Stages(Protocol):
 
 
 def missing_callbacks(
-    framework: str, callbacks: Iterable[Any], stages: Stages
+    framework: str, callbacks: Iterable[Any], earlier: EarlierTrainers
 ) -> list[MonitorCallback]:
     if lifecycle.is_running() or any(isinstance(item, MonitorCallback) for item in callbacks):
         return []
     timeout = resolve_settings().given.get("start_timeout", _START_TIMEOUT)
     kind = import_module(f"greentrain.integrations.{framework}").GreenTrainCallback
     callback, hook = kind(start_timeout=timeout), Changes().hook
-    hook(callback, "_begin", partial(_begin, callback, stages))
+    hook(callback, "_begin", partial(_begin, callback, earlier))
     hook(callback, "on_save", partial(_name_the_checkpoint, callback))  # Lightning's does so itself
     return [callback]
 
 
 def _begin(
-    callback: Any, stages: Stages, begin: Callable[..., Any], /, step: int, state: Any, **known: Any
+    callback: Any,
+    earlier: EarlierTrainers,
+    begin: Callable[..., Any],
+    /,
+    step: int,
+    state: Any,
+    **known: Any,
 ) -> Any:
-    """A monitor that has not started does nothing."""
+    """Stands in for the callback's `_begin`. It may return a monitor that was never started."""
     if lifecycle.is_running() and not callback.monitor.running:
         callback.monitor._expects_start = False  # another callback has started one since
         return callback.monitor
-    if stages.was_stopped:  # even if what is left of the reserve would pay for a few steps
-        stages.end_script()
-    before = 0 if step else stages.steps  # a new Trainer counts on from the last
+    if earlier.was_stopped:  # even if what is left of the reserve would pay for a few steps
+        earlier.end_script()
+    before = 0 if step else earlier.steps  # a new Trainer counts on from the last
     if (known.get("total_steps") or 0) > 0:
         known["total_steps"] += before
     try:
@@ -63,18 +71,18 @@ def _begin(
     except GreentrainError as error:
         warn(f"The Trainer goes on without greentrain's callback: {error}.")
         return callback.monitor
-    if monitor.should_stop or stages.was_stopped:  # it may have waited for the one that stopped
+    if monitor.should_stop or earlier.was_stopped:  # it may have waited for the one that stopped
         monitor.end(None)
-        stages.end_script()
+        earlier.end_script()
     if before:
         callback._changes.hook(monitor, "resume_at", lambda resume, *_: resume(before, None))
-    callback._changes.callback(_note_end, monitor, stages)
+    callback._changes.callback(_note_end, monitor, earlier)
     return monitor
 
 
-def _note_end(monitor: Any, stages: Stages) -> None:
+def _note_end(monitor: Any, earlier: EarlierTrainers) -> None:
     steps = monitor.steps
-    stages.note_end(steps, monitor.should_stop and steps != monitor.settings.total_steps)
+    earlier.note_end(steps, monitor.should_stop and steps != monitor.settings.total_steps)
 
 
 def _name_the_checkpoint(

@@ -9,8 +9,7 @@ from axonn import axonn, config
 
 from greentrain.core.errors import StartError
 from greentrain.integrations.loop import LoopMonitor
-
-_FIXED = "AxoNN fixes the type of what its ranks exchange"
+from greentrain.training.precision import FIXED_ENGINES
 
 
 class AxonnMonitor(LoopMonitor):
@@ -67,7 +66,7 @@ class AxonnMonitor(LoopMonitor):
         }
 
     def _started(self) -> None:
-        self.watch_model(self._module, fixed=_FIXED, parts=config.G_inter)
+        self.watch_model(self._module, fixed=FIXED_ENGINES["axonn"], parts=config.G_inter)
 
     def _optimizer_stepped(self) -> bool:
         return not self._accumulating

@@ -16,6 +16,8 @@ _FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
 
 
 class MonitorCallback:
+    """Base of the callbacks. It owns a TrainerMonitor, and the hooks set on the trainer."""
+
     def __init__(self, *, count_tokens: TokenCounter | None = None, **settings: Any) -> None:
         self.monitor = TrainerMonitor(count_tokens=count_tokens, **settings)
         """The latest training's Monitor: `run_dir`, `summary()`, `affordable_steps` and so on."""
@@ -47,7 +49,7 @@ class MonitorCallback:
         return self.monitor
 
     def _expect_evaluation(self, every_steps: float, size: float) -> None:
-        """`size` is its data over one step's. Either is infinite if the trainer cannot tell."""
+        """`size` is its rows over those of a step. Either is infinite if it is unknown."""
         if 0 < every_steps < math.inf and 0 < size < math.inf:
             self.monitor.expect_phase("eval", math.ceil(every_steps), steps=size * _FORWARD_SHARE)
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from greentrain.integrations.loop import LoopMonitor
-from greentrain.integrations.monitor import DEEPSPEED, STATE_KEY
+from greentrain.integrations.monitor import STATE_KEY
+from greentrain.training.precision import FIXED_ENGINES
 
 
 class DeepSpeedMonitor(LoopMonitor):
@@ -54,7 +55,7 @@ class DeepSpeedMonitor(LoopMonitor):
     def _started(self) -> None:
         self._global_steps = self._host.global_steps
         self.resume_at(self._global_steps, None)
-        self.watch_model(self._host.module, fixed=DEEPSPEED)
+        self.watch_model(self._host.module, fixed=FIXED_ENGINES["deepspeed"])
 
     def _optimizer_stepped(self) -> bool:
         before, self._global_steps = self._global_steps, self._host.global_steps

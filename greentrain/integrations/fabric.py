@@ -1,4 +1,4 @@
-"""Lightning Fabric, with any of its strategies, AxoNN's among them."""
+"""Lightning Fabric, and what a Lightning strategy says of the run, under a Trainer too."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from greentrain.integrations.loop import LoopMonitor
-from greentrain.integrations.strategies import fixed_precision, strategy_replicas
+from greentrain.training.precision import FIXED_ENGINES
+
+_FIXED_STRATEGIES = {"DeepSpeedStrategy": "deepspeed", "AxonnStrategy": "axonn"}
 
 
 class FabricMonitor(LoopMonitor):
@@ -40,3 +42,17 @@ class FabricMonitor(LoopMonitor):
     def _optimizer_stepped(self) -> bool:
         stepped, self._stepped = self._stepped, False
         return stepped
+
+
+def strategy_replicas(strategy: Any) -> int:
+    """Ranks that the strategy's sampler does not tell apart are given the same batches."""
+    sampler = getattr(strategy, "distributed_sampler_kwargs", None)
+    return int(strategy.world_size // sampler["num_replicas"]) if sampler else 1
+
+
+def fixed_precision(strategy: Any, precision: str) -> str | None:
+    """Why bf16 cannot be switched on, if it cannot."""
+    for kind in type(strategy).__mro__:
+        if kind.__name__ in _FIXED_STRATEGIES:
+            return FIXED_ENGINES[_FIXED_STRATEGIES[kind.__name__]]
+    return None if precision == "32-true" else f"Lightning already runs in {precision}"

@@ -1,4 +1,4 @@
-"""Stepping into a framework's method where it offers no callback. Only one object is altered."""
+"""Wrapping a method of one framework object, where the framework offers no callback."""
 
 from __future__ import annotations
 

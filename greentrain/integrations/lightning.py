@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from greentrain.integrations.callback import MonitorCallback
-from greentrain.integrations.fabric import FabricMonitor
+from greentrain.integrations.fabric import FabricMonitor, fixed_precision, strategy_replicas
 from greentrain.integrations.monitor import STATE_KEY
-from greentrain.integrations.strategies import fixed_precision, strategy_replicas
 from greentrain.training.log import inform
 
 # The same code is published under two names, and a Trainer takes only its own Callback class.
@@ -75,7 +74,7 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             self._changes.hook(
                 trainer.fit_loop.epoch_loop.val_loop, "run", monitor.as_phase("eval")
             )
-        with monitor.guard("Foreseeing the validation"):
+        with monitor.guard("Estimating the validation's cost"):
             self._expect_evaluation(_steps_between_validations(trainer), _validation_size(trainer))
         if monitor.should_stop:
             self._ask_to_stop(trainer)
@@ -136,7 +135,7 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             if item.monitor is None and item.save_top_k:
                 item.best_model_path = path
             if item.monitor is None or self._has_validated:
-                # One checkpoint was reserved for, and a metric of older weights must rank none.
+                # Skip its own save: the reserve covers one, and its metric is of older weights.
                 item._last_global_step_saved = trainer.global_step
         if trainer.is_global_zero and not self.monitor.settings.quiet:
             inform(f"Saved {path}; pass it to fit() as ckpt_path to go on.")
@@ -159,7 +158,7 @@ def _steps_between_validations(trainer: Any) -> float:
 
 
 def _validation_size(trainer: Any) -> float:
-    """Its rows over those of a step; in batches, if a loader does not say how large they are."""
+    """Validation rows per training step's rows. Batches stand in for rows of unknown number."""
     rows = getattr(trainer.train_dataloader, "batch_size", None)
     loaders = getattr(trainer.fit_loop.epoch_loop.val_loop._combined_loader, "flattened", ())
     batches = sum(

@@ -16,9 +16,10 @@ _attached: weakref.WeakValueDictionary[int, LoopMonitor] = weakref.WeakValueDict
 
 
 class LoopMonitor(TrainerMonitor):
-    """Its hooks are in place from construction until another monitor takes the same object.
+    """Base for a framework whose loop the user writes. It owns the hooks set on `host`.
 
-    So a checkpoint that is loaded before `start`, or saved after `stop`, has the state too.
+    They stay from construction until another monitor takes the same object, so a checkpoint that
+    is loaded before `start`, or saved after `stop`, has the state too.
     """
 
     def __init__(self, host: Any, **settings: Any) -> None:

@@ -11,8 +11,7 @@ from megatron.core import dist_checkpointing, parallel_state
 
 from greentrain.integrations.loop import LoopMonitor
 from greentrain.integrations.monitor import STATE_KEY
-
-_FIXED = "Megatron fixes the type of what its ranks exchange"
+from greentrain.training.precision import FIXED_ENGINES
 
 
 class MegatronMonitor(LoopMonitor):
@@ -63,7 +62,7 @@ class MegatronMonitor(LoopMonitor):
         }
 
     def _started(self) -> None:
-        self.watch_model(self._host, fixed=_FIXED)
+        self.watch_model(self._host, fixed=FIXED_ENGINES["megatron"])
 
     def _optimizer_stepped(self) -> bool:
         return True

@@ -15,18 +15,21 @@ from greentrain.integrations.batches import token_shape
 from greentrain.integrations.metrics import job_metrics
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import given_arguments
-from greentrain.training import lifecycle
 from greentrain.training.flops import model_workload
 from greentrain.training.monitor import Model, Monitor
 from greentrain.training.resume.checkpoint_state import from_state
 
 STATE_KEY = "greentrain"  # the name of our state in a framework's checkpoint
 SHARED_TOKENS = "ranks exchange activations, and could not all change their type safely"
-DEEPSPEED = "DeepSpeed takes its precision from its own configuration"
 TokenCounter = Callable[[Any], Any]
 
 
 class TrainerMonitor(Monitor):
+    """A Monitor that adds up micro-batches into steps, and takes defaults from a framework.
+
+    It owns the current step's tokens and loss, and the model whose FLOPs it reports.
+    """
+
     def __init__(self, *, count_tokens: TokenCounter | None = None, **settings: Any) -> None:
         if count_tokens is not None and not callable(count_tokens):
             raise SettingError("count_tokens should be a function from a batch to its token count")
@@ -43,10 +46,6 @@ class TrainerMonitor(Monitor):
         self._described_by_user = False
         self._clear_step()
         self._positions = self._position_pairs = 0
-
-    @property
-    def running(self) -> bool:
-        return bool(self._session or self._ahead)
 
     @property
     def has_token_counter(self) -> bool:
@@ -92,24 +91,24 @@ class TrainerMonitor(Monitor):
         self.settings = Settings.parse(usable | self._user_settings)
 
     def resume_at(self, step: int | None, state: Mapping[str, Any] | None) -> None:
-        """Stand where the framework does, whatever the run directory had reached."""
+        """Take on the framework's step, whatever step the run directory had reached."""
         if state:
             saved = from_state(state)
             if step is not None and step != saved.steps:  # it was saved before we saw the step
                 state = {**state, "steps": step, "tokens": step * saved.tokens / (saved.steps or 1)}
             self.load_state_dict(state)
-        elif step is not None and (step != self.steps or self._ahead):
+        elif step is not None and (step != self.steps or self._pending):
             job = self.live
             tokens_per_step = job.tokens / job.steps if job and job.steps else 0.0
             self.load_state_dict({"steps": step, "tokens": step * tokens_per_step})
 
     def is_continued_by(self, step: int, state: Mapping[str, Any] | None) -> bool:
         """Whether training from `step` goes on with this monitor's run, or begins another."""
-        if self._last_session is None:
+        if self._progress.session is None:
             return True
         if state:
             origin = from_state(state).origin
-            return origin is not None and origin.run_id == self._last_session.header.run_id
+            return origin is not None and origin.run_id == self._progress.session.header.run_id
         return step > 0 and self.steps > 0
 
     def watch_model(
@@ -142,7 +141,7 @@ class TrainerMonitor(Monitor):
         try:
             return super().wrap(model)
         finally:
-            self._described_by_user = by_user  # what `wrap` derives is not the user's word
+            self._described_by_user = by_user  # `wrap` calls `describe_model` too
 
     def describe_model(self, flops_per_token: float | None, parameters: int | None = None) -> None:
         """These figures stand from here on, in place of any derived from the model."""
@@ -175,13 +174,14 @@ class TrainerMonitor(Monitor):
         if count > 1 and not losses_add_up:
             loss = loss / count
         Monitor.step(self, tokens, loss if count else None)
-        if self._positions and self._steps & (self._steps - 1) == 0:  # at steps 1, 2, 4, 8, ...
+        steps = self._counters.steps
+        if self._positions and steps & (steps - 1) == 0:  # at steps 1, 2, 4, 8, ...
             length = self._position_pairs / self._positions
             if not math.isclose(length, self._described_length, rel_tol=0.01):
                 self._describe(length)
 
     def end(self, error: BaseException | None) -> None:
-        self._end(lifecycle.outcome_of(error))
+        self.__exit__(None, error, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         counter = self._token_counter
@@ -232,6 +232,7 @@ def with_flags(args: Namespace, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unstarted(given: dict[str, Any], count_tokens: TokenCounter | None) -> TrainerMonitor:
+    """Pickles name this function, so it must keep its name and module."""
     monitor = TrainerMonitor.__new__(TrainerMonitor)
     monitor._prepare(Settings.parse(given))
     monitor._token_counter = count_tokens

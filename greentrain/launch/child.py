@@ -43,6 +43,8 @@ def check_command(command: Sequence[str]) -> None:
 
 
 class Child:
+    """Owns the command's process: it passes signals on, and finds the programs under it."""
+
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
         self.told_to_end = False  # by whoever started the wrapper
         self._signalled: list[psutil.Process] = []

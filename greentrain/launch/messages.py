@@ -7,19 +7,18 @@ from pathlib import Path
 from greentrain.launch.options import Options
 
 NOTHING_SAVED = "stopped, nothing saved"
-SPENT = "The budget has stopped this run before, so the command is not started. Raise it to go on."
 
 
-def in_vain(run_dir: Path) -> str:
+def started_in_vain(run_dir: Path) -> str:
     return (
-        "The command's start-up was spent before its checkpoint could tell that the budget has no "
-        f"room. With --run-dir {run_dir}, it is not started until you raise the budget."
+        "The checkpoint's budget was already used up, so the command started for nothing. Pass "
+        f"--run-dir {run_dir} to have that checked before it starts."
     )
 
 
 def unprotected(seen: str, options: Options) -> str:
     return (
-        f"As things stand, a stop would save nothing: {seen}, and the command does not handle "
+        f"So far, a stop would save nothing: {seen}, and the command does not handle "
         f"{options.stop_signal.name}. Make it save on that signal, or add a Monitor to it."
     )
 

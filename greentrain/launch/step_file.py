@@ -24,6 +24,8 @@ class Worker(NamedTuple):
 
 
 class StepFile:
+    """Owns the shared file in which workers count steps, and learn where to stop."""
+
     def __init__(self, stop_signal: int) -> None:
         memory = Path("/dev/shm")
         folder = memory if os.access(memory, os.W_OK) else None
@@ -65,14 +67,16 @@ class StepFile:
         used = takewhile(lambda slot: numbers[slot + shared.PID], shared.SLOTS)
         return [Worker(at, *numbers[at : at + size]) for at in used if self._file.is_alive(at)]
 
-    def hold(self, aside: bool = False) -> int:
+    def hold(self, unmonitored_only: bool = False) -> int:
         """Let no step begin. Returns the furthest that a rank may already have begun.
 
-        A stop `aside` leaves out the workers that have a Monitor.
+        `unmonitored_only` leaves out the workers that have a Monitor.
         """
-        self._numbers[shared.ASIDE] = aside
+        self._numbers[shared.UNMONITORED_ONLY] = unmonitored_only
         self._numbers[shared.STOP_AT] = shared.HOLD
-        held = [worker for worker in self.workers() if not (aside and worker.has_monitor)]
+        held = [
+            worker for worker in self.workers() if not (unmonitored_only and worker.has_monitor)
+        ]
         return max((worker.begun for worker in held if worker.in_group), default=0)
 
     def stop_before(self, step: int, folder: Path) -> None:

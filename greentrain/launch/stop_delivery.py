@@ -1,4 +1,4 @@
-"""How a stop reaches the command without costing it its work. When is not decided here.
+"""How a stop reaches the command without costing it its work. The guard decides when.
 
 Workers are held before their next step, save if they have no handler, and only then get the signal.
 A program that has trained and steps no more is finishing, and is left alone.
@@ -28,6 +28,11 @@ _TIDYING_SECONDS = 0.5  # for what ends with the training, such as a `tee`
 
 
 class StopDelivery:
+    """Owns the progress of one stop: hold the workers, let them save, then send the signal.
+
+    The wrapper calls `advance` again and again, and no call waits for a worker.
+    """
+
     def __init__(
         self, child: Child, steps: StepFile, options: Options, world: World, name: str
     ) -> None:
@@ -41,8 +46,8 @@ class StopDelivery:
         self._trainers: set[psutil.Process] = set()
         self._seen: set[int] = set()
         self._round = 0
-        self._asked = self._aside = False
-        self._stopped_aside: set[int] = set()
+        self._asked = self._unmonitored_only = False
+        self._stopped_unmonitored: set[int] = set()
         self._count = 0
         self._stepped_at = self._trained_at = self._busy_at = time.monotonic()
 
@@ -57,13 +62,15 @@ class StopDelivery:
 
     @property
     def is_saving(self) -> bool:
-        return self._aside and any(w.state != shared.STEPPING for w in self._steps.workers())
+        return self._unmonitored_only and any(
+            w.state != shared.STEPPING for w in self._steps.workers()
+        )
 
     @property
     def is_asked_elsewhere(self) -> bool:
         return self._world.size > 1 and self._board.peek(f"{self._round}/begun") is not None
 
-    def look(self, monitors: tuple[int, ...] = ()) -> None:
+    def track_programs(self, monitors: tuple[int, ...] = ()) -> None:
         """Keep track of which programs train. `monitors` are the pids of those that have one."""
         pids = {*monitors, *(worker.pid for worker in self._steps.workers())}
         if pids - self._seen:
@@ -76,7 +83,7 @@ class StopDelivery:
         if self._steps.count != self._count:
             self._count, self._stepped_at = self._steps.count, time.monotonic()
 
-    def press(self, folder: Path, is_at_total: bool) -> None:
+    def advance(self, folder: Path, is_at_total: bool) -> None:
         """Take the stop as far as it can go now. States are saved in `folder`."""
         workers = self._steps.workers()
         if not workers:
@@ -88,7 +95,7 @@ class StopDelivery:
             elif self.is_past_training and tidied and self._child.programs():
                 self._signal([], [])
         elif not self._asked:
-            furthest = max(self._meet("begun", self._steps.hold(), _LATE_TASK_SECONDS))
+            furthest = max(self._gather("begun", self._steps.hold(), _LATE_TASK_SECONDS))
             self._steps.stop_before(furthest + 1, folder)
             self._asked, self._busy_at = True, time.monotonic()
         elif any(worker.state != shared.STEPPING for worker in workers):
@@ -98,16 +105,16 @@ class StopDelivery:
         else:
             self._busy_at = time.monotonic()
 
-    def press_aside(self, folder: Path) -> None:
-        """A Monitor in the command stops its own ranks. This stops the other workers, only."""
-        stopped = self._stopped_aside
+    def advance_unmonitored(self, folder: Path) -> None:
+        """A Monitor in the command stops its own ranks. This stops only the other workers."""
+        stopped = self._stopped_unmonitored
         workers = [w for w in self._steps.workers() if not (w.has_monitor or w.pid in stopped)]
         # A job over several nodes needs all tasks to agree, which they do in their own turn.
         if not workers or (self._world.size > 1 and any(w.in_group for w in workers)):
             self.withdraw()
-        elif not self._aside:
-            self._steps.stop_before(self._steps.hold(aside=True) + 1, folder)
-            self._aside, self._busy_at = True, time.monotonic()
+        elif not self._unmonitored_only:
+            self._steps.stop_before(self._steps.hold(unmonitored_only=True) + 1, folder)
+            self._unmonitored_only, self._busy_at = True, time.monotonic()
         elif all(worker.state == shared.STEPPING for worker in workers):
             self._busy_at = time.monotonic()
         else:
@@ -116,7 +123,7 @@ class StopDelivery:
     def withdraw(self) -> None:
         self._steps.release()
         self._round += self._asked
-        self._asked = self._aside = False
+        self._asked = self._unmonitored_only = False
 
     def kill(self) -> None:
         self.lost_work |= not self.cut_off and not self.is_past_training
@@ -142,7 +149,9 @@ class StopDelivery:
             # One node's end brings the others down, so none goes before all have saved.
             lost = any(worker.state == shared.LOST for worker in savers)
             self.lost_work = (
-                lost if self._aside else any(self._meet("lost", lost, _SAVING_TASK_SECONDS))
+                lost
+                if self._unmonitored_only
+                else any(self._gather("lost", lost, _SAVING_TASK_SECONDS))
             )
             self.saved_in = None if self.lost_work else folder
         # A late worker on its own is finishing. A late rank waits for the others, or will.
@@ -151,19 +160,21 @@ class StopDelivery:
 
     def _signal(self, workers: list[Worker], spared: list[int]) -> None:
         pids, number = [worker.pid for worker in workers], self._options.stop_signal
-        if self._aside:  # never their shell or launcher, under which a Monitor may be saving
+        if (
+            self._unmonitored_only
+        ):  # never their shell or launcher, under which a Monitor may be saving
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     if process.pid in pids:
                         process.send_signal(number)
-            self._stopped_aside.update(pids)
+            self._stopped_unmonitored.update(pids)
         else:
             self._child.ask_to_stop(number, pids if self._options.signal_workers else None, spared)
             self.cut_off = True
         self._steps.release(workers)
-        self._aside = False
+        self._unmonitored_only = False
 
-    def _meet(self, topic: str, value: int, seconds: float) -> list[int]:
+    def _gather(self, topic: str, value: int, seconds: float) -> list[int]:
         """The values of all tasks, or of those that give one in time."""
         key, give_up = f"{self._round}/{topic}", time.monotonic() + seconds
         self._board.post(f"{key}-{self._world.rank}", b"%d" % value)

@@ -12,7 +12,7 @@ from greentrain.training.cluster.folder_store import FolderStore
 from greentrain.training.cluster.launchers import launcher_rank, multi_process_variable
 from greentrain.training.cluster.scheduler import batch_job
 from greentrain.training.cluster.store import LocalStore
-from greentrain.training.cluster.world import World, meeting_folder
+from greentrain.training.cluster.world import World, rendezvous_folder
 from greentrain.training.startup.attempt import unusable
 
 
@@ -44,7 +44,7 @@ def task_world(settings: Settings, rank: int, size: int) -> World:
         return World(0, 1, LocalStore(), wrapper=True)
     if settings.steers and not (settings.run_dir or batch_job().id):
         raise SettingError("run_dir: several tasks need --run-dir, on a file system that all share")
-    folder = meeting_folder(settings, layout.EXCHANGE)
+    folder = rendezvous_folder(settings, layout.EXCHANGE)
     try:
         store = FolderStore(folder)
     except OSError as error:
@@ -57,4 +57,4 @@ def task_world(settings: Settings, rank: int, size: int) -> World:
 
 
 def clear_exchange(settings: Settings) -> None:
-    shutil.rmtree(meeting_folder(settings, layout.EXCHANGE), ignore_errors=True)
+    shutil.rmtree(rendezvous_folder(settings, layout.EXCHANGE), ignore_errors=True)

@@ -63,9 +63,9 @@ class CommandMonitor(Monitor):
         return self._world
 
     def note_stop(self, stop: StopReason, resume_time: float | None) -> None:
-        """Only this makes the run a stopped one."""
+        """Record that the command was stopped. An order that never reached it is no stop."""
         if self._session:
-            self._session.stop_now(self._steps, stop, resume_time)
+            self._session.stop_now(stop, resume_time)
 
     def end(self, completed: bool, handed_over: bool = False) -> None:
         if self._session:
@@ -78,12 +78,12 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
     check_command(command)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the exit code is lost
     rank, size = (0, 1) if settings.standalone else find_task(options.task, settings.steers)
-    if _is_spent(settings):
+    if spent := _spent_settings(settings):
         if rank == 0:
-            warn(messages.SPENT)
+            warn(kept_settings.spent_message(spent, "the command is not started"))
         return 128 + signal.SIGTERM
     while True:
-        start = _Start(settings, options, task_world(settings, rank, size))
+        start = _CommandRun(settings, options, task_world(settings, rank, size))
         code = start.run(command)
         if rank == 0 and size > 1:
             clear_exchange(settings)
@@ -91,8 +91,8 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
             return code
         until = pausing.resume_time(start.run_dir, start.attempt)
         again = Settings.parse({**settings.given, "run_dir": str(start.run_dir)})
-        if settings.run_dir is None and _is_spent(again) and _only_loaded(start.run_dir):
-            warn(messages.in_vain(start.run_dir))
+        if settings.run_dir is None and _spent_settings(again) and _only_loaded(start.run_dir):
+            warn(messages.started_in_vain(start.run_dir))
         if until is None or start.child.told_to_end:  # a signal may have come during that wait
             return code
         if not pausing.should_restart(until, start.can_resume(code), size, settings.quiet):
@@ -102,17 +102,17 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
         settings = again
 
 
-def _is_spent(settings: Settings) -> bool:
-    """Starting the command again would only spend what the last stop left over."""
+def _spent_settings(settings: Settings) -> Settings | None:
+    """The run's settings, if its budget has stopped it and has not been raised since."""
     run_dir = settings.run_dir
     with suppress(OSError):
         if run_dir and (history := read_history(run_dir)) and not wrapper_turns.is_in_use(history):
             lineage = recorded_lineage(run_dir, history, is_command=True)
-            settings = kept_settings.with_kept(settings, lineage.settings, says=False)
+            settings = kept_settings.with_kept(settings, lineage.settings, warns=False)
             under = lineage.spent_under or {}
             is_ours = under.get("budget") == lineage.command_settings.get("budget")
-            return is_ours and kept_settings.is_spent(settings, under)
-    return False
+            return settings if is_ours and kept_settings.is_spent(settings, under) else None
+    return None
 
 
 def _only_loaded(run_dir: Path) -> bool:
@@ -124,7 +124,7 @@ def _only_loaded(run_dir: Path) -> bool:
 
 
 def _ordered_stop(session: Session, age_seconds: float) -> StopReason | None:
-    """The guard's word. If it has fallen silent, a budget lasts as long as it last said."""
+    """The stop that the guard has ordered. If it is silent, the time it last allowed holds."""
     orders, settings = session.relay.lead_update.orders, session.settings
     has_limit = settings.budget and settings.on_exhausted == "stop"
     if has_limit and age_seconds > max(ANSWER_SECONDS, orders.seconds_left):
@@ -143,7 +143,7 @@ def _is_stopping(lead: Snapshot | None, since: float) -> bool:
     return is_spent and lead.header.settings.get("on_exhausted", "stop") == "stop"
 
 
-class _Start:
+class _CommandRun:
     """One start of the command. The wrapper measures whenever no Monitor in the command does."""
 
     child: Child
@@ -206,7 +206,7 @@ class _Start:
 
     def _take_turns(self) -> None:
         while session := self._monitor.session:
-            if (code := self._watch(session)) is not None:
+            if (code := self._follow_command(session)) is not None:
                 failed = self._inner is not None and self._inner.status == "interrupted"
                 self._monitor.end(completed=code == 0 and not failed)
                 return
@@ -218,10 +218,10 @@ class _Start:
         if self._world.rank == 0:
             self._close_as_recorded()
 
-    def _watch(self, session: Session) -> int | None:
+    def _follow_command(self, session: Session) -> int | None:
         """Until the command ends, or a Monitor in it asks for the run."""
         monitor, delivery, began = self._monitor, self._delivery, time.monotonic()
-        first = newest = session.relay.lead_update.job
+        first = newest = session.job
         counted = self._steps.count if delivery.has_trained else 0
         next_look, arrived, reason = 0.0, began, None
         folder = layout.attempt_dir(self.run_dir, session.header.attempt)
@@ -233,10 +233,10 @@ class _Start:
                 return code
             if (now := time.monotonic()) >= next_look and (job := monitor.live):
                 next_look = now + _LOOK_AROUND_SECONDS
-                if self._turns.claims():
+                if self._turns.requests():
                     return None
                 session.relay.refresh()
-                delivery.look()
+                delivery.track_programs()
                 if job.time != newest.time:
                     newest, arrived = job, now
                 if session.state.grace_seconds != self._grace_seconds:
@@ -248,7 +248,7 @@ class _Start:
                 if reason is not None and any(s.spent > s.budget.value for s in job.budgets):
                     self._overrun(session)
             if reason is not None and not delivery.cut_off:
-                delivery.press(folder, monitor.steps == session.settings.total_steps)
+                delivery.advance(folder, monitor.steps == session.settings.total_steps)
             if delivery.cut_off and reason is not None:
                 orders = session.relay.lead_update.orders
                 monitor.note_stop(orders.stop or reason, orders.resume_time)
@@ -266,7 +266,7 @@ class _Start:
             self._delivery.kill()
 
     def _warn_if_unprotected(self, session: Session, first: JobState, seconds: float) -> None:
-        settings, steps, job = session.settings, self._steps, session.relay.lead_update.job
+        settings, steps, job = session.settings, self._steps, session.job
         may_stop = settings.budget and settings.on_exhausted == "stop"
         if self._has_warned or not (may_stop or settings.pause or session.header.time_limit):
             return
@@ -290,28 +290,30 @@ class _Start:
         """While Monitors in the command have the run. False if there is no more to record."""
         is_first, is_alone = self._world.rank == 0, self._world.size == 1
         patience = _LAST_AGENT_SECONDS if is_first else _TASKS_START_SECONDS
-        needed_at = claimed_at = time.monotonic()
+        needed_at = requested_at = time.monotonic()
         began, is_stopping = time.time(), False
         ledger = layout.node_file(self.run_dir, self.attempt, self._node, layout.LEDGER_SUFFIX)
         while time.monotonic() < needed_at + patience and self._turns.folder.exists():
-            code, claims = self.child.exit_code(), self._turns.claims()
-            self._delivery.look(tuple(claim.pid * claim.is_local for claim in claims))
-            if code is None or (claims and not is_first):
+            code, requests = self.child.exit_code(), self._turns.requests()
+            self._delivery.track_programs(
+                tuple(request.pid * request.is_local for request in requests)
+            )
+            if code is None or (requests and not is_first):
                 needed_at = time.monotonic()
             if code is not None and self.child.told_to_end and not is_alone:
                 return False  # the other tasks may be gone
             if not is_stopping and any(not w.has_monitor for w in self._steps.workers()):
                 is_stopping = _is_stopping(read_side_file(ledger), began)
             if is_stopping:
-                self._delivery.press_aside(layout.attempt_dir(self.run_dir, self.attempt))
-            history = None if claims or not is_first else read_history(self.run_dir)
+                self._delivery.advance_unmonitored(layout.attempt_dir(self.run_dir, self.attempt))
+            history = None if requests or not is_first else read_history(self.run_dir)
             if not is_first:
                 is_due = True
             elif history is None or wrapper_turns.is_in_use(history):
-                is_due, claimed_at = False, time.monotonic()
+                is_due, requested_at = False, time.monotonic()
             elif code is None or not is_alone:
                 goes_on = self._delivery.is_past_training and bool(self.child.programs())
-                is_due = goes_on or time.monotonic() > claimed_at + _EXIT_SECONDS
+                is_due = goes_on or time.monotonic() > requested_at + _EXIT_SECONDS
             elif history.header.wrapper or (code and history.status == "completed"):
                 is_due = True  # the ledger has the wrong ending
             else:

@@ -1,4 +1,4 @@
-"""A rank's line to its node's agent. The rank that started the agent also restarts it."""
+"""A rank's connection to its node's agent. The rank that started the agent also restarts it."""
 
 from __future__ import annotations
 
@@ -20,14 +20,17 @@ from greentrain.agent.ipc.spawn import spawn_agent
 from greentrain.core.processes import birth, is_running
 from greentrain.training.log import warn
 
-# An agent speaks at least every five seconds, and none of its waits is this long.
+# An agent sends a message at least every five seconds.
 _HUNG_AFTER_SECONDS = 60.0
 _MAX_RESTARTS = 5
 _RESTARTS_FORGOTTEN_AFTER_SECONDS = 600.0
 
 
-class AgentKeeper:
-    """Starts the node's agent, and holds the socket that the node's other ranks connect to."""
+class AgentSupervisor:
+    """Starts the node's agent, replaces it if it dies or hangs, and owns its listening socket.
+
+    One rank on each node has one.
+    """
 
     def __init__(self, listener: socket.socket, log_path: Path) -> None:
         self.assignment: Assignment | None = None
@@ -49,7 +52,7 @@ class AgentKeeper:
         return spawn_agent(self._listener, self._log.fileno(), self._cwd)
 
     def next_assignment(self) -> Assignment | None:
-        """For a replacement, or None if agents keep dying."""
+        """The assignment for a replacement agent, or None if agents keep dying."""
         now = time.monotonic()
         self._restarts = [t for t in self._restarts if now - t < _RESTARTS_FORGOTTEN_AFTER_SECONDS]
         if self.assignment is None or len(self._restarts) >= _MAX_RESTARTS:
@@ -85,11 +88,17 @@ class AgentKeeper:
 
 
 class AgentLink:
+    """Owns one rank's socket to the agent, and reconnects when the agent is replaced."""
+
     def __init__(
-        self, address: str, keeper: AgentKeeper | None, ring: int, hello: Callable[[], Hello]
+        self,
+        address: str,
+        supervisor: AgentSupervisor | None,
+        ring: int,
+        hello: Callable[[], Hello],
     ) -> None:
-        self.keeper = keeper
-        self.done = threading.Event()  # the agent has said its last word, or is lost
+        self.supervisor = supervisor
+        self.done = threading.Event()  # the agent has sent `Done`, or is lost
         self.closed = threading.Event()
         self._address = address
         self._ring = os.dup(ring)  # kept for an agent's replacement
@@ -114,8 +123,8 @@ class AgentLink:
                     raise EOFError
                 self._inbox += messages
         message = self._inbox.pop(0) if self._inbox else None
-        if isinstance(message, Ready) and self.keeper:
-            self.keeper.pid, self.keeper.born = message.pid, birth(message.pid)
+        if isinstance(message, Ready) and self.supervisor:
+            self.supervisor.pid, self.supervisor.born = message.pid, birth(message.pid)
         return message
 
     def listen(self, deliver: Callable[[AnyMessage], None]) -> None:
@@ -137,16 +146,16 @@ class AgentLink:
 
     def close(self) -> None:
         self._channel.close()
-        if self.keeper:
-            self.keeper.close()
+        if self.supervisor:
+            self.supervisor.close()
         os.close(self._ring)
         self.closed.set()
 
     def close_in_child(self) -> None:
-        """Drop a forked child's copies, without touching the parent's conversation."""
+        """Drop a forked child's copies, without closing the parent's connection."""
         self._channel.close()
-        if self.keeper:
-            self.keeper.close_in_child()
+        if self.supervisor:
+            self.supervisor.close_in_child()
 
     def _listen_to_one_agent(self, deliver: Callable[[AnyMessage], None]) -> None:
         # Counted in waits, not by the clock, so that a job that was suspended kills nothing.
@@ -160,18 +169,18 @@ class AgentLink:
                     self.done.set()
             elif time.monotonic() - began >= _HUNG_AFTER_SECONDS / 3:
                 quiet_waits += 1
-                if quiet_waits == 3 and self.keeper:
-                    self.keeper.send_signal(signal.SIGKILL)
+                if quiet_waits == 3 and self.supervisor:
+                    self.supervisor.send_signal(signal.SIGKILL)
 
     def _open(self) -> Channel:
-        channel = self.keeper.spawn() if self.keeper else connect(self._address)
+        channel = self.supervisor.spawn() if self.supervisor else connect(self._address)
         channel.send_descriptor(self._ring)
         channel.send(self._hello())
         return channel
 
     def _reopen(self) -> bool:
-        assignment = self.keeper.next_assignment() if self.keeper else None
-        if self.keeper and assignment is None:
+        assignment = self.supervisor.next_assignment() if self.supervisor else None
+        if self.supervisor and assignment is None:
             return False
         dead = self._channel
         try:

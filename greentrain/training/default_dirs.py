@@ -14,13 +14,13 @@ DEFAULT_PARENT = "greentrain-runs"
 
 
 def default_parent(resumable: str | None) -> Path:
-    """One that holds the run `resumable` comes first, even if it is full: it knows the spending."""
+    """The first writable place. One that holds the run `resumable` wins, even if it is full."""
     places = default_places()
     for place in places:
         if resumable and os.path.isdir(place / resumable):  # noqa: PTH112 (Path's may raise)
             return place
     for place in places:
-        if _takes_a_file(place):
+        if _is_writable(place):
             if place != _in_working_folder():
                 warn(
                     "The working folder cannot be written to, so this run is recorded in "
@@ -58,7 +58,7 @@ def _is_safe(place: Path) -> bool:
     return True
 
 
-def _takes_a_file(place: Path) -> bool:
+def _is_writable(place: Path) -> bool:
     if place.name != DEFAULT_PARENT:
         with suppress(OSError):
             place.mkdir(0o700)

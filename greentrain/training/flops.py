@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from greentrain.ledger.records import Workload
+from greentrain.training.cluster.world import initialised_torch
 
 # Hugging Face families whose config alone fixes every matrix, and the matrices of their MLP.
 _MLP_MATRICES = {"gpt2": 2, "gpt_neox": 2} | dict.fromkeys(
@@ -82,9 +83,8 @@ def _is_whole(model: Any, modules: list[Any], config: Any, replicas: int) -> boo
         return False
     if config is not None and not _has_every_layer(modules, config):
         return False
-    distributed: Any = sys.modules.get("torch.distributed")
-    running = distributed and distributed.is_available() and distributed.is_initialized()
-    ranks = distributed.get_world_size() if running else 1
+    distributed = initialised_torch()
+    ranks = distributed.get_world_size() if distributed else 1
     # A DTensor gives its global shape, and a mesh that explains the split rules out a pipeline.
     meshes = {item.device_mesh for item in parameters if hasattr(item, "device_mesh")}
     if any(mesh.size() == ranks or 1 < replicas == mesh.shape[-1] for mesh in meshes):

@@ -6,70 +6,66 @@ No signal handler is installed: the agent sees a killed rank go, and cleans up b
 from __future__ import annotations
 
 import atexit
+import copy
 import os
 import sys
 import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from greentrain.ledger.records import Status
 from greentrain.training import uneven_inputs
 from greentrain.training.session import Session
 
-if TYPE_CHECKING:
-    from greentrain.training.monitor import Monitor
 
-_running: dict[Session, weakref.ref[Monitor]] = {}
+class SessionOwner(Protocol):
+    """What this module needs of a Monitor."""
+
+    def _end(self, outcome: Status) -> None: ...
+    def _detach(self) -> None: ...
+    def _catch_up(self, session: Session) -> None: ...
+
+
+# The only home of these references, so that a run that has ended leaves no callback behind.
+_running: dict[Session, weakref.ref[SessionOwner]] = {}
 _ending: list[threading.Thread] = []
 
 
-def watch(monitor: Monitor, session: Session) -> None:
-    def abandoned(_: object) -> None:
-        # A notebook cell was run again, or the monitor went out of scope.
-        if forget(session):
-            # A collection can come on any thread, so the waiting is done on one of its own.
-            outcome = outcome_of(sys.exc_info()[1] or getattr(sys, "last_value", None))
-            _ending[:] = [thread for thread in _ending if thread.is_alive()]
-            _ending.append(threading.Thread(target=session.end, args=(outcome,), daemon=True))
-            with suppress(RuntimeError):  # no thread can start while Python exits
-                _ending[-1].start()
+def register(owner: SessionOwner, session: Session) -> None:
+    """See to it that `session` ends if its owner is collected, or Python exits."""
+    is_finalizing = sys.is_finalizing
 
-    def check_soon() -> None:
-        if alive := reference():
-            alive._check_soon()
-
-    def share_steps() -> None:
-        if alive := reference():
-            session.share_steps(alive._steps)
+    def collected(_: object) -> None:
+        if not is_finalizing():  # by then, Python may have set this module's names to None
+            _end_abandoned(session)
 
     def catch_up() -> None:
-        if alive := reference():
-            alive._catch_up(session, session.share_steps(alive._steps))
+        if alive := _owner_of(session):
+            alive._catch_up(session)
 
-    _running[session] = reference = weakref.ref(monitor, abandoned)
-    session.check_soon = check_soon
+    _running[session] = weakref.ref(owner, collected)
     if session.world.size > 1:
-        uneven_inputs.follow_joins(session, session.world.size, share_steps, catch_up)
+        uneven_inputs.follow_joins(session, session.world.size, session.share_steps, catch_up)
 
 
-def forget(session: Session) -> bool:
-    """Whether it was still running."""
+def unregister(session: Session) -> bool:
+    """Returns whether it was still running."""
     uneven_inputs.leave_joins(session)
     return _running.pop(session, None) is not None
 
 
 def is_running() -> bool:
-    """Whether any monitor of this process is."""
+    """Whether this process has a running Monitor."""
     return bool(_running)
 
 
 def end_run_in(run_dir: Path | None) -> None:
     """A notebook may start a new monitor in the folder of one that it never stopped."""
-    for session, reference in list(_running.items()):
-        if session.run_dir == run_dir and (monitor := reference()):
-            monitor._end("interrupted")
+    for session in list(_running):
+        if session.run_dir == run_dir and (owner := _owner_of(session)):
+            owner._end("interrupted")
 
 
 def outcome_of(error: BaseException | None) -> Status:
@@ -77,33 +73,47 @@ def outcome_of(error: BaseException | None) -> Status:
     return "completed" if clean else "interrupted"
 
 
-def outcome_now() -> Status:
-    """For a `stop` in a `finally` or `except` block, which is not told of the exception."""
-    return outcome_of(sys.exc_info()[1])
+def _owner_of(session: Session) -> SessionOwner | None:
+    reference = _running.get(session)
+    return reference() if reference else None
+
+
+def _end_abandoned(session: Session) -> None:
+    """A notebook cell was run again, or the monitor went out of scope."""
+    if not unregister(session):
+        return
+    session.counters.reset()
+    outcome = outcome_of(sys.exc_info()[1] or getattr(sys, "last_value", None))
+    # A collection can happen on any thread, so the wait for the agent gets a thread of its own.
+    _ending[:] = [thread for thread in _ending if thread.is_alive()]
+    _ending.append(threading.Thread(target=session.end, args=(outcome,), daemon=True))
+    with suppress(RuntimeError):  # no thread can start while Python exits
+        _ending[-1].start()
 
 
 def _at_exit() -> None:
-    for reference in list(_running.values()):
-        if monitor := reference():
-            monitor._end(outcome_of(getattr(sys, "last_value", None)))
+    for session in list(_running):
+        if owner := _owner_of(session):
+            owner._end(outcome_of(getattr(sys, "last_value", None)))
     for thread in _ending:
         if thread.is_alive():
             thread.join()
+
+
+def _in_child() -> None:
+    for session in list(_running):
+        owner = _owner_of(session)
+        unregister(session)
+        session.link.close_in_child()
+        if owner:
+            _never_free((session, copy.copy(session.counters), dict(vars(owner))))
+            owner._detach()
 
 
 def _never_free(objects: object) -> None:
     """They may hold CUDA events, and freeing one in a forked child aborts the child."""
     if ctypes := sys.modules.get("ctypes"):  # torch has imported it
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
-
-
-def _in_child() -> None:
-    for session, reference in list(_running.items()):
-        forget(session)
-        session.close_in_child()
-        if monitor := reference():
-            _never_free((session, dict(vars(monitor))))
-            monitor._detach()
 
 
 atexit.register(_at_exit)

@@ -1,4 +1,4 @@
-"""How a rank speaks: through the host's logging where that is set up, else to standard error."""
+"""A rank's messages: through `logging` where the script has set that up, else to stderr."""
 
 from __future__ import annotations
 

@@ -3,55 +3,53 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import TracebackType
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from greentrain.agent.ipc.marks import RING_BYTES, create_ring
+from greentrain.agent.ipc.marks import MARK, SLOTS
 from greentrain.agent.ipc.protocol import RankState
 from greentrain.agent.ipc.spawn import fill_standard_descriptors
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.control.types import ExpectedPhase
+from greentrain.control.types import CHECKPOINT_PHASE, ExpectedPhase
 from greentrain.core.errors import GreentrainError, SettingError, StartError
-from greentrain.ledger.attempts import read_history
-from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import add_arguments, given_arguments
 from greentrain.training import lifecycle
 from greentrain.training.cluster.world import World, find_world
-from greentrain.training.counters import phase_label
+from greentrain.training.counters import NEVER, Counters, phase_label
 from greentrain.training.log import warn
 from greentrain.training.precision import PrecisionSwitch
-from greentrain.training.progress import Resumer
+from greentrain.training.progress import Progress
 from greentrain.training.resume.carryover import Reopened, ResumeRequest
-from greentrain.training.resume.checkpoint_state import Saved
+from greentrain.training.resume.checkpoint_state import Saved, from_state, to_state
 from greentrain.training.resume.kept_settings import passed_on
-from greentrain.training.session import NEVER, Session
-from greentrain.training.startup.rendezvous import Rendezvous, Unavailable
+from greentrain.training.session import Session
+from greentrain.training.startup.rendezvous import Rendezvous, measuring_is_optional
 
 if TYPE_CHECKING:
     import argparse
 
 Model = TypeVar("Model")
-# A load this soon is part of the start, and no counter has ticked that could cover the restart.
-_START_UP_SECONDS = 1.0
+_CHECKPOINT = CHECKPOINT_PHASE.encode()
+_write_mark, _MARK_BYTES = MARK.pack_into, MARK.size
 
 
-class _Ahead(NamedTuple):
-    """A start that has returned before rank 0 came, and is finished by the first step."""
+class _PendingStart(NamedTuple):
+    """A start that returned before rank 0 came. The first step finishes it."""
 
     settings: Settings
-    meeting: Rendezvous
-    first_step: int  # as far as this rank can tell
+    rendezvous: Rendezvous
     pid: int
     thread: int
 
 
-class Monitor(Resumer):
+class Monitor:
     """Measures a training run and keeps it inside its budget.
 
         with Monitor(budget="50 kWh", total_steps=10_000) as monitor:
@@ -64,6 +62,9 @@ class Monitor(Resumer):
     Every rank makes one, and calls `step` for each of its steps. Keywords are settings, which
     docs/reference/settings.md lists. Bad ones raise here or in `start`. After that nothing raises,
     except the first `step` if some ranks were late, or have no Monitor and the run has a goal.
+
+    It owns the start and the end of a run, and three parts: `Counters` (what this rank has done),
+    `Progress` (where the whole run stands) and, while it runs, a `Session` (all communication).
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -85,116 +86,90 @@ class Monitor(Resumer):
         self.settings = settings
         self.should_stop = False
         """True on every rank from the same step on: save a checkpoint and leave the loop."""
+        self._counters = Counters()
+        self._progress = Progress(self._counters)
         self._session: Session | None = None
-        self._last_session: Session | None = None
-        self._ahead: _Ahead | None = None
+        self._pending: _PendingStart | None = None
         self._switch = PrecisionSwitch()
         self._workload = Workload(settings.flops_per_token)
         self._expected: dict[str, ExpectedPhase] = {}
         self._expects_start = True
-        self._reset(bytearray(RING_BYTES))
 
     def start(self) -> Monitor:
         """Meet the other ranks and begin to measure. After a `stop`, it resumes the run."""
-        if self._session or self._ahead:
+        if self.running:
             return self
         settings, self._expects_start = self.settings, False
-        if self._last_session:
-            settings = Settings.parse(
-                {**settings.given, "run_dir": str(self._last_session.run_dir)}
-            )
+        if last := self._progress.session:
+            settings = Settings.parse({**settings.given, "run_dir": str(last.run_dir)})
         lifecycle.end_run_in(settings.run_dir)
-        with _starting(settings):
+        with measuring_is_optional(settings):
             fill_standard_descriptors()
-            meeting = Rendezvous(self._find_world(settings), settings.start_timeout)
-            if settings.steers or not meeting.goes_ahead():
-                self._join(settings, meeting)
+            rendezvous = Rendezvous(self._find_world(settings), settings.start_timeout)
+            if settings.steers or not rendezvous.goes_ahead():
+                self._open_session(settings, rendezvous)
                 return self
-            first_step = self._progress
-            with suppress(Exception):
-                if settings.run_dir and (history := read_history(settings.run_dir)):
-                    first_step = history.steps
-            self._reset(bytearray(RING_BYTES))
+            self._progress.guess_first_step(settings.run_dir)
+            self._counters.reset()
             self.should_stop = False
-            self._ahead = _Ahead(settings, meeting, first_step, os.getpid(), threading.get_ident())
+            self._pending = _PendingStart(settings, rendezvous, os.getpid(), threading.get_ident())
         return self
-
-    def _find_world(self, settings: Settings) -> World:
-        return find_world(settings)
-
-    def _join(
-        self, settings: Settings, meeting: Rendezvous, reopened: Reopened | None = None
-    ) -> None:
-        descriptor, ring = create_ring()
-        try:
-            state = RankState(
-                stage=settings.stage,
-                workload=self._workload,
-                expected=tuple(self._expected.values()),
-            )
-            resume = ResumeRequest(self._loaded, reopened)
-            session = Session(settings, meeting, descriptor, self._switch, state, resume)
-        finally:
-            os.close(descriptor)
-        if self._loaded:
-            self._starts_afresh(session, self._loaded)
-        self._loaded, self._asked_for = None, settings
-        if kept := passed_on(session.settings.given).keys() - self.settings.given.keys():
-            more = {name: session.settings.given[name] for name in kept}
-            with suppress(SettingError):  # this rank's may not go with rank 0's
-                self.settings = Settings.parse({**more, **self.settings.given})
-        self._reset(ring)
-        if self._last_session is None and not meeting.ranks_ahead:
-            self._doubt_first_step(session)
-        self._session = self._last_session = session
-        self.should_stop = False
-        lifecycle.watch(self, session)
-        self._check(None)
-        if self.should_stop and meeting.ranks_ahead:  # those may be in their first step already
-            self.should_stop = False
-            self._check_soon()
-
-    def _finish_start(self) -> None:
-        """For a rank that has gone ahead: join rank 0, or lead if it has no Monitor."""
-        ahead, self._ahead = self._ahead, None
-        if ahead is None or ahead.pid != os.getpid():
-            return
-        done = self._steps, self._tokens, self._device_tokens, self._work_seconds, self._phase
-        with _starting(ahead.settings):
-            self._join(ahead.settings, ahead.meeting)
-        self._steps, self._tokens, self._device_tokens, self._work_seconds, self._phase = done
-        if self._phase:
-            self._mark()
-        session = self._session
-        if session and session.meeting.leads:
-            session.notice("ahead", "Rank 0 has no Monitor, so measuring begins only now.")
-        elif session and session.speaks_for_node and self._steps:
-            session.notice(
-                "ahead",
-                "Rank 0 came late, so other nodes are measured only from the end of the first "
-                "step. To count all of it, put a barrier before the Monitor.",
-            )
-
-    def _join_if_led(self) -> None:
-        """Rank 0 may have come since this rank went ahead. It does not wait for that."""
-        ahead, lead = self._ahead, None
-        if ahead and (ahead.pid, ahead.thread) == (os.getpid(), threading.get_ident()):
-            with suppress(Exception):  # the first step deals with a lost store
-                lead = ahead.meeting.find_lead()
-        if lead:
-            self._finish_start()
 
     def stop(self) -> None:
         """Put the hardware back, close the ledger and print the summary."""
-        self._end(lifecycle.outcome_now())
+        if self.running:
+            self._end(lifecycle.outcome_of(sys.exc_info()[1]))  # it may be in a `finally` block
 
     def __enter__(self) -> Monitor:
         return self.start()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self._end(lifecycle.outcome_of(error))
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.running:  # a generator may be closed only as Python exits, with `lifecycle` gone
+            self._end(lifecycle.outcome_of(error))
+
+    def step(self, tokens: Any = None, loss: Any = None) -> None:
+        """Call once per optimizer step, with the tokens that this rank processed and its loss."""
+        own = self._counters
+        own.steps = steps = own.steps + 1
+        if tokens is not None:
+            if tokens.__class__ is int and 0 <= tokens < NEVER:
+                own.tokens += tokens
+            else:
+                self._count_tokens(tokens)
+        if steps >= own.next_check:
+            self._check(loss)
+            return
+        own.marks = n = own.marks + 1  # `Counters.mark`, without the cost of a call
+        _write_mark(
+            own.ring, n % SLOTS * _MARK_BYTES, n, steps, monotonic(), own.tokens, own.phase, n
+        )
+
+    def worked(self, seconds: float) -> None:
+        """Optional: this rank's GPU has computed for so long, not counting waits for others."""
+        if isinstance(seconds, int | float) and 0 <= seconds < 1e9:
+            self._counters.work_seconds += float(seconds)  # msgspec cannot encode numpy's floats
+        elif self._session:
+            self._session.notice("worked", "worked() ignores all but a plain number of seconds.")
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Count what happens inside apart from training. "checkpoint" also sizes the reserve."""
+        self._finish_start_if_lead_came()
+        outer, label = self._counters.phase, phase_label(name)
+        self._counters.phase = b"" if label == b"train" else label
+        if self._session:
+            self._session.mark(wait=label == _CHECKPOINT)
+        try:
+            yield
+        except Exception as error:
+            if label == _CHECKPOINT and self._session:  # or the record would look like a clean stop
+                self._session.notice("checkpoint-failed", f"The checkpoint failed: {error!r:.200}")
+            raise
+        finally:
+            self._counters.phase = outer
+            if self._session:
+                self._session.find_devices()
+                self._session.mark()
 
     def expect_phase(
         self, name: str, every_steps: int, *, steps: float = 0.0, seconds: float = 0.0
@@ -205,7 +180,7 @@ class Monitor(Resumer):
         """
         if not (1 <= every_steps < NEVER and 0 <= steps < NEVER and 0 <= seconds < NEVER):
             raise ValueError("expect_phase needs every_steps of 1 or more, and no negative cost")
-        label = phase_label(name).decode(errors="ignore")
+        label = phase_label(name).decode(errors="ignore")  # the cut may split a character
         self._expected[label] = ExpectedPhase(label, int(every_steps), float(steps), float(seconds))
         if self._session:
             self._session.announce(expected=tuple(self._expected.values()))
@@ -254,25 +229,32 @@ class Monitor(Resumer):
             self._session.announce(workload=self._workload)
 
     @property
+    def running(self) -> bool:
+        return self._session is not None or self._pending is not None
+
+    @property
+    def steps(self) -> int:
+        """Steps done towards `total_steps`, over all attempts."""
+        self._finish_start_if_lead_came()
+        return self._progress.read_steps()
+
+    @property
     def affordable_steps(self) -> int | None:
         """The value of `steps` at which the run is expected to end; the same on every rank."""
-        self._join_if_led()
-        total = self.settings.total_steps
-        session = self._last_session
-        if session is None or (ahead := session.follower.verdict.affordable_steps) is None:
+        self._finish_start_if_lead_came()
+        total, session = self.settings.total_steps, self._progress.session
+        if session is None or (expected := session.follower.verdict.affordable_steps) is None:
             return total
-        affordable = (
-            self.steps
-            if self.should_stop and not self.resume_time
-            else max(ahead + self._step_offset(), self.steps)
-        )
+        affordable = self.steps
+        if self.resume_time or not self.should_stop:
+            affordable = max(expected + self._progress.offset, affordable)
         return min(affordable, total) if total else affordable
 
     @property
     def resume_time(self) -> float | None:
         """If `should_stop` is for a pause: the Unix time at which to go on, on every rank."""
-        session, total = self._last_session, self.settings.total_steps
-        return session.state.resume_time if session and self._progress != total else None
+        session, total = self._progress.session, self.settings.total_steps
+        return session.state.resume_time if session and self._progress.steps != total else None
 
     @property
     def precision(self) -> str | None:
@@ -280,100 +262,168 @@ class Monitor(Resumer):
 
     @property
     def run_dir(self) -> Path | None:
-        self._join_if_led()
-        if self._ahead and not self._ahead.settings.run_dir:  # only the lead can name it
+        self._finish_start_if_lead_came()
+        if self._pending and not self._pending.settings.run_dir:  # only the lead can name it
             self._finish_start()
-        return self._last_session.run_dir if self._last_session else self.settings.run_dir
+        return (self._progress.session or self.settings).run_dir
 
     @property
     def live(self) -> JobState | None:
         """The whole job's totals and forecast, a few seconds old at most. It waits for no rank."""
-        self._join_if_led()
-        return self._last_session.relay.lead_update.job if self._last_session else None
+        self._finish_start_if_lead_came()
+        return session.job if (session := self._progress.session) else None
 
     def summary(self) -> dict[str, Any]:
         """What `greentrain report --format json` prints. It reads the run directory."""
         from greentrain.report.build import load_run
 
         self._finish_start()
-        if self._last_session is None:
+        if self._progress.session is None:
             raise StartError("there is nothing to summarise: the monitor has not measured a run")
         if self._session:
             self._session.wait_for_record()
-        return load_run(self._last_session.run_dir).to_dict()
+        return load_run(self._progress.session.run_dir).to_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values for a checkpoint, so that a resume knows its step, run and spending."""
+        self._finish_start_if_lead_came()
+        return to_state(self._progress.save())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to a checkpoint's run and step, on every rank. Energy once spent stays spent."""
+        saved, session = from_state(state), self._session
+        if session is None:
+            self._progress.load_at_start(saved)
+        elif not self._progress.load(session, saved, self.settings):
+            self._restart(session, saved)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as a spawned DataLoader worker gets, has the settings and nothing running."""
         return _from_given, (dict(self.settings.given),)
 
-    def _step_offset(self) -> int:
-        if self._ahead and not self._loaded:
-            return self._ahead.first_step
-        return super()._step_offset()
+    def _find_world(self, settings: Settings) -> World:
+        return find_world(settings)
 
-    def _start_again(self, saved: Saved) -> None:
-        session, phase, reopened = self._session, self._phase, None
-        assert session is not None
+    def _open_session(
+        self, settings: Settings, rendezvous: Rendezvous, reopened: Reopened | None = None
+    ) -> None:
+        expected = tuple(self._expected.values())
+        state = RankState(stage=settings.stage, workload=self._workload, expected=expected)
+        resume = ResumeRequest(self._progress.to_load, reopened)
+        session = Session(settings, rendezvous, self._counters, self._switch, state, resume)
+        self._start_settings = settings
+        kept = passed_on(session.settings.given)
+        if kept.keys() - self.settings.given.keys():
+            with suppress(SettingError):  # this rank's settings may conflict with rank 0's
+                self.settings = Settings.parse({**kept, **self.settings.given})
+        self._progress.begin(session)
+        self._session, self.should_stop = session, False
+        lifecycle.register(self, session)
+        self._check(None)
+        if self.should_stop and rendezvous.ranks_ahead:  # they may be in their first step already
+            self.should_stop = False
+            self._counters.check_soon()
+
+    def _finish_start(self) -> None:
+        """For a rank that has gone ahead: join rank 0, or lead if it has no Monitor."""
+        pending, self._pending = self._pending, None
+        self._progress.guessed_first_step = None
+        if pending is None or pending.pid != os.getpid():
+            return
+        with self._counters.preserved(), measuring_is_optional(pending.settings):
+            self._open_session(pending.settings, pending.rendezvous)
+        session = self._session
+        if session and session.rendezvous.leads:
+            session.notice("ahead", "Rank 0 has no Monitor, so measuring begins only now.")
+        elif session and session.link.supervisor and self._counters.steps:
+            session.notice(
+                "ahead",
+                "Rank 0 came late, so other nodes are measured only from the end of the first "
+                "step. To count all of it, put a barrier before the Monitor.",
+            )
+
+    def _finish_start_if_lead_came(self) -> None:
+        pending, lead = self._pending, None
+        if pending and (pending.pid, pending.thread) == (os.getpid(), threading.get_ident()):
+            with suppress(Exception):  # the first step deals with a lost store
+                lead = pending.rendezvous.find_lead()
+        if lead:
+            self._finish_start()
+
+    def _restart(self, session: Session, saved: Saved) -> None:
+        """Before the first step: start again, as if `saved` had been loaded before the start."""
         session.update(handed_over=True)
         self._end("completed")
-        if not session.carryover.takes_over:  # else `greentrain run` keeps the attempt going
-            last = read_side_file(session.ledger) if session.speaks_for_node else None
-            if last and last.time - last.header.time < _START_UP_SECONDS:
-                last = None
-            reopened = Reopened(session.run_dir, session.header, last)
-            session.clear()
-        self._loaded, self._last_session = saved, None
-        settings = self._asked_for
-        with _starting(settings):
-            meeting = Rendezvous(self._find_world(settings), settings.start_timeout)
-            self._join(settings, meeting, reopened)
-        self._phase = phase
-        if phase:
-            self._mark()
+        # Under `greentrain run` the attempt goes on, so its files stay.
+        reopened = None if session.carryover.takes_over else session.discard()
+        self._progress.load_at_start(saved)
+        self._progress.session, settings = None, self._start_settings
+        with self._counters.preserved(), measuring_is_optional(settings):
+            rendezvous = Rendezvous(self._find_world(settings), settings.start_timeout)
+            self._open_session(settings, rendezvous, reopened)
+
+    def _count_tokens(self, tokens: Any) -> None:
+        self._finish_start()
+        if self._session:
+            with self._session.guard("Counting tokens (give one number, at least zero)"):
+                self._counters.add_tokens(tokens)
+
+    def _check(self, loss: Any) -> None:
+        """The rest of a step that is due for more than a mark."""
+        self._finish_start()
+        if session := self._session:
+            if self._counters.steps:
+                session.note_step()
+            self._follow_verdict(session, loss)
+        elif self._progress.session:
+            self._counters.steps -= 1  # a step after the end is no part of the run
+        elif self._expects_start:
+            self._expects_start = False
+            warn("step() came before start(), so nothing is measured. Use `with Monitor(...):`.")
+
+    def _follow_verdict(self, session: Session, loss: Any) -> None:
+        self._progress.recount_if_past_total(session)
+        if session.check_if_due(loss, next_step=self._progress.recount_at):
+            self.should_stop = session.state.stopped_at is not None
+
+    def _catch_up(self, session: Session) -> None:
+        """Take on the count of the ranks that went on stepping while this one had no data."""
+        if (steps := session.share_steps()) > self._counters.steps:
+            self._counters.steps = steps
+            self._follow_verdict(session, None)
 
     def _end(self, outcome: Status) -> None:
         if outcome == "completed":
             with suppress(GreentrainError):
                 self._finish_start()
-        session, self._session, self._ahead = self._session, None, None
+        session, self._session, self._pending = self._session, None, None
         if session is None:
+            self._progress.guessed_first_step = None
             return
         try:
-            self._settle_recount(session, outcome)
-            if outcome == "completed":  # after an error, the device may never answer
-                self._mark()
-                session.follow_device(self._queue, self._marks, self._steps, wait=True)
-                self._count_all_device_tokens(session)
-                session.meeting.wait_for_latecomers()
+            self._progress.correct_recount(session, outcome)
+            if outcome == "completed":  # after an error, the GPU may never answer
+                session.mark(wait=True)
+                session.collect_device_tokens()
+                session.rendezvous.wait_for_latecomers()
         finally:
-            lifecycle.forget(session)
+            lifecycle.unregister(session)
             self._detach()
             with session.guard("Ending the run"):
-                if is_void := self._was_turned_away(session) and not session.state.handed_over:
+                if is_void := session.found_budget_spent and not session.state.handed_over:
                     session.update(handed_over=True)  # so that no summary or page is written
                 session.end(outcome)
                 if is_void:
-                    session.clear()
+                    session.discard()
 
-
-@contextmanager
-def _starting(settings: Settings) -> Iterator[None]:
-    """Without a goal, a failure of ours costs only the measuring."""
-    try:
-        yield
-        return
-    except Unavailable as cause:
-        error = cause
-    except GreentrainError:
-        raise
-    except Exception as cause:
-        error = Unavailable(f"it could not start: {cause!r}")
-    if settings.steers:
-        raise error.for_goal() from error
-    warn(f"This run will not be measured, since {error}.")
+    def _detach(self) -> None:
+        """Stop talking to the agent: at the end of the run, and in a forked child."""
+        self._session = None
+        self._counters.attach(None)
 
 
 def _from_given(given: dict[str, Any]) -> Monitor:
+    """Pickles name this function, so it must keep its name and module."""
     monitor = Monitor.__new__(Monitor)
     monitor._prepare(Settings.parse(given))
     monitor._expects_start = False

@@ -1,4 +1,7 @@
-"""Changing a model's compute type between two steps. Weights and optimizer stay in fp32."""
+"""Changing a model's compute type between two steps. Weights and optimizer stay in fp32.
+
+A pickled model names `_Autocast`, `_forward` and `_replicate`, so they must stay in this module.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ from typing import Any
 from greentrain.core.errors import SettingError
 
 UNNAMED = "original"  # the starting precision of a run that only has a user's own steps
-_FIXED_ENGINES = {
+# Why bf16 cannot be switched on under each of these packages.
+FIXED_ENGINES = {
     "deepspeed": "DeepSpeed takes its precision from its own configuration",
     "megatron": "Megatron fixes the type of what its ranks exchange",
     "axonn": "AxoNN fixes the type of what its ranks exchange",
@@ -21,7 +25,7 @@ _FIXED_ENGINES = {
 
 
 class _Autocast:
-    """The flag that a wrapped forward reads. It is apart so that a model stays easy to copy."""
+    """The flag that a wrapped forward reads. It holds no monitor, so a model can be copied."""
 
     def __init__(self, device_type: str) -> None:
         self.on = False
@@ -77,6 +81,11 @@ def _widened(value: Any) -> Any:
 
 
 class PrecisionSwitch:
+    """Owns this rank's precision: which ones are safe here, which is in force, and the switch.
+
+    It decides nothing. The lead chooses among those that all ranks offer.
+    """
+
     def __init__(self) -> None:
         self.current: str | None = None
         self._allowed: tuple[str, ...] = ()
@@ -102,7 +111,7 @@ class PrecisionSwitch:
 
     def wrap(self, model: Any) -> None:
         if type(model).__name__ == "DistributedDataParallel":
-            model = model.module  # whose forward, unlike DDP's, one rank can safely run twice
+            model = model.module  # a failed forward is run again, which DDP's own would not allow
         if model in self._models:
             return
         inner = model.forward
@@ -139,13 +148,13 @@ class PrecisionSwitch:
         return (first, *(name for name in (*lower, *self._own) if name not in refusals)), refusals
 
     def switch(self, name: str | None, offered: tuple[str, ...]) -> None:
-        """Go to `name`, or back to the start for None. Each rung includes those above it."""
+        """Go to `name`, or back to the start for None. Each precision includes those before it."""
         wanted = list(offered[1 : offered.index(name) + 1]) if name in offered else []
         while self._in_force != wanted[: len(self._in_force)]:
             self._set(self._in_force.pop(), on=False)
-        for rung in wanted[len(self._in_force) :]:
-            self._set(rung, on=True)
-            self._in_force.append(rung)
+        for mode in wanted[len(self._in_force) :]:
+            self._set(mode, on=True)
+            self._in_force.append(mode)
         self.current = wanted[-1] if wanted else offered[0] if offered else self.current
 
     def _set(self, name: str, on: bool) -> None:
@@ -159,7 +168,7 @@ class PrecisionSwitch:
             for model, flag in self._models.items():
                 flag.device_type, flag.on = _device_type(model), on
         elif not self._simulated:
-            # The one setter after which neither of torch's two ways of reading the flag raises.
+            # After torch's other setters, one of its two getters for this flag raises.
             sys.modules["torch"].set_float32_matmul_precision("high" if on else "highest")
 
     def _tf32_refusal(self) -> str | None:
@@ -185,8 +194,8 @@ class PrecisionSwitch:
             return "a pipeline's stages fix the type of what they exchange at the first step"
         for model, flag in self._models.items():
             homes = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-            if engines := sorted(homes & _FIXED_ENGINES.keys()):
-                return _FIXED_ENGINES[engines[0]]
+            if engines := sorted(homes & FIXED_ENGINES.keys()):
+                return FIXED_ENGINES[engines[0]]
             if flag.replicated or isinstance(model, torch.nn.DataParallel):
                 return "autocast does not reach the threads of nn.DataParallel"
             flag.device_type = _device_type(model)

@@ -1,163 +1,157 @@
-"""The part of a Monitor that knows where the run stands: its step, and its checkpoint state."""
+"""Where a run stands over all its attempts, and how that goes into and out of checkpoints."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from greentrain.agent.ipc.protocol import Checkpoint, Loaded
 from greentrain.core.energy import Totals
 from greentrain.core.io.system_text import without_surrogates
-from greentrain.ledger.attempts import beyond
+from greentrain.ledger.attempts import beyond, read_history
 from greentrain.ledger.lineage import meter_kinds, processed_tokens, write_earlier
-from greentrain.ledger.records import JobState, Lineage, MeterKind, Spending, Status
+from greentrain.ledger.reader import read_side_file
+from greentrain.ledger.records import JobState, Lineage, MeterKind, Snapshot, Spending, Status
 from greentrain.settings import Settings
-from greentrain.training.counters import Stepper
+from greentrain.training.counters import NEVER, Counters
 from greentrain.training.resume import checkpoint_run, kept_settings
-from greentrain.training.resume.checkpoint_state import Origin, Saved, from_state, to_state
-from greentrain.training.resume.new_run import OWN_BUDGET, has_own_budget
-from greentrain.training.session import NEVER, Session
+from greentrain.training.resume.checkpoint_state import Origin, Saved
+from greentrain.training.resume.new_run import has_own_budget
+from greentrain.training.session import Session
 
-_MOMENT_SECONDS = 5.0
+_SNAPSHOT_WAIT_SECONDS = 0.5  # the longest that one checkpoint waits for fresh totals
+_NEGLIGIBLE_SHARE = 1e-3  # of the run's time: for the age of the totals, and for all those waits
 
 
-class Resumer(Stepper):
-    settings: Settings
-    _loaded: Saved | None = None  # for the next start
-    _has_recounted = False
+class Progress:
+    """Owns the offset from this rank's counts to those of the whole run.
+
+    The offset comes from a loaded checkpoint, or else from where the last attempt ended. In the
+    second case the loop may really have begun again from step 0. That shows when it passes
+    `total_steps`, and the run's steps are then recounted.
+    """
+
+    def __init__(self, counters: Counters) -> None:
+        self.session: Session | None = None  # the latest, whether it runs or has ended
+        self.to_load: Saved | None = None  # at the next start
+        self.guessed_first_step: int | None = None  # while a start waits for rank 0
+        self.recount_at = NEVER
+        self._counters = counters
+        self._has_recounted = False
+
+    @property
+    def offset(self) -> int:
+        if self.to_load:
+            return self.to_load.steps - self._counters.steps
+        if self.guessed_first_step is not None:
+            return self.guessed_first_step
+        if self.session and (loaded := self.session.state.loaded):
+            return loaded.checkpoint.steps - loaded.at_step
+        return self.session.header.first_step if self.session else 0
 
     @property
     def steps(self) -> int:
-        """Steps done towards `total_steps`, over all attempts."""
-        self._join_if_led()
-        if not self._steps:
-            self._recount_at = NEVER  # a loop that asks first knows where it goes on from
-        return self._progress
+        return self._counters.steps + self.offset
 
-    def state_dict(self) -> dict[str, Any]:
-        """Plain values for a checkpoint, so that a resume knows its step, run and spending."""
-        self._join_if_led()
-        session = self._last_session
-        if self._loaded or session is None:
-            return to_state(self._loaded or Saved(0, 0.0))
-        self._count_all_device_tokens(session)
-        steps, tokens = self._progress, self._job_tokens(session)
-        return to_state(Saved(steps, tokens, self._origin(session, steps, tokens)))
+    def read_steps(self) -> int:
+        """`steps`, for the loop. One that asks before its first step goes on from the answer."""
+        if not self._counters.steps:
+            self.recount_at = NEVER
+        return self.steps
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go back to a checkpoint's run and step, on every rank. Energy once spent stays spent."""
-        saved, session = from_state(state), self._session
-        self._recount_at, self._has_recounted = NEVER, False
-        if session is None:
-            self._loaded = saved
-            return
-        header, earlier = session.header, session.carryover.earlier
-        origin = None if self._starts_afresh(session, saved) else saved.origin
-        other = origin.lineage if origin else Lineage(time=0.0)
-        if origin and not checkpoint_run.knows(earlier, header.run_id, origin):
-            changes_run = False
-            with session.guard("Finding the checkpoint's run"):
-                if session.meeting.leads:
-                    found = checkpoint_run.trace(origin, saved.steps, self.settings)
-                    other, changes_run = found.lineage, _changes_run(session, found)
-            if not self._steps and session.meeting.agree_to_restart(changes_run):
-                self._start_again(saved)
-                return
-            if changes_run and not self._steps:
-                session.notice("loaded-alone", _LOADED_ALONE)
-        lineage = checkpoint_run.adopted(earlier, other, header.run_id, header.identity)
-        session.carryover = replace(session.carryover, earlier=lineage)
-        if session.meeting.leads and lineage != earlier:
-            with suppress(OSError):  # the lead's totals hold the sum too
-                write_earlier(session.run_dir, header.attempt, lineage)
-        runs = checkpoint_run.carried_runs(lineage, header.run_id)
-        session.announce(loaded=Loaded(Checkpoint(saved.steps, saved.tokens, runs), self._steps))
+    def guess_first_step(self, run_dir: Path | None) -> None:
+        self.guessed_first_step = self.steps
+        with suppress(Exception):
+            if run_dir and (history := read_history(run_dir)):
+                self.guessed_first_step = history.steps
 
-    def _starts_afresh(self, session: Session, saved: Saved) -> bool:
-        """Whether the job takes only its step from the checkpoint. If so, the user is told."""
-        earlier, run_id = session.carryover.earlier, session.header.run_id
-        if saved.origin is None or checkpoint_run.knows(earlier, run_id, saved.origin):
-            return False
-        if is_fresh := has_own_budget(saved, session.settings):
-            session.notice("own-budget", OWN_BUDGET)
-        return is_fresh
+    def begin(self, session: Session) -> None:
+        if self.to_load:
+            _is_new_run(session, self.to_load)
+        self.recount_at, total = NEVER, session.settings.total_steps
+        if self.session is None and not session.rendezvous.ranks_ahead:
+            self._has_recounted = False
+            if total and session.carryover.first_step_is_guess and session.state.loaded is None:
+                self.recount_at = max(0, total - session.header.first_step) + 1
+        self.session, self.to_load, self._snapshots = session, None, _Snapshots(session)
 
-    @property
-    def _progress(self) -> int:
-        return self._steps + self._step_offset()
+    def recount_if_past_total(self, session: Session) -> None:
+        if self._counters.steps >= self.recount_at:
+            self.recount_at, self._has_recounted = NEVER, True
+            session.announce(loaded=Loaded(Checkpoint(0, 0.0), 0))
 
-    def _step_offset(self) -> int:
-        session = self._last_session
-        if self._loaded:
-            return self._loaded.steps - self._steps
-        if session and (loaded := session.state.loaded):
-            return loaded.checkpoint.steps - loaded.at_step
-        return session.header.first_step if session else 0
-
-    def _doubt_first_step(self, session: Session) -> None:
-        """A loop that loads no state may go on from the run's last step, or begin again."""
-        total, self._has_recounted = session.settings.total_steps, False
-        if total and session.carryover.is_guess and session.state.loaded is None:
-            self._recount_at = max(0, total - session.header.first_step) + 1
-
-    def _recount(self, session: Session) -> None:
-        """It has passed the total, so it did begin again."""
-        self._recount_at, self._has_recounted = NEVER, True
-        session.announce(loaded=Loaded(Checkpoint(0, 0.0), 0))
-
-    def _settle_recount(self, session: Session, outcome: Status) -> None:
-        """After a crash, a loop that ends early by itself came from a checkpoint of its own."""
-        first, header = (session.settings.total_steps or 0) - self._steps, session.header
+    def correct_recount(self, session: Session, outcome: Status) -> None:
+        """At the end. After a crash, a loop that finishes early had a checkpoint of its own."""
+        first, header = (session.settings.total_steps or 0) - self._counters.steps, session.header
         is_done = outcome == "completed" and not session.state.stop
-        if self._has_recounted and session.carryover.was_cut and is_done and first > 0:
+        if self._has_recounted and session.carryover.was_interrupted and is_done and first > 0:
             tokens = header.first_tokens * first / header.first_step
             session.announce(loaded=Loaded(Checkpoint(first, tokens), 0))
 
-    def _was_turned_away(self, session: Session) -> bool:
-        """Whether this job has only come to find the budget spent. It is then no attempt.
+    def save(self) -> Saved:
+        if self.to_load or self.session is None:
+            return self.to_load or Saved(0, 0.0)
+        self.session.collect_device_tokens()
+        steps, tokens = self.steps, self._job_tokens(self.session)
+        return Saved(steps, tokens, self._origin(self.session, steps, tokens))
 
-        One that steps all the same, or stays for more than a moment, counts like any other.
-        """
-        carryover, job = session.carryover, session.relay.lead_update.job
-        has_record = carryover.earlier.recorded.seconds > 0 and not carryover.takes_over
-        seconds = job.time - session.header.time
-        return carryover.is_spent and has_record and not self._steps and seconds < _MOMENT_SECONDS
+    def load_at_start(self, saved: Saved) -> None:
+        self.to_load, self.recount_at, self._has_recounted = saved, NEVER, False
 
-    def _start_again(self, saved: Saved) -> None:
-        """Before the first step: as if `saved` had been loaded before the start."""
-        raise NotImplementedError
+    def load(self, session: Session, saved: Saved, settings: Settings) -> bool:
+        """Into a running session. False if the ranks have agreed to start again instead."""
+        self.recount_at, self._has_recounted = NEVER, False
+        header, earlier, steps = session.header, session.carryover.earlier, self._counters.steps
+        origin = None if _is_new_run(session, saved) else saved.origin
+        other = origin.lineage if origin else Lineage(time=0.0)
+        if origin and not checkpoint_run.includes(earlier, header.run_id, origin):
+            changes_run = False
+            with session.guard("Finding the checkpoint's run"):
+                if session.rendezvous.leads:
+                    found = checkpoint_run.find_run(origin, saved.steps, settings)
+                    other, changes_run = found.lineage, _changes_run(session, found)
+            if not steps and session.rendezvous.agree_to_restart(changes_run):
+                return False
+            if changes_run and not steps:
+                session.notice(
+                    "loaded-alone",
+                    "Not every rank loaded the monitor's state in time, so this is a new run with "
+                    "its own budget and region. It counts the checkpoint's spending. Load the "
+                    "state on every rank, or before start().",
+                )
+        lineage = checkpoint_run.joined(earlier, other, header)
+        session.carryover = replace(session.carryover, earlier=lineage)
+        if session.rendezvous.leads and lineage != earlier:
+            with suppress(OSError):  # the lead's totals hold the sum too
+                write_earlier(session.run_dir, header.attempt, lineage)
+        runs = checkpoint_run.carried_runs(lineage, header.run_id)
+        session.announce(loaded=Loaded(Checkpoint(saved.steps, saved.tokens, runs), steps))
+        return True
 
     def _job_tokens(self, session: Session) -> float:
         """The whole job's, without asking any other rank.
 
-        The lead's count is a few steps old, so this rank's rate covers the rest. If the agent's
-        counts themselves lag, as those on a device do, it covers the whole attempt.
+        The lead's count is a few steps old, so this rank's rate covers the rest. Counts that are
+        kept on a GPU reach the agent later still, and then the rate covers the whole attempt.
         """
-        loaded, lead_update = session.state.loaded, session.relay.lead_update
-        agent_lags = self._device_tokens is not None
-        steps, tokens = lead_update.steps_done, lead_update.tokens_done
-        if loaded and (agent_lags or loaded.at_step == self._steps):
-            steps, tokens = loaded.checkpoint.steps, loaded.checkpoint.tokens
-        elif agent_lags:
-            steps, tokens = session.header.first_step, session.header.first_tokens
-        own = self._tokens / max(1, self._steps)
-        return (
-            tokens + (self._progress - steps) * own * session.world.size / session.settings.replicas
-        )
+        own, loaded, update = self._counters, session.state.loaded, session.relay.lead_update
+        agent_lags = own.device_tokens is not None
+        steps, tokens = update.steps_done, update.tokens_done
+        if agent_lags or (loaded and loaded.at_step == own.steps):
+            steps, tokens = _starting_point(session)
+        rate = own.tokens / max(1, own.steps)
+        return tokens + (self.steps - steps) * rate * session.world.size / session.settings.replicas
 
     def _origin(self, session: Session, steps: int, tokens: float) -> Origin:
-        header, carryover, loaded = session.header, session.carryover, session.state.loaded
-        job, snapshot = session.relay.lead_update.job, session.fresh_snapshot(self._steps)
+        header, carryover = session.header, session.carryover
+        job, snapshot = session.job, self._snapshots.fresh(self._counters.steps)
         if snapshot and snapshot.job and snapshot.job.time >= job.time:
             job = snapshot.job
-        first = (header.first_step, header.first_tokens)
-        if loaded:
-            first = (loaded.checkpoint.steps, loaded.checkpoint.tokens)
-        done = carryover.done_steps + self._steps
+        done = carryover.done_steps + self._counters.steps
         own = job.spending_by_run(header.run_id).get(header.run_id, Totals())
         attempt = Spending(
             id=header.identity,
@@ -167,31 +161,66 @@ class Resumer(Stepper):
             steps=steps,
             tokens=tokens,
             done_steps=done,
-            done_tokens=processed_tokens(done, first, (steps, tokens)),
+            done_tokens=processed_tokens(done, _starting_point(session), (steps, tokens)),
             meters=meter_kinds(snapshot) if snapshot else _meters_by_method(job),
         )
+        attempts = () if session.found_budget_spent else (attempt,)
         settings = kept_settings.passed_on(header.settings)
         lineage = Lineage(
             time=job.time,
-            attempts=(
-                *carryover.earlier.attempts,
-                *[attempt] * (not self._was_turned_away(session)),
-            ),
+            attempts=carryover.earlier.attempts + attempts,
             settings=(settings,),
             spent_under=settings if session.state.stop == "budget" else None,
         )
         return Origin(header.run_id, lineage, _folders(session.run_dir))
 
 
-_LOADED_ALONE = (
-    "Not every rank loaded the monitor's state in time, so this is a new run with its own budget "
-    "and region, which counts the checkpoint's spending. Load it on every rank, or before start."
-)
+class _Snapshots:
+    """The lead's newest record, for a checkpoint. It is fetched only when its age matters."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._pid = session, os.getpid()
+        self._newest: Snapshot | None = None
+        self._waited_seconds, self._last_step = 0.0, NEVER
+
+    def fresh(self, step: int) -> Snapshot | None:
+        session, job, began = self._session, self._session.job, time.monotonic()
+        is_recent = self._newest and time.time() - job.time < _NEGLIGIBLE_SHARE * job.totals.seconds
+        allowed = _SNAPSHOT_WAIT_SECONDS + _NEGLIGIBLE_SHARE * (job.time - session.header.time)
+        is_every_step, self._last_step = step == self._last_step + 1, step
+        is_worth_it = self._waited_seconds < allowed and not is_recent and not is_every_step
+        if session.rendezvous.leads and is_worth_it and os.getpid() == self._pid:
+            if session.link.done.is_set() or session.wait_for_record(_SNAPSHOT_WAIT_SECONDS):
+                self._newest = read_side_file(session.ledger)
+            self._waited_seconds += time.monotonic() - began
+        is_ours = self._newest and self._newest.header.identity == session.header.identity
+        return self._newest if is_ours else None
 
 
-def _changes_run(session: Session, found: checkpoint_run.Trace) -> bool:
-    """Whether a start that had known the checkpoint would have been another."""
-    settings = kept_settings.with_kept(session.settings, found.lineage.settings, says=False)
+def _starting_point(session: Session) -> tuple[int, float]:
+    """The run's steps and tokens from which this attempt counts on."""
+    if loaded := session.state.loaded:
+        return loaded.checkpoint.steps, loaded.checkpoint.tokens
+    return session.header.first_step, session.header.first_tokens
+
+
+def _is_new_run(session: Session, saved: Saved) -> bool:
+    """Whether the job takes only its step from the checkpoint. If so, the user is told."""
+    earlier, run_id = session.carryover.earlier, session.header.run_id
+    if saved.origin is None or checkpoint_run.includes(earlier, run_id, saved.origin):
+        return False
+    if is_new := has_own_budget(saved, session.settings):
+        session.notice(
+            "own-budget",
+            "The checkpoint is from a finished run that spent more than this job's budget. So "
+            "this is a new run, whose budget and totals count only its own work.",
+        )
+    return is_new
+
+
+def _changes_run(session: Session, found: checkpoint_run.FoundRun) -> bool:
+    """Whether knowing the checkpoint at the start would have changed the folder or settings."""
+    settings = kept_settings.with_kept(session.settings, found.lineage.settings, warns=False)
     return (
         (found.home is not None and session.carryover.may_move)
         or settings.given != session.settings.given
@@ -207,7 +236,7 @@ def _meters_by_method(job: JobState) -> tuple[MeterKind, ...]:
 
 
 def _folders(run_dir: Path) -> tuple[str, ...]:
-    """A project that is copied or moved as a whole finds its own folder first."""
+    """The relative path comes first, so that a project that was moved finds its own copy."""
     folders = [run_dir]
     with suppress(OSError, ValueError):
         folders.insert(0, run_dir.relative_to(Path.cwd()))

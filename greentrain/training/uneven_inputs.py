@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_followers: dict[object, tuple[int, Callable[[], None], Callable[[], None]]] = {}
+_followers: dict[object, tuple[int, Callable[[], object], Callable[[], None]]] = {}
 _original_exit: Any = None
 
 
 def follow_joins(
-    key: object, ranks: int, out: Callable[[], None], back: Callable[[], None]
+    key: object, ranks: int, out: Callable[[], object], back: Callable[[], None]
 ) -> None:
     """`out` is called when this rank has run out of data, and `back` when all have."""
     global _original_exit
@@ -37,7 +37,7 @@ def _join_class() -> Any:
 
 def _exit_with(original: Callable[..., Any]) -> Callable[..., Any]:
     def leave(join: Any, kind: Any, *error: Any) -> Any:
-        # Only then does the original wait for every rank.
+        # torch waits for the other ranks only if the join is enabled and nothing was raised.
         waits = kind is None and getattr(join, "_enable", False)
         group = getattr(join, "_process_group", None)
         size = group.size() if waits and group is not None else None

@@ -17,7 +17,7 @@ from greentrain.integrations.batches import token_shape, unpadded_tokens
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.monitor import STATE_KEY
 from greentrain.integrations.transformers.model_inputs import ModelInputs
-from greentrain.integrations.transformers.trainer_loop import ErrorWatch, skip_training
+from greentrain.integrations.transformers.trainer_loop import ErrorHooks, skip_training
 from greentrain.training.log import warn
 
 _DATA_PARALLEL = "nn.DataParallel does not pass it on to its copies; launch one process per GPU"
@@ -41,7 +41,8 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             total_steps=state.max_steps,
         )
         monitor.resume_at(state.global_step, saved)
-        control.should_training_stop |= monitor.should_stop
+        # Resumed at its last step, the Trainer would take one more, beyond `max_steps`.
+        control.should_training_stop |= monitor.should_stop or _is_finished(state)
         if trainer is None:
             warn("No Trainer was found, so steps are counted but tokens and phases are not.")
             return
@@ -49,7 +50,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             self._hook_into(trainer)
             fixed = _DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
             monitor.watch_model(trainer.model, fixed=fixed)
-        self._foresee_evaluation(trainer)
+        self._budget_evaluation(trainer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.monitor.end_step(losses_add_up=True)
@@ -71,11 +72,11 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         self._keep_state(state)
 
     def _cuts_short(self, state: Any) -> bool:
-        """After its last step, the training ends as it would have."""
+        """A stop at the last step changes nothing, so the Trainer ends as usual."""
         return bool(self.monitor.should_stop and state.global_step < state.max_steps)
 
-    def _foresee_evaluation(self, trainer: Any) -> None:
-        with self.monitor.guard("Foreseeing the evaluation"):
+    def _budget_evaluation(self, trainer: Any) -> None:
+        with self.monitor.guard("Estimating the evaluation's cost"):
             if trainer.args.eval_strategy != "no":
                 self._expect_evaluation(_evaluation_interval(trainer), _evaluation_size(trainer))
 
@@ -111,16 +112,16 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         def evaluate(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             with monitor.phase("eval"):
                 metrics = inner(*args, **kwargs)
-            self._foresee_evaluation(trainer)
+            self._budget_evaluation(trainer)
             return metrics
 
         hook(trainer, "training_step", training_step)
         hook(trainer, "_save_checkpoint", save_checkpoint)
         hook(trainer, "evaluate", evaluate)
         hook(trainer, "log", self._log)
-        if monitor.should_stop:
+        if monitor.should_stop or _is_finished(trainer.state):
             skip_training(trainer, self._changes)
-        ErrorWatch(trainer, self._finish).install(self._changes)
+        ErrorHooks(trainer, self._finish).install(self._changes)
 
     def _log(self, inner: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any) -> Any:
         """In `on_log` it would be too late: the reporting callbacks come before the user's."""
@@ -133,6 +134,10 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
 
     def _keep_state(self, state: Any) -> None:
         state.stateful_callbacks[STATE_KEY] = self.monitor.saved_state()
+
+
+def _is_finished(state: Any) -> bool:
+    return bool(0 < state.max_steps <= state.global_step)
 
 
 def _calling_trainer(callback: Any) -> Any:
@@ -149,24 +154,24 @@ def _calling_trainer(callback: Any) -> Any:
 
 
 def _evaluation_interval(trainer: Any) -> float:
-    """In steps. If the next is off the beat, as a delayed one or the last is, then its own step."""
+    """In steps. If the next evaluation is delayed, or is the final one, then its own step."""
     args, state, loader = trainer.args, trainer.state, trainer.callback_handler.train_dataloader
     every, delay = state.eval_steps, args.eval_delay or 0
     if args.eval_strategy == "epoch":
         batches = len(loader) if has_length(loader) else 0
         every = math.ceil(batches / args.gradient_accumulation_steps) or state.max_steps
         delay *= every
-    on_the_beat = (state.global_step // every + 1) * every
-    step = max(on_the_beat, math.ceil(delay / every) * every)
+    regular = (state.global_step // every + 1) * every
+    step = max(regular, math.ceil(delay / every) * every)
     if step > state.max_steps:
         if delay > state.max_steps or not _evaluates_at_the_end(args, state):
             return math.inf
         step = state.max_steps
-    return float(every if step == on_the_beat else step)
+    return float(every if step == regular else step)
 
 
 def _evaluates_at_the_end(args: Any, state: Any) -> bool:
-    """Off the beat, older releases do not. So the Trainer's own rule is asked."""
+    """Older releases do so only at a multiple of `eval_steps`, so ask the Trainer's rule."""
     last, control = copy.copy(state), TrainerControl()
     last.global_step = state.max_steps
     DefaultFlowCallback().on_step_end(args, last, control)
@@ -174,7 +179,7 @@ def _evaluates_at_the_end(args: Any, state: Any) -> bool:
 
 
 def _evaluation_size(trainer: Any) -> float:
-    """Its rows over those of a step."""
+    """The evaluation's rows over those of a training step."""
     data, args = trainer.eval_dataset, trainer.args
     parts = data.values() if isinstance(data, Mapping) else [data]
     rows = sum(len(part) if has_length(part) else math.inf for part in parts)

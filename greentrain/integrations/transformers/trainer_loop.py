@@ -27,15 +27,15 @@ def skip_training(trainer: Any, changes: Changes) -> None:
     changes.hook(trainer, "_maybe_log_save_evaluate", lambda *args, **kwargs: None)
     changes.set(trainer.args, "eval_on_start", False)
 
-    def is_true(record: logging.LogRecord) -> bool:
+    def is_kept(record: logging.LogRecord) -> bool:
         return "not to be a single sample" not in str(record.msg)  # it would blame the data
 
     logger = logging.getLogger("transformers.trainer")
-    logger.addFilter(is_true)
-    changes.callback(logger.removeFilter, is_true)
+    logger.addFilter(is_kept)
+    changes.callback(logger.removeFilter, is_kept)
 
 
-class ErrorWatch:
+class ErrorHooks:
     """Calls `end` as an exception leaves the loop. In a notebook the caps would stay lowered."""
 
     def __init__(self, trainer: Any, end: Callable[[BaseException], None]) -> None:
@@ -46,15 +46,15 @@ class ErrorWatch:
 
     def install(self, changes: Changes) -> None:
         handler = self._trainer.callback_handler
-        changes.hook(self._trainer, "get_batch_samples", self._watch_batches)
+        changes.hook(self._trainer, "get_batch_samples", self._around_batches)
         for name in _LOOP_CALLS:
-            changes.hook(self._trainer, name, self._watch_call)
-        changes.hook(handler, "call_event", self._watch_call)
+            changes.hook(self._trainer, name, self._around_call)
+        changes.hook(handler, "call_event", self._around_call)
         changes.enter_context(self._beginning)
         for callback in handler.callbacks:  # this event has begun, so `call_event` misses it
-            self._beginning.hook(callback, "on_train_begin", self._watch_call)
+            self._beginning.hook(callback, "on_train_begin", self._around_call)
 
-    def _watch_call(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _around_call(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._inside:  # the caller is not the loop, and may handle the exception
             return inner(*args, **kwargs)
         self._inside = True
@@ -67,7 +67,7 @@ class ErrorWatch:
         finally:
             self._inside = False
 
-    def _watch_batches(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _around_batches(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._beginning.close()  # a callback may save its attributes in a checkpoint
         batches, *rest = inner(*args, **kwargs)
         return _Batches(batches, self._follow) if type(batches) is list else batches, *rest

@@ -123,7 +123,7 @@ class _Worker:
     def _is_due(self) -> bool:
         """The ranks of one job stop at the same step, and a process on its own at once."""
         numbers, slot = self._numbers, self._slot
-        if numbers[shared.ASIDE] and numbers[slot + HAS_MONITOR]:
+        if numbers[shared.UNMONITORED_ONLY] and numbers[slot + HAS_MONITOR]:
             return False
         while numbers[STOP_AT] == shared.HOLD and self._file.is_alive(shared.WRAPPER):
             time.sleep(0.001)

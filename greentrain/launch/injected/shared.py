@@ -16,7 +16,7 @@ from contextlib import suppress
 VARIABLE = "GREENTRAIN_STEP_FILE"
 # The first numbers. STOP_AT is the step that must not begin: 0 for none, or HOLD.
 COUNT, STOP_AT, SIGNAL, HAS_TORCH, HAS_TRAINER = range(5)
-ASIDE = 5  # a Monitor has the run, so the stop is only for workers that have none
+UNMONITORED_ONLY = 5  # a Monitor has the run, so the stop is only for workers that have none
 # Of the Trainers that got our callback: their steps, if one was stopped, and if one was refused.
 TRAINED, WAS_STOPPED, WAS_REFUSED = range(6, 9)
 HOLD = -1  # begin no step until the wrapper has named one

@@ -13,7 +13,7 @@ from typing import Any
 from . import shared
 
 
-class _Stages:
+class _EarlierTrainers:
     """What the command's Trainers leave to the next. They may be in several processes."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _Stages:
         os._exit(128 + signal.SIGTERM)
 
 
-_stages = _Stages()
+_earlier = _EarlierTrainers()
 
 
 def hook_transformers(module: Any) -> None:
@@ -87,7 +87,7 @@ def _missing(framework: str, callbacks: list[Any]) -> list[Any]:
         if shared.handles(number):
             return []
         attached = importlib.import_module("greentrain.integrations.auto_callback")
-        return list(attached.missing_callbacks(framework, callbacks, _stages))
+        return list(attached.missing_callbacks(framework, callbacks, _earlier))
     except Exception as error:
         if _is_first_rank():
             shared.say(

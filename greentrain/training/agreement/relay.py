@@ -15,7 +15,7 @@ from greentrain.control.verdict import Verdict
 from greentrain.training.agreement.verdicts import VerdictChain
 from greentrain.training.cluster.store import Board
 
-# A rank that does not speak for its node wants the lead update only for `Monitor.live`.
+# A rank that does not supervise an agent wants the lead update only for `Monitor.live`.
 _READING_SECONDS_PER_NODE = 0.1
 
 
@@ -25,7 +25,10 @@ def report_keys(node_count: int) -> list[str]:
 
 
 class Relay:
-    """Work is handed over as "the latest", never queued up, so a stalled store costs no memory."""
+    """Owns the thread that carries verdicts, node reports and lead updates through the store.
+
+    Only the latest request of each kind is kept, so a stalled store costs no memory.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class Relay:
         at_check: Callable[[], None],
         on_lost: Callable[[Exception], None],
     ) -> None:
-        """`node_index` is set on the rank that speaks for its node, and is 0 on rank 0."""
+        """`node_index` is set on the rank that supervises an agent, and is 0 on the lead."""
         self.lead_update = lead_update
         self.verdicts: SimpleQueue[Verdict | None] = SimpleQueue()
         self._board = board
@@ -54,9 +57,9 @@ class Relay:
         self._wake: SimpleQueue[None] = SimpleQueue()  # safe to use inside a signal handler
         self._reading_seconds = _READING_SECONDS_PER_NODE * (lead_update.job.nodes - 1)
         self._next_reading = time.monotonic() + self._reading_seconds
-        self._question: tuple[int, bool] | None = None
-        self._served_question: tuple[int, bool] | None = None
-        self._errand: Callable[[], None] | None = None
+        self._check: tuple[int, bool] | None = None
+        self._served_check: tuple[int, bool] | None = None
+        self._task: Callable[[], None] | None = None
         self._message: LeadUpdate | NodeReport | None = None
         self._served_message: LeadUpdate | NodeReport | None = None
         self._ending = self._lost = self._stale = False
@@ -69,14 +72,14 @@ class Relay:
 
     def ask(self, step: int, gives_up: bool = False) -> None:
         """The rank has ended `step`: fix the verdicts that are due by then."""
-        self._question = (step, gives_up)
-        self._nudge()
+        self._check = (step, gives_up)
+        self._wake_up()
 
     def raise_count(self, key: str, count: int, wait_seconds: float) -> int:
         """The highest count that any rank has given for `key`, or this one if the store is late."""
         answer: SimpleQueue[int] = SimpleQueue()
-        self._errand = lambda: answer.put(self._board.raise_to(key, count))
-        self._nudge()
+        self._task = lambda: answer.put(self._board.raise_to(key, count))
+        self._wake_up()
         try:
             return answer.get(timeout=0.0 if self._lost else wait_seconds)
         except Empty:
@@ -86,17 +89,17 @@ class Relay:
         """Fetch the newest lead update, for a rank that may go long without a step."""
         self._stale = self._node_index is None
         if self._stale:
-            self._nudge()
+            self._wake_up()
 
     def carry(self, message: LeadUpdate | NodeReport) -> None:
         """Take the agent's message to the store, and bring back what it needs."""
         if isinstance(message, LeadUpdate):
-            # A restarted lead goes on from its last record, which is older than its last word.
+            # A restarted lead goes on from its last record, which is older than its last update.
             if message.job.totals.facility_joules < self.lead_update.job.totals.facility_joules:
                 message = msgspec.structs.replace(message, job=self.lead_update.job)
             self.lead_update = message
         self._message = message
-        self._nudge()
+        self._wake_up()
 
     def close(self, wait_seconds: float) -> None:
         self._ending = True
@@ -104,7 +107,7 @@ class Relay:
         if self._thread is not threading.current_thread():
             self._thread.join(wait_seconds)
 
-    def _nudge(self) -> None:
+    def _wake_up(self) -> None:
         if self._wake.empty():
             self._wake.put(None)
 
@@ -123,17 +126,17 @@ class Relay:
                 return
 
     def _serve(self) -> None:
-        question, message = self._question, self._message
-        if question and question is not self._served_question:
-            self._served_question = question
+        check, message = self._check, self._message
+        if check and check is not self._served_check:
+            self._served_check = check
             try:
                 if not self._lost:
-                    self._fetch(*question)
+                    self._fetch(*check)
             finally:
                 self._at_check()
-        if (errand := self._errand) and not self._lost:
-            self._errand = None
-            errand()
+        if (task := self._task) and not self._lost:
+            self._task = None
+            task()
         if self._stale and not self._lost:
             self._stale = False
             self._read_lead_update()

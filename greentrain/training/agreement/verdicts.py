@@ -24,7 +24,7 @@ _verdict_decoder = msgspec.json.Decoder(Verdict)
 
 
 class VerdictChain:
-    """The relay thread's side."""
+    """Fetches each next verdict from the store, or proposes it. It runs on the relay's thread."""
 
     def __init__(self, board: Board, first: Verdict) -> None:
         self.newest = first
@@ -34,7 +34,8 @@ class VerdictChain:
     def extend(self, newest_orders: Callable[[], Orders], gives_up: bool) -> Verdict | None:
         """Most ranks find the verdict already fixed, which costs the store one small call.
 
-        None while the ranks are held and no orders say more, unless this one `gives_up` on them.
+        Returns None while the ranks wait at their last affordable step for newer orders. A rank
+        that `gives_up` on those proposes a stop.
         """
         key = f"verdict/{self.newest.index + 1}"
         if (settled := self._board.peek(key)) is None:
@@ -57,7 +58,10 @@ class VerdictChain:
 
 
 class Follower:
-    """The training thread's side. None in `arrivals` says that no more will come."""
+    """Holds the verdict in force at the training thread's step.
+
+    The relay puts verdicts in `arrivals`, and None once the store is lost.
+    """
 
     def __init__(
         self,
@@ -92,7 +96,7 @@ class Follower:
         return verdict.next_step
 
     def ask_again(self, step: int, seconds: float, gives_up: bool) -> None:
-        """While the verdict holds the ranks: wait this long for one that says more."""
+        """At the last affordable step: wait this long for a verdict that allows more, or stops."""
         self._ask(step, gives_up)
         self._take_next(step, seconds)
 

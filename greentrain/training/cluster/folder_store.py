@@ -21,13 +21,13 @@ class FolderStore:
 
     def add(self, key: str, amount: int, /) -> int:
         """A count is a folder of numbered entries, and only one node can create each."""
-        tally = self._path(key)
-        tally.mkdir(exist_ok=True)
-        total = sum(1 for _ in tally.iterdir())
+        folder = self._path(key)
+        folder.mkdir(exist_ok=True)
+        total = sum(1 for _ in folder.iterdir())
         while amount > 0:
             total += 1
             with suppress(FileExistsError):
-                (tally / str(total)).mkdir()
+                (folder / str(total)).mkdir()
                 amount -= 1
         return total
 

@@ -1,7 +1,7 @@
-"""The store of torch's default process group, on loan for as long as a monitor runs.
+"""The store of torch's default process group, borrowed for as long as a monitor runs.
 
-Rank 0 may host it, and it serves while anything there refers to it. So the loan keeps the nodes
-in touch after destroy_process_group(), but would also hand the next group the old one's keys.
+Rank 0 may host it, and it serves while anything there refers to it. So borrowing it keeps the
+nodes in touch after destroy_process_group(), but would also show the next group the old one's keys.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _NEXT_GROUP_SECONDS = 0.01
 
 class GroupStore:
     def __init__(self, distributed: Any, from_start: bool = False) -> None:
-        """`from_start` also counts the collectives from before the loan."""
+        """`from_start` also counts the collectives from before it was borrowed."""
         self._groups = distributed.distributed_c10d._world
         self._counts_at_start = {} if from_start else self._collective_counts()
         self._borrowed = inner = distributed.distributed_c10d._get_default_store()
@@ -59,7 +59,7 @@ class GroupStore:
         return self._groups.default_pg is None
 
     def on_destroy(self, callback: Callable[[], None]) -> None:
-        """Call it when torch drops this group, and each later one, until the loan ends."""
+        """Call it when torch drops this group, and each later one, until `release`."""
 
         def dropped() -> None:
             # A group can be collected late, when the next one already uses the same keys.
@@ -79,7 +79,7 @@ class GroupStore:
             watch()
 
     def release(self) -> None:
-        """End the loan. Later calls reach nobody."""
+        """Let go of torch's store. Later calls reach no other rank."""
         self._borrowed, self._client = None, LocalStore()
         if self._watch:
             self._watch.detach()
@@ -91,7 +91,7 @@ class GroupStore:
                 store.delete_key(key)
 
     def collective_partners(self) -> Iterator[int]:
-        """The ranks with which this one has finished a collective since the loan began."""
+        """The ranks with which this one has finished a collective since the monitor started."""
         cuda: Any = sys.modules["torch"].cuda
         if cuda.is_initialized():
             cuda.synchronize()  # NCCL only queues a collective

@@ -24,8 +24,8 @@ def launcher_rank(environ: Mapping[str, str] = os.environ) -> LauncherRank | Non
 
 def multi_process_variable() -> str | None:
     """A variable which says that there are several processes, even if not which one this is."""
-    if place := launcher_rank():
-        return place.size_variable if place.size > 1 else None
+    if found := launcher_rank():
+        return found.size_variable if found.size > 1 else None
     # An elastic job's PET_NNODES is a range, such as 2:4.
     names = (*(size for _, size in _launchers(os.environ)), "PALS_LOCAL_SIZE")
     most = {name: os.environ.get(name, "").rpartition(":")[2] for name in names}

@@ -8,8 +8,9 @@ from contextlib import suppress
 
 import psutil
 
-from greentrain.hardware.interface import RankView, describes_hardware
+from greentrain.hardware.interface import RankView
 from greentrain.training.cluster.launchers import env_int, launcher_rank
+from greentrain.training.gpu.devices import hardware_variables
 
 # Equal in all processes of one launch. At least one differs in any other launch on the node.
 _LAUNCH_VARIABLES = (
@@ -34,9 +35,11 @@ def find_neighbours(own: RankView, store_port: int | None) -> tuple[RankView, ..
     }
     pids = _started_as_ranks(mine, alike) or _connected_to(store_port) & alike.keys()
     # A script that chooses its own GPUs here will have done so in the others too.
-    variables_hold = _of_hardware(mine) == own.environ
+    variables_hold = hardware_variables(mine) == own.environ
     return tuple(
-        RankView(pid, _of_hardware(alike[pid]) if variables_hold else {}, (), own.will_tell, True)
+        RankView(
+            pid, hardware_variables(alike[pid]) if variables_hold else {}, (), own.will_tell, True
+        )
         for pid in sorted(pids)
     )
 
@@ -55,14 +58,10 @@ def _started_as_ranks(mine: Mapping[str, str], others: Mapping[int, Mapping[str,
 
 
 def _connected_to(port: int | None) -> set[int]:
-    """Ranks that the script has started itself have no variables, but a line to the same store."""
+    """Ranks that the script has started itself have no variables, but use the same store."""
     with suppress(psutil.Error, OSError):
-        lines = [line for line in psutil.net_connections("tcp") if line.raddr[1:] == (port,)]
-        own = {line.raddr for line in lines if line.pid == os.getpid()}
-        pids = {line.pid for line in lines if line.pid and line.raddr in own}
+        links = [link for link in psutil.net_connections("tcp") if link.raddr[1:] == (port,)]
+        own = {link.raddr for link in links if link.pid == os.getpid()}
+        pids = {link.pid for link in links if link.pid and link.raddr in own}
         return pids - {parent.pid for parent in psutil.Process().parents()}
     return set()
-
-
-def _of_hardware(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environ.items() if describes_hardware(name)}

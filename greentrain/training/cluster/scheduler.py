@@ -51,12 +51,12 @@ def _flux_id() -> str:
     names = ("FLUX_ENCLOSING_ID", "FLUX_JOB_ID")
     job_id = ".".join(filter(None, map(os.environ.get, names)))
     if not job_id and "FLUX_URI" in os.environ:
-        job_id = _ask("flux", "getattr", "jobid")
+        job_id = _output_of("flux", "getattr", "jobid")
     return job_id.replace("ƒ", "f")  # Flux reads both
 
 
 def _flux_end() -> float | None:
-    now, left = time.time(), _ask("flux", "job", "timeleft")
+    now, left = time.time(), _output_of("flux", "job", "timeleft")
     return now + int(left) if left.isdecimal() and int(left) < _NO_LIMIT_SECONDS else None
 
 
@@ -67,13 +67,13 @@ def _lsf_id() -> str:
 
 
 def _lsf_end() -> float | None:
-    now, left = time.time(), _ask("bjobs", "-noheader", "-o", "time_left", _lsf_id())
+    now, left = time.time(), _output_of("bjobs", "-noheader", "-o", "time_left", _lsf_id())
     # Hours and minutes. With the letter E they are only the user's estimate, which ends no job.
     match = re.fullmatch(r"(\d+):(\d+) +[LX]", left)
     return now + 3600 * int(match[1]) + 60 * int(match[2]) if match else None
 
 
-def _ask(*command: str) -> str:
+def _output_of(*command: str) -> str:
     """The command's answer, or nothing if it is missing, fails or is slow."""
     with suppress(OSError, subprocess.SubprocessError):
         answer = subprocess.check_output(

@@ -44,7 +44,7 @@ class LocalStore:
 
 
 class Board:
-    """One corner of a store. No call here waits for a key, as torch's `get` would."""
+    """The keys of a store under one prefix. No call waits for a key, as torch's `get` would."""
 
     def __init__(self, store: Store, prefix: str = "greentrain/") -> None:
         self._store = store
@@ -62,7 +62,7 @@ class Board:
         return None if value == b"?" else value
 
     def post_once(self, key: str, proposal: bytes) -> bytes:
-        """The first proposal that any rank made for `key`."""
+        """Set `key` unless some rank already has. Returns the value that it then holds."""
         return self._store.compare_set(self._prefix + key, "", proposal.decode())
 
     def count(self, key: str, amount: int = 0) -> int:

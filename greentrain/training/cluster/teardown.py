@@ -22,6 +22,8 @@ _PORT_CLOSES_SECONDS = 0.5
 
 
 class Teardown:
+    """Cleans up the store when a rank leaves the run or destroys its group, within seconds."""
+
     def __init__(self, world: World, board: Board, leads: bool) -> None:
         self._world, self._board, self._leads = world, board, leads
         self._pid = os.getpid()
@@ -30,7 +32,7 @@ class Teardown:
     def watch_group(self, ranks_ahead: int) -> None:
         if isinstance(store := self._world.store, GroupStore):
             store.on_destroy(
-                lambda: self._within(2 * _STORE_SECONDS, self._outlive, store, ranks_ahead)
+                lambda: self._within(2 * _STORE_SECONDS, self._after_destroy, store, ranks_ahead)
             )
 
     def leave(self, together: bool) -> None:
@@ -47,14 +49,14 @@ class Teardown:
         if self._leads:
             board.post("closed", b"1")
         if world.folder:
-            lobby = Board(world.store)
-            if lobby.count("departures", 1) >= lobby.count("arrivals"):
+            root = Board(world.store)
+            if root.count("departures", 1) >= root.count("arrivals"):
                 shutil.rmtree(world.folder, ignore_errors=True)
         elif isinstance(world.store, GroupStore) and board.count("joined") >= world.size:
             if together:
                 self._leave_together(world.store)
             else:
-                board.post("parted", b"1")
+                board.post("may-leave", b"1")
                 board.count("left", 1)
 
     def _leave_together(self, store: GroupStore) -> None:
@@ -64,15 +66,15 @@ class Teardown:
             is_lazy = "TORCH_GLOO_LAZY_INIT" in os.environ
             if not (board.count("left") or is_lazy):
                 store.remove_torch_keys(GLOO_ADDRESSES)
-            board.post("parted", b"1")
-        poll(lambda: board.peek("parted"), size, _OTHERS_SECONDS)
+            board.post("may-leave", b"1")
+        poll(lambda: board.peek("may-leave"), size, _OTHERS_SECONDS)
         board.count("left", 1)
         if self._world.rank == 0:  # the store may end with it
             poll(lambda: board.count("left") >= board.count("leaving"), size, _STORE_SECONDS)
         elif store.group_is_gone:  # the next group must not connect to a store about to end
             time.sleep(_PORT_CLOSES_SECONDS)
 
-    def _outlive(self, store: GroupStore, ranks_ahead: int) -> None:
+    def _after_destroy(self, store: GroupStore, ranks_ahead: int) -> None:
         """The group has been destroyed, and the monitor runs on."""
         board = self._board
         if not ranks_ahead:  # those have yet to join

@@ -24,6 +24,8 @@ from greentrain.training.default_dirs import DEFAULT_PARENT
 
 
 class World(Struct, frozen=True):
+    """This process's rank, the number of ranks, and the store that they share."""
+
     rank: int
     size: int
     store: Store
@@ -39,8 +41,8 @@ class World(Struct, frozen=True):
         return set(store.collective_partners()) if isinstance(store, GroupStore) else set()
 
     def has_met_others(self) -> bool:
-        """Whether this rank has since finished a collective, which a late rank would hold up."""
-        if not isinstance(self.store, GroupStore) and (distributed := _initialised_torch()):
+        """Whether this rank has finished a collective, which a late rank would have held up."""
+        if not isinstance(self.store, GroupStore) and (distributed := initialised_torch()):
             return any(True for _ in GroupStore(distributed, from_start=True).collective_partners())
         return bool(self.collective_partners())
 
@@ -48,7 +50,7 @@ class World(Struct, frozen=True):
 def find_world(settings: Settings) -> World:
     if settings.standalone:
         return World(0, 1, LocalStore())
-    if distributed := _initialised_torch():
+    if distributed := initialised_torch():
         size = distributed.get_world_size()
         store = GroupStore(distributed) if size > 1 else LocalStore()
         return World(distributed.get_rank(), size, store)
@@ -66,12 +68,12 @@ def find_world(settings: Settings) -> World:
             "Monitor, or pass standalone=True if each process is a run of its own"
         )
     if place and variable:
-        folder = meeting_folder(settings, f"{layout.EXCHANGE}-ranks")
+        folder = rendezvous_folder(settings, f"{layout.EXCHANGE}-ranks")
         return World(place.rank, place.size, FolderStore(folder), folder=folder)
     return World(0, 1, LocalStore())
 
 
-def meeting_folder(settings: Settings, name: str) -> Path:
+def rendezvous_folder(settings: Settings, name: str) -> Path:
     """A place that the processes of one launch can all name before they have spoken."""
     if settings.run_dir:
         return settings.run_dir / name
@@ -85,7 +87,8 @@ def launch_name() -> str:
     return ".".join(filter(None, (batch_job().id, *map(os.environ.get, names))))
 
 
-def _initialised_torch() -> Any:
+def initialised_torch() -> Any:
+    """`torch.distributed` if it has a process group, else None. It imports nothing."""
     distributed: Any = sys.modules.get("torch.distributed")
     is_ready = distributed and distributed.is_available() and distributed.is_initialized()
     return distributed if is_ready else None

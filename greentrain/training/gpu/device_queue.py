@@ -29,7 +29,7 @@ class Event(Protocol):
 Recorder = Callable[[], Event | None]  # None while a graph is being captured
 
 
-class _Place(NamedTuple):
+class _MarkEvent(NamedTuple):
     sequence: int  # of the mark
     step: int
     earliest: float  # the GPU had not got here before this time; once it has, the time itself
@@ -37,18 +37,20 @@ class _Place(NamedTuple):
 
 
 class DeviceQueue:
+    """Owns the timing events that are on the GPU's stream, and tells the agent of each passed."""
+
     def __init__(self, ring: mmap.mmap | bytearray) -> None:
         self.record: Recorder | None = None  # None: there is no GPU, or none is known yet
         self._ring = ring
-        self._pending: deque[_Place] = deque()
-        self._reached: _Place | None = None
+        self._pending: deque[_MarkEvent] = deque()
+        self._reached: _MarkEvent | None = None
         self._is_capturing = False
         self._written = 0
         self._step_seconds = 0.0
         self._stride = 1
 
     def follow(self, record: Recorder, sequence: int) -> None:
-        """From the mark with this number on."""
+        """Begin to follow the GPU, from the mark with this number on."""
         self.record = record
         self._write(sequence - 1, time.monotonic())
 
@@ -62,18 +64,18 @@ class DeviceQueue:
         if event is not None:
             if len(self._pending) == MAX_EVENTS:
                 self._pending.pop()
-            self._pending.append(_Place(sequence, step, time.monotonic(), event))
+            self._pending.append(_MarkEvent(sequence, step, time.monotonic(), event))
             self.is_empty()
 
     def is_empty(self) -> bool:
         """Whether the GPU has passed the newest event. It never waits."""
         with self._giving_up_on_errors():
-            while self._pending and not self._is_capturing:  # a capture begins with a wait
-                place, now = self._pending.popleft(), time.monotonic()
-                if not place.event.query():
-                    self._pending.appendleft(place._replace(earliest=now))
+            while self._pending and not self._is_capturing:  # capturing waits for the GPU first
+                item, now = self._pending.popleft(), time.monotonic()
+                if not item.event.query():
+                    self._pending.appendleft(item._replace(earliest=now))
                     return False
-                self._reach(place)
+                self._reach(item)
         return True
 
     def wait(self) -> None:
@@ -95,7 +97,7 @@ class DeviceQueue:
 
     @contextmanager
     def _giving_up_on_errors(self) -> Iterator[None]:
-        """The marks' own times hold from then on."""
+        """After an error, the agent goes by the times at which the marks were written."""
         try:
             yield
         except Exception:
@@ -104,16 +106,16 @@ class DeviceQueue:
             self._write(ALL_MARKS, 0.0)
             raise
 
-    def _reach(self, place: _Place) -> None:
-        """Events only tell the time between them. What the CPU has seen ties that to its clock."""
-        when = place.earliest
+    def _reach(self, item: _MarkEvent) -> None:
+        """Events give only the time between them, so the polls tie them to the CPU's clock."""
+        when = item.earliest
         if before := self._reached:
-            seconds = before.event.elapsed_time(place.event) / 1000
+            seconds = before.event.elapsed_time(item.event) / 1000
             when = min(time.monotonic(), max(when, before.earliest + seconds))
-            if place.step > before.step:
-                self._step_seconds = seconds / (place.step - before.step)
-        self._reached = place._replace(earliest=when)
-        self._write(place.sequence, when)
+            if item.step > before.step:
+                self._step_seconds = seconds / (item.step - before.step)
+        self._reached = item._replace(earliest=when)
+        self._write(item.sequence, when)
 
     def _write(self, sequence: int, when: float) -> None:
         self._written += 1

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any, cast
 
 from greentrain.hardware.interface import DeviceRef, RankView, describes_hardware
 from greentrain.training.gpu.device_queue import Event, Recorder
 
 
+def hardware_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if describes_hardware(name)}
+
+
 def rank_view(simulated: DeviceRef | None) -> RankView:
-    environ = {name: value for name, value in os.environ.items() if describes_hardware(name)}
+    environ = hardware_variables()
     if simulated:
         return RankView(os.getpid(), environ, (simulated,))
     torch: Any = sys.modules.get("torch")
@@ -36,7 +41,7 @@ def event_recorder() -> Recorder:
     is_capturing = getattr(backend, "is_current_stream_capturing", lambda: False)
 
     def record() -> Event | None:
-        # That question is about the current device, and would open a context on it.
+        # is_capturing() asks about the current device, and would open a context on it.
         if backend.current_device() == index and is_capturing():
             return None
         event = backend.Event(enable_timing=True)

@@ -21,35 +21,35 @@ class Reopened(Struct, frozen=True):
 
     run_dir: Path
     header: Header
-    last: Snapshot | None  # what its node had used, on the rank that spoke for it
+    last: Snapshot | None  # what its node had used, on the rank that supervised the agent
 
 
 class ResumeRequest(Struct, frozen=True):
-    """What a rank brings to a start."""
+    """What a rank has loaded before a start."""
 
     saved: Saved | None = None
     reopened: Reopened | None = None
 
 
 class Carryover(Struct, frozen=True):
-    """The lead works it out, and every rank gets it."""
+    """What an attempt takes over from the past. The lead works it out, and every rank gets it."""
 
     earlier: Lineage = Lineage(time=0.0)
-    # Of the turns that this attempt has had, under `greentrain run`:
-    start: float = 0.0
-    done_steps: int = 0
+    # Under `greentrain run`, the wrapper and the script's Monitors take turns in one attempt.
     takes_over: bool = False
-    is_spent: bool = False  # the budget has stopped the run, and still has no room for it
-    is_guess: bool = False  # the first step is only where the last attempt ended
-    was_cut: bool = False  # that attempt was interrupted
-    may_move: bool = False  # nobody has chosen the folder, and it holds nothing else
+    start: float = 0.0  # of the first turn
+    done_steps: int = 0  # in earlier turns
+    is_spent: bool = False  # the budget has stopped the run, and has not been raised
+    first_step_is_guess: bool = False  # it is only where the last attempt ended
+    was_interrupted: bool = False  # the last attempt was
+    may_move: bool = False  # the user did not choose the folder, and it holds nothing else
 
 
 def recorded_lineage(run_dir: Path, history: History | None, is_command: bool) -> Lineage:
-    """With the settings that this kind of job may keep."""
+    """The folder's past, with only those settings that a script, or else a command, may keep."""
     lineage = read_lineage(run_dir) if history else Lineage(time=0.0)
     settings = lineage.settings
-    if is_command:  # a budget that its script gave is the script's to raise
+    if is_command:  # the script may have raised a budget that it set itself
         settings = (lineage.command_settings, *map(kept_settings.without_budget, settings))
     if not checkpoint_run.is_ours(run_dir):
         settings = tuple(map(kept_settings.without_service, settings))
@@ -61,23 +61,24 @@ def inherit(
     run_dir: Path,
     header: Header,
     history: History | None,
-    brought: tuple[Saved | None, checkpoint_run.Trace | None],
+    saved: Saved | None,
+    found: checkpoint_run.FoundRun | None,
     takes_over: bool,
 ) -> tuple[Settings, Carryover]:
     """The attempt's settings and past. It also puts that past on record."""
-    (saved, found), own = brought, recorded_lineage(run_dir, history, header.wrapper)
+    own = recorded_lineage(run_dir, history, header.wrapper)
     earlier, turns = own, None
     if takes_over and own.attempts:
         earlier = read_earlier(run_dir, header.attempt) or Lineage(time=0.0)
         turns = own.attempts[-1]
-        settings = kept_settings.with_kept(settings, own.settings[:1], says=False)
+        settings = kept_settings.with_kept(settings, own.settings[:1], warns=False)
     lineages = [own]
     if saved and (origin := saved.origin):
         other = origin.lineage
-        if not checkpoint_run.knows(earlier, header.run_id, origin):
-            other = (found or checkpoint_run.trace(origin, saved.steps, settings)).lineage
+        if not checkpoint_run.includes(earlier, header.run_id, origin):
+            other = (found or checkpoint_run.find_run(origin, saved.steps, settings)).lineage
             lineages.append(other)
-        earlier = checkpoint_run.adopted(earlier, other, header.run_id, header.identity)
+        earlier = checkpoint_run.joined(earlier, other, header)
     settings = kept_settings.with_kept(settings, (old for one in lineages for old in one.settings))
     if earlier.attempts:
         with suppress(OSError):  # the lead's totals hold the sum too
@@ -90,6 +91,6 @@ def inherit(
         takes_over=takes_over,
         is_spent=not header.wrapper
         and any(kept_settings.is_spent(settings, one.spent_under) for one in lineages),
-        is_guess=header.first_step > 0 and not done,
-        was_cut=history is not None and history.status == "interrupted" and not takes_over,
+        first_step_is_guess=header.first_step > 0 and not done,
+        was_interrupted=history is not None and history.status == "interrupted" and not takes_over,
     )

@@ -15,7 +15,7 @@ from greentrain.core.errors import LedgerError
 from greentrain.ledger.attempts import History, beyond, read_history
 from greentrain.ledger.lineage import by_run, copy_key, merged, other_runs, read_lineage
 from greentrain.ledger.reader import is_live
-from greentrain.ledger.records import Lineage
+from greentrain.ledger.records import Header, Lineage
 from greentrain.settings import Settings
 from greentrain.training.default_dirs import default_places
 from greentrain.training.resume.checkpoint_state import Origin
@@ -26,44 +26,45 @@ _MOST_SEARCHED = 200  # of the newest runs in a default folder, for a checkpoint
 _RECORD_LAG_SECONDS = 2.0  # by which a killed attempt's checkpoint may be ahead of its ledger
 
 
-class Trace(Struct, frozen=True):
+class FoundRun(Struct, frozen=True):
     lineage: Lineage  # what a run in another folder takes over
     home: Path | None = None  # where the run may go on instead
 
 
-def trace(origin: Origin, steps: int, settings: Settings) -> Trace:
+def find_run(origin: Origin, steps: int, settings: Settings) -> FoundRun:
     """`steps` is the checkpoint's. A job that branches off takes over only what led up to it."""
     saved = replace(origin.lineage, settings=tuple(map(without_service, origin.lineage.settings)))
     if (found := _find(origin)) is None:
-        return Trace(saved)
+        return FoundRun(saved)
     run_dir, history, recorded = found
     if not is_ours(run_dir):
         recorded = replace(recorded, settings=tuple(map(without_service, recorded.settings)))
-    branches = branches_off(run_dir, history, steps, settings)
-    home = run_dir if is_ours(run_dir) and not branches else None
-    if branches or any(map(is_live, history.snapshots)):
+    is_branch = branches_off(run_dir, history, steps, settings)
+    home = run_dir if is_ours(run_dir) and not is_branch else None
+    if is_branch or any(map(is_live, history.snapshots)):
         # An attempt that ended at the checkpoint's step also knows what saving it cost.
         ends = {(item.id, item.steps) for item in saved.attempts}
         exact = (item for item in recorded.attempts if (item.id, item.steps) in ends)
         attempts, settings_ = merged(saved.attempts, exact), saved.settings or recorded.settings
-        return Trace(replace(saved, attempts=attempts, settings=settings_), home)
-    return Trace(replace(recorded, attempts=merged(saved.attempts, recorded.attempts)), home)
+        return FoundRun(replace(saved, attempts=attempts, settings=settings_), home)
+    return FoundRun(replace(recorded, attempts=merged(saved.attempts, recorded.attempts)), home)
 
 
-def knows(lineage: Lineage, run_id: str, origin: Origin) -> bool:
-    """Whether the run `run_id` is the checkpoint's, or has already taken over from it."""
+def includes(lineage: Lineage, run_id: str, origin: Origin) -> bool:
+    """Whether the run `run_id`, with this past, already counts the checkpoint's spending."""
     last = origin.lineage.attempts[-1:]
     known = {name for item in lineage.attempts for name in (item.id, item.run_id)}
     return origin.run_id == run_id or all(item.id in known for item in last)
 
 
-def adopted(own: Lineage, other: Lineage, run_id: str, attempt_id: str) -> Lineage:
-    """`own`, which led up to the attempt `attempt_id` of the run `run_id`, and all of `other`."""
+def joined(own: Lineage, other: Lineage, header: Header) -> Lineage:
+    """`own`, the past of the attempt with this header, with what `other` knows beyond it."""
     known = {item.id: item.totals.seconds + _RECORD_LAG_SECONDS for item in own.attempts}
     new = (
         item
         for item in other.attempts
-        if item.id not in (run_id, attempt_id) and item.totals.seconds > known.get(item.id, -1.0)
+        if item.id not in (header.run_id, header.identity)
+        and item.totals.seconds > known.get(item.id, -1.0)
     )
     return replace(own, attempts=merged(own.attempts, new))
 
@@ -89,7 +90,7 @@ def _find(origin: Origin) -> tuple[Path, History, Lineage] | None:
             history = read_history(folder)
             if history and history.header.run_id == origin.run_id:
                 found.append((folder, history, lineage := read_lineage(folder)))
-                if knows(lineage, "", origin):
+                if includes(lineage, "", origin):
                     return found[-1]
     return found[0] if found else None
 

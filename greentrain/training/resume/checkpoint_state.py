@@ -26,6 +26,8 @@ class Origin(Struct, frozen=True, array_like=True):
 
 
 class Saved(Struct, frozen=True):
+    """A Monitor's state: the whole run's steps and tokens, and the run that they belong to."""
+
     steps: int
     tokens: float
     origin: Origin | None = None
@@ -59,7 +61,7 @@ def from_state(state: Mapping[str, Any]) -> Saved:
 
 
 def _from_sums(runs: dict[str, Totals], state: _State) -> Origin | None:
-    """The first release saved each run's totals, with its own last."""
+    """For a state of the first release, which held each run's totals, its own run's last."""
     if not runs:
         return None
     *others, own = sums_of(runs)

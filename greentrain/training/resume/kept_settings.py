@@ -22,7 +22,7 @@ Given = Mapping[str, Any]
 
 
 def passed_on(settings: Given) -> dict[str, Any]:
-    """Those that a checkpoint holds. It may be published, so it holds no more."""
+    """The settings that go into a checkpoint. It may be published, so it holds no others."""
     return {name: value for name, value in settings.items() if name in _PASSED_ON}
 
 
@@ -31,14 +31,14 @@ def without_budget(settings: Given) -> dict[str, Any]:
 
 
 def without_service(settings: Given) -> dict[str, Any]:
-    """For settings that someone else may have written: no file makes us use the network."""
+    """For settings that someone else may have written, which must not turn on network use."""
     source = {name: str(settings[name]) for name in ("intensity",) if name in settings}
     if names_service(Settings.parse(source)):
         return {name: value for name, value in settings.items() if name != "intensity"}
     return dict(settings)
 
 
-def with_kept(settings: Settings, earlier: Iterable[Given], says: bool = True) -> Settings:
+def with_kept(settings: Settings, earlier: Iterable[Given], warns: bool = True) -> Settings:
     """`settings`, with what they do not name taken from the first of `earlier` that does."""
     given = settings.given
     for old in earlier:
@@ -46,10 +46,10 @@ def with_kept(settings: Settings, earlier: Iterable[Given], says: bool = True) -
             more = {name: old[name] for name in group if name in old and name not in given}
             if more and (problem := _problem(both := {**more, **settings.given})) is None:
                 settings = Settings.parse(both)
-            elif more and says:
-                warn(f"The run's {_listed(more)} cannot be kept, so give that again. {problem}.")
-    if says and (kept := {k: v for k, v in settings.given.items() if k not in given}):
-        warn(f"Keeping the run's {_listed(kept)}, since this resume names no other.")
+            elif more and warns:
+                warn(f"The run's {_listed(more)} cannot be kept: {problem}. Set it again.")
+    if warns and (kept := {k: v for k, v in settings.given.items() if k not in given}):
+        warn(f"Keeping the run's {_listed(kept)}, which this resume does not set.")
     return settings
 
 
@@ -60,8 +60,8 @@ def names_another_place(settings: Given, before: Given) -> bool:
 def is_spent(settings: Settings, stopped_under: Given | None) -> bool:
     """Whether a run that its budget has stopped has been given no more room since.
 
-    What that stop left over was its margin. Each resume would spend a little of it on finding
-    out what a step costs, and on one more checkpoint.
+    What the stop left over was its safety margin. Without this test, each resume would spend some
+    of it on measuring a step, and on one more checkpoint.
     """
     if stopped_under is None or _problem(passed_on(stopped_under), checks_files=False):
         return False
@@ -77,8 +77,13 @@ def is_spent(settings: Settings, stopped_under: Given | None) -> bool:
     )
 
 
+def spent_message(settings: Settings, consequence: str) -> str:
+    budget = " and ".join(map(str, settings.budget))
+    return f"The run has used up its budget of {budget}, so {consequence}. Raise it to go on."
+
+
 def _groups(given: Given, old: Given) -> Iterator[tuple[str, ...]]:
-    """The settings that are kept together. What describes a place is not taken to another."""
+    """The settings that are kept together. Those of a place are dropped if the run moves."""
     named = {name: given[name] for name in ("site", *_PLACE) if name in given}
     if not named:
         yield ("region",)

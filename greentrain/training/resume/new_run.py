@@ -1,4 +1,4 @@
-"""Telling a job that builds on finished work, such as a fine-tune or a trial, from a resume."""
+"""Telling a resume from a new run that builds on finished work, such as a fine-tune or a trial."""
 
 from __future__ import annotations
 
@@ -11,14 +11,9 @@ from greentrain.settings import Settings
 from greentrain.training.resume.checkpoint_state import Saved
 from greentrain.training.resume.kept_settings import Given
 
-OWN_BUDGET = (
-    "The checkpoint is of a finished run that spent more than this job's budget. So this is a "
-    "new run, whose budget and totals count only its own work."
-)
-
 
 def branches_off(run_dir: Path, history: History, steps: int, settings: Settings) -> bool:
-    """Whether a job that loads the checkpoint of `steps` must leave the run as it is."""
+    """Whether a job that loads the run's checkpoint at `steps` needs a run of its own."""
     if settings.name not in (None, history.header.name):
         return True
     if steps >= history.steps:
@@ -35,7 +30,7 @@ def branches_off(run_dir: Path, history: History, steps: int, settings: Settings
 def has_own_budget(saved: Saved, settings: Settings) -> bool:
     """Whether a budget can only be meant for the work that follows a finished run's.
 
-    It goes by nothing but the state and job-wide settings, so that all ranks agree.
+    It reads only the state and job-wide settings, so that all ranks agree.
     """
     if saved.origin is None or settings.on_exhausted != "stop":
         return False
@@ -51,13 +46,26 @@ def has_own_budget(saved: Saved, settings: Settings) -> bool:
     )
 
 
-def _has_finished(history: History) -> bool:
-    """A loop that leaves cleanly short of its total has only been told to make way."""
+def may_go_on(history: History, settings: Settings, is_newest: bool) -> bool:
+    """Whether a restarted job resumes this run. It may have left cleanly, after a signal."""
     given = history.header.settings
-    has_total = "total_steps" in given or "total_tokens" in given
-    return _has_reached_total(given, history.steps, history.tokens) or (
-        history.status == "completed" and not has_total
-    )
+    if history.status != "completed":
+        return True
+    if not _has_total(given):
+        return is_newest and given == settings.public()
+    return not _has_reached_total(given, history.steps, history.tokens)
+
+
+def _has_finished(history: History) -> bool:
+    """A loop that ends cleanly short of its total was preempted, and has not finished."""
+    given = history.header.settings
+    if not _has_total(given):
+        return history.status == "completed"
+    return _has_reached_total(given, history.steps, history.tokens)
+
+
+def _has_total(given: Given) -> bool:
+    return "total_steps" in given or "total_tokens" in given
 
 
 def _has_reached_total(given: Given, steps: int, tokens: float) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -29,9 +28,9 @@ from greentrain.training.cluster.world import World
 from greentrain.training.default_dirs import default_parent
 from greentrain.training.log import inform
 from greentrain.training.resume.carryover import Carryover, ResumeRequest, inherit
-from greentrain.training.resume.checkpoint_run import Trace, trace
+from greentrain.training.resume.checkpoint_run import FoundRun, find_run
 from greentrain.training.resume.kept_settings import names_another_place
-from greentrain.training.resume.new_run import has_own_budget
+from greentrain.training.resume.new_run import has_own_budget, may_go_on
 from greentrain.training.startup import wrapper_turns
 from greentrain.training.startup.start_lock import StartLock, in_use
 from greentrain.version import __version__
@@ -41,10 +40,12 @@ _PREVIOUS_JOB_SECONDS = 8.0
 # These come from a wrong `run_dir`. Others, such as a full disk, are no mistake of the user's.
 _WRONG_FOLDER = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError)
 _WRONG_NAME = (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
-_chosen: set[Path] = set()  # a monitor that starts again names its folder, but the user has not
+_default_folders: set[Path] = set()  # a monitor that starts again sets run_dir to one of these
 
 
 class OpenAttempt(Struct, frozen=True):
+    """An attempt whose folder is made and locked, and which has yet to get its first record."""
+
     run_dir: Path
     header: Header
     settings: Settings  # with those that it keeps of the run's
@@ -65,7 +66,7 @@ def open_attempt(
     run_dir = run_dir or _default_run_dir(settings, batch_job(), restarted_run)
     is_free = settings.run_dir is None and not _has_record(run_dir)
     if is_free and saved and saved.origin:
-        found = trace(saved.origin, saved.steps, settings)
+        found = find_run(saved.origin, saved.steps, settings)
     attempt = None
     if found and found.home:
         with suppress(StartError):  # another job has gone on with the run, so this one branches off
@@ -91,19 +92,19 @@ def _open(
     world: World,
     node: str,
     resume: ResumeRequest,
-    found: Trace | None,
+    found: FoundRun | None,
 ) -> OpenAttempt:
     job, wrapped, reopened = batch_job(), bool(os.environ.get(WRAPPED_VARIABLE)), resume.reopened
-    is_given = settings.run_dir is not None and not wrapped and run_dir not in _chosen
-    claim, wrapper, history, takes_over, number = None, None, None, False, 1
+    is_given = settings.run_dir is not None and not wrapped and run_dir not in _default_folders
+    lock, wrapper, history, takes_over, number = None, None, None, False, 1
     with ExitStack() as undo:
         with _recording_to(run_dir, is_given):
-            # Waiting comes before the claim, or it would hold up whoever is waited for.
+            # Waiting comes before the lock, or it would hold up whoever is waited for.
             wrapper = wrapper_turns.take(run_dir, world)
             history = _settled_history(run_dir)
             _make_folder(run_dir, undo)
-            claim = StartLock(run_dir, node, _PREVIOUS_JOB_SECONDS, waits=wrapper is not None)
-            undo.callback(claim.release)
+            lock = StartLock(run_dir, node, _PREVIOUS_JOB_SECONDS, waits=wrapper is not None)
+            undo.callback(lock.release)
         with _recording_to(run_dir, is_given):
             if _snapshots(read_history(run_dir)) != _snapshots(history):
                 history = _settled_history(run_dir)
@@ -113,10 +114,10 @@ def _open(
             if reopened and reopened.run_dir == run_dir:  # other nodes' files may still be there
                 number = max(reopened.header.attempt, number - 1)
             _make_folder(layout.attempt_dir(run_dir, number), undo)
-        if claim:
+        if lock:
             ledger = layout.node_file(run_dir, number, node, layout.LEDGER_SUFFIX)
             before = read_side_file(ledger)
-            claim.release_when(lambda: read_side_file(ledger) != before)
+            lock.release_when(lambda: read_side_file(ledger) != before)
         last = history.header if history else None
         same = last if takes_over else reopened.header if reopened else None
         header = Header(
@@ -140,11 +141,12 @@ def _open(
         )
         if not takes_over:
             undo.callback(_remove_file, layout.earlier_file(run_dir, number))
-        brought = (resume.saved, found)
-        settings, carryover = inherit(settings, run_dir, header, history, brought, takes_over)
+        settings, carryover = inherit(
+            settings, run_dir, header, history, resume.saved, found, takes_over
+        )
         abandon = undo.pop_all().close
     if not is_given:
-        _chosen.add(run_dir)
+        _default_folders.add(run_dir)
     header = replace(header, pue=settings.pue, settings=settings.public())
     earlier = _earlier(history)
     is_start_up = takes_over and not carryover.done_steps
@@ -206,7 +208,7 @@ def unusable(run_dir: Path, error: OSError) -> SettingError:
 
 def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | None) -> Path:
     history = restarted_run and _settled_history(restarted_run)
-    if restarted_run and history and _is_unfinished(history, settings, is_newest=True):
+    if restarted_run and history and may_go_on(history, settings, is_newest=True):
         return restarted_run
     stem = layout.file_stem(settings.name or "run")
     if job.id is None:
@@ -223,7 +225,7 @@ def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | No
             is_newest = not (parent / f"{stem}-{number + 1}").exists()
             history = read_history(run_dir)
             requeued = history and _was_requeued(history, settings, job)
-            if history and requeued and _is_unfinished(history, settings, is_newest):
+            if history and requeued and may_go_on(history, settings, is_newest):
                 break
             with suppress(FileExistsError):  # another process of the same job may be choosing too
                 run_dir.mkdir(parents=True)
@@ -231,21 +233,8 @@ def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | No
     return run_dir
 
 
-def _is_unfinished(history: History, settings: Settings, is_newest: bool) -> bool:
-    """A run may also have left cleanly, after a signal and a checkpoint."""
-    if history.status != "completed":
-        return True
-    recorded = history.header.settings
-    totals = Settings.parse({key: recorded[key] for key in recorded if key.startswith("total_")})
-    if totals.total_steps is None and totals.total_tokens is None:
-        return is_newest and recorded == settings.public()
-    return history.steps < (totals.total_steps or math.inf) and history.tokens < (
-        totals.total_tokens or math.inf
-    )
-
-
 def _was_requeued(history: History, settings: Settings, job: BatchJob) -> bool:
-    """As against an earlier trial of the same job, whose spending must not be inherited."""
+    """False for an earlier trial in the same job, whose spending must not be inherited."""
     if job.restart_count is None:
         return history.status == "interrupted" and history.header.settings == settings.public()
     return (history.header.restart_count or 0) < job.restart_count
@@ -255,36 +244,35 @@ def _snapshots(history: History | None) -> list[Snapshot] | None:
     return history.snapshots if history else None
 
 
-def _agent_runs(snapshot: Snapshot) -> bool:
-    """Whether that is certain."""
+def _agent_surely_runs(snapshot: Snapshot) -> bool:
     return bool(still_runs(snapshot.machine, snapshot.pid, snapshot.born))
 
 
 def _may_write(snapshot: Snapshot) -> bool:
     """The agent of a suspended job is silent, but will go on."""
-    return is_live(snapshot) or (snapshot.status == "running" and _agent_runs(snapshot))
+    return is_live(snapshot) or (snapshot.status == "running" and _agent_surely_runs(snapshot))
 
 
-def _users(run_dir: Path, history: History) -> list[tuple[str, bool]]:
-    """The nodes that may write to the run, and whether what would do so is certain to live."""
-    users = [(s.header.node, _agent_runs(s)) for s in history.snapshots if _may_write(s)]
+def _writers(run_dir: Path, history: History) -> list[tuple[str, bool]]:
+    """Each node that may still write to the run, and whether its process is known to live."""
+    writers = [(s.header.node, _agent_surely_runs(s)) for s in history.snapshots if _may_write(s)]
     is_recent = any(time.time() - s.time < STALE_SECONDS for s in history.snapshots)
     for note in wrapper_turns.other_wrappers(run_dir):
         if (lives := bool(still_runs(note.machine, note.pid, note.born))) or is_recent:
-            users.append((note.node, lives))
-    return users
+            writers.append((note.node, lives))
+    return writers
 
 
 def _settled_history(run_dir: Path) -> History | None:
     """The run's history, once nothing writes to it any more."""
     first = history = read_history(run_dir)
     give_up = time.monotonic() + _PREVIOUS_JOB_SECONDS
-    while first and history and (users := _users(run_dir, history)):
+    while first and history and (writers := _writers(run_dir, history)):
         if time.monotonic() > give_up:
             # A process on another machine, or in another container, shows life only by writing.
-            if history.snapshots == first.snapshots and not any(lives for _, lives in users):
+            if history.snapshots == first.snapshots and not any(lives for _, lives in writers):
                 break
-            raise in_use(run_dir, "still going", users[0][0])
+            raise in_use(run_dir, "still going", writers[0][0])
         time.sleep(0.1)
         history = read_history(run_dir)
     return history

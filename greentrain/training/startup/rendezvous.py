@@ -3,8 +3,9 @@
 A run starts with the ranks that are there, and others may join it at any time. Without a goal,
 none has to. With one, all must have joined by the end of the first step.
 
-Rank 0 leads if it has a Monitor, however late. A rank without a goal cannot tell whether it has,
-so it goes ahead, and joins or leads once its first step has shown that.
+Rank 0 leads if it has a Monitor, however late it comes. The others cannot tell a late rank 0 from
+one without a Monitor. So if they have no goal they "go ahead": `start` returns, and they join or
+lead after their first step, whose collectives show whether rank 0 will come.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -23,6 +24,7 @@ from msgspec import Struct
 from greentrain.control.verdict import Verdict
 from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.ledger.records import Header
+from greentrain.settings import Settings
 from greentrain.training.cluster.group_store import GroupStore
 from greentrain.training.cluster.store import Board, poll
 from greentrain.training.cluster.teardown import Teardown
@@ -31,17 +33,17 @@ from greentrain.training.log import warn
 from greentrain.training.resume.carryover import Carryover
 
 T = TypeVar("T")
-_HINT_AFTER_SECONDS = 30.0
-_FAREWELL_SECONDS = 3.0
+_WARN_AFTER_SECONDS = 30.0
+_FAILURE_NOTICE_SECONDS = 3.0
 # How long a start waits for the other ranks, and how long they wait for rank 0.
 _GATHER_SECONDS = 1.0
 _GATHER_FOR_GOAL_SECONDS = 10.0
 _RANK_0_SECONDS = 10.0
 _BUSY_LEAD_SECONDS = 30.0  # its thread that answers may be stuck behind the GIL
-_LAST_CALL_SECONDS = 3.0
+_LATECOMER_SECONDS = 3.0
 _SLOWEST_ANSWER_SECONDS = 0.25
 _LOADING_SECONDS = 20.0  # between the first rank and the last to load a checkpoint
-joined_meetings: set[str] = set()
+joined_names: set[str] = set()
 
 
 class Unavailable(StartError):
@@ -51,16 +53,33 @@ class Unavailable(StartError):
         return StartError(f"cannot keep a budget, since {self}")
 
 
+@contextmanager
+def measuring_is_optional(settings: Settings) -> Iterator[None]:
+    """Around a start. If greentrain itself fails, a run without a goal goes on unmeasured."""
+    try:
+        yield
+        return
+    except Unavailable as cause:
+        error = cause
+    except GreentrainError:
+        raise
+    except Exception as cause:
+        error = Unavailable(f"it could not start: {cause!r}")
+    if settings.steers:
+        raise error.for_goal() from error
+    warn(f"This run will not be measured, since {error}.")
+
+
 class LeadClaim(Struct, frozen=True):
-    meeting: str
+    name: str  # of the rendezvous
     rank: int
     size: int
 
 
 class Offer(Struct, frozen=True):
-    """The lead's invitation."""
+    """What the lead tells the other ranks about the attempt that it has opened."""
 
-    meeting: str
+    name: str  # of the rendezvous
     run_dir: str
     header: Header
     shared_settings: dict[str, Any] = {}
@@ -72,11 +91,12 @@ class StartResult(Struct, frozen=True):
 
     verdict: Verdict | None = None
     error: str = ""
-    kind: Literal["setting", "start", "unavailable"] = "start"
+    is_setting: bool = False
+    is_ours: bool = False
 
     def as_error(self) -> GreentrainError:
-        kinds = {"setting": SettingError, "start": StartError, "unavailable": Unavailable}
-        return kinds[self.kind](self.error)
+        kind = SettingError if self.is_setting else Unavailable if self.is_ours else StartError
+        return kind(self.error)
 
 
 class NodeClaim(Struct, frozen=True):
@@ -85,24 +105,28 @@ class NodeClaim(Struct, frozen=True):
 
 
 class Rendezvous:
-    """Keys outlive a launcher's restart, so each start works under a fresh name. A rank joins
-    only a lead that has answered since the rank arrived, which a dead lead cannot have done.
+    """Owns the keys by which one rank finds the lead, joins its run, and leaves it.
+
+    Keys outlive a launcher's restart, so each start works under a fresh name. A rank joins only a
+    lead that has answered since the rank arrived, which a dead lead cannot have done.
     """
 
     def __init__(self, world: World, timeout_seconds: float) -> None:
         self.world = world
-        self._lobby = Board(world.store)
+        self._root = Board(world.store)
         self._began = self._free_since = self._quiet_since = time.monotonic()
-        self._ticket = 0
+        self._arrival = 0
         self._claims: list[LeadClaim] = []
         self._timeout_seconds = timeout_seconds
-        self._hinted = self._awaits_ranks = False
+        self._has_warned = self._awaits_ranks = False
         self._ended = threading.Event()
         self._answering: threading.Thread | None = None
         self.lead = LeadClaim("", -1, 0)  # until this rank has found one
-        self.board = self._lobby.section(os.urandom(8).hex())
+        self.board = self._root.section(os.urandom(8).hex())
         self.ranks_ahead = 0  # that left `start` before rank 0 came, and join by their first step
-        self._ahead_of: int | None = None  # the number of the meeting that this rank went ahead of
+        self._ahead_of: int | None = (
+            None  # the number of the rendezvous that this rank went ahead of
+        )
 
     @property
     def leads(self) -> bool:
@@ -111,7 +135,7 @@ class Rendezvous:
     def goes_ahead(self) -> bool:
         """For a rank without a goal: wait a moment for a lead, and say whether none has come."""
         world = self.world
-        if world.rank == 0 or world.folder or world.wrapper:  # no step will tell these more
+        if world.rank == 0 or world.folder or world.wrapper:  # these have no collectives to go by
             return False
         self.wait(lambda: self.find_lead() or self._vacant_seconds() > _RANK_0_SECONDS, "rank 0")
         if self._vacant_seconds() > _RANK_0_SECONDS:
@@ -123,8 +147,8 @@ class Rendezvous:
     def find_lead(self) -> LeadClaim | None:
         """The claim of a living lead, if there is one now."""
         now, claims = time.monotonic(), self._claims
-        self._ticket = self._ticket or self._lobby.count("arrivals", 1)
-        while posted := self._lobby.peek(f"lead/{len(claims)}"):
+        self._arrival = self._arrival or self._root.count("arrivals", 1)
+        while posted := self._root.peek(f"lead/{len(claims)}"):
             claims.append(msgspec.json.decode(posted, type=LeadClaim))
             self._quiet_since = now
         state = self._state_of(claims[-1]) if claims else "over"
@@ -150,7 +174,7 @@ class Rendezvous:
             if has_met_others:
                 return turn
             # Where most ranks have a Monitor, rank 0 is likely to be just late.
-            here = self._ticket if world.wrapper else self._ahead().count("ranks")
+            here = self._arrival if world.wrapper else self._ahead().count("ranks")
             return turn + (self._timeout_seconds / 2 if 2 * here >= world.size else _RANK_0_SECONDS)
 
         def find_or_claim() -> LeadClaim | None:
@@ -161,21 +185,21 @@ class Rendezvous:
             if self._vacant_seconds() < patience():
                 return None
             proposal = msgspec.json.encode(own)
-            if self._lobby.post_once(f"lead/{len(self._claims)}", proposal) != proposal:
+            if self._root.post_once(f"lead/{len(self._claims)}", proposal) != proposal:
                 return None
             self._claims.append(own)
             return own
 
         self.lead = self.wait(find_or_claim, "rank 0")
-        self.board = self._lobby.section(self.lead.meeting)
-        self.board.post(f"seat/{rank}", b"1")
-        joined_meetings.add(self.lead.meeting)
+        self.board = self._root.section(self.lead.name)
+        self.board.post(f"member/{rank}", b"1")
+        joined_names.add(self.lead.name)
         if not self.leads:
             offer = self.wait(lambda: self.board.peek("offer"), f"rank {self.lead.rank}")
             return msgspec.json.decode(offer, type=Offer)
         if world.size > 1:
             self._answering = threading.Thread(
-                target=self._answer, name="greentrain-meeting", daemon=True
+                target=self._answer, name="greentrain-rendezvous", daemon=True
             )
             self._answering.start()
         return None
@@ -211,7 +235,7 @@ class Rendezvous:
         """This rank's start has succeeded."""
         self.ranks_ahead = self._count_ahead()
         if self._is_full():
-            self.board.remove(f"seat/{self.world.rank}")  # so that a large job leaves few keys
+            self.board.remove(f"member/{self.world.rank}")  # so that a large job leaves few keys
         else:
             self._awaits_ranks = has_goal
         Teardown(self.world, self.board, self.leads).watch_group(self.ranks_ahead)
@@ -228,7 +252,7 @@ class Rendezvous:
         try:
             partners = () if self._is_full() else sorted(world.collective_partners())
             absent = next((rank for rank in partners if not self._has_monitor(rank)), None)
-            if absent is not None and not poll(self._is_full, world.size, _LAST_CALL_SECONDS):
+            if absent is not None and not poll(self._is_full, world.size, _LATECOMER_SECONDS):
                 raise StartError(
                     f"rank {absent} is training without a Monitor, so the job's goal cannot be "
                     f"kept. {world.advice}. To only measure from some ranks, set no goal"
@@ -241,7 +265,7 @@ class Rendezvous:
         self._awaits_ranks = False
 
     def agree_to_restart(self, wanted: bool) -> bool:
-        """The same on all ranks: the lead's `wanted`, if every rank asks within a short time."""
+        """True on all ranks if the lead `wanted` it, and every rank asks within a short time."""
         board, size = self.board, self.world.size
 
         def all_ask() -> bool:
@@ -259,28 +283,28 @@ class Rendezvous:
         return False
 
     def wait_for_latecomers(self) -> None:
-        """At a clean end. After a run of no steps, they would find it over and wait for another."""
+        """At a clean end. After a run of no steps, late ranks would wait for a lead in vain."""
         self._timeout_seconds /= 2  # ranks that will never come may be waiting in a collective
         with suppress(Exception):
             self.require_all()
             if ahead := self.ranks_ahead:
-                poll(lambda: self.board.count("joined") > ahead, ahead, _LAST_CALL_SECONDS)
+                poll(lambda: self.board.count("joined") > ahead, ahead, _LATECOMER_SECONDS)
 
     def fail(self, error: GreentrainError) -> None:
         """Tell the others. The lead may host the store, so it stays a moment for them to hear."""
-        if not self.lead.meeting:
+        if not self.lead.name:
             return
         text = str(error) if self.leads else f"{error} (on rank {self.world.rank})"
         outcome = StartResult(
-            error=text, kind="setting" if isinstance(error, SettingError) else "start"
+            error=text,
+            is_setting=isinstance(error, SettingError),
+            is_ours=isinstance(error, Unavailable),
         )
-        if isinstance(error, Unavailable):
-            outcome = StartResult(error=text, kind="unavailable")
         self.board.post_once("outcome", msgspec.json.encode(outcome))
         self.board.count("failed", 1)
         if self.leads:
             size = self.world.size
-            poll(lambda: self.board.count("failed") >= size, size, _FAREWELL_SECONDS)
+            poll(lambda: self.board.count("failed") >= size, size, _FAILURE_NOTICE_SECONDS)
 
     def leave(self, together: bool) -> None:
         self._ended.set()
@@ -292,14 +316,14 @@ class Rendezvous:
     def wait(self, attempt: Callable[[], T | None], whom: str) -> T:
         """Until `attempt` gives a true value. Raises what another rank has failed with."""
 
-        def watchful() -> T | None:
+        def attempt_or_raise() -> T | None:
             if not (result := attempt()):
-                if self.lead.meeting:
+                if self.lead.name:
                     self._verdict()
-                self._mind_the_time(whom)
+                self._check_timeout(whom)
             return result
 
-        result = poll(watchful, self.world.size, math.inf)
+        result = poll(attempt_or_raise, self.world.size, math.inf)
         assert result is not None
         return result
 
@@ -315,25 +339,25 @@ class Rendezvous:
         return time.monotonic() - self._free_since
 
     def _ahead(self) -> Board:
-        """Where ranks say that they have gone ahead of this meeting, or of the next."""
-        return self._lobby.section(f"ahead/{len(self._claims) - bool(self.lead.meeting)}")
+        """Where ranks say that they have gone ahead of this rendezvous, or of the next."""
+        return self._root.section(f"ahead/{len(self._claims) - bool(self.lead.name)}")
 
     def _count_ahead(self) -> int:
         return 0 if self.lead.rank else self._ahead().count("ranks")
 
     def _has_monitor(self, rank: int) -> bool:
-        return bool(self.board.peek(f"seat/{rank}") or self._ahead().peek(str(rank)))
+        return bool(self.board.peek(f"member/{rank}") or self._ahead().peek(str(rank)))
 
     def _state_of(self, claim: LeadClaim) -> Literal["answered", "silent", "over"]:
-        """What another rank's meeting is to this one."""
-        board, rank = self._lobby.section(claim.meeting), self.world.rank
+        """Whether that lead has answered this rank, may yet, or is of no use to it."""
+        board, rank = self._root.section(claim.name), self.world.rank
         if claim.rank == rank or board.peek("closed"):
             return "over"
-        if claim.meeting in joined_meetings:  # its lead has yet to stop, and may lead the next
+        if claim.name in joined_names:  # its lead has yet to stop, and may lead the next
             return "silent" if rank else "over"
-        if board.peek(f"seat/{rank}") or board.count("joined") >= claim.size:
+        if board.peek(f"member/{rank}") or board.count("joined") >= claim.size:
             return "over"  # this process replaces one that was in it
-        return "answered" if int(board.peek("heard") or 0) >= self._ticket else "silent"
+        return "answered" if int(board.peek("heard") or 0) >= self._arrival else "silent"
 
     def _answer(self) -> None:
         """Show the ranks that arrive that the lead lives."""
@@ -341,7 +365,7 @@ class Rendezvous:
         with suppress(Exception):  # the relay deals with a lost store
             while not (self._ended.wait(pause) or self._is_full()):
                 pause = min(_SLOWEST_ANSWER_SECONDS, pause * 1.2)
-                if (arrivals := self._lobby.count("arrivals")) > heard:
+                if (arrivals := self._root.count("arrivals")) > heard:
                     heard = arrivals
                     self.board.post("heard", str(heard).encode())
 
@@ -353,7 +377,7 @@ class Rendezvous:
             raise outcome.as_error()
         return outcome.verdict
 
-    def _mind_the_time(self, whom: str) -> None:
+    def _check_timeout(self, whom: str) -> None:
         advice = self.world.advice
         waited = time.monotonic() - self._began
         if waited > self._timeout_seconds:
@@ -361,7 +385,7 @@ class Rendezvous:
                 f"greentrain gave up waiting for {whom} after {waited:.0f} s. {advice}; "
                 "if some are just slow, raise start_timeout"
             )
-        if waited > _HINT_AFTER_SECONDS and not self._hinted:
-            self._hinted = True
+        if waited > _WARN_AFTER_SECONDS and not self._has_warned:
+            self._has_warned = True
             if self.board.count("hints", 1) <= 2:  # of thousands of ranks, two will do
                 warn(f"Still waiting for {whom}. {advice}.")

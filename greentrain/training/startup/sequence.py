@@ -24,27 +24,27 @@ from greentrain.ledger import layout
 from greentrain.ledger.records import Header
 from greentrain.settings import Settings
 from greentrain.settings.goal import GoalSettings
-from greentrain.training.agent_link import AgentKeeper, AgentLink
+from greentrain.training.agent_link import AgentLink, AgentSupervisor
 from greentrain.training.agreement.relay import read_lead_update, report_keys
 from greentrain.training.cluster.group_store import GroupStore
 from greentrain.training.cluster.store import Board
 from greentrain.training.log import warn
 from greentrain.training.resume.carryover import Carryover, ResumeRequest
 from greentrain.training.resume.checkpoint_run import carried_runs
+from greentrain.training.resume.kept_settings import spent_message
 from greentrain.training.startup import wrapper_turns
 from greentrain.training.startup.attempt import OpenAttempt, open_attempt
-from greentrain.training.startup.rendezvous import Offer, Rendezvous, Unavailable, joined_meetings
+from greentrain.training.startup.rendezvous import Offer, Rendezvous, Unavailable, joined_names
 
-# The lead's values hold for all: a launcher that passes variables to some ranks only must not leave
-# the others deaf to verdicts. Nothing that names a command or an address travels through the store.
+# The lead's values hold for all, since a launcher may pass variables to some ranks only, and all
+# must follow the verdicts. Nothing that names a command or an address travels through the store.
 _JOB_WIDE = (
     *(item.name for item in fields(GoalSettings)),
     *("total_steps", "total_tokens", "replicas", "pue", "price"),
 )
 _UNLESS_GIVEN_HERE = ("power_caps", "sensors")
 _AGENT_START_SECONDS = 120.0
-_SPENT = "The budget has stopped this run before, so it takes no further step. Raise it to go on."
-Greeter = Callable[[Settings, dict[str, Totals]], Callable[[], Hello]]
+HelloMaker = Callable[[Settings, dict[str, Totals]], Callable[[], Hello]]
 
 
 class Started(msgspec.Struct, frozen=True):
@@ -52,7 +52,7 @@ class Started(msgspec.Struct, frozen=True):
     run_dir: Path
     header: Header
     link: AgentLink
-    node_index: int | None  # set on the rank that speaks for its node
+    node_index: int | None  # set on the rank that supervises its node's agent
     node_count: int  # on the lead: the nodes that have reported so far
     verdict: Verdict
     lead_update: LeadUpdate
@@ -61,55 +61,60 @@ class Started(msgspec.Struct, frozen=True):
 
 
 class Startup:
-    """Of the ranks that start together, all return from `run`, or all raise the same error."""
+    """Takes one rank through a start, and undoes all of it on a failure.
 
-    def __init__(self, settings: Settings, meeting: Rendezvous, resume: ResumeRequest) -> None:
+    Of the ranks that start together, all return from `run`, or all raise the same error.
+    """
+
+    def __init__(self, settings: Settings, rendezvous: Rendezvous, resume: ResumeRequest) -> None:
         self.settings, self._resume = settings, resume
-        self._world, self._meeting = meeting.world, meeting
+        self._world, self._rendezvous = rendezvous.world, rendezvous
         self._node = settings.node_name or socket.gethostname()
         self._undo = ExitStack()
         self._attempt: OpenAttempt | None = None
 
-    def run(self, ring: int, greeter: Greeter) -> Started:
+    def run(self, ring: int, make_hello: HelloMaker) -> Started:
         with ExitStack() as on_failure:
-            on_failure.callback(self._meeting.leave, together=False)
+            on_failure.callback(self._rendezvous.leave, together=False)
             try:
                 with self._undo:
-                    started = self._start(ring, greeter)
+                    started = self._start(ring, make_hello)
                     self._undo.pop_all()
             except Exception as cause:
                 error = cause if isinstance(cause, GreentrainError) else Unavailable(repr(cause))
                 with suppress(Exception):  # the store may be what has failed
-                    self._meeting.fail(error)
+                    self._rendezvous.fail(error)
                 if isinstance(error, Unavailable) and self.settings.steers:  # by rank 0's settings
                     error = error.for_goal()
                 raise error from (None if error is cause else cause)
             on_failure.pop_all()
             return started
 
-    def _start(self, ring: int, greeter: Greeter) -> Started:
-        meeting = self._meeting
-        if offer := meeting.accept(self.settings.steers):
-            self._adopt(offer)
+    def _start(self, ring: int, make_hello: HelloMaker) -> Started:
+        rendezvous = self._rendezvous
+        if offer := rendezvous.accept(self.settings.steers):
+            self._adopt_settings(offer)
         else:
-            offer = self._host()
+            offer = self._open_as_lead()
         self.settings.check_exports()
         run_dir = Path(json.loads(offer.run_dir))
-        header = replace(offer.header, node=self._node, lead=meeting.leads)
+        header = replace(offer.header, node=self._node, lead=rendezvous.leads)
         carryover, reopened = offer.carryover, self._resume.reopened
         prelude = reopened.last if reopened else None
-        hello = greeter(self.settings, carried_runs(carryover.earlier, header.run_id))
-        link = self._link(run_dir, header, ring, hello)
-        board = meeting.board
-        node_index = board.count("nodes", 1) - 1 if link.keeper else None
+        hello = make_hello(self.settings, carried_runs(carryover.earlier, header.run_id))
+        link = self._connect(run_dir, header, ring, hello)
+        board = rendezvous.board
+        node_index = board.count("nodes", 1) - 1 if link.supervisor else None
         board.count(f"size/{self._node}", 1)
         board.count("joined", 1)
-        if meeting.leads:  # only now, so that it starts its node's agent, and that node is first
+        if rendezvous.leads:  # only now, so that it starts its node's agent, and that node is first
             board.post("offer", msgspec.json.encode(offer))
         node_count = 0
-        if link.keeper:
-            neighbours = () if meeting.gather(self.settings.steers) else self._neighbours(hello())
-            node_count = board.count("nodes") if meeting.leads else 0
+        if link.supervisor:
+            neighbours = (
+                () if rendezvous.gather(self.settings.steers) else self._neighbours(hello())
+            )
+            node_count = board.count("nodes") if rendezvous.leads else 0
             assignment = Assignment(
                 run_dir=str(run_dir),
                 header=header,
@@ -121,12 +126,12 @@ class Startup:
                 takes_over=carryover.takes_over or prelude is not None,
                 prelude=prelude,
             )
-            self._bring_up(link, link.keeper, assignment, node_count)
-        verdict = meeting.wait_for_verdict()
+            self._assign_agent(link, link.supervisor, assignment, node_count)
+        verdict = rendezvous.wait_for_verdict()
         lead_update = read_lead_update(board)
         if node_index:
             link.send(lead_update)
-        meeting.begin(self.settings.steers)
+        rendezvous.begin(self.settings.steers)
         abandon = self._attempt.abandon if self._attempt else None
         return Started(
             self.settings,
@@ -141,10 +146,10 @@ class Startup:
             abandon,
         )
 
-    def _host(self) -> Offer:
-        lobby, name = Board(self._world.store), self._meeting.lead.meeting
-        last_meeting, _, last_run = (lobby.peek("last-run") or b"").decode().partition(" ")
-        is_restart = last_run and last_meeting not in joined_meetings
+    def _open_as_lead(self) -> Offer:
+        root, name = Board(self._world.store), self._rendezvous.lead.name
+        last_name, _, last_run = (root.peek("last-run") or b"").decode().partition(" ")
+        is_restart = last_run and last_name not in joined_names
         restarted_run = Path(json.loads(last_run)) if is_restart else None
         try:
             attempt = open_attempt(
@@ -156,13 +161,13 @@ class Startup:
         self._attempt, self.settings = attempt, attempt.settings
         self._undo.callback(attempt.abandon)
         run_dir = json.dumps(str(attempt.run_dir))  # a path need not be UTF-8
-        lobby.post("last-run", f"{name} {run_dir}".encode())
+        root.post("last-run", f"{name} {run_dir}".encode())
         given = self.settings.given
         shared = {key: given[key] for key in (*_JOB_WIDE, *_UNLESS_GIVEN_HERE) if key in given}
         return Offer(name, run_dir, attempt.header, shared, attempt.carryover)
 
-    def _adopt(self, offer: Offer) -> None:
-        mine, lead = self.settings, self._meeting.lead.rank
+    def _adopt_settings(self, offer: Offer) -> None:
+        mine, lead = self.settings, self._rendezvous.lead.rank
         names = (*_JOB_WIDE, *_UNLESS_GIVEN_HERE)
         shared = {key: value for key, value in offer.shared_settings.items() if key in names}
         own = {key: value for key, value in mine.given.items() if key not in _JOB_WIDE}
@@ -185,22 +190,22 @@ class Startup:
         port = store.port if isinstance(store, GroupStore) else None
         return () if self._world.wrapper else find_neighbours(hello.view, port)
 
-    def _link(
+    def _connect(
         self, run_dir: Path, header: Header, ring: int, hello: Callable[[], Hello]
     ) -> AgentLink:
         """Connect to the node's agent. The first rank to ask starts it, and the lead asks first."""
         listener, address = listen()
         self._undo.callback(close_listener, listener)
-        claim = self._meeting.claim_node(self._node, address)
-        keeper = None
+        claim = self._rendezvous.claim_node(self._node, address)
+        supervisor = None
         if claim.rank == self._world.rank:
             log_path = layout.node_file(run_dir, header.attempt, self._node, layout.LOG_SUFFIX)
-            keeper = AgentKeeper(listener, log_path)
-            self._undo.callback(keeper.take_log)
+            supervisor = AgentSupervisor(listener, log_path)
+            self._undo.callback(supervisor.take_log)
         else:
             close_listener(listener)
         try:
-            link = AgentLink(claim.address, keeper, ring, hello)
+            link = AgentLink(claim.address, supervisor, ring, hello)
         except (ConnectionError, FileNotFoundError):
             raise Unavailable(
                 f"it cannot reach the agent that rank {claim.rank} started on {self._node}. If two "
@@ -209,32 +214,34 @@ class Startup:
         self._undo.callback(link.close)
         return link
 
-    def _bring_up(
-        self, link: AgentLink, keeper: AgentKeeper, assignment: Assignment, node_count: int
+    def _assign_agent(
+        self, link: AgentLink, supervisor: AgentSupervisor, assignment: Assignment, node_count: int
     ) -> None:
-        meeting, board = self._meeting, self._meeting.board
+        rendezvous, board = self._rendezvous, self._rendezvous.board
         if self._attempt:
             keys = report_keys(node_count)
             for key in keys:
-                meeting.wait(partial(board.peek, key), "the other nodes")
+                rendezvous.wait(partial(board.peek, key), "the other nodes")
             earlier = self._attempt.earlier
             assignment = replace(assignment, earlier=earlier, reports=board.read_posted(keys))
-        keeper.assignment = assignment
+        supervisor.assignment = assignment
         link.send(assignment)
-        first_word = self._first_word(link, keeper)
-        if isinstance(first_word, LeadUpdate):
-            board.post("lead-update", msgspec.json.encode(first_word))
-            orders = first_word.orders
+        first = self._first_message(link, supervisor)
+        if isinstance(first, LeadUpdate):
+            board.post("lead-update", msgspec.json.encode(first))
+            orders = first.orders
             if self._attempt and self._attempt.carryover.is_spent:
-                warn(_SPENT)
+                warn(spent_message(self.settings, "it takes no further step"))
                 orders = replace(orders, stop="budget")
-            meeting.conclude(next_verdict(BEFORE_FIRST, orders))
+            rendezvous.conclude(next_verdict(BEFORE_FIRST, orders))
         else:
-            board.post(f"report/{assignment.node_index}", msgspec.json.encode(first_word))
+            board.post(f"report/{assignment.node_index}", msgspec.json.encode(first))
 
-    def _first_word(self, link: AgentLink, keeper: AgentKeeper) -> LeadUpdate | NodeReport:
+    def _first_message(
+        self, link: AgentLink, supervisor: AgentSupervisor
+    ) -> LeadUpdate | NodeReport:
         give_up = time.monotonic() + _AGENT_START_SECONDS
-        first_word = None
+        first = None
         while time.monotonic() < give_up:
             try:
                 message = link.receive(1.0)
@@ -242,12 +249,14 @@ class Startup:
                 from greentrain.hardware.capping.leases import see_to_dead_agent
 
                 see_to_dead_agent(warn)
-                raise Unavailable(f"its agent ended at the start: {keeper.take_log()}") from None
+                raise Unavailable(
+                    f"its agent ended at the start: {supervisor.take_log()}"
+                ) from None
             if isinstance(message, Refused):
                 kind = SettingError if message.setting else StartError
                 raise (kind if message.bad_input else Unavailable)(message.text)
             if isinstance(message, LeadUpdate | NodeReport):
-                first_word = message
-            elif isinstance(message, Ready) and first_word:
-                return first_word
+                first = message
+            elif isinstance(message, Ready) and first:
+                return first
         raise Unavailable(f"its agent did not answer within {_AGENT_START_SECONDS:.0f} s")

@@ -1,9 +1,9 @@
-"""The right to begin an attempt in a run directory, which one job at a time can have.
+"""A lock that lets one job at a time begin an attempt in a run directory.
 
-It covers the time until the new attempt's first record, from which on the ledger shows that the
-run is live. Shared file systems may have no locks, so it is a file that only one job can create.
-Only its owner removes it. That of a killed job is passed over for the next number, since two jobs
-that both removed it could each remove the other's.
+It is held until the attempt's first record, after which the ledger shows that the run is live.
+Shared file systems may have no locks, so it is a file that only one job can create. Only its owner
+removes it. A killed job's file is skipped for the next number: if two jobs both removed it, one
+could remove the other's new lock.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from greentrain.core.processes import birth, machine_id, still_runs
 from greentrain.ledger import layout
 from greentrain.ledger.reader import STALE_SECONDS
 
-_LOOK_SECONDS = 0.1
-_LOOKS_PER_BEAT = 10
+_POLL_SECONDS = 0.1
+_POLLS_PER_HEARTBEAT = 10
 
 
 class _Owner(msgspec.Struct, frozen=True):
@@ -44,14 +44,16 @@ def in_use(run_dir: Path, how: str, node: str) -> StartError:
 
 class StartLock:
     def __init__(self, run_dir: Path, node: str, patience_seconds: float, waits: bool) -> None:
-        """Raises StartError if another job has it; if this one `waits`, only if that lasts."""
+        """Raises StartError if another job holds it: at once, or after a while if it `waits`."""
         self._guard = threading.Lock()
         self._released = threading.Event()
         self._is_recorded: Callable[[], bool] = lambda: False
         self._path = _create(run_dir, patience_seconds, waits)
         self._append(to_json(_Owner(node, machine_id(), os.getpid(), birth(os.getpid()))))
         try:
-            threading.Thread(target=self._hold, name="greentrain-claim", daemon=True).start()
+            threading.Thread(
+                target=self._heartbeat, name="greentrain-start-lock", daemon=True
+            ).start()
         except RuntimeError:
             self.release()
             raise
@@ -65,12 +67,12 @@ class StartLock:
                 self._released.set()
                 self._path.unlink()
 
-    def _hold(self) -> None:
-        """A job on another machine can tell that this one lives only by the file's growing."""
-        for look in count(1):
-            if self._released.wait(_LOOK_SECONDS) or self._is_recorded():
+    def _heartbeat(self) -> None:
+        """A job on another machine knows that this one lives only because the file grows."""
+        for polls in count(1):
+            if self._released.wait(_POLL_SECONDS) or self._is_recorded():
                 break
-            if look % _LOOKS_PER_BEAT == 0:
+            if polls % _POLLS_PER_HEARTBEAT == 0:
                 self._append(b" ")
         self.release()
 
@@ -111,5 +113,5 @@ def _living_owner(path: Path, patience_seconds: float, waits: bool) -> _Owner | 
             return None
         if (alive and not waits) or time.monotonic() > give_up:
             return owner if alive else None
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
         text = path.read_bytes()

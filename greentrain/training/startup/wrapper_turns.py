@@ -1,9 +1,9 @@
 """How `greentrain run` and the Monitors in its command take turns, so each joule is counted once.
 
-They leave notes in a folder of the run directory. A Monitor's rank 0 leaves a claim for as long as
-it runs; the wrappers see it and end their agents. The first wrapper's note says whether they hold
-the run. Each side writes its own note before it reads the other's, so both cannot go ahead. Every
-turn's agents carry on the same ledgers, and charge the gap.
+They leave notes in a folder of the run directory. A Monitor's rank 0 leaves a request for as long
+as it runs; the wrappers see it and end their agents. The first wrapper's note says whether they
+hold the run. Each side writes its own note before it reads the other's, so both cannot go ahead.
+The agents of every turn append to the same ledgers, and charge the gap between turns.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,11 +19,13 @@ import msgspec
 
 from greentrain.core.io.atomic import write_atomically
 from greentrain.core.processes import birth, machine_id, still_runs
-from greentrain.hardware.interface import RankView, describes_hardware
+from greentrain.hardware.interface import RankView
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.reader import is_live
 from greentrain.ledger.records import Header
+from greentrain.training.cluster.store import poll
 from greentrain.training.cluster.world import World
+from greentrain.training.gpu.devices import hardware_variables
 
 VARIABLE = "GREENTRAIN_HANDOVER"
 _WRAPPER_NOTE = "wrapper"
@@ -52,34 +53,34 @@ class TurnNote(msgspec.Struct, frozen=True):
         return still_runs(self.machine, self.pid, self.born) is False
 
 
-_claims: set[Path] = set()  # of this process
+_requests: set[Path] = set()  # of this process
 _returning: set[Path] = set()  # the runs that this process, a wrapper, takes back
-os.register_at_fork(after_in_child=_claims.clear)
+os.register_at_fork(after_in_child=_requests.clear)
 
 
 def take(run_dir: Path, world: World) -> Header | None:
-    """Rank 0's first move at a start. Returns the header of the attempt to carry on, if any."""
-    if run_dir not in _returning and not _claim(run_dir):
+    """Take the turn, at a start. Returns the header of the attempt to carry on, if any."""
+    if run_dir not in _returning and not _request_turn(run_dir):
         return None
     if (history := read_history(run_dir)) is None:
         return None
     if not is_in_use(history):  # its agent holds the metrics port until it has gone
         agents = [(item.machine, item.pid, item.born) for item in history.snapshots]
-        _wait_while(lambda: any(still_runs(*agent) for agent in agents), _AGENT_EXIT_SECONDS)
+        poll(lambda: not any(still_runs(*agent) for agent in agents), 1, _AGENT_EXIT_SECONDS)
     # An attempt's totals are those of its nodes, so it cannot go on with fewer.
     header, nodes = history.header, world.size if world.wrapper else 1
     return header if header.wrapper or len(header.nodes) <= nodes else None
 
 
 def other_wrappers(run_dir: Path) -> list[TurnNote]:
-    """Those of another job that may live. Between two turns, no ledger shows that they do."""
+    """Another job's wrappers that may be alive. Between two turns, no ledger shows them."""
     if run_dir in _returning or Path(os.environ.get(VARIABLE, "")).parent == run_dir:
         return []
     return _wrappers(run_dir)
 
 
 def wrapper_views(run_dir: Path, node: str) -> tuple[RankView, ...]:
-    """Whoever has the run must cover all that this node's wrappers did."""
+    """This node's wrappers, whose hardware is measured in every turn."""
     notes = (note for note in _wrappers(run_dir) if note.is_local and note.node == node)
     return tuple(RankView(note.pid, note.environ, wrapper=True) for note in notes)
 
@@ -96,17 +97,17 @@ def _wrappers(run_dir: Path) -> list[TurnNote]:
     return []
 
 
-def is_awaited(world: World) -> bool:
-    """Whether a wrapper will take this Monitor's run back, and so have the last word."""
-    notes = (_read(claim.with_name(_WRAPPER_NOTE)) for claim in _claims)
+def wrapper_takes_back(world: World) -> bool:
+    """Whether a wrapper will take this Monitor's run back, and so print the summary."""
+    notes = (_read(request.with_name(_WRAPPER_NOTE)) for request in _requests)
     return not world.wrapper and any(note and not note.is_dead for note in notes)
 
 
 def give_back(world: World) -> None:
-    """A wrapper inside another keeps its claim through all its own turns, until it exits."""
-    while _claims and not world.wrapper:
+    """A wrapper inside another keeps its request through all its own turns, until it exits."""
+    while _requests and not world.wrapper:
         with suppress(OSError):
-            _claims.pop().unlink()
+            _requests.pop().unlink()
 
 
 def is_in_use(history: History) -> bool:
@@ -123,23 +124,24 @@ class Turns:
         self._is_first = is_first
         self._turn = 0
         self.let_go(holds=True)
-        environ = {name: value for name, value in os.environ.items() if describes_hardware(name)}
+        environ = hardware_variables()
         self._task = self.folder / f"task-{os.urandom(6).hex()}"
         with suppress(OSError, UnicodeError):
             self.folder.mkdir(exist_ok=True)
             _write(self._task, node=header.node, environ=environ, grace_seconds=grace_seconds)
 
-    def claims(self) -> list[TurnNote]:
-        """Those of the Monitors that run, or are about to."""
-        claims = []
+    def requests(self) -> list[TurnNote]:
+        """The notes of the Monitors that run, or are about to."""
+        requests = []
         with suppress(OSError):
-            for path in self.folder.glob("claim-*"):
+            for path in self.folder.glob("request-*"):
                 if (note := _read(path)) and not note.is_dead:
                     age = time.time() - path.stat().st_mtime
-                    claims += [note] * (note.is_local or age < _REMOTE_START_SECONDS)
-        return claims
+                    requests += [note] * (note.is_local or age < _REMOTE_START_SECONDS)
+        return requests
 
     def let_go(self, holds: bool = False) -> None:
+        """Write the first wrapper's note."""
         if self._is_first:
             with suppress(OSError):
                 self.folder.mkdir(exist_ok=True)
@@ -149,7 +151,7 @@ class Turns:
         """False if it is not the wrappers' turn after all."""
         if self._is_first:
             self.let_go(holds=True)
-            is_ours = not self.claims()
+            is_ours = not self.requests()
             self._turn += is_ours
             self.let_go(holds=is_ours)
         else:
@@ -168,7 +170,7 @@ class Turns:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _claim(run_dir: Path) -> bool:
+def _request_turn(run_dir: Path) -> bool:
     """Ask the wrappers for the run, and wait until they have let go. False if there are none."""
     folder = Path(os.environ.get(VARIABLE, ""))
     if folder.parent != run_dir or not folder.is_dir():
@@ -180,9 +182,9 @@ def _claim(run_dir: Path) -> bool:
         history = read_history(run_dir)
         return history is not None and history.header.wrapper and is_in_use(history)
 
-    _claims.add(claim := folder / f"claim-{os.urandom(6).hex()}")
-    _write(claim)
-    _wait_while(wrappers_hold_it, _WRAPPER_END_SECONDS)
+    _requests.add(request := folder / f"request-{os.urandom(6).hex()}")
+    _write(request)
+    poll(lambda: not wrappers_hold_it(), 1, _WRAPPER_END_SECONDS)
     return True
 
 
@@ -196,9 +198,3 @@ def _read(path: Path) -> TurnNote | None:
         return msgspec.json.decode(path.read_bytes(), type=TurnNote)
     except (OSError, msgspec.DecodeError):
         return None
-
-
-def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
-    give_up = time.monotonic() + seconds
-    while condition() and time.monotonic() < give_up:
-        time.sleep(0.02)

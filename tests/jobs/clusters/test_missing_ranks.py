@@ -24,7 +24,7 @@ FORMATS = ("table", "html", "markdown", "latex", "huggingface", "sci", "eu", "cs
 def only_on(rank, ranks, nodes=None, **settings):
     import torch.distributed as dist
 
-    rendezvous._GATHER_FOR_GOAL_SECONDS = rendezvous._LAST_CALL_SECONDS = 0.3
+    rendezvous._GATHER_FOR_GOAL_SECONDS = rendezvous._LATECOMER_SECONDS = 0.3
     rendezvous._RANK_0_SECONDS = 0.0
     if nodes:
         os.environ["GREENTRAIN_NODE_NAME"] = nodes[rank]

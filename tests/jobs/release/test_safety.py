@@ -51,7 +51,7 @@ def test_a_default_run_opens_no_network_connection(tmp_path):
 def test_the_agent_hangs_up_on_another_user():
     need_root()
     with Monitor() as monitor:
-        address = monitor._session._link._address
+        address = monitor._session.link._address
         if (pid := os.fork()) == 0:
             try:
                 os.setuid(NOBODY)

@@ -288,7 +288,7 @@ def test_a_rank_and_its_agent_stay_light():
         "import sys, greentrain, pathlib, time\n"
         "with greentrain.Monitor(budget='1 kg CO2e', region='FR', run_dir='run') as monitor:\n"
         "    monitor.step()\n"
-        "    agent = monitor._session._link.keeper.pid\n"
+        "    agent = monitor._session.link.supervisor.pid\n"
         "    print(pathlib.Path(f'/proc/{agent}/maps').read_text(), *sys.modules)\n"
     )
     loaded = python("-c", script).stdout

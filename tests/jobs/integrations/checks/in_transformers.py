@@ -25,7 +25,7 @@ from greentrain.integrations.batches import token_shape
 from greentrain.integrations.hooks import Changes
 from greentrain.integrations.transformers import GreenTrainCallback
 from greentrain.integrations.transformers.model_inputs import ModelInputs
-from greentrain.integrations.transformers.trainer_loop import ErrorWatch
+from greentrain.integrations.transformers.trainer_loop import ErrorHooks
 from greentrain.settings import Settings
 from greentrain.training.flops import model_workload
 from tests.jobs.integrations.checks import shared
@@ -222,7 +222,7 @@ def solo_an_error_anywhere_in_the_loop_is_seen_at_once():
         watcher, told = TrainerCallback(), []
         trainer = new_trainer([watcher], max_steps=2, save_strategy="no", **options)
         with Changes() as changes:
-            watcher.on_train_begin = lambda *_, **__: ErrorWatch(trainer, told.append).install(
+            watcher.on_train_begin = lambda *_, **__: ErrorHooks(trainer, told.append).install(
                 changes
             )
             for callback in callbacks:
