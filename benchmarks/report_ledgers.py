@@ -41,8 +41,12 @@ class Run:
         return int(self.attempt_seconds / step_seconds(500))
 
     @property
+    def lost_steps(self) -> int:
+        return min(LOST_STEPS, self.attempt_steps // 2)
+
+    @property
     def total_steps(self) -> int:
-        return self.attempts * (self.attempt_steps - LOST_STEPS) + LOST_STEPS
+        return self.attempts * (self.attempt_steps - self.lost_steps) + self.lost_steps
 
 
 def cap_watts(run_seconds: float) -> float:
@@ -81,7 +85,7 @@ def write_run(run_dir: Path, run: Run, distinct_nodes: int) -> float:
 
 def _header(run: Run, attempt: int, index: int) -> records.Header:
     megawatt_hours = run.nodes * run.days * 24 * 4.42e-3 * PUE
-    reached = (attempt - 1) * (run.attempt_steps - LOST_STEPS) + LOST_STEPS * (attempt > 1)
+    reached = (attempt - 1) * (run.attempt_steps - run.lost_steps) + run.lost_steps * (attempt > 1)
     return records.Header(
         time=START + (attempt - 1) * (run.attempt_seconds + CAP_SECONDS),
         format=records.FORMAT,
@@ -121,7 +125,7 @@ class _Node:
         self.shares = [self.rng.gauss(0.96, 0.012) for _ in range(GPUS)]
         self.shares[3] *= 0.75 if index == 5 else 1.0
         self.joules = [0.0] * (GPUS + len(HOST_METERS))
-        self.base = max(0, header.first_step - LOST_STEPS)
+        self.base = max(0, header.first_step - run.lost_steps)
         self.age, self.grams, self.cap = 0.0, 0.0, FOUND_WATTS
 
     def records(self) -> Iterator[records.Record]:

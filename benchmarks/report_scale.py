@@ -1,14 +1,14 @@
-"""The size of a month's ledger, and the cost of reporting on hundreds of such nodes.
+"""The time and memory that a report takes, on synthetic runs that are large in three ways.
 
-    python -m benchmarks.report_scale [--nodes 384] [--days 30] [--keep FOLDER]
+    python -m benchmarks.report_scale [long] [restarted] [wide] [--keep FOLDER]
 
-The default writes about 6 GB to the temporary folder, and removes it again.
+"wide" writes about 6 GB. With --keep, the ledgers stay in FOLDER and are used again next time.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -18,37 +18,54 @@ from pathlib import Path
 
 from benchmarks.report_ledgers import Run, write_run
 
+RUNS = {
+    "long": Run(nodes=1, days=300),
+    "restarted": Run(nodes=1, days=30, attempts=10_000),
+    "wide": Run(nodes=384, days=30),
+}
+LOAD_RUN = "import sys, greentrain as g; print(g.load_run(sys.argv[1]).emissions.operational_grams)"
 
-def measure(*arguments: object) -> tuple[float, float, float]:
-    """Wall seconds, CPU seconds and peak MB of one command."""
+
+def measure(label: str, *arguments: object) -> str:
+    """Run Python with these arguments, print what that took, and return its output."""
     began = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "greentrain", *map(str, arguments)])
+    command = [sys.executable, *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit("the report failed")
-    return time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+        sys.exit(f"{label} failed")
+    print(
+        f"  {label}: {time.monotonic() - began:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s "
+        f"of CPU, {usage.ru_maxrss / 1024:.0f} MB at the peak"
+    )
+    return output
+
+
+def show(run_dir: Path, run: Run) -> None:
+    truth, page = run_dir / "true_grams.txt", run_dir / "report.html"
+    if not truth.exists():
+        # In another process, since a child's peak memory starts from its parent's.
+        with multiprocessing.Pool(1) as pool:
+            truth.write_text(repr(pool.apply(write_run, (run_dir, run, 2))))
+    megabytes = sum(path.stat().st_size for path in run_dir.glob("*/*.jsonl")) / 1e6
+    print(f"{run_dir.name}: {run}, {megabytes:.0f} MB of ledgers")
+    grams = float(measure("load_run", "-c", LOAD_RUN, run_dir))
+    measure("greentrain report", "-m", "greentrain", "report", run_dir, "-o", page)
+    print(f"  page: {page.stat().st_size / 1e6:.2f} MB")
+    print(f"  emissions: {grams / float(truth.read_text()) - 1:+.5%} from the truth")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=384)
-    parser.add_argument("--days", type=float, default=30)
-    parser.add_argument("--attempts", type=int, default=1)
-    parser.add_argument("--distinct", type=int, default=2, help="nodes with readings of their own")
-    parser.add_argument("--keep", type=Path, help="write the run here, and leave it")
+    parser.add_argument("runs", nargs="*", help=f"of {', '.join(RUNS)}; all by default")
+    parser.add_argument("--keep", type=Path, help="write the runs here, and leave them")
     options = parser.parse_args()
+    if unknown := set(options.runs) - set(RUNS):
+        parser.error(f"no such run: {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:
-        run_dir = options.keep or Path(scratch)
-        run = Run(options.nodes, options.days, options.attempts)
-        true_grams = write_run(run_dir, run, options.distinct)
-        sizes = [path.stat().st_size / 1e6 for path in sorted(run_dir.glob("*/*.jsonl"))]
-        print(f"ledger: lead {sizes[0]:.1f} MB, other {sizes[-1]:.1f} MB, all {sum(sizes):.0f} MB")
-        wall, cpu, megabytes = measure("report", run_dir, "-o", run_dir / "report.html")
-        print(f"report: {wall:.1f} s, {cpu:.1f} s of CPU, {megabytes:.0f} MB at the peak")
-        print(f"page: {(run_dir / 'report.html').stat().st_size / 1e6:.2f} MB")
-        measure("report", run_dir, "-o", run_dir / "report.json")
-        grams = json.loads((run_dir / "report.json").read_text())["emissions"]["operational_grams"]
-        print(f"emissions: {grams / true_grams - 1:+.5%} from the truth")
+        for name in options.runs or RUNS:
+            show((options.keep or Path(scratch)) / name, RUNS[name])
 
 
 if __name__ == "__main__":
