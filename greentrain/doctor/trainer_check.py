@@ -14,7 +14,7 @@ from greentrain.doctor.workload import VOCABULARY, sizes
 from greentrain.integrations.transformers import GreenTrainCallback
 from greentrain.report.build import load_run
 from greentrain.report.model import Report
-from greentrain.report.render.html.page import render_html
+from greentrain.report.render.formats import render
 
 ENDLESS_STEPS = 10**6
 RESUMED_STEPS = 5
@@ -36,7 +36,7 @@ def check_trainer(name: str, harness: Harness, device: torch.device, budget_joul
         == ("completed", 2, total, None),
         "the tokens": whole.tokens == total * rows * length,
         "the energy": (whole.energy.gpu_joules or 0.0) > used * budget_joules,
-        "the report": whole.run_id in render_html(whole),
+        "the report": whole.run_id in render(whole, "html"),
     }
     text += f"; resumed to step {whole.steps}"
     if wrong := [part for part, right in holds.items() if not right]:

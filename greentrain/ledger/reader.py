@@ -20,9 +20,11 @@ from greentrain.ledger.lines import MAX_LINE_BYTES, READING_PREFIX, DamagedLine,
 from greentrain.ledger.records import (
     FORMAT,
     Header,
+    IntensityChanged,
     JobState,
     MeterAdded,
     Methods,
+    PriceChanged,
     Reading,
     Record,
     Snapshot,
@@ -30,6 +32,7 @@ from greentrain.ledger.records import (
 )
 
 R = TypeVar("R")
+Periodic = Reading | JobState | IntensityChanged | PriceChanged  # a long run has thousands
 # A live agent rewrites its side file every second; the rest allows for clocks and caches.
 STALE_SECONDS = 90.0
 _TYPICAL_READING_BYTES = 300
@@ -82,6 +85,8 @@ class NodeLedger(Struct):
 
 
 class Attempt(Struct):
+    """The ledgers of one start of the job."""
+
     number: int
     nodes: list[NodeLedger]
 
@@ -90,8 +95,13 @@ class Attempt(Struct):
         return next((node for node in self.nodes if node.header.lead), None)
 
     @property
+    def main_node(self) -> NodeLedger:
+        """The lead, or the first node if the lead's files are lost."""
+        return self.lead or self.nodes[0]
+
+    @property
     def header(self) -> Header:
-        return (self.lead or self.nodes[0]).header
+        return self.main_node.header
 
     @property
     def missing_nodes(self) -> list[str]:
@@ -100,54 +110,32 @@ class Attempt(Struct):
 
     @property
     def status(self) -> Status:
-        snapshot = (self.lead or self.nodes[0]).snapshot
+        snapshot = self.main_node.snapshot
         if snapshot is None or (snapshot.status == "running" and not is_live(snapshot)):
             return "interrupted"
         return snapshot.status
 
 
-class RunLedger(Struct):
-    path: Path
-    attempts: list[Attempt]  # oldest first, never empty
-    unreadable_files: list[Path]
+def read_run(run_dir: Path, max_readings: int | None = None) -> list[Attempt]:
+    """Every attempt that has a readable ledger, oldest first. There is at least one."""
+    found = (read_attempt(run_dir, n, max_readings) for n in layout.attempt_numbers(run_dir))
+    if attempts := [attempt for attempt in found if attempt.nodes]:
+        return attempts
+    raise no_run_error(run_dir)
 
 
-def read_run(
-    run_dir: Path,
-    max_readings: int | None = None,
-    progress: Callable[[int, int], None] | None = None,
-    each: Callable[[NodeLedger], None] | None = None,
-) -> RunLedger:
-    """Read every ledger, keeping about `max_readings` of each, evenly spread.
+def read_attempt(run_dir: Path, number: int, max_readings: int | None = None) -> Attempt:
+    nodes = (read_node(path, max_readings) for path in ledger_files(run_dir, number))
+    return Attempt(number, [node for node in nodes if node])
 
-    Readings are cumulative, so leaving some out loses detail but no energy. `each` sees
-    every node as soon as it is read, and may drop readings that it has no more use for.
-    """
+
+def no_run_error(run_dir: Path) -> LedgerError:
+    hint = "Give the run's run_dir"
     if not run_dir.is_dir():
-        raise LedgerError(f"{run_dir} is not a folder. Give the run's run_dir")
-    files = [
-        (number, path)
-        for number in layout.attempt_numbers(run_dir)
-        for path in ledger_files(run_dir, number)
-    ]
-    by_attempt: dict[int, list[NodeLedger]] = {}
-    unreadable = []
-    for done, (number, path) in enumerate(files, start=1):
-        if node := read_node(path, max_readings):
-            by_attempt.setdefault(number, []).append(node)
-            if each:
-                each(node)
-        else:
-            unreadable.append(path)
-        if progress:
-            progress(done, len(files))
-    if not by_attempt:
-        inner = sorted({path.parent.name for path in run_dir.glob("*/attempt-0001")})
-        hint = (
-            f"It holds runs, such as {run_dir / inner[-1]}" if inner else "Give the run's run_dir"
-        )
-        raise LedgerError(f"{run_dir} has no readable greentrain ledger. {hint}")
-    return RunLedger(run_dir, [Attempt(*item) for item in by_attempt.items()], unreadable)
+        return LedgerError(f"{run_dir} is not a folder. {hint}")
+    if inner := sorted(path.parent for path in run_dir.glob("*/attempt-0001")):
+        hint = f"It holds runs, such as {inner[-1]}"
+    return LedgerError(f"{run_dir} has no readable greentrain ledger. {hint}")
 
 
 def ledger_files(run_dir: Path, attempt: int) -> list[Path]:
@@ -161,8 +149,14 @@ def ledger_files(run_dir: Path, attempt: int) -> list[Path]:
     return [folder / (stem + layout.LEDGER_SUFFIX) for stem in sorted(stems)]
 
 
-def read_node(path: Path, max_readings: int | None = None) -> NodeLedger | None:
-    records, damaged = _read_records(path, max_readings)
+def read_node(
+    path: Path, max_readings: int | None = None, stream: Callable[[Periodic], None] | None = None
+) -> NodeLedger | None:
+    """Keeps about `max_readings`, evenly spread. They are cumulative, so no energy is lost.
+
+    With `stream`, periodic records go there as they are read, and only each type's last is kept.
+    """
+    records, damaged = _read_records(path, max_readings, stream)
     if side := read_side_file(path):
         records.append(side)
     snapshots = [record for record in records if isinstance(record, Snapshot)]
@@ -192,6 +186,8 @@ def read_node(path: Path, max_readings: int | None = None) -> NodeLedger | None:
             node.meters = list(snapshot.meters)
         if snapshot.reading.time >= node.last.time and snapshot.reading != node.last:
             node.readings.append(snapshot.reading)
+            if stream:
+                stream(snapshot.reading)
     return node
 
 
@@ -223,19 +219,27 @@ def _check_format(header: Header, path: Path) -> None:
         )
 
 
-def _read_records(path: Path, max_readings: int | None) -> tuple[list[Record], int]:
+def _read_records(
+    path: Path, max_readings: int | None, stream: Callable[[Periodic], None] | None
+) -> tuple[list[Record], int]:
     records: list[Record] = []
+    latest: dict[type, Record] = {}
     damaged = 0
     try:
         for line in _thinned_lines(path, max_readings):
             try:
-                if (record := decode_line(line)) is not None:
-                    records.append(record)
+                record = decode_line(line)
             except DamagedLine:
                 damaged += bool(line.strip())
+                continue
+            if stream and isinstance(record, Periodic):
+                stream(record)
+                latest[type(record)] = record
+            elif record is not None:
+                records.append(record)
     except OSError:
         damaged += 1
-    return records, damaged
+    return [*records, *latest.values()], damaged
 
 
 def _thinned_lines(path: Path, max_readings: int | None) -> Iterator[bytes]:

@@ -6,23 +6,25 @@ A figure that is not known is None. A `basis` says how a figure came about: "mea
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from greentrain.control.types import ActionKind, Range
-from greentrain.core.energy import Covers, Method, Scope
+from greentrain.core.energy import Covers, Method, Scope, add_known
 from greentrain.core.units import Amount
 from greentrain.ledger.records import Status
 from greentrain.report.coverage import Coverage
 
 
-class Part(Struct, frozen=True, kw_only=True):
-    """A section of the report."""
+class Section(Struct, frozen=True, kw_only=True):
+    """A part of the report."""
 
 
-class EnergyUse(Part, frozen=True, kw_only=True):
+class EnergyUse(Section, frozen=True, kw_only=True):
     gpu_joules: float | None
     host_joules: float | None
     it_joules: float | None
@@ -42,7 +44,7 @@ class EnergyUse(Part, frozen=True, kw_only=True):
     covered_joules: float  # of it_joules: nodes known only from the lead's record
 
 
-class IntensityUse(Part, frozen=True, kw_only=True):
+class IntensityUse(Section, frozen=True, kw_only=True):
     """The part of the run that one source priced, under one rule."""
 
     source: str
@@ -58,7 +60,7 @@ class IntensityUse(Part, frozen=True, kw_only=True):
     highest_grams_per_kwh: float
 
 
-class Emissions(Part, frozen=True, kw_only=True):
+class Emissions(Section, frozen=True, kw_only=True):
     operational_grams: float | None
     operational_range: Range | None
     basis: str
@@ -71,18 +73,18 @@ class Emissions(Part, frozen=True, kw_only=True):
     sources: list[IntensityUse]
 
 
-class Water(Part, frozen=True, kw_only=True):
+class Water(Section, frozen=True, kw_only=True):
     litres: float
     litres_per_kwh: float
 
 
-class Cost(Part, frozen=True, kw_only=True):
+class Cost(Section, frozen=True, kw_only=True):
     amount: float
     currency: str
     price: str
 
 
-class Carried(Part, frozen=True, kw_only=True):
+class Carried(Section, frozen=True, kw_only=True):
     """The part of the totals that was spent in another run directory, or in lost attempts."""
 
     it_joules: float | None
@@ -92,7 +94,7 @@ class Carried(Part, frozen=True, kw_only=True):
     whole_node: bool = True  # False if fans, network cards and the like were left out of it
 
 
-class Share(Part, frozen=True, kw_only=True):
+class Share(Section, frozen=True, kw_only=True):
     """One attempt's part of the totals. Several reports may have it: `count_once` adds them up."""
 
     id: str  # the run's own, for a sum of its attempts that are not known one by one
@@ -109,7 +111,16 @@ class Share(Part, frozen=True, kw_only=True):
     operational_grams: float | None
 
 
-class Repeated(Part, frozen=True, kw_only=True):
+SHARE_FIGURES = Share.__struct_fields__[Share.__struct_fields__.index("duration_seconds") :]
+
+
+def share_sum(shares: Sequence[Share]) -> Share:
+    """Under the identity of the last. There must be at least one."""
+    sums = {name: add_known(getattr(share, name) for share in shares) for name in SHARE_FIGURES}
+    return replace(shares[-1], start_time=min(share.start_time for share in shares), **sums)
+
+
+class Repeated(Section, frozen=True, kw_only=True):
     """Steps done again after a resume from an older checkpoint. They are inside the totals."""
 
     steps: int
@@ -117,7 +128,7 @@ class Repeated(Part, frozen=True, kw_only=True):
     seconds: float
 
 
-class BudgetUse(Part, frozen=True, kw_only=True):
+class BudgetUse(Section, frozen=True, kw_only=True):
     budget: Amount
     spent: float
     carried: float
@@ -127,7 +138,7 @@ class BudgetUse(Part, frozen=True, kw_only=True):
     forecast: Range | None  # for all the work
 
 
-class Device(Part, frozen=True, kw_only=True):
+class Device(Section, frozen=True, kw_only=True):
     node: str
     uuid: str
     name: str
@@ -146,7 +157,7 @@ class Device(Part, frozen=True, kw_only=True):
     temperature_celsius: float | None
 
 
-class NodeUse(Part, frozen=True, kw_only=True):
+class NodeUse(Section, frozen=True, kw_only=True):
     name: str
     gpu_joules: float | None
     host_joules: float | None
@@ -154,13 +165,13 @@ class NodeUse(Part, frozen=True, kw_only=True):
     state: Literal["recorded", "silent", "missing"]
 
 
-class PhaseUse(Part, frozen=True, kw_only=True):
+class PhaseUse(Section, frozen=True, kw_only=True):
     name: str
     seconds: float
     it_joules: float | None
 
 
-class ActionTaken(Part, frozen=True, kw_only=True):
+class ActionTaken(Section, frozen=True, kw_only=True):
     step: int
     kind: ActionKind
     reason: str
@@ -169,7 +180,7 @@ class ActionTaken(Part, frozen=True, kw_only=True):
     attempt: int
 
 
-class AttemptUse(Part, frozen=True, kw_only=True):
+class AttemptUse(Section, frozen=True, kw_only=True):
     number: int  # 0 stands for all that were carried in
     id: str = ""
     status: Status
@@ -182,7 +193,7 @@ class AttemptUse(Part, frozen=True, kw_only=True):
     grams: float
 
 
-class Throughput(Part, frozen=True, kw_only=True):
+class Throughput(Section, frozen=True, kw_only=True):
     """Over the whole duration, and over all tokens processed, repeated ones included."""
 
     processed_steps: int
@@ -198,7 +209,7 @@ class Throughput(Part, frozen=True, kw_only=True):
     mfu_precision: str
 
 
-class OperatingPoint(Part, frozen=True, kw_only=True):
+class OperatingPoint(Section, frozen=True, kw_only=True):
     level: float
     setting: str
     cap_watts: float | None  # None unless the lever is a power cap
@@ -208,7 +219,7 @@ class OperatingPoint(Part, frozen=True, kw_only=True):
     steps: int
 
 
-class Saving(Part, frozen=True, kw_only=True):
+class Saving(Section, frozen=True, kw_only=True):
     """Against the same steps with nothing changed, within the budget's scope. An estimate."""
 
     uncontrolled_joules: float
@@ -218,29 +229,29 @@ class Saving(Part, frozen=True, kw_only=True):
     extra_seconds: float | None
 
 
-class Outlier(Part, frozen=True, kw_only=True):
+class Outlier(Section, frozen=True, kw_only=True):
     node: str
     uuid: str
     mean_watts: float
     median_watts: float
 
 
-class GpuGroup(Part, frozen=True, kw_only=True):
+class GpuGroup(Section, frozen=True, kw_only=True):
     """GPUs that drew alike while all had the same setting."""
 
     gpus: int
     watts: float
     waiting_ratio: float  # of a step
     level: float  # that they had in most steps
-    cap_watts: float | None
+    cap_watts: float | None = None
 
 
-class Straggler(Part, frozen=True, kw_only=True):
+class Straggler(Section, frozen=True, kw_only=True):
     node: str
     uuid: str
 
 
-class BalanceUse(Part, frozen=True, kw_only=True):
+class BalanceUse(Section, frozen=True, kw_only=True):
     """Estimates from the GPUs' draws. Waits that all GPUs share do not show in them."""
 
     waiting_ratio: float  # of the GPUs' energy, under one setting for all
@@ -251,7 +262,7 @@ class BalanceUse(Part, frozen=True, kw_only=True):
     stragglers: list[Straggler]  # the first few
 
 
-class Interval(Part, frozen=True, kw_only=True):
+class Interval(Section, frozen=True, kw_only=True):
     """One row of the series. Rows add up to the report's totals."""
 
     attempt: int
@@ -269,13 +280,15 @@ class Interval(Part, frozen=True, kw_only=True):
     spent: list[float]  # of each budget, up to `end_time`
 
 
-class Report(Part, frozen=True, kw_only=True):
+class Report(Section, frozen=True, kw_only=True):
+    """A run's figures over its whole lineage, and the sentences that go with them."""
+
     name: str
     project: str | None
     run_id: str
     version: str  # of the greentrain that recorded the run
     status: Status
-    verdict: str
+    verdict: str = ""
     attempts: int
     steps: int
     steps_counted: bool  # False for a command under `greentrain run` that has no Monitor
@@ -306,9 +319,9 @@ class Report(Part, frozen=True, kw_only=True):
     throughput: Throughput
     saving: Saving | None
     balance: BalanceUse | None = None  # None where all GPUs drew alike
-    caveats: list[str]  # what is incomplete about this report
-    warnings: list[str]  # what the user was told during the run
-    advice: list[str]
+    caveats: list[str] = []  # what is incomplete about this report
+    warnings: list[str] = []  # what the user was told during the run
+    advice: list[str] = []
     devices: list[Device]  # the GPUs
     host_meters: list[Device]
     outliers: list[Outlier]

@@ -6,16 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 from rich.console import Console
 
 from greentrain.cli.options import given_flags, setting_options
-from greentrain.report.compare.runs import RunLine, compare_runs, comparison_grid
-from greentrain.report.render import markdown as paper
-from greentrain.report.render.codecarbon import csv_text
-from greentrain.report.render.table import render_comparison
-
-LATEX_CHARACTERS = 72  # about what a line of an article holds in a table's small type
+from greentrain.report.compare.formats import TEXT_FORMATS, for_terminal
+from greentrain.report.compare.runs import compare_runs
 
 
 @click.command("compare")
@@ -23,7 +18,7 @@ LATEX_CHARACTERS = 72  # about what a line of an article holds in a table's smal
 @click.option(
     "--format",
     "name",
-    type=click.Choice(["table", "json", "markdown", "latex", "csv"], case_sensitive=False),
+    type=click.Choice(["table", *TEXT_FORMATS], case_sensitive=False),
     default="table",
     help="What to print; a table by default.",
 )
@@ -35,18 +30,8 @@ def command(runs: tuple[Path, ...], name: str, **flags: Any) -> None:
     --region, --intensity and --pue price all run directories alike.
     """
     comparison = compare_runs(runs, **given_flags(flags))
-    grid = comparison_grid(comparison)
     if name == "table":
         console = Console()
-        console.print(render_comparison(*grid.fitted(console.width)))
-    elif name == "json":
-        click.echo(msgspec.json.format(msgspec.json.encode(comparison)))
-    elif name == "csv":
-        rows = map(msgspec.structs.astuple, comparison.lines)
-        click.echo(csv_text(RunLine.__struct_fields__, rows), nl=False)
-    elif name == "latex":
-        columns, groups, notes = grid.fitted(LATEX_CHARACTERS)
-        click.echo(paper.latex_table(columns, groups, " ".join(notes)), nl=False)
+        console.print(for_terminal(comparison, console.width))
     else:
-        table = paper.markdown_table(grid.columns, [row for rows in grid.groups for row in rows])
-        click.echo(paper.markdown_document(table, paper.markdown_list(grid.notes)), nl=False)
+        click.echo(TEXT_FORMATS[name](comparison), nl=False)

@@ -2,54 +2,28 @@
 
 from __future__ import annotations
 
-import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 from rich.console import Console
 from rich.progress import Progress
 
 from greentrain.cli.options import given_flags, setting_options
 from greentrain.core.errors import SettingError
 from greentrain.core.io.atomic import write_atomically
-from greentrain.core.io.system_text import without_surrogates
 from greentrain.report.analysis.rates import REPRICING_SETTINGS
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.model import Report
-from greentrain.report.render import codecarbon as sheets
-from greentrain.report.render import huggingface as card
-from greentrain.report.render import markdown as paper
-from greentrain.report.render import sci as standards
-from greentrain.report.render.html.page import render_html
-from greentrain.report.render.table import render_terminal
+from greentrain.report.render.codecarbon import add_to_codecarbon
+from greentrain.report.render.formats import FORMATS, implied_format, render
+from greentrain.report.render.table import for_terminal
 
 FILES_FOR_PROGRESS = 8
-_SUFFIXES = {".json": "json", ".html": "html", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
-
-
-def _plain_table(report: Report) -> str:
-    buffer = io.StringIO()
-    Console(file=buffer, width=120, color_system=None).print(render_terminal(report))
-    return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())
-
-
-_FORMATS: dict[str, Callable[[Report], str]] = {
-    "table": _plain_table,
-    "json": lambda report: msgspec.json.format(msgspec.json.encode(report)).decode() + "\n",
-    "html": render_html,
-    "markdown": paper.render_markdown,
-    "latex": paper.render_latex,
-    "huggingface": card.render_card_metadata,
-    "sci": standards.render_sci,
-    "eu": standards.render_eu_form,
-    "csv": sheets.render_series,
-    "codecarbon": sheets.render_codecarbon,
-}
+TRAINING_TYPES = ("pre-training", "fine-tuning")
 
 
 @click.command("report")
@@ -57,7 +31,7 @@ _FORMATS: dict[str, Callable[[Report], str]] = {
 @click.option(
     "--format",
     "name",
-    type=click.Choice(list(_FORMATS), case_sensitive=False),
+    type=click.Choice(list(FORMATS), case_sensitive=False),
     help="What to write. By default a table, or what the ending of --output implies.",
 )
 @click.option(
@@ -68,7 +42,7 @@ _FORMATS: dict[str, Callable[[Report], str]] = {
     type=click.Path(dir_okay=False, path_type=Path),
     help="Set co2_eq_emissions in this Hugging Face README.md.",
 )
-@click.option("--training-type", type=click.Choice(card.TRAINING_TYPES), help="For the model card.")
+@click.option("--training-type", type=click.Choice(TRAINING_TYPES), help="For the model card.")
 @click.option(
     "--rows",
     type=click.IntRange(1, 100_000),
@@ -93,19 +67,21 @@ def command(
     report = _load(run_dir, rows, given_flags(flags))
     if name == "huggingface" and output and output.suffix.lower() == ".md" and output.is_file():
         model_card, output = model_card or output, None  # writing would wipe out the card
+    name = name or (implied_format(output) if output else "huggingface" if model_card else "table")
+    if model_card or name == "huggingface":
+        from greentrain.report.render import huggingface  # the only user of PyYAML
     if model_card:
-        card.merge_into_card(model_card, report, training_type)
-        click.echo(f"Set {card.KEY} in {model_card}", err=True)
-    name = name or _implied_format(output, model_card)
+        huggingface.merge_into_card(model_card, report, training_type)
+        click.echo(f"Set {huggingface.KEY} in {model_card}", err=True)
     if name == "table" and output is None:
-        Console().print(render_terminal(report))
+        Console().print(for_terminal(report))
     elif name == "huggingface":
-        _write(card.render_card_metadata(report, training_type), output)
+        _write(huggingface.render(report, training_type), output)
     elif name == "codecarbon" and output and str(output) != "-" and _is_replaceable(output):
         with _writing(output):
-            sheets.add_to_codecarbon(output, report)
+            add_to_codecarbon(output, report)
     else:
-        _write(_FORMATS[name](report), output)
+        _write(render(report, name), output)
 
 
 def _load(run_dir: Path, rows: int, repricing: dict[str, Any]) -> Report:
@@ -119,16 +95,8 @@ def _load(run_dir: Path, rows: int, repricing: dict[str, Any]) -> Report:
         return load_run(run_dir, rows=rows, progress=advance, **repricing)
 
 
-def _implied_format(output: Path | None, model_card: Path | None) -> str:
-    if output is None:
-        return "huggingface" if model_card else "table"
-    if output.name == "emissions.csv":
-        return "codecarbon"
-    return _SUFFIXES.get(output.suffix.lower(), "table")
-
-
 def _write(text: str, output: Path | None) -> None:
-    content = without_surrogates(text).encode()
+    content = text.encode()
     if output is None or str(output) == "-":
         click.echo(content, nl=False)
         return

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
 
-from greentrain.core.errors import SettingError
-from greentrain.core.units import parse_watts
 from greentrain.report.model import Report
 from greentrain.sites import site_names
 
@@ -43,10 +40,7 @@ def measured_points(run: Report) -> list[PilotPoint]:
 
 def limit_watts(run: Report) -> float | None:
     """The cap at level 1. None if the pilot moved a clock, or nothing."""
-    for item in run.curve:
-        with suppress(SettingError):
-            return parse_watts(item.setting) / item.level
-    return None
+    return next((item.cap_watts / item.level for item in run.curve if item.cap_watts), None)
 
 
 def _steady_point(run: Report) -> PilotPoint:

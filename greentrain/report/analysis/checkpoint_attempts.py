@@ -1,159 +1,169 @@
-"""The attempts of a run's lineage that have no ledger in its folder.
+"""Attempts that have no ledger in this folder, but that a checkpoint or a later attempt knows.
 
-Each is given the shape of a ledger with one reading, so every figure counts it like the others.
+The report calls what they spent "carried in".
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.carbon.places import world
 from greentrain.core.energy import Meter, MeterState, Method, Totals
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.attempts import beyond
 from greentrain.ledger.lineage import merged, other_runs, read_earlier, sums_of
-from greentrain.ledger.reader import Attempt, NodeLedger
-from greentrain.ledger.records import Header, MeterKind, Reading, Snapshot, Spending
-from greentrain.report.analysis import work
-from greentrain.report.analysis.curves import AttemptTrack, Curve, EnergyCurve
-from greentrain.report.analysis.pricing import Slice, Tariff, price_attempt
+from greentrain.ledger.records import JobState, MeterKind, Spending
+from greentrain.report.analysis.attempts import AttemptSummary
+from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve
+from greentrain.report.analysis.meters import meter_use
+from greentrain.report.analysis.pricing import (
+    PricedAttempt,
+    price,
+    source_use,
+)
+from greentrain.report.analysis.rates import IntensityRates, Rates, RateSeries
+from greentrain.report.model import Carried, Device
+from greentrain.settings import Settings
 
 SOURCE = "the checkpoint's record"
 _NOISE_RATIO = 1e-3
 
 
-@dataclass(frozen=True)
-class CarriedAttempt:
-    spending: Spending
-    track: AttemptTrack
-    tariff: Tariff  # its means
-
-    @property
-    def first_progress(self) -> tuple[int, float]:
-        item = self.spending
-        return item.steps - item.done_steps, item.tokens - item.done_tokens
-
-    def lacks_the_node(self, run_id: str) -> bool:
-        """Only checkpoints of the first release give another run as a sum, without its meters."""
-        item = self.spending
-        if item.is_sum:
-            return item.run_id != run_id
-        covered = {kind.covers for kind in item.meters if kind.method != "unmeasured"}
-        return bool(covered) and "node" not in covered
-
-    def priced(self, tariff: Tariff) -> list[Slice]:
-        """Its energy is taken to be spread evenly over its time."""
-        track, totals = self.track, self.spending.totals
-        if tariff is self.tariff:
-            return [Slice(track.start, track.end, 0, totals, tariff.changes[0][1])]
-        slices = price_attempt(track, tariff, 1)
-        seconds = sum(item.totals.seconds for item in slices) or 1.0
-
-        def timed(part: Totals) -> Totals:
-            names = ("seconds", "node_seconds", "gpu_seconds")
-            return replace(part, **{n: getattr(totals, n) * part.seconds / seconds for n in names})
-
-        return [Slice(s.start, s.end, s.row, timed(s.totals), s.intensity) for s in slices]
-
-
-def carried_attempts(
-    run_dir: Path, tracks: Sequence[AttemptTrack], own: Totals, tariffs: Sequence[Tariff]
-) -> list[CarriedAttempt]:
-    """`own` is all that `tracks` hold, as `tariffs` priced it."""
-    found = _spendings(run_dir, tracks, own)
-    if found and not any(item.steps for item in found):  # sums say nothing of the work they bought
-        step, tokens = first_progress(tracks[0])
-        found[-1] = replace(
-            found[-1], steps=step, tokens=tokens, done_steps=step, done_tokens=tokens
-        )
-    intensities = [*(value for tariff in tariffs for _, value in tariff.changes), world().intensity]
-    job = tracks[-1].job
-    unknown: Method = "simulated" if job and "simulated" in job.methods else "estimated"
-    attempts = []
-    for item in found:
-        start = item.start or max(0.0, tracks[0].start - item.totals.seconds)
-        track = _track(replace(item, start=start), tracks[0].attempt.header, unknown)
-        attempts.append(CarriedAttempt(item, track, _tariff(item.totals, start, intensities)))
-    return attempts
-
-
-def first_progress(track: AttemptTrack) -> tuple[int, float]:
-    """The step and the tokens from which an attempt set out."""
-    header, restores = track.attempt.header, work.restores(track)
-    if restores:
-        return restores[0].step, restores[0].tokens
-    return header.first_step, header.first_tokens
-
-
-def _spendings(run_dir: Path, tracks: Sequence[AttemptTrack], own: Totals) -> list[Spending]:
-    run_id, job = tracks[-1].attempt.header.run_id, tracks[-1].job
-    stored = (read_earlier(run_dir, track.attempt.number) for track in reversed(tracks))
+def find_carried(
+    run_dir: Path, attempts: Sequence[AttemptSummary], job: JobState | None, own: Totals
+) -> list[Spending]:
+    """`job` is the last attempt's, and `own` is all that `attempts` spent, as it was priced."""
+    run_id, first = attempts[-1].run_id, attempts[0]
+    stored = (read_earlier(run_dir, attempt.number) for attempt in reversed(attempts))
     earlier = next(filter(None, stored), None)
     sums = sums_of(other_runs(job.runs, run_id)) if job else []
-    here = {track.attempt.header.identity for track in tracks}
+    here = {attempt.id for attempt in attempts}
     found = [
         item for item in merged(earlier.attempts if earlier else (), sums) if item.id not in here
     ]
-    # Where files are lost, each lead has still handed the running sum on to the next.
-    if expected := work.carried_totals(tracks, own):
+    if expected := _expected(attempts, job, own):
         rest = beyond(expected, sum((item.totals for item in found), Totals()))
         if rest.facility_joules > _NOISE_RATIO * expected.facility_joules:
             found.insert(0, Spending(id=run_id, run_id=run_id, totals=rest))
-    return found
+    if found and not any(item.steps for item in found):  # sums say nothing of the work they bought
+        step, tokens = first.first
+        found[-1] = replace(
+            found[-1], steps=step, tokens=tokens, done_steps=step, done_tokens=tokens
+        )
+    return [
+        replace(item, start=item.start or max(0.0, first.start - item.totals.seconds))
+        for item in found
+    ]
 
 
-def _tariff(totals: Totals, start: float, intensities: Sequence[Intensity]) -> Tariff:
-    joules = totals.facility_joules
+def _expected(
+    attempts: Sequence[AttemptSummary], job: JobState | None, own: Totals
+) -> Totals | None:
+    """What the budget counts beyond `own`."""
+    is_whole = sum(attempt.has_lead for attempt in attempts) == attempts[-1].number
+    if job and not is_whole and job.totals.facility_joules > own.facility_joules:
+        # Files are lost, but each attempt's lead took over the running sum from the one before.
+        return beyond(job.totals, own)
+    return next((attempt.carried for attempt in reversed(attempts) if attempt.carried), None)
+
+
+def carried_summary(item: Spending) -> AttemptSummary:
+    return AttemptSummary(
+        number=0,
+        id=item.id,
+        run_id=item.run_id,
+        start=item.start,
+        end=item.start + item.totals.seconds,
+        energy=item.totals.energy,
+        first=(item.steps - item.done_steps, item.tokens - item.done_tokens),
+        last=(item.steps, item.tokens),
+        processed=(item.done_steps, item.done_tokens),
+        unread_gpus=len(_unread(item)),
+    )
+
+
+def price_carried(
+    item: Spending,
+    known: Sequence[Intensity],
+    settings: Settings,
+    reprice: Callable[[Rates], Rates] | None,
+) -> PricedAttempt:
+    """To be priced again, its energy is taken to be spread evenly over its time.
+
+    If one of the `known` intensities has the attempt's mean value, it names the source.
+    """
+    totals, start, joules = item.totals, item.start, item.totals.facility_joules
     grams = totals.facility_grams / joules * JOULES_PER_KWH if joules else 0.0
-    same = (item for item in intensities if abs(item.grams_per_kwh - grams) <= 1e-6 * grams)
-    other = Intensity(grams, SOURCE, resolution="yearly") if joules else intensities[0]
-    pue = joules / it if (it := totals.energy.it_joules) else 1.0
-    surcharge = totals.facility_surcharge / joules if joules else 0.0
-    return Tariff(pue, [(start, next(same, other))], [(start, surcharge)])
+    other = Intensity(grams, SOURCE, resolution="yearly") if joules else known[0]
+    same = (one for one in known if abs(one.grams_per_kwh - grams) <= 1e-6 * grams)
+    intensity = next(chain(same, [other]))
+    if reprice is None:
+        return PricedAttempt(totals, totals, [], [source_use(intensity, totals)])
+    rates = Rates(
+        joules / it if (it := totals.energy.it_joules) else 1.0,
+        IntensityRates([(start, intensity)]),
+        RateSeries([(start, totals.facility_surcharge / joules if joules else 0.0)]),
+    )
+    end, seconds, energy = start + totals.seconds, totals.seconds or math.inf, totals.energy
+    curves = AttemptCurves(
+        0,
+        start,
+        end,
+        [EnergyCurve(energy, start, [end], [energy.gpu_joules or 0], [energy.host_joules or 0])],
+        nodes=totals.node_seconds / seconds,
+        gpus=totals.gpu_seconds / seconds,
+    )
+    return replace(price(curves, reprice(rates), 1, settings), as_run=totals, rows=[])
 
 
-def _track(item: Spending, like: Header, unknown: Method) -> AttemptTrack:
-    times = (item.start, item.start + item.totals.seconds)
-    header = replace(like, time=item.start, attempt=0, node=item.id, lead=False, nodes=())
-    pairs = list(_meters(item, unknown))
-    meters, states = [meter for meter, _ in pairs], tuple(state for _, state in pairs)
-    reading = Reading(
-        time=times[1],
-        step=item.steps,
-        executed_steps=item.done_steps,
-        tokens=item.done_tokens,
-        joules=[state.joules for state in states],
+def carried_part(items: Sequence[Spending], totals: Totals, run_id: str) -> Carried:
+    return Carried(
+        it_joules=totals.energy.it_joules,
+        facility_joules=totals.facility_joules,
+        grams=totals.facility_grams,
+        seconds=totals.seconds,
+        whole_node=all(_covers_the_node(item, run_id) for item in items),
     )
-    snapshot = Snapshot(
-        time=times[1],
-        header=header,
-        status="completed",
-        pid=0,
-        meters=tuple(meters),
-        states=states,
-        reading=reading,
+
+
+def _covers_the_node(item: Spending, run_id: str) -> bool:
+    """Only checkpoints of the first release give another run as a sum, without its meters."""
+    if item.is_sum:
+        return item.run_id == run_id
+    covered = {kind.covers for kind in item.meters if kind.method != "unmeasured"}
+    return not covered or "node" in covered
+
+
+def carried_meters(
+    items: Iterable[Spending], job: JobState | None, gpus: Sequence[Device]
+) -> list[Device]:
+    """What a checkpoint did not pass on about a meter is taken to be like this folder's."""
+    unknown: Method = "simulated" if job and "simulated" in job.methods else "estimated"
+    model = gpus[0].name if gpus else "a GPU"
+    found = (
+        meter_use(item.id, meter, state, state.joules, item.totals.seconds)
+        for item in items
+        for meter, state in _meters(item, unknown)
     )
-    node = NodeLedger(header, meters, [reading], [], snapshot)
-    energy = item.totals.energy
-    curve = EnergyCurve.rising_to(
-        energy, times, (0.0, energy.gpu_joules or 0.0), (0.0, energy.host_joules or 0.0)
-    )
-    steps = Curve(times, (max(0, item.steps - item.done_steps), item.steps))
-    return AttemptTrack(Attempt(0, [node]), [curve], steps, Curve(times, (0.0, 0.0)))
+    return [replace(m, name=m.name or model) if m.covers == "gpu" else m for m in found]
+
+
+def _unread(item: Spending) -> list[MeterKind]:
+    gpus = (kind for kind in item.meters if kind.covers == "gpu")
+    return [kind for kind in gpus if kind.method == "unmeasured" and not kind.joules]
 
 
 def _meters(item: Spending, unknown: Method) -> Iterator[tuple[Meter, MeterState]]:
     """One for each kind that its lead node had, scaled up to the whole job."""
     totals = item.totals
     gpus = totals.gpu_seconds / totals.seconds if totals.seconds else 0.0
-    for kind in item.meters:
-        if kind.covers == "gpu" and kind.method == "unmeasured" and not kind.joules:
-            yield Meter(f"{item.id}/unread", kind.name, "gpu", kind.source), MeterState(kind.method)
+    for kind in _unread(item):
+        yield Meter(f"{item.id}/unread", kind.name, "gpu", kind.source), MeterState(kind.method)
     for is_gpu, joules in ((True, totals.energy.gpu_joules), (False, totals.energy.host_joules)):
         if joules is None:
             continue

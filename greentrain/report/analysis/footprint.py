@@ -8,6 +8,7 @@ from greentrain.carbon.embodied import embodied_gpu_grams
 from greentrain.control.types import Range
 from greentrain.core.energy import Totals
 from greentrain.core.formatting import format_carbon, format_number
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.report.analysis.meters import derived_basis
 from greentrain.report.model import Cost, Device, Emissions, EnergyUse, IntensityUse, Water
@@ -109,7 +110,7 @@ def cost_of(totals: Totals, settings: Settings) -> Cost | None:
     if settings.price_series and totals.facility_joules:
         mean, origin = (
             amount / totals.facility_joules,
-            f" on average, by {settings.price_series.name}",
+            f" on average, by {without_surrogates(settings.price_series.name)}",
         )
     return Cost(
         amount=amount,

@@ -11,9 +11,18 @@ from msgspec.structs import replace
 
 from greentrain.carbon.sources import site_of
 from greentrain.control.types import Range
-from greentrain.core.energy import Energy, MeterState, Method, Totals, add_known, own_joules
+from greentrain.core.energy import (
+    Energy,
+    Meter,
+    MeterState,
+    Method,
+    PhaseTotal,
+    Totals,
+    add_known,
+    own_joules,
+)
 from greentrain.ledger.reader import NodeLedger
-from greentrain.report.analysis.curves import AttemptTrack
+from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
 from greentrain.report.model import Device, EnergyUse, NodeUse, Outlier, PhaseUse
 from greentrain.settings import Settings
 
@@ -45,47 +54,102 @@ def lacking(basis: str, lacks_a_part: bool) -> str:
     return f"{basis} + {UNMEASURED}" if lacks_a_part and basis != UNMEASURED else basis
 
 
-def unread_gpus(track: AttemptTrack) -> int:
-    """A record that ends before a GPU's first reading does not show that it has none."""
-    return sum(
-        meter.covers == "gpu" and joules is None
-        for node in track.attempt.nodes
-        for meter, joules in zip(node.meters, node.last.joules, strict=False)
-        if (node.header.node, meter.id) not in track.shared.owners
-    )
+class MeterTotals:
+    """Adds up a run's energy by meter, by node and by phase, one attempt at a time."""
+
+    def __init__(self) -> None:
+        self._meters: dict[tuple[str, str], Device] = {}  # by node and id
+        self._node_of: dict[str, str] = {}  # where each GPU with a UUID was last seen
+        self._nodes: dict[str, NodeUse] = {}
+        self._phases: dict[str, PhaseUse] = {}
+
+    def add(self, attempt: RecordedAttempt) -> None:
+        self._add_meters(_attempt_meters(attempt))
+        self._add_nodes(attempt)
+        self._add_phases(attempt)
+
+    def meters(self) -> list[Device]:
+        """One entry for each meter, however many attempts it took part in."""
+        return [
+            replace(meter, mean_watts=meter.joules / meter.seconds)
+            if meter.joules is not None and meter.seconds
+            else meter
+            for meter in self._meters.values()
+        ]
+
+    def nodes(self) -> list[NodeUse]:
+        return [self._nodes[name] for name in sorted(self._nodes)]
+
+    def phases(self, totals: Totals) -> list[PhaseUse]:
+        """Training is what the named phases leave."""
+        named = [phase for phase in self._phases.values() if phase.name != TRAINING_PHASE]
+        it = totals.energy.it_joules
+        training = PhaseUse(
+            name=TRAINING_PHASE,
+            seconds=max(0.0, totals.seconds - sum(phase.seconds for phase in named)),
+            it_joules=it and max(0.0, it - sum(phase.it_joules or 0.0 for phase in named)),
+        )
+        return [training, *sorted(named, key=lambda phase: -(phase.it_joules or 0.0))]
+
+    def _add_meters(self, found: dict[tuple[str, str], Device]) -> None:
+        for key, meter in found.items():
+            earlier = self._meters.get(key)
+            # A container has a new host name in each attempt, while its GPU keeps its UUID.
+            old_key = self._node_of.get(meter.uuid, meter.node), meter.uuid
+            if earlier is None and old_key not in found:
+                earlier = self._meters.pop(old_key, None)
+            self._meters[key] = _merged(earlier, meter) if earlier else meter
+            if _UUID.search(meter.uuid):
+                self._node_of[meter.uuid] = meter.node
+
+    def _add_nodes(self, attempt: RecordedAttempt) -> None:
+        """Covered energy is shared equally by the nodes that it stands for."""
+        parts = {node.header.node: node.energy for node in attempt.ledger.nodes}
+        states = dict.fromkeys(attempt.silent_nodes, "silent")
+        states |= dict.fromkeys(attempt.missing_nodes, "missing")
+        for name in states:
+            parts[name] = parts.get(name, Energy()) + attempt.summary.covered.times(1 / len(states))
+        for name, energy in parts.items():
+            old = self._nodes.get(name)
+            seen = (states.get(name), old and old.state)
+            self._nodes[name] = NodeUse(
+                name=name,
+                gpu_joules=add_known((old.gpu_joules if old else None, energy.gpu_joules)),
+                host_joules=add_known((old.host_joules if old else None, energy.host_joules)),
+                seconds=(old.seconds if old else 0.0) + attempt.summary.end - attempt.summary.start,
+                state="missing"
+                if "missing" in seen
+                else "silent"
+                if "silent" in seen
+                else "recorded",
+            )
+
+    def _add_phases(self, attempt: RecordedAttempt) -> None:
+        """A phase took as long as on its slowest node."""
+        by_name: dict[str, list[PhaseTotal]] = {}
+        for node in attempt.ledger.nodes:
+            for name, phase in node.snapshot.phases.items() if node.snapshot else ():
+                by_name.setdefault(name, []).append(phase)
+        for name, parts in by_name.items():
+            old = self._phases.get(name) or PhaseUse(name=name, seconds=0.0, it_joules=None)
+            self._phases[name] = PhaseUse(
+                name=name,
+                seconds=old.seconds + max(0.0, *(part.seconds for part in parts)),
+                it_joules=add_known((old.it_joules, *(part.energy.it_joules for part in parts))),
+            )
 
 
-def list_meters(tracks: Sequence[AttemptTrack]) -> list[Device]:
-    """One entry for each meter, however many attempts it took part in."""
-    meters: dict[tuple[str, str], Device] = {}
-    for track in tracks:
-        found = _attempt_meters(track)
-        here = {(meter.node, meter.uuid) for meter in found}
-        # A container has a new host name in each attempt, while its GPU keeps its UUID.
-        moved = {key[1]: key for key in meters if key not in here and _UUID.search(key[1])}
-        for meter in found:
-            key = (meter.node, meter.uuid)
-            earlier = meters.get(key) or meters.pop(moved.pop(meter.uuid, key), None)
-            meters[key] = _merged(earlier, meter) if earlier else meter
-    return [
-        replace(meter, mean_watts=meter.joules / meter.seconds)
-        if meter.joules is not None and meter.seconds
-        else meter
-        for meter in meters.values()
-    ]
-
-
-def _attempt_meters(track: AttemptTrack) -> list[Device]:
+def _attempt_meters(attempt: RecordedAttempt) -> dict[tuple[str, str], Device]:
     """A meter that several nodes read is listed under the first."""
     meters: dict[tuple[str, str], Device] = {}
-    for node in track.attempt.nodes:
+    for node in attempt.ledger.nodes:
         for meter in _node_meters(node):
             meters[meter.node, meter.uuid] = meter
-    for (name, uuid), owner in track.shared.owners.items():
+    for (name, uuid), owner in attempt.shared.owners.items():
         first, double = meters[owner, uuid], meters.pop((name, uuid))
         seconds = max(first.seconds, double.seconds)
         meters[owner, uuid] = replace(_merged(double, first), seconds=seconds)
-    return list(meters.values())
+    return meters
 
 
 def _node_meters(node: NodeLedger) -> Iterator[Device]:
@@ -93,28 +157,36 @@ def _node_meters(node: NodeLedger) -> Iterator[Device]:
     for index, meter in enumerate(node.meters):
         joules = own[index] if index < len(own) else None
         state = states[index] if index < len(states) else MeterState("unmeasured")
-        method = "estimated" if state.method == "unmeasured" else state.method
-        filled = min(state.filled_joules, joules or 0.0)
-        error = {"simulated": 0.0, "estimated": ESTIMATE_ERROR}.get(method, SENSOR_ERROR)
-        assumed = error * ((joules or 0.0) - filled) + ESTIMATE_ERROR * filled
-        yield Device(
-            node=node.header.node,
-            uuid=meter.id,
-            name=meter.name,
-            joules=joules,
-            method="unmeasured" if joules is None else method,
-            covers=meter.covers,
-            source=meter.source,
-            note=meter.note,
-            share=meter.share,
-            torch_devices=meter.devices,
-            seconds=node.last.time - node.header.time - meter.from_seconds,
-            mean_watts=None,
-            filled_joules=filled,
-            uncertainty_joules=max(assumed, state.uncertainty_joules),
-            found_cap_watts=state.found_cap_watts,
-            temperature_celsius=state.temperature_celsius,
-        )
+        seconds = node.last.time - node.header.time - meter.from_seconds
+        yield meter_use(node.header.node, meter, state, joules, seconds)
+
+
+def meter_use(
+    node: str, meter: Meter, state: MeterState, joules: float | None, seconds: float
+) -> Device:
+    """`joules` are the meter's own, without those of the meters inside it."""
+    method = "estimated" if state.method == "unmeasured" else state.method
+    filled = min(state.filled_joules, joules or 0.0)
+    error = {"simulated": 0.0, "estimated": ESTIMATE_ERROR}.get(method, SENSOR_ERROR)
+    assumed = error * ((joules or 0.0) - filled) + ESTIMATE_ERROR * filled
+    return Device(
+        node=node,
+        uuid=meter.id,
+        name=meter.name,
+        joules=joules,
+        method="unmeasured" if joules is None else method,
+        covers=meter.covers,
+        source=meter.source,
+        note=meter.note,
+        share=meter.share,
+        torch_devices=meter.devices,
+        seconds=seconds,
+        mean_watts=None,
+        filled_joules=filled,
+        uncertainty_joules=max(assumed, state.uncertainty_joules),
+        found_cap_watts=state.found_cap_watts,
+        temperature_celsius=state.temperature_celsius,
+    )
 
 
 def _merged(earlier: Device, later: Device) -> Device:
@@ -130,10 +202,10 @@ def _merged(earlier: Device, later: Device) -> Device:
 
 
 def energy_use(
-    tracks: Sequence[AttemptTrack], meters: Sequence[Device], totals: Totals, settings: Settings
+    attempts: Sequence[AttemptSummary], meters: Sequence[Device], totals: Totals, settings: Settings
 ) -> EnergyUse:
-    energy = sum((track.energy for track in tracks), Energy())
-    cover = sum((track.cover.total for track in tracks if track.cover), Energy())
+    energy = sum((attempt.energy for attempt in attempts), Energy())
+    cover = sum((attempt.covered for attempt in attempts), Energy())
     gpus = [meter for meter in meters if meter.covers == "gpu"]
     hosts = [meter for meter in meters if meter.covers != "gpu"]
     gpu_basis, gpu_error = _certainty(gpus, cover.gpu_joules)
@@ -143,7 +215,7 @@ def energy_use(
     it_basis = join_bases(gpu_basis, host_basis)
     facility_basis = join_bases(it_basis, "estimated" if it and mean_pue != 1 else "")
     facility = None if it is None else it * mean_pue
-    lacks = any(map(unread_gpus, tracks))
+    lacks = any(attempt.unread_gpus for attempt in attempts)
     return EnergyUse(
         gpu_joules=energy.gpu_joules,
         host_joules=energy.host_joules,
@@ -186,57 +258,6 @@ def _around(value: float | None, error: float) -> Range | None:
     return None if value is None else Range(max(0.0, value - error), value, value + error)
 
 
-def list_nodes(tracks: Iterable[AttemptTrack]) -> list[NodeUse]:
-    """Covered energy is shared equally by the nodes that it stands for."""
-    energy: dict[str, Energy] = {}
-    seconds: dict[str, float] = {}
-    silent, missing = set(), set()
-    for track in tracks:
-        absent = [*track.silent_nodes, *track.attempt.missing_nodes]
-        parts = {node.header.node: node.energy for node in track.attempt.nodes}
-        for name in absent:
-            share = track.cover.total.times(1 / len(absent)) if track.cover else Energy()
-            parts[name] = parts.get(name, Energy()) + share
-        for name, part in parts.items():
-            energy[name] = energy.get(name, Energy()) + part
-            seconds[name] = seconds.get(name, 0.0) + track.end - track.start
-        silent.update(track.silent_nodes)
-        missing.update(track.attempt.missing_nodes)
-    return [
-        NodeUse(
-            name=name,
-            gpu_joules=total.gpu_joules,
-            host_joules=total.host_joules,
-            seconds=seconds[name],
-            state="missing" if name in missing else "silent" if name in silent else "recorded",
-        )
-        for name, total in sorted(energy.items())
-    ]
-
-
-def list_phases(tracks: Iterable[AttemptTrack], totals: Totals) -> list[PhaseUse]:
-    """Training is what the named phases leave."""
-    seconds: dict[str, float] = {}
-    joules: dict[str, float | None] = {}
-    for track in tracks:
-        longest: dict[str, float] = {}
-        for node in track.attempt.nodes:
-            for name, phase in node.snapshot.phases.items() if node.snapshot else ():
-                longest[name] = max(longest.get(name, 0.0), phase.seconds)
-                joules[name] = add_known((joules.get(name), phase.energy.it_joules))
-        for name, value in longest.items():
-            seconds[name] = seconds.get(name, 0.0) + value
-    seconds.pop(TRAINING_PHASE, None)
-    named = [PhaseUse(name=name, seconds=seconds[name], it_joules=joules[name]) for name in seconds]
-    it = totals.energy.it_joules
-    training = PhaseUse(
-        name=TRAINING_PHASE,
-        seconds=max(0.0, totals.seconds - sum(seconds.values())),
-        it_joules=it and max(0.0, it - sum(phase.it_joules or 0.0 for phase in named)),
-    )
-    return [training, *sorted(named, key=lambda phase: -(phase.it_joules or 0.0))]
-
-
 def find_outliers(gpus: Iterable[Device]) -> list[Outlier]:
     """GPUs far from the median power of their model: by 10%, and by 4 robust deviations."""
     by_model: dict[str, list[tuple[Device, float]]] = {}
@@ -255,14 +276,14 @@ def find_outliers(gpus: Iterable[Device]) -> list[Outlier]:
     return sorted(outliers, key=lambda item: -abs(item.mean_watts / item.median_watts - 1))
 
 
-def describe_hardware(track: AttemptTrack) -> str:
+def describe_hardware(attempt: RecordedAttempt) -> str:
     """Such as "16 x NVIDIA H100 on 2 nodes"."""
-    meters = _attempt_meters(track)
+    meters = _attempt_meters(attempt).values()
     models = Counter(meter.name for meter in meters if meter.covers == "gpu")
-    if len(models) == 1 and track.attempt.missing_nodes:
+    if len(models) == 1 and attempt.missing_nodes:
         seen = sum(meter.torch_devices for meter in meters) or 1
-        models = Counter({name: round(n * track.gpu_count / seen) for name, n in models.items()})
+        models = Counter({name: round(n * attempt.gpu_count / seen) for name, n in models.items()})
     parts = [f"{count} x {name}" for name, count in models.most_common()]
     host = next((meter.name for meter in meters if meter.covers == "cpu"), "no GPU")
-    nodes = "1 node" if track.machine_count == 1 else f"{track.machine_count} nodes"
+    nodes = "1 node" if attempt.machine_count == 1 else f"{attempt.machine_count} nodes"
     return f"{' and '.join(parts) or host} on {nodes}"

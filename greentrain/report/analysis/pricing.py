@@ -1,100 +1,185 @@
-"""Pricing an attempt's energy, each interval at the intensity in force during it."""
+"""Pricing energy, each stretch of time at the intensity and the price in force during it."""
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterable
+from heapq import heappop, heappush, merge
+from itertools import groupby
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.core.energy import Energy, Totals
-from greentrain.report.analysis.curves import AttemptTrack
-from greentrain.report.model import IntensityUse
+from greentrain.core.numeric import interpolate
+from greentrain.core.units import JOULES_PER_KWH
+from greentrain.report.analysis.curves import AttemptCurves, latest_index
+from greentrain.report.analysis.rates import Rates
+from greentrain.report.model import IntensityUse, Interval
+from greentrain.settings import Settings
+
+_SOURCE_FIELDS = IntensityUse.__struct_fields__.index("seconds")  # those before it name a source
 
 
-@dataclass(frozen=True)
-class Tariff:
-    """A PUE, and the intensity from each time on. The first also holds before its time."""
-
-    pue: float
-    changes: Sequence[tuple[float, Intensity]]
-    surcharges: Sequence[tuple[float, float]] = ()  # per joule, by a price series
-
-
-@dataclass(frozen=True)
-class Slice:
-    """A stretch with one intensity, inside one row of the series."""
-
-    start: float
-    end: float
-    row: int
+class PricedAttempt(Struct):
     totals: Totals
-    intensity: Intensity
+    as_run: Totals  # at the rates of the time, by which the budget is judged
+    rows: list[Interval]  # each one's `spent` is its own, not yet a running sum
+    sources: list[IntensityUse]
 
 
-def price_attempt(track: AttemptTrack, tariff: Tariff, rows: int) -> list[Slice]:
-    """Slices that add up to the attempt exactly. There is always at least one."""
-    start, end = track.start, track.end
+class Pricer:
+    """Prices a run's attempts as they are read, and shares out the series' rows by duration.
+
+    An attempt's curves are kept only while it may still get more than one row. That holds for
+    fewer attempts than there are rows, however many the run has.
+    """
+
+    def __init__(
+        self, rows: int, settings: Settings, reprice: Callable[[Rates], Rates] | None
+    ) -> None:
+        """`settings` are those that the run had."""
+        self._rows, self._settings, self._reprice = rows, settings, reprice
+        self._seconds = 0.0
+        self._waiting: list[tuple[float, int, AttemptCurves, Rates]] = []  # the shortest first
+        self._priced: dict[int, PricedAttempt] = {}
+
+    def add(self, curves: AttemptCurves, rates: Rates) -> None:
+        seconds = curves.end - curves.start
+        self._seconds += seconds
+        heappush(self._waiting, (seconds, curves.number, curves, rates))
+        while self._waiting and self._rows_for(self._waiting[0][0]) <= 1:
+            self._price_next()
+
+    def finish(self) -> list[PricedAttempt]:
+        """Oldest first."""
+        while self._waiting:
+            self._price_next()
+        return [self._priced[number] for number in sorted(self._priced)]
+
+    def _rows_for(self, seconds: float) -> int:
+        return round(self._rows * seconds / (self._seconds or 1.0))
+
+    def _price_next(self) -> None:
+        seconds, number, curves, rates = heappop(self._waiting)
+        # More rows than readings would only invent detail.
+        rows = max(1, min(self._rows_for(seconds), len(curves.times) - 1))
+        priced = then = price(curves, rates, rows, self._settings)
+        if self._reprice:
+            now = price(curves, self._reprice(rates), rows, self._settings)
+            series = [replace(a, spent=b.spent) for a, b in zip(now.rows, then.rows, strict=True)]
+            priced = replace(now, as_run=then.totals, rows=series)
+        self._priced[number] = priced
+
+
+def price(curves: AttemptCurves, rates: Rates, rows: int, settings: Settings) -> PricedAttempt:
+    """Its rows add up to the attempt exactly. There is always at least one."""
+    start, end, total = curves.start, curves.end, curves.total
     edges = [start + (end - start) * row / rows for row in range(rows)]
-    changes = [time for time, _ in tariff.changes]
-    repricings = [time for time, _ in tariff.surcharges]
-    knots = [
-        *sorted({start, *(time for time in (*edges, *changes, *repricings) if start < time < end)}),
-        end,
-    ]
-    gpu, host = track.sample(knots)
-    total, nodes, gpus = track.energy, track.machine_count, track.gpu_count
+    changes = merge(
+        edges, rates.intensities.times_within(start, end), rates.surcharges.times_within(start, end)
+    )
+    knots = array("d", [start])
+    knots.extend(time for time, _ in groupby(changes) if start < time < end)
+    knots.append(end)
+    gpu, host = curves.sample(knots)
     # What other nodes used just before the lead's start, or after its end, counts at that edge.
     gpu[0], gpu[-1] = 0.0, total.gpu_joules or 0.0
     host[0], host[-1] = 0.0, total.host_joules or 0.0
-    slices = []
-    for index, (begin, finish) in enumerate(pairwise(knots)):
-        energy = Energy(
-            None if total.gpu_joules is None else gpu[index + 1] - gpu[index],
-            None if total.host_joules is None else host[index + 1] - host[index],
+    whole, series = Totals(), []
+    sources: dict[object, IntensityUse] = {}
+    for _, stretches in groupby(range(len(knots) - 1), lambda at: bisect_right(edges, knots[at])):
+        row, row_start, is_filled = Totals(), end, False
+        for at in stretches:
+            begin, finish = knots[at], knots[at + 1]
+            energy = Energy(
+                None if total.gpu_joules is None else gpu[at + 1] - gpu[at],
+                None if total.host_joules is None else host[at + 1] - host[at],
+            )
+            intensity = rates.intensities.intensity_at(begin)
+            totals = replace(
+                Totals.priced(
+                    energy, rates.pue, intensity.grams_per_kwh, rates.surcharges.at(begin)
+                ),
+                seconds=finish - begin,
+                node_seconds=(finish - begin) * curves.nodes,
+                gpu_seconds=curves.gpu_seconds(begin, finish),
+            )
+            _add_source(sources, source_use(intensity, totals))
+            row += totals
+            row_start, is_filled = min(row_start, begin), is_filled or bool(intensity.filled)
+        whole += row
+        series.append(
+            series_row(
+                row,
+                rates.intensities.at(row_start),
+                attempt=curves.number,
+                start_time=row_start,
+                end_time=finish,
+                step=round(interpolate(finish, curves.times, curves.steps)),
+                intensity_filled=is_filled,
+                gpus=round(curves.gpus),
+                cap_watts=curves.caps[latest_index(curves.times, (row_start + finish) / 2)] or None,
+                spent=spent_by_budget(row, settings),
+            )
         )
-        intensity = tariff.changes[max(0, bisect_right(changes, begin) - 1)][1]
-        seconds = finish - begin
-        unused = sum(n * (min(finish, time) - begin) for time, n in track.late_gpus if time > begin)
-        surcharge = (
-            tariff.surcharges[max(0, bisect_right(repricings, begin) - 1)][1] if repricings else 0.0
-        )
-        totals = replace(
-            Totals.priced(energy, tariff.pue, intensity.grams_per_kwh, surcharge),
-            seconds=seconds,
-            node_seconds=seconds * nodes,
-            gpu_seconds=max(0.0, seconds * gpus - unused),
-        )
-        slices.append(Slice(begin, finish, bisect_right(edges, begin) - 1, totals, intensity))
-    return slices
+    return PricedAttempt(whole, whole, series, list(sources.values()))
 
 
-def total_of(slices: Iterable[Slice]) -> Totals:
-    return sum((item.totals for item in slices), Totals())
+def series_row(totals: Totals, idle_grams_per_kwh: float, **fields: Any) -> Interval:
+    """`idle_grams_per_kwh` stands in for the mean intensity of a row without energy."""
+    kwh = totals.facility_joules / JOULES_PER_KWH
+    return Interval(
+        gpu_joules=totals.energy.gpu_joules,
+        host_joules=totals.energy.host_joules,
+        facility_joules=totals.facility_joules,
+        grams=totals.facility_grams,
+        grams_per_kwh=round(totals.facility_grams / kwh if kwh else idle_grams_per_kwh, 6),
+        **fields,
+    )
 
 
-def intensity_uses(slices: Iterable[Slice]) -> list[IntensityUse]:
+def spent_by_budget(totals: Totals, settings: Settings) -> list[float]:
+    usage = totals.usage(settings.scope, settings.price)
+    return [getattr(usage, budget.dimension) for budget in settings.budget]
+
+
+def source_use(intensity: Intensity, totals: Totals) -> IntensityUse:
+    return IntensityUse(
+        source=intensity.source,
+        place=intensity.place,
+        signal=intensity.signal,
+        basis=intensity.basis,
+        resolution=intensity.resolution,
+        filled=intensity.filled,
+        seconds=totals.seconds,
+        facility_joules=totals.facility_joules,
+        grams=totals.facility_grams,
+        lowest_grams_per_kwh=intensity.grams_per_kwh,
+        highest_grams_per_kwh=intensity.grams_per_kwh,
+    )
+
+
+def merge_sources(attempts: Iterable[PricedAttempt]) -> list[IntensityUse]:
     """One entry for each source and rule, the largest first."""
-    groups: dict[Intensity, list[Slice]] = {}
-    for item in slices:
-        groups.setdefault(replace(item.intensity, grams_per_kwh=0.0), []).append(item)
-    uses = [
-        IntensityUse(
-            source=kind.source,
-            place=kind.place,
-            signal=kind.signal,
-            basis=kind.basis,
-            resolution=kind.resolution,
-            filled=kind.filled,
-            seconds=sum(item.totals.seconds for item in items),
-            facility_joules=sum(item.totals.facility_joules for item in items),
-            grams=sum(item.totals.facility_grams for item in items),
-            lowest_grams_per_kwh=min(item.intensity.grams_per_kwh for item in items),
-            highest_grams_per_kwh=max(item.intensity.grams_per_kwh for item in items),
+    sources: dict[object, IntensityUse] = {}
+    for use in (use for attempt in attempts for use in attempt.sources):
+        _add_source(sources, use)
+    return sorted(sources.values(), key=lambda use: -use.facility_joules)
+
+
+def _add_source(sources: dict[object, IntensityUse], use: IntensityUse) -> None:
+    key = astuple(use)[:_SOURCE_FIELDS]
+    if old := sources.get(key):
+        use = replace(
+            use,
+            seconds=old.seconds + use.seconds,
+            facility_joules=old.facility_joules + use.facility_joules,
+            grams=old.grams + use.grams,
+            lowest_grams_per_kwh=min(old.lowest_grams_per_kwh, use.lowest_grams_per_kwh),
+            highest_grams_per_kwh=max(old.highest_grams_per_kwh, use.highest_grams_per_kwh),
         )
-        for kind, items in groups.items()
-    ]
-    return sorted(uses, key=lambda use: -use.facility_joules)
+    sources[key] = use

@@ -1,11 +1,13 @@
-"""Which settings, PUE and intensity apply to each attempt: as recorded, or as asked for now."""
+"""The PUE, intensity and price that apply to an attempt: as recorded, or as asked for now."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,10 +16,10 @@ from greentrain.carbon.places import world
 from greentrain.carbon.prices import open_prices
 from greentrain.carbon.sources import intensity_history, names_service
 from greentrain.core.errors import GreentrainError, SettingError, did_you_mean
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger.recorded_settings import recorded_settings, unchecked_settings
-from greentrain.ledger.records import IntensityChanged, PriceChanged
-from greentrain.report.analysis.curves import AttemptTrack
-from greentrain.report.analysis.pricing import Tariff
+from greentrain.ledger.records import Header, JobState
+from greentrain.report.analysis.curves import latest_index
 from greentrain.settings import Settings
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.sites import site_settings
@@ -27,6 +29,82 @@ _SOURCE_SETTINGS = frozenset(
     name for name in REPRICING_SETTINGS if name.startswith(("intensity", "region", "site"))
 )
 _LOST = "the ledger's record of the intensity is lost"
+
+
+class RateSeries:
+    """A value from each time on. The first also holds before its time, and without any it is 0."""
+
+    def __init__(self, changes: Iterable[tuple[float, float]] = ()) -> None:
+        self._times, self._values = array("d"), array("d")
+        for time, value in changes:
+            self.add(time, value)
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    def add(self, time: float, value: float) -> None:
+        """It overrules those from `time` on: an agent that learns the job's place starts anew."""
+        kept = bisect_left(self._times, time)
+        del self._times[kept:], self._values[kept:]
+        self._times.append(time)
+        self._values.append(value)
+
+    def at(self, time: float) -> float:
+        return self._values[latest_index(self._times, time)] if self else 0.0
+
+    def times_within(self, start: float, end: float) -> array[float]:
+        return self._times[bisect_left(self._times, start) : bisect_left(self._times, end)]
+
+
+class IntensityRates(RateSeries):
+    """Grams per kWh, and where each value is from. Neighbours share one description."""
+
+    def __init__(self, changes: Iterable[tuple[float, Intensity]] = ()) -> None:
+        super().__init__()
+        self._kinds: list[Intensity] = []
+        for time, intensity in changes:
+            self.add_intensity(time, intensity)
+
+    def __iter__(self) -> Iterator[Intensity]:
+        return map(self.intensity_at, self._times)
+
+    def add_intensity(self, time: float, intensity: Intensity) -> None:
+        self.add(time, intensity.grams_per_kwh)
+        kind = replace(intensity, grams_per_kwh=0.0)
+        self._kinds[len(self) - 1 :] = self._kinds[-1:] if self._kinds[-1:] == [kind] else [kind]
+
+    def intensity_at(self, time: float) -> Intensity:
+        index = latest_index(self._times, time)
+        return replace(self._kinds[index], grams_per_kwh=self._values[index])
+
+
+class Rates(NamedTuple):
+    """What turns IT joules into facility joules, grams and money."""
+
+    pue: float
+    intensities: IntensityRates  # never empty
+    surcharges: RateSeries  # per joule, by a price series
+
+
+def recorded_rates(
+    header: Header,
+    job: JobState | None,
+    end: float,
+    intensities: IntensityRates,
+    surcharges: RateSeries,
+) -> Rates:
+    """Where the ledger has lost the intensities, they come from the attempt's settings."""
+    if intensities:
+        return Rates(header.pue, intensities, surcharges)
+    settings = recorded_settings(header)
+    history = [(header.time, world().intensity)]
+    if job and job.grams_per_kwh is not None:
+        history = [(header.time, Intensity(job.grams_per_kwh, "the lead node's last value"))]
+    if not names_service(settings):  # reading a run never calls the network unasked
+        with suppress(GreentrainError):
+            history = intensity_history(settings, header.time, end)
+    recovered = IntensityRates((time, replace(value, filled=_LOST)) for time, value in history)
+    return Rates(header.pue, recovered, surcharges)
 
 
 def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
@@ -54,44 +132,24 @@ def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
     return unchecked_settings(given | dict(new.given), parsed)
 
 
-def recorded_tariff(track: AttemptTrack) -> Tariff:
-    header, lead = track.attempt.header, track.attempt.lead
-    records = lead.of_type(IntensityChanged) if lead else []
-    changes = [(record.time, record.intensity) for record in records]
-    changes.sort(key=lambda change: change[0])
-    prices = lead.of_type(PriceChanged) if lead else []
-    surcharges = sorted((record.time, record.surcharge_per_joule) for record in prices)
-    return Tariff(header.pue, changes or _recovered(track), surcharges)
-
-
-def repriced_tariffs(
-    tracks: list[AttemptTrack], recorded: list[Tariff], settings: Settings, asked: set[str]
-) -> list[Tariff]:
-    """`asked` names the settings that were given anew."""
-    history = None
-    if asked & _SOURCE_SETTINGS:
-        history = intensity_history(settings, tracks[0].start, tracks[-1].end)
-    surcharges = None
-    if asked & {"price", "price_series"} or ("site" in asked and not settings.price_series):
-        prices = open_prices(settings)
-        surcharges = prices.history(tracks[0].start, tracks[-1].end) if prices else []
-    new_pue = "pue" in asked or ("site" in asked and "pue" in settings.given)
-    return [
-        Tariff(
-            settings.pue if new_pue else old.pue,
-            history or old.changes,
-            old.surcharges if surcharges is None else surcharges,
+def repricing(
+    settings: Settings, asked: Collection[str], start: float, end: float
+) -> Callable[[Rates], Rates]:
+    """What replaces recorded rates from `start` to `end`. `asked` names the new settings."""
+    new: dict[str, Any] = {}
+    if not _SOURCE_SETTINGS.isdisjoint(asked):
+        # A source is named after its file, and a file's name need not be valid text.
+        new["intensities"] = IntensityRates(
+            (time, replace(value, source=without_surrogates(value.source)))
+            for time, value in intensity_history(settings, start, end)
         )
-        for old in recorded
-    ]
-
-
-def _recovered(track: AttemptTrack) -> list[tuple[float, Intensity]]:
-    settings = recorded_settings(track.attempt.header)
-    history = [(track.start, world().intensity)]
-    if track.job and track.job.grams_per_kwh is not None:
-        history = [(track.start, Intensity(track.job.grams_per_kwh, "the lead node's last value"))]
-    if not names_service(settings):  # reading a run never calls the network unasked
-        with suppress(GreentrainError):
-            history = intensity_history(settings, track.start, track.end)
-    return [(time, replace(intensity, filled=_LOST)) for time, intensity in history]
+    if (
+        "price" in asked
+        or "price_series" in asked
+        or ("site" in asked and not settings.price_series)
+    ):
+        prices = open_prices(settings)
+        new["surcharges"] = RateSeries(prices.history(start, end) if prices else ())
+    if "pue" in asked or ("site" in asked and "pue" in settings.given):
+        new["pue"] = settings.pue
+    return lambda rates: rates._replace(**new)

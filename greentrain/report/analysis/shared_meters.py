@@ -1,14 +1,18 @@
-"""Taking out of a node's ledger what other ledgers have recorded of the same meters."""
+"""Meters that several nodes have recorded, and the part of them that each node counts."""
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from heapq import merge
+from itertools import chain, compress
 
 from msgspec.structs import replace
 
-from greentrain.core.energy import Energy, Meter, own_joules
+from greentrain.core.energy import Energy, Meter, add_meters, own_joules
+from greentrain.core.numeric import interpolate
 from greentrain.ledger.overlap import (
     Span,
     by_meter,
@@ -19,11 +23,14 @@ from greentrain.ledger.overlap import (
 )
 from greentrain.ledger.reader import Attempt, NodeLedger
 from greentrain.ledger.recorded_overlap import in_line, recorded_metering
-from greentrain.ledger.records import Reading
+from greentrain.report.analysis.curves import EnergyCurve
+from greentrain.report.analysis.node_series import NodeSeries
+
+_JUST_BEFORE = 1e-6  # seconds: a reading at a span's start closes the stretch before that span
 
 
 @dataclass
-class Shared:
+class SharedMeters:
     """What an attempt's nodes read of each other's meters."""
 
     spans: list[tuple[NodeLedger, list[Span]]] = field(default_factory=list)
@@ -31,8 +38,8 @@ class Shared:
     owners: dict[tuple[str, str], str] = field(default_factory=dict)  # by node and meter
 
 
-def find_shared(attempt: Attempt) -> Shared:
-    shared, nodes = Shared(), in_line(attempt)
+def find_shared(attempt: Attempt) -> SharedMeters:
+    shared, nodes = SharedMeters(), in_line(attempt)
     meterings = list(map(recorded_metering, nodes))
     firsts: dict[tuple[str, str], str] = {}
     for node, metering, spans in zip(nodes, meterings, share_out(meterings), strict=True):
@@ -49,17 +56,58 @@ def find_shared(attempt: Attempt) -> Shared:
     return shared
 
 
-def drop_doubles(node: NodeLedger, spans: Sequence[Span]) -> None:
-    """Leave each reading with what this node counts. Its meters then contain no others."""
-    before, meters = node.energy, node.meters
-    raw = own_joules(meters, node.last.joules)
-    node.readings = _counted(meters, _with_edges(node, spans), spans)
-    node.meters = [replace(meter, contains=()) for meter in meters]
+def counted_curve(
+    node: NodeLedger, series: NodeSeries, spans: Sequence[Span]
+) -> tuple[EnergyCurve, list[float | None]]:
+    """What the node counts under `spans`: its energy over time, and at the end by meter."""
+    meters, start, last = node.meters, node.header.time, node.last
+    raw = _meter_curves(node, series)
+    parts, starts = [by_meter(meters, span.parts) for span in spans], [span.start for span in spans]
+    edges = sorted({edge for span in spans for edge in span[:2] if start < edge < last.time})
+    is_gpu = [meter.covers == "gpu" for meter in meters]
+    seen, totals = [0.0] * len(meters), [0.0] * len(meters)
+    times, gpu, host = array("d"), array("d"), array("d")
+    for time in merge((t for t in series.times if t < last.time), edges, [last.time]):
+        at = bisect_right(starts, time - _JUST_BEFORE) - 1
+        now = parts[at] if at >= 0 and time <= spans[at].end else {}
+        for index, joules in enumerate(own_joules(meters, [interpolate(time, *c) for c in raw])):
+            totals[index] += ((joules or 0.0) - seen[index]) * now.get(meters[index].id, 1.0)
+            seen[index] = joules or 0.0
+        times.append(time)
+        gpu.append(sum(compress(totals, is_gpu)))
+        host.append(sum(totals) - gpu[-1])
+    ends = zip(own_joules(meters, last.joules), totals, strict=False)
+    counted = [value and max(0.0, total) for value, total in ends]
+    return EnergyCurve(add_meters(_unnested(meters), counted), start, times, gpu, host), counted
+
+
+def _meter_curves(node: NodeLedger, series: NodeSeries) -> list[tuple[array[float], array[float]]]:
+    """Each meter's times and joules, from zero at the node's start to `node.last`.
+
+    A GPU that is named late brings all that it has used since the start, and its curve spreads
+    that evenly. Readings that a live run has added since `node` was read are left out.
+    """
+    last = node.last
+    curves = [(array("d", [node.header.time]), array("d", [0.0])) for _ in last.joules]
+    earlier = (row for row in zip(series.times, series.joules(), strict=True) if row[0] < last.time)
+    for time, row in chain(earlier, [(last.time, [value or 0.0 for value in last.joules])]):
+        for (times, values), joules in zip(curves, row, strict=False):
+            times.append(max(time, times[-1]))
+            values.append(joules)
+    return curves
+
+
+def _unnested(meters: Sequence[Meter]) -> list[Meter]:
+    return [replace(meter, contains=()) for meter in meters]
+
+
+def keep_counted(node: NodeLedger, joules: list[float | None]) -> None:
+    """Leave the node with only the joules that it counts. Its meters then contain no others."""
+    before, raw = node.energy, own_joules(node.meters, node.last.joules)
+    node.readings, node.meters = [replace(node.last, joules=joules)], _unnested(node.meters)
     if (snapshot := node.snapshot) is None:
         return
-    kept = [
-        (new or 0.0) / old if old else 1.0 for new, old in zip(node.last.joules, raw, strict=True)
-    ]
+    kept = [(new or 0.0) / old if old else 1.0 for new, old in zip(joules, raw, strict=True)]
     states = tuple(
         replace(
             state,
@@ -73,53 +121,6 @@ def drop_doubles(node: NodeLedger, spans: Sequence[Span]) -> None:
         for name, phase in snapshot.phases.items()
     }
     node.snapshot = replace(snapshot, states=states, phases=phases)
-
-
-def _with_edges(node: NodeLedger, spans: Sequence[Span]) -> list[Reading]:
-    """The readings from zero on, and one at each start and end of a span."""
-    first = Reading(time=node.header.time, step=node.header.first_step)
-    readings = _filled_back([first, *node.readings])
-    times = [reading.time for reading in readings]
-    for time in sorted({edge for span in spans for edge in span[:2]} - set(times), reverse=True):
-        if 0 < (index := bisect_right(times, time)) < len(times):
-            before, after = readings[index - 1], readings[index]
-            share = (time - before.time) / (after.time - before.time)
-            joules = [
-                high and (low or 0.0) + share * (high - (low or 0.0))
-                for low, high in zip(before.joules, after.joules, strict=True)
-            ]
-            readings.insert(index, replace(before, time=time, joules=joules, caps=after.caps))
-    return readings
-
-
-def _filled_back(readings: list[Reading]) -> list[Reading]:
-    """A GPU that is named late brings all that it has used since the start. Spread that evenly."""
-    start, later = readings[0].time, readings[-1]
-    for index, reading in reversed(list(enumerate(readings[:-1]))):
-        share = (reading.time - start) / (later.time - start) if later.time > start else 0.0
-        more = [value and value * share for value in later.joules[len(reading.joules) :]]
-        joules = [*reading.joules, *more][: len(later.joules)]
-        readings[index] = later = replace(reading, joules=joules)
-    return readings
-
-
-def _counted(
-    meters: Sequence[Meter], readings: Sequence[Reading], spans: Sequence[Span]
-) -> list[Reading]:
-    parts = [by_meter(meters, span.parts) for span in spans]
-    starts = [span.start for span in spans]
-    seen, totals, result = [0.0] * len(meters), [0.0] * len(meters), []
-    for reading in readings[1:]:
-        at = bisect_right(starts, reading.time - 1e-6) - 1
-        now = parts[at] if at >= 0 and reading.time <= spans[at].end else {}
-        own = own_joules(meters, reading.joules)
-        for index, joules in enumerate(own):
-            if joules is not None:
-                totals[index] += (joules - seen[index]) * now.get(meters[index].id, 1.0)
-                seen[index] = joules
-        joules_now = [value and max(0.0, total) for value, total in zip(own, totals, strict=False)]
-        result.append(replace(reading, joules=joules_now))
-    return result
 
 
 def _in_proportion(energy: Energy, part: Energy, whole: Energy) -> Energy:

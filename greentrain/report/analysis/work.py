@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
-from greentrain.core.energy import Lever, Totals, Usage
+from msgspec.structs import asdict
+
+from greentrain.control.types import CurvePoint
+from greentrain.core.energy import Lever, Scope, Totals
 from greentrain.core.formatting import format_lever
 from greentrain.core.gpus import PRECISIONS, peak_flops
-from greentrain.ledger.attempts import beyond
 from greentrain.ledger.recorded_settings import recorded_settings
-from greentrain.ledger.records import Action, JobState, Restored, Workload
-from greentrain.report.analysis.curves import AttemptTrack
+from greentrain.ledger.records import Action, Workload
+from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
+from greentrain.report.analysis.restores import caught_up
 from greentrain.report.model import (
     ActionTaken,
     Device,
@@ -25,136 +29,97 @@ from greentrain.settings import Settings
 NOISE_RATIO = 0.04
 
 
-def progress_of(track: AttemptTrack) -> tuple[int, float]:
-    """The job's steps and tokens at the end of an attempt."""
-    node = track.attempt.lead or track.attempt.nodes[0]
-    job, last = track.job, node.last
-    if job is None:
-        return last.step, node.header.first_tokens + _processed(track)[1]
-    if job.time >= last.time - 1 or last.step <= job.steps:
-        return job.steps, job.tokens
-    # The side file is lost, and readings went on after the last JobState.
-    return last.step, job.tokens * last.step / job.steps if job.steps else _processed(track)[1]
+class WorkTotals:
+    """Gathers what the job did and what was done to it, one attempt at a time."""
 
+    def __init__(self) -> None:
+        self.actions: list[ActionTaken] = []
+        self.curve: list[OperatingPoint] = []  # the latest that the controller measured
+        self._repeated = Repeated(steps=0, it_joules=0.0, seconds=0.0)
+        self._furthest_step = 0
+        self._workload = Workload()
+        self._precision_seconds: dict[str, float] = defaultdict(float)
 
-def _processed(track: AttemptTrack) -> tuple[int, float]:
-    # Each turn of `greentrain run`, or of a Monitor inside it, counts from zero.
-    turns = [(*node.turns, node.last) for node in track.attempt.nodes]
-    done = [(sum(r.executed_steps for r in ends), sum(r.tokens for r in ends)) for ends in turns]
-    steps = max(steps for steps, _ in done)
-    if track.cover is None:
-        return steps, sum(tokens for _, tokens in done)
-    per_step = [tokens / steps for steps, tokens in done if steps]
-    return steps, steps * track.node_count * sum(per_step) / max(1, len(per_step))
-
-
-def restores(track: AttemptTrack) -> list[Restored]:
-    return track.attempt.lead.of_type(Restored) if track.attempt.lead else []
-
-
-def carried_totals(tracks: Sequence[AttemptTrack], own: Totals) -> Totals | None:
-    """What the budget counts beyond `own`, which is all that this ledger holds."""
-    job = tracks[-1].job
-    is_whole = sum(track.attempt.lead is not None for track in tracks) == tracks[-1].attempt.number
-    if job and not is_whole and job.totals.facility_joules > own.facility_joules:
-        # Files are lost, but each attempt's lead took over the running sum from the one before.
-        return beyond(job.totals, own)
-    for track in reversed(tracks):
-        recorded = [record.carried for record in restores(track) if record.carried]
-        if carried := (track.job and track.job.carried) or (recorded[-1] if recorded else None):
-            return carried
-    return None
-
-
-def repeated_work(tracks: Sequence[AttemptTrack]) -> Repeated | None:
-    """From each step back to the moment when the job was as far as it had ever been."""
-    steps, joules, seconds, furthest = 0, 0.0, 0.0, 0
-    for track in tracks:
-        records = restores(track)
-        ends = [*(record.time for record in records[1:]), track.end]
-        for record, end in zip(records, ends, strict=False):
-            furthest = max(furthest, record.from_step)
-            if record.step < furthest:
-                time, step = _caught_up(track, record, furthest, end)
-                gpu, host = track.sample((record.time, time))
-                steps += step - record.step
-                joules += gpu[1] - gpu[0] + host[1] - host[0]
-                seconds += time - record.time
-    return Repeated(steps=steps, it_joules=joules, seconds=seconds) if steps else None
-
-
-def _caught_up(track: AttemptTrack, record: Restored, goal: int, end: float) -> tuple[float, int]:
-    times, steps = track.steps.times, track.steps.values
-    time, step = record.time, float(record.step)
-    for index in range(bisect_right(times, record.time), bisect_right(times, end)):
-        if steps[index] >= goal:
-            return time + (times[index] - time) * (goal - step) / (steps[index] - step), goal
-        time, step = times[index], max(step, steps[index])
-    return time, int(step)
-
-
-def list_actions(tracks: Sequence[AttemptTrack]) -> list[ActionTaken]:
-    actions = []
-    for track in tracks:
-        if lead := track.attempt.lead:
-            # The side file repeats the latest few, which matters if the ledger's end is lost.
-            found = {*lead.of_type(Action), *(lead.snapshot.actions if lead.snapshot else ())}
-            actions += [
-                ActionTaken(
-                    step=action.step,
-                    kind=action.kind,
-                    reason=action.reason,
-                    value=action.value,
-                    time=action.time,
-                    attempt=track.attempt.number,
+    def add(self, attempt: RecordedAttempt) -> None:
+        if (lead := attempt.ledger.lead) is None:
+            return
+        snapshot, job, series = lead.snapshot, attempt.job, attempt.series
+        # The side file repeats the latest few, which matters if the ledger's end is lost.
+        actions = {*lead.of_type(Action), *(snapshot.actions if snapshot else ())}
+        self.actions += [
+            ActionTaken(attempt=attempt.ledger.number, **asdict(action))
+            for action in sorted(actions, key=lambda item: (item.time, item.step, item.kind))
+        ]
+        if snapshot and snapshot.curve:
+            lever = series.first_lever or (job.lever if job else None)
+            self.curve = _operating_points(snapshot.curve, lever)
+        self._add_repeats(attempt)
+        if job:
+            self._workload = job.workload if job.workload != Workload() else self._workload
+            times = pairwise((attempt.summary.start, *series.job_times, job.time))
+            for (since, time), name in zip(times, (*series.precisions, job.precision), strict=True):
+                # An unknown precision counts as bf16.
+                self._precision_seconds[name if name in PRECISIONS else "bf16"] += max(
+                    0.0, time - since
                 )
-                for action in sorted(found, key=lambda item: (item.time, item.step, item.kind))
-            ]
-    return actions
 
+    def _add_repeats(self, attempt: RecordedAttempt) -> None:
+        """From each step back to the moment when the job was as far as it had ever been."""
+        ends = [*(restore.time for restore in attempt.restores[1:]), attempt.summary.end]
+        for restore, end in zip(attempt.restores, ends, strict=False):
+            self._furthest_step = max(self._furthest_step, restore.from_step)
+            if restore.step < self._furthest_step:
+                time, step = caught_up(attempt.curves, restore, self._furthest_step, end)
+                gpu, host = attempt.curves.sample((restore.time, time))
+                old = self._repeated
+                self._repeated = Repeated(
+                    steps=old.steps + step - restore.step,
+                    it_joules=old.it_joules + (gpu[1] - gpu[0] + host[1] - host[0]),
+                    seconds=old.seconds + (time - restore.time),
+                )
 
-def throughput_of(
-    tracks: Sequence[AttemptTrack], totals: Totals, gpus: Sequence[Device], settings: Settings
-) -> Throughput:
-    processed = [_processed(track) for track in tracks]
-    steps, tokens = sum(item[0] for item in processed), sum(item[1] for item in processed)
-    if any((part := t.coverage) and part.monitored_ranks < part.covered_ranks for t in tracks):
-        tokens = 0.0  # they are of fewer ranks than the energy, so no ratio would hold
-    workloads = (track.job.workload for track in reversed(tracks) if track.job)
-    workload = next((item for item in workloads if item != Workload()), Workload())
-    flops = tokens * (settings.flops_per_token or workload.flops_per_token or 0) or None
-    joules = totals.energy.it_joules
-    per_gpu = _ratio(flops, totals.gpu_seconds)
-    peak, precision = _mean_peak(tracks, gpus)
-    return Throughput(
-        processed_steps=steps,
-        processed_tokens=tokens,
-        tokens_per_second=_ratio(tokens or None, totals.seconds),
-        joules_per_token=_ratio(joules, tokens),
-        joules_per_step=_ratio(joules, steps),
-        parameters=workload.parameters,
-        flops=flops,
-        tflops_per_gpu=_ratio(per_gpu, 1e12),
-        gflops_per_joule=_ratio(_ratio(flops, joules), 1e9),
-        mfu=_ratio(per_gpu, peak),
-        mfu_precision=precision,
-    )
+    @property
+    def repeated(self) -> Repeated | None:
+        return self._repeated if self._repeated.steps else None
+
+    def throughput(
+        self,
+        attempts: Sequence[AttemptSummary],
+        totals: Totals,
+        gpus: Sequence[Device],
+        settings: Settings,
+    ) -> Throughput:
+        steps = sum(attempt.processed[0] for attempt in attempts)
+        tokens = sum(attempt.processed[1] for attempt in attempts)
+        if any(
+            (part := a.coverage) and part.monitored_ranks < part.covered_ranks for a in attempts
+        ):
+            tokens = 0.0  # they are of fewer ranks than the energy, so no ratio would hold
+        flops = tokens * (settings.flops_per_token or self._workload.flops_per_token or 0) or None
+        joules = totals.energy.it_joules
+        per_gpu = _ratio(flops, totals.gpu_seconds)
+        peak, precision = _mean_peak(self._precision_seconds, gpus)
+        return Throughput(
+            processed_steps=steps,
+            processed_tokens=tokens,
+            tokens_per_second=_ratio(tokens or None, totals.seconds),
+            joules_per_token=_ratio(joules, tokens),
+            joules_per_step=_ratio(joules, steps),
+            parameters=self._workload.parameters,
+            flops=flops,
+            tflops_per_gpu=_ratio(per_gpu, 1e12),
+            gflops_per_joule=_ratio(_ratio(flops, joules), 1e9),
+            mfu=_ratio(per_gpu, peak),
+            mfu_precision=precision,
+        )
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
-def _mean_peak(tracks: Sequence[AttemptTrack], gpus: Sequence[Device]) -> tuple[float | None, str]:
-    """A device's peak FLOP/s, averaged over time. An unknown precision counts as bf16."""
-    seconds: dict[str, float] = {}
-    for track in tracks:
-        if track.attempt.lead and track.job:
-            since = track.start
-            for state in (*track.attempt.lead.of_type(JobState), track.job):
-                name = state.precision if state.precision in PRECISIONS else "bf16"
-                seconds[name] = seconds.get(name, 0.0) + max(0.0, state.time - since)
-                since = state.time
+def _mean_peak(seconds: dict[str, float], gpus: Sequence[Device]) -> tuple[float | None, str]:
+    """A device's peak FLOP/s, averaged over the `seconds` in each precision, and their names."""
     seconds = {name: value for name, value in seconds.items() if value} or {"bf16": 1.0}
     weights: dict[str, float] = {}
     for gpu in gpus:
@@ -170,31 +135,23 @@ def _mean_peak(tracks: Sequence[AttemptTrack], gpus: Sequence[Device]) -> tuple[
     return _ratio(weighted, sum(weight for _, weight in terms)), " and ".join(seconds)
 
 
-def operating_points(tracks: Sequence[AttemptTrack]) -> list[OperatingPoint]:
-    """The latest curve that the controller measured, with nothing changed first."""
-    for track in reversed(tracks):
-        lead = track.attempt.lead
-        if lead and lead.snapshot and lead.snapshot.curve:
-            states = [*lead.of_type(JobState), *filter(None, [track.job])]
-            lever = next((state.lever for state in states if state.lever), None)
-            points = [
-                OperatingPoint(
-                    level=point.level,
-                    setting=_setting(lever, point.level),
-                    cap_watts=point.level * lever.found
-                    if lever and lever.kind == "power_cap"
-                    else None,
-                    precision=point.precision,
-                    step_seconds=point.seconds,
-                    step_joules=point.joules,
-                    steps=point.steps,
-                )
-                for point in lead.snapshot.curve
-                if point.seconds > 0 and point.joules > 0
-            ]
-            tried = [point.precision for point in points]  # the run's own comes first
-            return sorted(points, key=lambda item: (tried.index(item.precision), -item.level))
-    return []
+def _operating_points(curve: Sequence[CurvePoint], lever: Lever | None) -> list[OperatingPoint]:
+    """The one with nothing changed comes first."""
+    points = [
+        OperatingPoint(
+            level=point.level,
+            setting=_setting(lever, point.level),
+            cap_watts=point.level * lever.found if lever and lever.kind == "power_cap" else None,
+            precision=point.precision,
+            step_seconds=point.seconds,
+            step_joules=point.joules,
+            steps=point.steps,
+        )
+        for point in curve
+        if point.seconds > 0 and point.joules > 0
+    ]
+    tried = [point.precision for point in points]  # the run's own comes first
+    return sorted(points, key=lambda item: (tried.index(item.precision), -item.level))
 
 
 def _setting(lever: Lever | None, level: float) -> str:
@@ -211,22 +168,27 @@ def is_noisy(curve: Sequence[OperatingPoint]) -> bool:
     )
 
 
-def _did_all_its_work(track: AttemptTrack) -> bool:
+def _did_all_its_work(last: RecordedAttempt) -> bool:
     """The forecast is for the whole total, which a loop that leaves early has not done."""
-    settings = recorded_settings(track.attempt.header)
-    if track.job is None or track.attempt.status != "completed":
+    settings = recorded_settings(last.ledger.header)
+    if last.job is None or last.summary.status != "completed":
         return False
-    pairs = ((track.job.steps, settings.total_steps), (track.job.tokens, settings.total_tokens))
+    pairs = ((last.job.steps, settings.total_steps), (last.job.tokens, settings.total_tokens))
     return any(total and done >= total for done, total in pairs)
 
 
 def saving_of(
-    track: AttemptTrack, spent: Usage, now: Usage, seconds: float, curve: Sequence[OperatingPoint]
+    last: RecordedAttempt,
+    as_run: Totals,
+    priced: Totals,
+    scope: Scope,
+    curve: Sequence[OperatingPoint],
 ) -> Saving | None:
-    """`track` is the last attempt. `spent` is the whole run's as it ran, `now` as it is priced."""
-    forecast = track.job.forecast if track.job else None
+    """`as_run` is the whole run at the rates of the time, `priced` at those of the report."""
+    spent, now, seconds = as_run.usage(scope, None), priced.usage(scope, None), as_run.seconds
+    forecast = last.job.forecast if last.job else None
     extra: float | None
-    if forecast and forecast.uncontrolled_joules and _did_all_its_work(track):
+    if forecast and forecast.uncontrolled_joules and _did_all_its_work(last):
         saved = forecast.uncontrolled_joules - spent.joules
         extra = forecast.uncontrolled_seconds and seconds - forecast.uncontrolled_seconds
     elif len(curve) > 1 and curve[0].level >= 1:

@@ -4,33 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from copy import copy
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
+from operator import add, sub
 from pathlib import Path
 from typing import NamedTuple
 
-from greentrain.core.energy import add_meters
 from greentrain.core.units import HOUR
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import Metering, Span, devices_elsewhere, share_out
-from greentrain.ledger.reader import Attempt, NodeLedger, read_node, read_run
+from greentrain.ledger.reader import NodeLedger, read_attempt, read_node
 from greentrain.ledger.recorded_overlap import in_line, recorded_metering
-from greentrain.report.analysis.curves import Curve
-from greentrain.report.analysis.shared_meters import drop_doubles
+from greentrain.report.analysis.curves import add_curves
+from greentrain.report.analysis.node_series import NodeSeries
+from greentrain.report.analysis.shared_meters import counted_curve
 from greentrain.report.model import AttemptUse, Interval, Report
 
 _READINGS = 20_000  # of a node's ledger
 
 
-class Part(NamedTuple):
+class LocatedAttempt(NamedTuple):
     """An attempt, and the folder that holds its ledger."""
 
     run_dir: Path
     use: AttemptUse
 
 
-class Double(NamedTuple):
+class CountedTwice(NamedTuple):
     """What a run has recorded that one which began before it has too."""
 
     run_dir: Path
@@ -39,49 +39,48 @@ class Double(NamedTuple):
     grams: float
 
 
-class SideBySide:
-    """It keeps what it has read, since each project's total is worked out on its own."""
+class ConcurrentRuns:
+    """Finds such overlaps. It keeps what it has read, as each project has a total of its own."""
 
     def __init__(self, load: Callable[[Path], Report]) -> None:
         self._series = cache(lambda run_dir: load(run_dir).series)
-        self._attempts = cache(lambda run_dir: read_run(run_dir, max_readings=1).attempts)
+        self._attempt = cache(partial(read_attempt, max_readings=1))
 
-    def doubles(self, parts: Sequence[Part]) -> list[Double]:
+    def counted_twice(self, parts: Sequence[LocatedAttempt]) -> list[CountedTwice]:
         parts = _concurrent(parts)
-        nodes = [in_line(self._attempt(part)) for part in parts]
+        nodes = [in_line(self._attempt(part.run_dir, part.use.number)) for part in parts]
         meterings = [list(map(recorded_metering, group)) for group in nodes]
         among_all = iter(share_out([metering for group in meterings for metering in group]))
         found = (
-            self._double(part, node, metering, alone, together)
+            self._overlap(part, node, metering, alone, together)
             for part, group, seen in zip(parts, nodes, meterings, strict=True)
             for node, metering, alone in zip(group, seen, share_out(seen), strict=True)
             if (together := next(among_all)) != alone
         )
-        return [double for double in found if double.facility_joules > 0 or double.gpu_hours > 0]
+        return [item for item in found if item.facility_joules > 0 or item.gpu_hours > 0]
 
-    def _attempt(self, part: Part) -> Attempt:
-        return next(item for item in self._attempts(part.run_dir) if item.number == part.use.number)
-
-    def _double(
+    def _overlap(
         self,
-        part: Part,
+        part: LocatedAttempt,
         node: NodeLedger,
         metering: Metering,
         alone: list[Span],
         together: list[Span],
-    ) -> Double:
+    ) -> CountedTwice:
         """`alone` is what its own job's other nodes count, which its report has left out."""
         run_dir, number = part.run_dir, part.use.number
         path = layout.node_file(run_dir, number, node.header.node, layout.LEDGER_SUFFIX)
-        ledger = read_node(path, _READINGS) or node
-        own, left = _counted(ledger, alone), _counted(ledger, together)
+        series = NodeSeries()
+        ledger = read_node(path, _READINGS, series.add) or node
+        curves = [counted_curve(ledger, series, spans)[0] for spans in (alone, together)]
         rows = [row for row in self._series(run_dir) if row.attempt == number]
-        doubled = (own.at(time) - left.at(time) for time in _edges(rows))
+        own, left = (map(add, *add_curves([curve], _edges(rows))) for curve in curves)
+        doubled = map(sub, own, left)
         shares = [
             (after - before) / ((row.gpu_joules or 0.0) + (row.host_joules or 0.0) or math.inf)
             for row, (before, after) in zip(rows, pairwise(doubled), strict=True)
         ]
-        return Double(
+        return CountedTwice(
             run_dir,
             (_gpu_seconds(metering, together) - _gpu_seconds(metering, alone)) / HOUR,
             sum(share * row.facility_joules for share, row in zip(shares, rows, strict=True)),
@@ -89,7 +88,7 @@ class SideBySide:
         )
 
 
-def _concurrent(parts: Sequence[Part]) -> list[Part]:
+def _concurrent(parts: Sequence[LocatedAttempt]) -> list[LocatedAttempt]:
     """Those during which another ran, in the order of their starts."""
     parts = sorted(parts, key=lambda part: part.use.start_time)
     ends = accumulate((part.use.end_time for part in parts), max, initial=-math.inf)
@@ -99,14 +98,6 @@ def _concurrent(parts: Sequence[Part]) -> list[Part]:
         for part, last_end, next_start in zip(parts, ends, starts, strict=False)
         if part.use.start_time < last_end or next_start < part.use.end_time
     ]
-
-
-def _counted(ledger: NodeLedger, spans: Sequence[Span]) -> Curve:
-    node = copy(ledger)
-    drop_doubles(node, spans)
-    times = (reading.time for reading in node.readings)
-    joules = (add_meters(node.meters, reading.joules).it_joules or 0.0 for reading in node.readings)
-    return Curve((node.header.time, *times), (0.0, *joules))
 
 
 def _edges(rows: Sequence[Interval]) -> tuple[float, ...]:

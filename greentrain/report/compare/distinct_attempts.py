@@ -6,10 +6,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from greentrain.core.energy import add_known
-from greentrain.report.model import Report, Share
+from greentrain.report.model import SHARE_FIGURES, Report, Share, share_sum
 
-_SUMMED = Share.__struct_fields__[Share.__struct_fields__.index("duration_seconds") :]
 _NOISE_RATIO = 1e-3
 
 
@@ -40,12 +38,6 @@ def count_once(reports: Sequence[Report]) -> list[list[Share]]:
     return counted
 
 
-def share_sum(shares: Sequence[Share]) -> Share:
-    """Under the identity of the last. There must be at least one."""
-    sums = {name: add_known(getattr(share, name) for share in shares) for name in _SUMMED}
-    return replace(shares[-1], start_time=min(share.start_time for share in shares), **sums)
-
-
 def _completeness(share: Share, report: Report) -> tuple[float, int]:
     """A ledger goes before a checkpoint that knows as much, and a longer copy before others."""
     return share.duration_seconds * (1 - _NOISE_RATIO * share.carried), len(report.shares)
@@ -57,5 +49,5 @@ def _lasts(share: Share, report: Report) -> bool:
 
 
 def _without(whole: Share, part: Share) -> Share:
-    pairs = {name: (getattr(whole, name), getattr(part, name)) for name in _SUMMED}
+    pairs = {name: (getattr(whole, name), getattr(part, name)) for name in SHARE_FIGURES}
     return replace(whole, **{name: a and max(0, a - (b or 0)) for name, (a, b) in pairs.items()})

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,32 +13,19 @@ from msgspec.structs import replace
 from greentrain.core.energy import add_known
 from greentrain.core.errors import LedgerError
 from greentrain.core.formatting import (
-    format_carbon,
-    format_duration,
-    format_energy,
-    format_large,
-    format_number,
     listed,
-    percent,
     plural,
 )
 from greentrain.report.analysis.meters import UNMEASURED, join_bases, lacking
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.compare.codecarbon_runs import NO_ID, CodeCarbonRun, read_codecarbon
-from greentrain.report.compare.concurrent_runs import Double, Part, SideBySide
+from greentrain.report.compare.concurrent_runs import ConcurrentRuns, CountedTwice, LocatedAttempt
 from greentrain.report.compare.discovery import find_runs
-from greentrain.report.compare.distinct_attempts import count_once, share_sum
-from greentrain.report.model import Report, Share
-from greentrain.report.text.figures import or_unmeasured
+from greentrain.report.compare.distinct_attempts import count_once
+from greentrain.report.model import Report, Share, share_sum
 
 CODECARBON = "CodeCarbon"
 _ROUNDING = 1.001
-_COLUMNS = (
-    *("Run", "Status", ">Time", ">GPU-hours", ">Steps"),
-    *(">Energy", ">CO2e", ">Share", ">J/token", "Basis"),
-)
-_LEAST_IMPORTANT_FIRST = (">Share", ">Steps", ">GPU-hours", "Status", ">J/token")
-_BASIS_KEY = "Basis of the energy: M measured, E estimated, S simulated, U unmeasured."
 _SUMMED = (
     "duration_seconds",
     "gpu_hours",
@@ -87,7 +73,7 @@ def compare_runs(paths: Iterable[Path], **repricing: object) -> Comparison:
         return load_run(run_dir, rows=rows, progress=None, **repricing)
 
     reports, rows, notes = _read(paths, partial(load, rows=1))
-    runs, parts, lessened = [], [], []
+    runs, parts, reduced = [], [], []
     known: dict[str, list[Share]] = defaultdict(list)
     for (path, report), shares in zip(
         reports.items(), count_once([*reports.values()]), strict=True
@@ -97,73 +83,29 @@ def compare_runs(paths: Iterable[Path], **repricing: object) -> Comparison:
         if shares:
             runs.append(_run_line(report, share_sum(shares), path))
             own = {share.id for share in shares if not share.carried}
-            parts += [(report.project, Part(path, u)) for u in report.attempt_list if u.id in own]
-            lessened += [path] * (share_sum(shares) != share_sum(report.shares))
+            parts += [
+                (report.project, LocatedAttempt(path, u))
+                for u in report.attempt_list
+                if u.id in own
+            ]
+            reduced += [path] * (share_sum(shares) != share_sum(report.shares))
     runs = _named_apart(runs)
     runs += filter(None, (_beyond(row, known[row.run_id]) for row in _fullest(rows)))
-    side_by_side = SideBySide(load)
-    doubles = side_by_side.doubles([part for _, part in parts])
+    concurrent = ConcurrentRuns(load)
+    overlaps = concurrent.counted_twice([part for _, part in parts])
     projects = []
     names = dict.fromkeys(run.project for run in runs)
     for name in names if len(names) > 1 else ():
-        within = side_by_side.doubles([part for project, part in parts if project == name])
+        within = concurrent.counted_twice([part for project, part in parts if project == name])
         projects.append(
             _total(name or "No project", [r for r in runs if r.project == name], within)
         )
     notes = [
-        *_about_repeats(runs, len(reports) + len(rows), lessened, doubles),
+        *_about_repeats(runs, len(reports) + len(rows), reduced, overlaps),
         *notes,
         *_about_gaps(runs, any(repricing.values())),
     ]
-    return Comparison(runs, _shared(doubles), projects, _total("Total", runs, doubles), notes)
-
-
-class Grid(NamedTuple):
-    """A comparison as text. A column whose name starts with ">" holds numbers."""
-
-    columns: list[str]
-    groups: list[list[list[str]]]  # the rows of the runs, and those of the totals
-    notes: list[str]
-
-    def without(self, names: Collection[str]) -> Grid:
-        kept = [index for index, name in enumerate(self.columns) if name not in names]
-        groups = [[[row[index] for index in kept] for row in rows] for rows in self.groups]
-        return Grid([self.columns[index] for index in kept], groups, self.notes)
-
-    def fitted(self, characters: int) -> Grid:
-        """Without as many of the lesser columns as it takes to be this narrow."""
-        grid = self
-        for name in _LEAST_IMPORTANT_FIRST:
-            rows = [grid.columns, *(row for group in grid.groups for row in group)]
-            if sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) <= characters:
-                break
-            grid = grid.without([name])
-        return grid
-
-
-def comparison_grid(comparison: Comparison) -> Grid:
-    """Columns that are empty for every run are left out."""
-    whole = comparison.total.operational_grams
-    totals = [*comparison.projects, comparison.total]
-    groups = [[_cells(line, whole) for line in lines] for lines in (comparison.lines, totals)]
-    empty = [name for i, name in enumerate(_COLUMNS) if not any(row[i] for row in groups[0])]
-    return Grid(list(_COLUMNS), groups, [*comparison.notes, _BASIS_KEY]).without(empty)
-
-
-def _cells(line: RunLine, whole_grams: float | None) -> list[str]:
-    grams = line.operational_grams
-    return [
-        line.name,
-        line.status.replace("_", " "),
-        "" if line.duration_seconds is None else format_duration(line.duration_seconds),
-        format_large(line.gpu_hours) if line.gpu_hours else "",
-        "" if line.steps is None else f"{line.steps:,.0f}",
-        or_unmeasured(line.facility_joules, format_energy),
-        or_unmeasured(grams, format_carbon).removesuffix(" CO2e"),
-        percent(grams / whole_grams) if grams is not None and whole_grams else "",
-        format_number(line.it_joules_per_token) if line.it_joules_per_token else "",
-        "+".join(word[:1].upper() for word in line.basis.split(" + ")),
-    ]
+    return Comparison(runs, _shared(overlaps), projects, _total("Total", runs, overlaps), notes)
 
 
 def _read(
@@ -258,21 +200,21 @@ def _beyond(row: RunLine, shares: Sequence[Share]) -> RunLine | None:
     return replace(row, **{key: a and max(0.0, a - b) for key, (a, b) in pairs.items()})
 
 
-def _shared(doubles: Sequence[Double]) -> RunLine | None:
-    if not doubles:
+def _shared(overlaps: Sequence[CountedTwice]) -> RunLine | None:
+    if not overlaps:
         return None
     return RunLine(
         name="Recorded twice",
         basis="",
         duration_seconds=None,
-        gpu_hours=-sum(double.gpu_hours for double in doubles) or None,
-        facility_joules=-sum(double.facility_joules for double in doubles),
-        operational_grams=-sum(double.grams for double in doubles),
+        gpu_hours=-sum(overlap.gpu_hours for overlap in overlaps) or None,
+        facility_joules=-sum(overlap.facility_joules for overlap in overlaps),
+        operational_grams=-sum(overlap.grams for overlap in overlaps),
     )
 
 
-def _total(name: str, runs: Sequence[RunLine], doubles: Sequence[Double]) -> RunLine:
-    lines = [*runs, *filter(None, [_shared(doubles)])]
+def _total(name: str, runs: Sequence[RunLine], overlaps: Sequence[CountedTwice]) -> RunLine:
+    lines = [*runs, *filter(None, [_shared(overlaps)])]
     sums = {key: add_known(getattr(line, key) for line in lines) for key in _SUMMED}
     bases = [run.basis for run in runs]
     basis = lacking(join_bases(*bases), any(UNMEASURED in basis for basis in bases))
@@ -280,7 +222,7 @@ def _total(name: str, runs: Sequence[RunLine], doubles: Sequence[Double]) -> Run
 
 
 def _about_repeats(
-    runs: Sequence[RunLine], found: int, lessened: Sequence[Path], doubles: Sequence[Double]
+    runs: Sequence[RunLine], found: int, reduced: Sequence[Path], overlaps: Sequence[CountedTwice]
 ) -> Iterator[str]:
     def names(paths: Iterable[Path]) -> str:
         wanted = set(map(str, paths))
@@ -289,11 +231,11 @@ def _about_repeats(
     yield "Energy is the facility's, with each run's PUE. Emissions are operational."
     if found > len(runs):
         yield f"Left out {plural(found - len(runs), 'record')} of runs that are already counted."
-    if lessened:
-        yield f"Shown without what a checkpoint or a copy has from other runs: {names(lessened)}."
-    if doubles:
+    if reduced:
+        yield f"Shown without what a checkpoint or a copy has from other runs: {names(reduced)}."
+    if overlaps:
         yield (
-            f"A GPU or host of {names(double.run_dir for double in doubles)} was in use by an "
+            f"A GPU or host of {names(overlap.run_dir for overlap in overlaps)} was in use by an "
             "earlier run too. Each run shows all that its meters read; the total counts that once."
         )
     if (nameless := sum(run.run_id.startswith(NO_ID) for run in runs)) > 1:

@@ -1,10 +1,10 @@
-"""CSV output: the run's series, and a row of CodeCarbon's `emissions.csv`."""
+"""The run as a row of CodeCarbon's `emissions.csv`."""
 
 from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -12,14 +12,11 @@ from pathlib import Path
 from greentrain.carbon.places import Place, country_name, country_of, find_place
 from greentrain.core.energy import add_known
 from greentrain.core.errors import SettingError
-from greentrain.core.formatting import printable, utc
 from greentrain.core.io.atomic import update_atomically
 from greentrain.core.units import JOULES_PER_KWH
-from greentrain.report.compare.distinct_attempts import share_sum
-from greentrain.report.model import Report, Share
+from greentrain.report.model import Report, Share, share_sum
+from greentrain.report.render.csv_export import Cell, csv_lines, guarded
 
-Cell = str | float | None
-FORMULA_SIGNS = ("=", "+", "-", "@")
 NEEDED_COLUMNS = ("duration", "emissions", "energy_consumed")
 CODECARBON_COLUMNS = (
     "timestamp,project_name,run_id,experiment_id,duration,emissions,emissions_rate,cpu_power,"
@@ -31,47 +28,7 @@ CODECARBON_COLUMNS = (
 )
 
 
-def csv_text(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    return _text([columns, *([_guarded(cell) for cell in row] for row in rows)])
-
-
-def _text(rows: Iterable[Sequence[Cell]]) -> str:
-    buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(rows)
-    return buffer.getvalue()
-
-
-def _guarded(cell: Cell) -> Cell:
-    if not isinstance(cell, str):
-        return cell
-    # Where semicolons part the columns, a spreadsheet starts a new cell after each of them.
-    parts = (part for part in printable(cell).split(";"))
-    return ";".join(f"'{p}" if p.lstrip(' "').startswith(FORMULA_SIGNS) else p for p in parts)
-
-
-def render_series(report: Report) -> str:
-    columns = ["start", "end", "attempt", "step", "gpu_joules", "host_joules", "facility_joules"]
-    columns += ["grams_per_kwh", "operational_grams", "cap_watts", "intensity_filled", "basis"]
-    rows = (
-        (
-            *(utc(time).isoformat(timespec="milliseconds") for time in (r.start_time, r.end_time)),
-            *(r.attempt, r.step, r.gpu_joules, r.host_joules),
-            r.facility_joules
-            if (known := add_known((r.gpu_joules, r.host_joules)) is not None)
-            else None,
-            r.grams_per_kwh,
-            r.grams if known else None,
-            r.cap_watts,
-            str(r.intensity_filled).lower(),
-            report.with_coverage(report.energy.facility_basis),
-        )
-        for r in report.series
-    )
-    return csv_text(columns, rows)
-
-
-def render_codecarbon(report: Report) -> str:
+def render(report: Report) -> str:
     return _with_row([], report)
 
 
@@ -112,8 +69,8 @@ def _with_row(rows: list[list[str]], report: Report) -> str:
             continue
         row = _codecarbon_row(report, share)
         lines = [cells for cells in lines if list(cells[at : at + 1]) != [run_id]]
-        lines.append([_guarded(row.get(name)) for name in columns])
-    return _text([columns, *lines])
+        lines.append([guarded(row.get(name)) for name in columns])
+    return csv_lines([columns, *lines])
 
 
 def _number(cells: Sequence[str]) -> float:

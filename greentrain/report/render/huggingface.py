@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import json
-import re
+import math
+from codecs import BOM_UTF8
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_energy, format_number, printable
@@ -13,34 +16,25 @@ from greentrain.report.model import Report
 from greentrain.report.text.figures import describe_sources
 
 KEY = "co2_eq_emissions"
-TRAINING_TYPES = ("pre-training", "fine-tuning")
 MAX_CARD_BYTES = 8 << 20
-_FRONT_MATTER = re.compile(r"(\s*---[ \t]*\n)(.*?)(^---[ \t]*$)", re.DOTALL | re.MULTILINE)
-# The key's line, and every indented line below it, with any blank or comment lines among them.
-_BLOCK = re.compile(rf"""^["']?{KEY}["']? *:.*\n((?:(?:#.*\n|\n)*[ \t]+.*\n)*)""", re.MULTILINE)
 
 
-def render_card_metadata(report: Report, training_type: str | None = None) -> str:
-    return _block(_fields(report, training_type), "")
+def render(report: Report, training_type: str | None = None) -> str:
+    return _dump({KEY: _fields(report, training_type)})
 
 
 def merge_into_card(path: Path, report: Report, training_type: str | None = None) -> None:
     """Set the card's `co2_eq_emissions`. All else stays, as do any of its keys that we lack."""
+    fields = _fields(report, training_type)
     try:
         if not path.is_file() or path.stat().st_size > MAX_CARD_BYTES:
             raise SettingError(f"the model card {path} must be an existing file of at most 8 MiB")
-        text = path.read_bytes().decode("utf-8-sig", errors="surrogateescape")
-        if "\0" in text:
-            raise SettingError(f"{path} is not UTF-8 text")
-        merged = _merged(path, text.replace("\r\n", "\n"), _fields(report, training_type))
-        merged = merged.replace("\n", "\r\n") if "\r\n" in text else merged
-        write_atomically(path.resolve(), merged.encode(errors="surrogateescape"))
+        write_atomically(path.resolve(), _merged(path, path.read_bytes(), fields))
     except OSError as error:
         raise SettingError(f"cannot update {path}: {error.strerror}") from None
 
 
-def _fields(report: Report, training_type: str | None) -> dict[str, str]:
-    """Each value as YAML. A JSON string is also a quoted YAML one."""
+def _fields(report: Report, training_type: str | None) -> dict[str, Any]:
     energy, grams = report.energy, report.emissions.operational_grams
     if grams is None or energy.facility_joules is None:
         raise SettingError("no energy was recorded for this run, so it has no emissions to state")
@@ -58,32 +52,80 @@ def _fields(report: Report, training_type: str | None) -> dict[str, str]:
         "geographical_location": next(filter(None, places), report.region),
         "hardware_used": report.with_coverage(report.hardware),
     }
-    quoted = {k: json.dumps(printable(v), ensure_ascii=False) for k, v in texts.items() if v}
-    return {"emissions": format_number(grams, 6), **quoted}
+    emissions = grams and round(grams, 5 - math.floor(math.log10(abs(grams))))  # six figures
+    return {"emissions": emissions, **{k: printable(text) for k, text in texts.items() if text}}
 
 
-def _block(fields: dict[str, str], old_lines: str) -> str:
-    first = re.search(r"^( +)[^\s#]", old_lines, re.MULTILINE)
-    indent = first[1] if first else "  "
-    entries = re.split(rf"^(?={indent}[^\s#-])", old_lines, flags=re.MULTILINE)
-    keys = (re.match(r""" +["']?([\w-]+)["']? *:""", entry) for entry in entries)
-    kept = [entry for entry, key in zip(entries, keys, strict=True) if key and key[1] not in fields]
-    return "".join([f"{KEY}:\n", *(f"{indent}{k}: {v}\n" for k, v in fields.items()), *kept])
+def _dump(data: dict[str, Any]) -> str:
+    return str(yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=math.inf))
 
 
-def _merged(path: Path, text: str, fields: dict[str, str]) -> str:
-    match = _FRONT_MATTER.match(text)
-    if match is None:
-        if re.match(r"\s*---[ \t]*\n", text):
-            raise SettingError(f"{path} opens its metadata with '---' but never closes it")
-        return f"---\n{_block(fields, '')}---\n\n{text}"
-    front = "" if match[2].strip() == "{}" else match[2]
-    old = _BLOCK.search(front)
-    if re.match(r"(\s*#.*\n|\n)*[{\[ ]", front) or (old and re.match(r".*:\s*\{[^}]*$", old[0])):
-        raise SettingError(f"{path}: write its metadata as unindented 'key: value' lines first")
-    if old is None:
-        front += _block(fields, "")
+def _merged(path: Path, card: bytes, fields: dict[str, Any]) -> bytes:
+    """Only the metadata between the first two '---' lines is decoded."""
+    if b"\0" in card:
+        raise SettingError(f"{path} is not UTF-8 text")
+    mark = BOM_UTF8 if card.startswith(BOM_UTF8) else b""
+    newline = b"\r\n" if b"\r\n" in card else b"\n"
+    lines = card.removeprefix(mark).splitlines(keepends=True)
+    if card.removeprefix(mark).lstrip().partition(b"\n")[0].rstrip() != b"---":
+        lines[:0] = [b"---" + newline, b"---" + newline, newline]
+    fences = [number for number, line in enumerate(lines) if line.rstrip() == b"---"]
+    if len(fences) < 2:
+        raise SettingError(f"{path} opens its metadata with '---' but never closes it")
+    inside = slice(fences[0] + 1, fences[1])
+    try:
+        edited = _with_fields(b"".join(lines[inside]).decode(), fields, newline.decode())
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        reason = getattr(error, "problem", None) or error
+        raise SettingError(f"cannot edit the metadata of {path}: {reason}") from None
+    lines[inside] = [edited.encode()]
+    return mark + b"".join(lines)
+
+
+def _with_fields(text: str, fields: dict[str, Any], newline: str) -> str:
+    """Replace only our own entries, where the parser says that they are.
+
+    Loading and dumping the whole would lose the user's comments, quoting and layout.
+    """
+    data = yaml.safe_load(text) or {}
+    root = yaml.compose(text, yaml.SafeLoader)
+    if not isinstance(data, dict) or (data and root.flow_style):
+        raise ValueError("write it as 'key: value' lines first")
+    old = data.get(KEY)
+    wanted = {**old, **fields} if isinstance(old, dict) else fields
+    if KEY not in data:
+        if root and not data:  # an empty `{}`
+            text = (text[: root.start_mark.index] + text[root.end_mark.index :]).lstrip()
+        text += _dump({KEY: fields}).replace("\n", newline)
+    elif (block := _entry(root, KEY)) and _is_block_mapping(block[1]):
+        for key, value in reversed(fields.items()):
+            block = _entry(yaml.compose(text, yaml.SafeLoader), KEY) or block
+            text = _with_entry(text, block[1], key, value, newline)
     else:
-        below = old[1] if re.match(r"[^:]*: *(#.*)?\n", old[0]) else ""
-        front = front[: old.start()] + _block(fields, below) + front[old.end() :]
-    return match[1] + front + text[match.start(3) :]
+        text = _with_entry(text, root, KEY, wanted, newline)
+    if yaml.safe_load(text) != {**data, KEY: wanted}:  # as when an anchor is inside ours
+        raise ValueError(f"remove its {KEY} and any indentation of its keys first")
+    return text
+
+
+def _is_block_mapping(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.MappingNode) and not node.flow_style
+
+
+def _entry(mapping: yaml.Node, key: str) -> tuple[yaml.Node, yaml.Node] | None:
+    return next((entry for entry in reversed(mapping.value) if entry[0].value == key), None)
+
+
+def _with_entry(text: str, mapping: yaml.Node, key: str, value: Any, newline: str) -> str:
+    """With that entry of `mapping` replaced, or else put before its others."""
+    first = mapping.value[0][0].start_mark
+    line_break: str = newline + " " * first.column
+    new = _dump({key: value}).rstrip().replace("\n", line_break)
+    if (entry := _entry(mapping, key)) is None:
+        return text[: first.index] + new + line_break + text[first.index :]
+    last = entry[1]
+    # A block's own end lies beyond the comments that follow it, so take that of its last item.
+    while isinstance(last, yaml.CollectionNode) and not last.flow_style:
+        last = last.value[-1][1] if isinstance(last, yaml.MappingNode) else last.value[-1]
+    end = len(text[: last.end_mark.index].rstrip())
+    return text[: entry[0].start_mark.index] + new + text[end:]

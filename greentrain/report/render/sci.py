@@ -1,11 +1,10 @@
-"""The SCI score (ISO/IEC 21031) and the energy fields of the EU's model documentation form."""
+"""The Software Carbon Intensity score (ISO/IEC 21031)."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from greentrain.core.formatting import format_carbon, format_energy, format_large, format_number
-from greentrain.core.units import JOULES_PER_KWH
+from greentrain.core.formatting import format_carbon, format_energy, format_number
 from greentrain.report.model import Report
 from greentrain.report.render.markdown import (
     markdown_document,
@@ -13,10 +12,8 @@ from greentrain.report.render.markdown import (
     markdown_table,
     markdown_text,
 )
-from greentrain.report.text.figures import NOT_MEASURED, describe_sources, or_unmeasured
-from greentrain.report.text.methods import energy_method
+from greentrain.report.text.figures import describe_sources, or_unmeasured
 
-_DAY_SECONDS = 86400.0
 _SCI_NOTES = (
     "SCI = (E x I + M) / R. Offsets and market instruments are excluded.",
     "The boundary is this training run's nodes. A model's whole score also counts data "
@@ -25,7 +22,7 @@ _SCI_NOTES = (
 )
 
 
-def render_sci(report: Report) -> str:
+def render(report: Report) -> str:
     energy, emissions = report.energy, report.emissions
     intensity = or_unmeasured(emissions.grams_per_kwh, lambda x: f"{format_number(x, 4)} g/kWh")
     embodied = emissions.embodied_grams
@@ -72,50 +69,3 @@ def _scores(report: Report) -> Iterator[tuple[str, str, str, str]]:
     ):
         if units:
             yield f"SCI per {name}", format_carbon(grams / units), emissions.basis, note
-
-
-def render_eu_form(report: Report) -> str:
-    """The fields of the Code of Practice's form that follow from Annex XI, 1(2)(d) and (e)."""
-    energy, flops = report.energy, report.throughput.flops
-    joules = energy.facility_joules
-    megawatt_hours = NOT_MEASURED
-    if joules is not None:
-        megawatt_hours = (
-            f"{_four_figures(joules / JOULES_PER_KWH / 1e3)} MWh ({energy.facility_basis})"
-        )
-    overhead = (
-        f"The sum over all attempts is multiplied by a PUE of {format_number(energy.pue, 4)}."
-    )
-    rows = [
-        (
-            "Training time, wall clock",
-            f"{_four_figures(report.duration_seconds / _DAY_SECONDS)} days",
-        ),
-        ("Training time, hardware", f"{_four_figures(report.gpu_hours / 24)} GPU-days"),
-        ("Hardware", report.hardware),
-        (
-            "Computation used for training",
-            f"{format_large(flops)} FLOP (estimated)"
-            if flops
-            else "not known; set flops_per_token",
-        ),
-        (
-            "Method for computation",
-            "The model's FLOPs per token times the tokens processed, without recomputation."
-            if flops
-            else "",
-        ),
-        ("Energy used for training", megawatt_hours),
-        ("Method for energy", " ".join([*energy_method(report), overhead])),
-        ("Computation used for inference", "not covered by a training run; benchmark it apart"),
-    ]
-    return markdown_document(
-        f"## Model documentation form, computation and energy: {markdown_text(report.name)}",
-        markdown_table(["Field", "Entry"], rows),
-        markdown_list(report.caveats),
-    )
-
-
-def _four_figures(value: float) -> str:
-    """With trailing zeros, since the form asks for at least two significant figures."""
-    return f"{value:,.0f}" if value >= 1000 else f"{value:#.4g}"

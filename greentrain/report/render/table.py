@@ -1,71 +1,55 @@
-"""The report as tables in a terminal. All text goes in as `Text`, so none is read as markup."""
+"""The report as tables in a terminal."""
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich import box
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.padding import Padding
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from greentrain.core.formatting import format_carbon, format_energy, format_power, printable, utc
+from greentrain.core.formatting import format_carbon, format_energy, format_power, utc
+from greentrain.core.terminal import bullets, plain, table
 from greentrain.report.model import Report
 from greentrain.report.text.figures import (
     Figure,
     describe_action,
     or_unmeasured,
     sections,
-    verdict_tone,
 )
+from greentrain.report.text.outcome import budget_sentence, outcome_tone, work_sentence
 
 MAX_ROWS = 16
+FILE_COLUMNS = 120
 _TONES = {"good": "green", "warn": "yellow", "bad": "red", "plain": "cyan"}
 _BASES = {"measured": "green", "estimated": "yellow", "simulated": "magenta", "unmeasured": "red"}
 
 
-def render_terminal(report: Report) -> RenderableType:
+def render(report: Report) -> str:
+    """Without colours, for a file."""
+    buffer = io.StringIO()
+    Console(file=buffer, width=FILE_COLUMNS, color_system=None).print(for_terminal(report))
+    return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())
+
+
+def for_terminal(report: Report) -> RenderableType:
     return Group(*_parts(report))
 
 
-def render_comparison(
-    columns: Sequence[str], groups: Sequence[Sequence[Sequence[str]]], notes: Sequence[str]
-) -> RenderableType:
-    """`groups` holds the rows of the runs, and those of the totals."""
-    table = _table(columns, groups[0])
-    table.box = box.HORIZONTALS
-    table.add_section()
-    for row in groups[1]:
-        table.add_row(*map(_text, row), style="bold")
-    return Group(table, *_bullets("Notes", notes))
-
-
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """A column whose name starts with ">" is aligned to the right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name in columns:
-        right = name.startswith(">")
-        title = Text(printable(name.removeprefix(">")))
-        table.add_column(title, justify="right" if right else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(_text, row))
-    return table
+    return table(columns, (map(_text, row) for row in rows))
 
 
-def _bullets(title: str, items: Sequence[str], style: str = "") -> Iterator[RenderableType]:
-    if items:
-        grid = Table.grid(padding=(0, 1))
-        grid.add_column(style=style)
-        grid.add_column(overflow="fold")
-        for item in items[:MAX_ROWS]:
-            grid.add_row("-", _text(item))
-        yield Group(Text(), Text(title, f"bold {style}"), grid, *_more(len(items)))
+def short_list(title: str, items: Sequence[str], style: str = "") -> Iterator[RenderableType]:
+    yield from bullets(title, items[:MAX_ROWS], style)
+    yield from _more(len(items))
 
 
 def _text(text: str, style: str = "") -> Text:
-    styled = Text(printable(text), style)
+    styled = plain(text, style)
     if all(word in _BASES for word in text.split(" + ")):
         for word, colour in _BASES.items():
             styled.highlight_words([word], colour)
@@ -78,24 +62,23 @@ def _more(total: int) -> Iterator[Text]:
 
 
 def _parts(report: Report) -> Iterator[RenderableType]:
-    tone = _TONES[verdict_tone(report)]
+    tone = _TONES[outcome_tone(report)]
     about = f"{report.hardware}, from {utc(report.start_time):%Y-%m-%d %H:%M} UTC"
     name = f"{report.project} / {report.name}" if report.project else report.name
-    budget, _, work = report.verdict.partition(". ")
     energy, grams = report.energy.facility_joules, report.emissions.operational_grams
-    lines = [_text(f"{budget}.", f"bold {tone}"), _text(work)]
+    lines = [_text(budget_sentence(report), f"bold {tone}"), _text(work_sentence(report))]
     if energy is not None and grams is not None:
         lines.append(_text(f"Used {format_energy(energy)} and emitted {format_carbon(grams)}."))
     body = Group(*lines, _text(about, "dim"))
     yield Panel(
         body, title=_text(name, "bold"), title_align="left", border_style=tone, expand=False
     )
-    yield from _bullets("Read with care", report.caveats, "yellow")
+    yield from short_list("Read with care", report.caveats, "yellow")
     yield _Figures(sections(report))
     yield from _devices(report)
     yield from _actions(report)
-    yield from _bullets("Warnings during the run", report.warnings)
-    yield from _bullets("For the next run", report.advice)
+    yield from short_list("Warnings during the run", report.warnings)
+    yield from short_list("For the next run", report.advice)
 
 
 class _Figures:
@@ -152,12 +135,12 @@ def _devices(report: Report) -> Iterator[RenderableType]:
         )
         for node in sorted(report.nodes, key=lambda node: node.state == "recorded")
     ]
-    table = _table(["Node", ">GPUs", ">Host", "Ledger"], nodes[:MAX_ROWS])
-    yield Group(Text(), table, *_more(len(nodes)))
+    shown = _table(["Node", ">GPUs", ">Host", "Ledger"], nodes[:MAX_ROWS])
+    yield Group(Text(), shown, *_more(len(nodes)))
 
 
 def _actions(report: Report) -> Iterator[RenderableType]:
     rows = [(f"{item.step:,}", describe_action(item), item.reason) for item in report.actions]
     if rows:
-        table = _table([">Step", "Action", "Reason"], rows[-MAX_ROWS:])
-        yield Group(Text(), table, *_more(len(rows)))
+        shown = _table([">Step", "Action", "Reason"], rows[-MAX_ROWS:])
+        yield Group(Text(), shown, *_more(len(rows)))

@@ -6,7 +6,14 @@ import math
 from collections.abc import Iterator
 
 from greentrain.carbon.sources import site_of
-from greentrain.core.formatting import format_carbon, format_energy, format_number, percent, plural
+from greentrain.core.formatting import (
+    Unit,
+    format_carbon,
+    format_energy,
+    format_number,
+    percent,
+    plural,
+)
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.analysis.work import is_noisy
 from greentrain.report.model import Interval, OperatingPoint, Report
@@ -41,16 +48,15 @@ def _budget(report: Report) -> Iterator[str]:
             enough = need.high + (max(0.0, use.budget.value - use.spent) if stopped else 0.0)
             yield (
                 f"All the work needs about {amount(need.mid)}. To finish it, run again with the "
-                f"same run_dir and a budget of {_rounded_up(amount(enough))}, plus the cost of "
-                "starting up."
+                f"same run_dir and a budget of {_rounded_up(enough, use.budget.unit)}, plus the "
+                "cost of starting up."
             )
 
 
-def _rounded_up(amount: str) -> str:
+def _rounded_up(value: float, unit: Unit) -> str:
     """To two figures."""
-    number, unit = amount.split(" ", 1)
-    step = 10.0 ** (math.floor(math.log10(float(number))) - 1)
-    return f"{format_number(math.ceil(float(number) / step) * step)} {unit}"
+    step = unit.size * 10.0 ** (math.floor(math.log10(value / unit.size)) - 1)
+    return unit.format(math.ceil(round(value / step, 6)) * step)
 
 
 def _cheapest_point(report: Report, settings: Settings) -> Iterator[str]:

@@ -1,121 +1,56 @@
-"""Whether each budget was kept, and what a reader must know about the record behind that."""
+"""What a reader must know about the record behind a report's figures."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
 from greentrain.carbon.places import country_of
-from greentrain.core.energy import Totals
-from greentrain.core.formatting import format_duration, format_energy, listed, percent, plural, utc
-from greentrain.core.units import Amount
-from greentrain.ledger.reader import RunLedger
-from greentrain.ledger.records import Note
-from greentrain.report.analysis.curves import AttemptTrack
-from greentrain.report.analysis.meters import UNMEASURED, derived_basis, unread_gpus
+from greentrain.core.formatting import (
+    format_energy,
+    listed,
+    percent,
+    plural,
+)
+from greentrain.core.io.system_text import without_surrogates
+from greentrain.report.analysis.attempts import AttemptSummary
+from greentrain.report.analysis.run import RunAnalysis
 from greentrain.report.analysis.work import is_noisy
 from greentrain.report.coverage import Coverage, describe_coverage
-from greentrain.report.model import BudgetUse, EnergyUse, Report
+from greentrain.report.model import Report
 from greentrain.report.text.methods import left_out
 from greentrain.settings import Settings
 
 # The caveats and the advice say these, and only while they hold for the way that the run is priced.
 _SAID_ELSEWHERE = ("region-code", "intensity-gap")
-_OUTCOMES = {
-    "completed": ("Completed", " "),
-    "budget_exhausted": ("Stopped for the budget", " after "),
-    "interrupted": ("Interrupted", " after "),
-    "running": ("Still running", ", at "),
-}
 
 
-def budget_uses(
-    settings: Settings, own: Totals, carried: Totals, energy: EnergyUse, last: AttemptTrack
-) -> list[BudgetUse]:
-    spent = (own + carried).usage(settings.scope, settings.price)
-    earlier = carried.usage(settings.scope, settings.price)
-    forecast = last.job.forecast if last.job else None
-    uses = []
-    for budget in settings.budget:
-        value, basis = getattr(spent, budget.dimension), _basis(budget, settings, energy)
-        is_within = value <= budget.value * (1 + 1e-12)
-        uses.append(
-            BudgetUse(
-                budget=budget,
-                spent=value,
-                carried=getattr(earlier, budget.dimension),
-                used_ratio=value / budget.value,
-                kept=None if is_within and UNMEASURED in basis else is_within,
-                basis=basis,
-                forecast=forecast.spent.get(budget.dimension) if forecast else None,
-            )
-        )
-    return uses
-
-
-def _basis(budget: Amount, settings: Settings, energy: EnergyUse) -> str:
-    if not budget.counts_energy(settings.price):
-        return "measured"
-    basis: str = getattr(energy, f"{settings.scope}_basis")
-    return derived_basis(basis) if budget.dimension == "grams" else basis
-
-
-def verdict_of(report: Report) -> str:
-    """Two sentences: the budget, then the work and its deadline."""
-    status, budgets, work = report.status, report.budgets, _work_done(report)
-    if not budgets:
-        return f"No budget was set. {work}"
-    tightest = max(budgets, key=lambda use: use.used_ratio)
-    if tightest.kept is not False and (bases := {u.basis for u in budgets if u.kept is None}):
-        why = "the energy that it counts" if bases == {UNMEASURED} else "a GPU"
-        return f"Budget not checked: {why} was not measured. {work}"
-    opening = "Budget kept" if status in ("completed", "budget_exhausted") else "Within budget"
-    amount = f"{tightest.budget.format(tightest.spent)} of {tightest.budget}"
-    share = percent(tightest.used_ratio)
-    return f"{opening if tightest.kept else 'Budget exceeded'}: {amount} ({share}). {work}"
-
-
-def _work_done(report: Report) -> str:
-    text, link = _OUTCOMES[report.status]
-    if report.resume_time is not None:
-        text = f"Paused until {utc(report.resume_time):%Y-%m-%d %H:%M} UTC"
-    steps, total = report.steps, report.total_steps
-    if report.steps_counted:
-        text += link + (f"{steps:,} of {plural(total, 'step')}" if total else plural(steps, "step"))
-    if report.deadline_time is not None:
-        late = report.end_time - report.deadline_time
-        text += f", {format_duration(abs(late))} {'past' if late > 0 else 'before'} the deadline"
-    return f"{text}."
-
-
-def list_warnings(tracks: Sequence[AttemptTrack]) -> list[str]:
+def list_warnings(run: RunAnalysis) -> list[str]:
     """One for each kind of warning, however many nodes and attempts raised it."""
-    texts: dict[str, str] = {}
-    for track in tracks:
-        when = "" if track is tracks[-1] else f"In attempt {track.attempt.number}: "
-        for node in track.attempt.nodes:
-            texts |= {note.key: when + note.text for note in node.of_type(Note) if note.warning}
-    return list(dict.fromkeys(text for key, text in texts.items() if key not in _SAID_ELSEWHERE))
+    texts = (
+        text if number == run.attempts[-1].number else f"In attempt {number}: {text}"
+        for key, (number, text) in run.warnings.items()
+        if key not in _SAID_ELSEWHERE
+    )
+    return list(dict.fromkeys(texts))
 
 
-def list_caveats(
-    run: RunLedger, tracks: Sequence[AttemptTrack], report: Report, settings: Settings
-) -> list[str]:
+def list_caveats(run: RunAnalysis) -> list[str]:
     return [
-        *_about_coverage(tracks),
-        *_about_figures(report, max(map(unread_gpus, tracks))),
-        *_about_source(report, settings),
-        *_about_nodes(tracks, report),
-        *_about_files(run, tracks, report),
+        *_about_coverage(run.attempts),
+        *_about_figures(run.report, max(attempt.unread_gpus for attempt in run.attempts)),
+        *_about_source(run.report, run.settings),
+        *_about_nodes(run.attempts, run.report),
+        *_about_files(run),
     ]
 
 
-def _about_coverage(tracks: Sequence[AttemptTrack]) -> Iterator[str]:
-    attempts: dict[Coverage, list[str]] = {}
-    for track in tracks:
-        if track.coverage:
-            attempts.setdefault(track.coverage, []).append(str(track.attempt.number))
-    for coverage, numbers in attempts.items():
-        when = f"In attempt {listed(numbers)}: " * (len(numbers) < len(tracks))
+def _about_coverage(attempts: Sequence[AttemptSummary]) -> Iterator[str]:
+    groups: dict[Coverage, list[str]] = {}
+    for attempt in attempts:
+        if attempt.coverage:
+            groups.setdefault(attempt.coverage, []).append(str(attempt.number))
+    for coverage, numbers in groups.items():
+        when = f"In attempt {listed(numbers)}: " * (len(numbers) < len(attempts))
         yield when + describe_coverage(coverage)
 
 
@@ -162,7 +97,7 @@ def _about_source(report: Report, settings: Settings) -> Iterator[str]:
         yield f"Priced again with another {listed(report.repriced)}.{judged}"
 
 
-def _about_nodes(tracks: Sequence[AttemptTrack], report: Report) -> Iterator[str]:
+def _about_nodes(attempts: Sequence[AttemptSummary], report: Report) -> Iterator[str]:
     for state, text in (
         ("missing", "No ledger was found for"),
         ("silent", "Records end early for"),
@@ -171,10 +106,10 @@ def _about_nodes(tracks: Sequence[AttemptTrack], report: Report) -> Iterator[str
             yield f"{text} {plural(len(names), 'node')} ({listed(names)})."
     if covered := report.energy.covered_joules:
         yield f"{format_energy(covered)} of those nodes is taken from the lead node's record."
-    for track in tracks:
-        if track.attempt.lead is None and not _knows_lost_attempts(report):
+    for attempt in attempts:
+        if not attempt.has_lead and not _knows_lost_attempts(report):
             yield (
-                f"The lead node's ledger of attempt {track.attempt.number} is missing. Its energy "
+                f"The lead node's ledger of attempt {attempt.number} is missing. Its energy "
                 "and the attempt's actions are not counted, so the totals are too low."
             )
 
@@ -183,22 +118,23 @@ def _knows_lost_attempts(report: Report) -> bool:
     return any(share.carried and share.run_id == report.run_id for share in report.shares)
 
 
-def _about_files(run: RunLedger, tracks: Sequence[AttemptTrack], report: Report) -> Iterator[str]:
-    numbers = {track.attempt.number for track in tracks}
+def _about_files(run: RunAnalysis) -> Iterator[str]:
+    report = run.report
     if report.carried:
         yield (
             f"{format_energy(report.carried.facility_joules)} of the totals has no ledger here, "
             "and is known from a checkpoint or a later attempt. The lists of devices, nodes and "
             "actions cover only the rest."
         )
-    if len(numbers) < max(numbers):
-        absent = max(numbers) - len(numbers)
+    if (absent := run.attempts[-1].number - len(run.attempts)) > 0:
         doubt = "" if _knows_lost_attempts(report) else ", so the totals may be too low"
         yield f"{plural(absent, 'earlier attempt')} left no ledger{doubt}."
-    if damaged := sum(node.damaged_lines for track in tracks for node in track.attempt.nodes):
+    if damaged := sum(attempt.damaged_lines for attempt in run.attempts):
         yield (
             f"Skipped {plural(damaged, 'damaged ledger line')}. Readings are cumulative, so only "
             "energy after a node's last intact one can be missing."
         )
-    if names := [f"{path.parent.name}/{path.name}" for path in run.unreadable_files]:
+    if names := [
+        without_surrogates(f"{path.parent.name}/{path.name}") for path in run.unreadable_files
+    ]:
         yield f"Could not read {listed(names)}."

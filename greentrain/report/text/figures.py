@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from greentrain.control.types import Range
 from greentrain.core.formatting import (
+    CARBON_UNITS,
     ENERGY_UNITS,
     fitting_unit,
     format_carbon,
@@ -52,15 +52,15 @@ def or_unmeasured(value: float | None, text: Callable[[float], str]) -> str:
     return NOT_MEASURED if value is None else text(value)
 
 
-def span_text(span: Range | None, text: Callable[[float], str]) -> str:
+def span_text(span: Range | None, units: Mapping[str, float]) -> str:
     """Such as "1.2 to 1.5 kWh". The ends of a range deserve no more than three figures."""
     if span is None:
         return ""
-    (low, unit), (high, high_unit) = (text(end).split(" ", 1) for end in (span.low, span.high))
-    low, high = format_number(float(low)), format_number(float(high))
-    if (low, unit) == (high, high_unit):
+    low_unit, high_unit = fitting_unit(span.low, units), fitting_unit(span.high, units)
+    low, high = low_unit.format(span.low, 3), high_unit.format(span.high, 3)
+    if low == high:
         return ""
-    return f"{low} to {high} {unit}" if unit == high_unit else f"{low} {unit} to {high} {high_unit}"
+    return f"{format_number(span.low / low_unit.size) if low_unit == high_unit else low} to {high}"
 
 
 def energy_like(joules: float, reference_joules: float) -> str:
@@ -107,7 +107,7 @@ def _budget(report: Report) -> Iterator[Figure]:
             note = "spent outside this folder; part of the totals"
             yield Figure("Carried in", amount(use.carried), use.basis, note=note)
         if use.forecast and use.kept is not None and report.status != "completed":
-            span = span_text(use.forecast, amount)
+            span = span_text(use.forecast, dict([use.budget.unit]))
             yield Figure("All the work needs", amount(use.forecast.mid), "estimated", span)
 
 
@@ -126,7 +126,7 @@ def _energy(report: Report) -> Iterator[Figure]:
     energy = report.energy
     pue = f"PUE {format_number(energy.pue, 4)} ({energy.pue_source or 'none was given'})"
     watts = energy.mean_it_watts
-    amount = partial(energy_like, reference_joules=energy.facility_joules or 0.0)
+    unit = fitting_unit(energy.facility_joules or 0.0, ENERGY_UNITS)
     for label, key, note in (
         ("GPUs", "gpu", ""),
         ("Hosts", "host", ""),
@@ -135,8 +135,8 @@ def _energy(report: Report) -> Iterator[Figure]:
     ):
         if key == "gpu" and not report.devices and not report.gpus:
             continue
-        value = or_unmeasured(getattr(energy, f"{key}_joules"), amount)
-        span = span_text(getattr(energy, f"{key}_range"), amount)
+        value = or_unmeasured(getattr(energy, f"{key}_joules"), unit.format)
+        span = span_text(getattr(energy, f"{key}_range"), dict([unit]))
         yield Figure(label, value, getattr(energy, f"{key}_basis"), span, note)
     if repeated := report.repeated:
         note = f"{plural(repeated.steps, 'step')} done again after a resume; part of the IT energy"
@@ -156,7 +156,7 @@ def _footprint(report: Report) -> Iterator[Figure]:
         "Emissions",
         or_unmeasured(emissions.operational_grams, format_carbon),
         basis,
-        span_text(emissions.operational_range, format_carbon),
+        span_text(emissions.operational_range, CARBON_UNITS),
         "operational, " + ("marginal" if marginal else "location-based"),
     )
     if emissions.grams_per_kwh is not None:
@@ -227,15 +227,3 @@ def _waiting(report: Report) -> Iterator[Figure]:
 
 def _derived(report: Report) -> str:
     return "simulated" if report.simulated else "estimated"
-
-
-def verdict_tone(report: Report) -> str:
-    """One of "good", "warn", "bad" and "plain"."""
-    if any(use.kept is False for use in report.budgets):
-        return "bad"
-    if report.status in ("interrupted", "budget_exhausted"):
-        return "warn"
-    late = report.deadline_time is not None and report.end_time > report.deadline_time
-    if late or any(use.kept is None for use in report.budgets):
-        return "warn"
-    return "good" if report.budgets else "plain"

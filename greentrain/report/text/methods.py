@@ -1,7 +1,8 @@
-"""How the figures came about, in words for a paper."""
+"""How the figures came about: a short paragraph for a paper, and notes with the details."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from greentrain.core.formatting import (
@@ -16,18 +17,18 @@ from greentrain.core.formatting import (
 )
 from greentrain.core.servers import usual_server
 from greentrain.report.analysis.footprint import INTENSITY_FACTORS
-from greentrain.report.analysis.meters import ESTIMATE_ERROR, SENSOR_ERROR
-from greentrain.report.coverage import describe_coverage
+from greentrain.report.analysis.meters import ESTIMATE_ERROR, SENSOR_ERROR, UNMEASURED
 from greentrain.report.model import Device, Report
-from greentrain.report.text.figures import describe_sources, span_text
+from greentrain.report.text.figures import describe_sources
 
 MAX_METER_NOTES = 8
+FILLED_WORTH_STATING = 0.01  # of the energy; less is left to the notes
 _HOST_PARTS = {"cpu": "CPU", "memory": "memory", "module": "the rest of the GPU modules"}
 _METHODS = {
-    "counter": "read from the devices' energy counters",
-    "integrated": "integrated from power readings",
-    "estimated": "estimated, not measured",
-    "simulated": "simulated by a model, not measured",
+    "counter": "measured with energy counters",
+    "integrated": "measured by sampling power",
+    "estimated": "estimated",
+    "simulated": "simulated, not measured",
 }
 _SOURCES = {"nvml": "NVML", "amdsmi": "AMD SMI", "rapl": "RAPL", "acpi": "the server's own meter"}
 _RESOLUTIONS = {
@@ -38,30 +39,44 @@ _RESOLUTIONS = {
 
 
 def methods_paragraph(report: Report) -> str:
-    sentences = (*_work(report), *energy_method(report), *_energy(report), *_carbon(report))
-    return " ".join(sentences)
+    """What was run, how its energy was obtained, and the results. It must be true on its own."""
+    return " ".join((*_work(report), *energy_method(report), *_energy(report), *_carbon(report)))
 
 
 def energy_method(report: Report) -> Iterator[str]:
-    """Sentences on how the energy was obtained."""
-    energy = report.energy
-    yield f"Energy was recorded on each node with greentrain {report.version}."
-    if report.coverage:
-        yield describe_coverage(report.coverage)
-    if how := _how(report.devices):
-        yield f"GPU energy was {how}."
-    how = _how(report.host_meters)
+    """Sentences on how the energy was obtained, and on what the result lacks."""
     covered = {meter.covers for meter in report.host_meters if meter.joules is not None}
     parts = listed([name for key, name in _HOST_PARTS.items() if key in covered])
-    parts = "the rest of each node" if "node" in covered else f"{parts} only"
-    yield f"Host energy ({parts}) was {how}." if how else "Host energy was not recorded."
-    if how and (text := left_out(report)):
-        yield text
-    if (gaps := energy.filled_joules + energy.covered_joules) and energy.it_joules:
-        yield f"Gaps in the record, {percent(gaps / energy.it_joules)} of the energy, were filled."
+    host = (
+        "the energy of the rest of each node"
+        if "node" in covered
+        else f"host energy ({parts} only)"
+    )
+    clauses = [f"GPU energy was {how}"] if (how := _how(report.devices)) else []
+    how = _how(report.host_meters)
+    clauses.append(f"{host} was {how}" if how else "host energy was not recorded")
+    yield f"We recorded energy with greentrain {report.version}: {', and '.join(clauses)}."
+    if (part := report.coverage) and part.covered_ranks < part.ranks:
+        yield f"The figures cover only {part.label}."
     if unread := sum(device.joules is None for device in report.devices):
-        yield f"{plural(unread, 'GPU')} could not be read, and so went uncounted."
-    yield "Network switches and remote storage are not included."
+        yield f"The totals leave out {plural(unread, 'GPU')} that could not be read."
+    elif UNMEASURED in report.energy.gpu_basis and report.energy.gpu_joules is not None:
+        yield "Not every GPU could be read throughout, so the totals are too low."
+    if (gaps := _gaps_ratio(report)) >= FILLED_WORTH_STATING:
+        yield f"Gaps in the readings, {percent(gaps, 2)} of the energy, were filled by estimates."
+
+
+def boundary_notes(report: Report) -> list[str]:
+    """What the totals count, beyond what the paragraph and the caveats say."""
+    found = ["Network switches and remote storage are not included."]
+    if 0 < (gaps := _gaps_ratio(report)) < FILLED_WORTH_STATING:
+        found.append(f"Gaps in the readings, {percent(gaps)} of the energy, were filled.")
+    return found
+
+
+def _gaps_ratio(report: Report) -> float:
+    energy = report.energy
+    return (energy.filled_joules + energy.covered_joules) / (energy.it_joules or math.inf)
 
 
 def left_out(report: Report) -> str:
@@ -106,8 +121,8 @@ def range_assumptions(report: Report) -> list[str]:
 
 
 def assumptions(report: Report) -> list[str]:
-    """What the ranges and the smaller figures rest on."""
-    found = range_assumptions(report)
+    """The notes below the paragraph: what the totals, ranges and smaller figures rest on."""
+    found = [*boundary_notes(report), *range_assumptions(report)]
     if report.emissions.embodied_grams is None:
         found.append(f"Embodied carbon is left out: {report.emissions.embodied_source}.")
     else:
@@ -141,60 +156,43 @@ def _how(meters: list[Device]) -> str:
 
 def _work(report: Report) -> Iterator[str]:
     tokens = f" ({format_large(report.tokens)} tokens)" if report.tokens else ""
+    steps = f"{plural(report.steps, 'step')}{tokens} in " if report.steps_counted else ""
     hours = f" ({format_large(report.gpu_hours)} GPU-hours)" if report.gpu_hours else ""
-    attempts = f" over {report.attempts} attempts" if report.attempts > 1 else ""
-    steps = f" for {plural(report.steps, 'step')}" if report.steps_counted else ""
-    yield (
-        f"Training ran{steps}{tokens} on {report.hardware}, and took "
-        f"{format_duration(report.duration_seconds)}{hours}{attempts}."
-    )
+    duration = format_duration(report.duration_seconds)
+    yield f"We trained for {steps}{duration}{hours}, using {report.hardware}."
     if report.status in ("interrupted", "running"):
         yield "The run had not finished when these figures were taken."
-    if report.carried:
-        joules = format_energy(report.carried.facility_joules)
-        yield f"It continued from a checkpoint whose {joules} is included below."
 
 
 def _energy(report: Report) -> Iterator[str]:
     energy = report.energy
     if energy.it_joules is None or energy.facility_joules is None:
         return
-    span = span_text(energy.it_range, format_energy)
-    total = f"The IT equipment used {format_energy(energy.it_joules)}" + f" ({span})" * bool(span)
-    if energy.pue == 1:
-        yield f"{total}; no facility overhead was added (PUE 1)."
-    else:
-        facility = format_energy(energy.facility_joules)
-        yield f"{total}, or {facility} at a PUE of {format_number(energy.pue, 4)}."
-    if report.repeated:
-        yield (
-            f"This includes {format_energy(report.repeated.it_joules)} for "
-            f"{plural(report.repeated.steps, 'step')} repeated after restarts."
-        )
+    run = (
+        "The run"
+        if report.attempts == 1
+        else f"Including {plural(report.attempts - 1, 'restart')}, the run"
+    )
+    overhead = "without data-centre overhead"
+    if energy.pue != 1:
+        facility, pue = format_energy(energy.facility_joules), format_number(energy.pue, 4)
+        overhead = f"or {facility} with data-centre overhead (PUE {pue})"
+    yield f"{run} used {format_energy(energy.it_joules)}, {overhead}."
 
 
 def _carbon(report: Report) -> Iterator[str]:
     emissions = report.emissions
     if emissions.operational_grams is None or emissions.grams_per_kwh is None:
         return
-    varied = any(use.resolution == "series" for use in emissions.sources)
-    grams = f"{format_number(emissions.grams_per_kwh, 4)} g CO2e/kWh"
-    how = f"interval by interval, at {grams} on average" if varied else f"at {grams}"
-    yield f"Energy was converted to emissions {how}."
-    yield f"The intensity is from {describe_sources(report)}."
-    if filled := sum(use.facility_joules for use in emissions.sources if use.filled):
-        share = percent(filled / (report.energy.facility_joules or filled))
-        yield f"The intensity was filled in for {share} of the energy."
+    is_varied = any(use.resolution == "series" for use in emissions.sources)
+    grid = "a time-varying grid intensity that averaged" if is_varied else "a grid intensity of"
     kind = "marginal" if emissions.location_based_grams is None else "location-based"
-    span = span_text(emissions.operational_range, format_carbon)
-    total = format_carbon(emissions.operational_grams) + f" ({span})" * bool(span)
-    yield f"The {kind} operational emissions are {total}."
-    if emissions.market_based_grams is not None:
-        yield f"Market-based emissions are {format_carbon(emissions.market_based_grams)}."
-    if emissions.embodied_grams is not None:
-        yield (
-            f"Embodied emissions add {format_carbon(emissions.embodied_grams)}, taking "
-            f"{emissions.embodied_source}."
-        )
-    if report.water:
-        yield f"Water use is estimated at {format_large(report.water.litres)} L."
+    is_given = all(use.resolution == "given" for use in emissions.sources)
+    yield (
+        f"We estimate {kind} operational emissions of {format_carbon(emissions.operational_grams)}"
+        f", at {grid} {format_number(emissions.grams_per_kwh, 4)} g CO2e/kWh"
+        + ("." if is_given else f" from {describe_sources(report)}.")
+    )
+    filled = sum(use.facility_joules for use in emissions.sources if use.filled)
+    if (share := filled / (report.energy.facility_joules or math.inf)) >= FILLED_WORTH_STATING:
+        yield f"Missing intensities were filled in for {percent(share, 2)} of the energy."

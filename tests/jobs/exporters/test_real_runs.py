@@ -65,7 +65,7 @@ def unheard_joules(run_dir):
     """What the lead missed or guessed of the other nodes. It is zero unless the machine stalls."""
     *earlier, last = (
         item.lead.job.attempt_energy.it_joules - sum(node.energy.it_joules for node in item.nodes)
-        for item in read_run(run_dir).attempts
+        for item in read_run(run_dir)
     )
     return abs(last) + sum(max(0.0, excess) for excess in earlier)  # a resume makes up a shortfall
 

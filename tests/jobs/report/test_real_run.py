@@ -1,6 +1,7 @@
 """From a real monitor and agent to the report."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from pytest import approx
 
 from greentrain.ledger.reader import read_run
 from greentrain.report.build import load_run
-from greentrain.report.render.html.page import render_html
+from greentrain.report.render.formats import render
 from tests.jobs.carbon.conftest import server  # noqa: F401
 from tests.tools import greentrain, wait_until
 from tests.unit.carbon.test_services import TOKEN, iso
@@ -50,7 +51,7 @@ def test_the_report_agrees_with_the_budget_that_the_agent_kept(tmp_path):
     train(GREENTRAIN_INTENSITY="100")
     train(GREENTRAIN_INTENSITY="700")
     run = load_run(tmp_path / "run")
-    job = read_run(tmp_path / "run").attempts[-1].lead.job
+    job = read_run(tmp_path / "run")[-1].lead.job
     assert (run.attempts, run.steps, len(run.devices)) == (2, 60, 1)
     assert run.energy.facility_joules == approx(job.totals.facility_joules, rel=1e-3)
     assert run.budgets[0].spent == approx(job.budgets[0].spent, rel=1e-3)
@@ -61,4 +62,5 @@ def test_a_command_that_counts_no_steps_is_not_said_to_have_done_none(tmp_path):
     greentrain("run", "--run-dir", "run", "--sensors", "simulated:a100", "--", "true")
     run = load_run(tmp_path / "run")
     assert run.verdict == "No budget was set. Completed."
-    assert "Training ran on 1 x Simulated A100" in render_html(run)
+    paragraph = r"We trained for [\d.]+ s \([\d.]+ GPU-hours\), using 1 x Simulated A100"
+    assert re.search(paragraph, render(run, "html"))

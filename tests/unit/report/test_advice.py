@@ -4,8 +4,7 @@ from greentrain.control.types import CurvePoint, Forecast, Range
 from greentrain.core.energy import Lever
 from greentrain.ledger.records import Action
 from greentrain.report.build import load_run
-from greentrain.report.render.html.page import render_html
-from greentrain.report.render.markdown import render_latex
+from greentrain.report.render.formats import render
 from tests.unit.report.ledgers import KWH, START, write_attempt
 
 CAPPED = Action(time=START, step=10, kind="power_cap", reason="", value=250.0)
@@ -40,7 +39,7 @@ def test_no_flag_is_given_that_would_not_help(tmp_path, shape):
 
 def test_the_flag_is_of_the_site_where_the_run_took_place(tmp_path):
     run = load_run(write_attempt(tmp_path, site="perlmutter"), region="FR")
-    assert "<code>--gpu-power=350</code>" in render_html(run)
+    assert "<code>--gpu-power=350</code>" in render(run, "html")
 
 
 @pytest.mark.parametrize(("seconds", "time"), [(1.1, "10% more"), (0.98, "about the same")])
@@ -67,4 +66,4 @@ def test_a_countrys_code_that_is_also_a_states_gets_no_remark(tmp_path):
     run = load_run(write_attempt(tmp_path), region="CA")
     assert run.emissions.sources[0].place == "Canada"
     assert "California" not in " ".join([*run.advice, *run.caveats])
-    assert "California" not in render_latex(run)
+    assert "California" not in render(run, "latex")

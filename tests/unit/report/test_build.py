@@ -12,15 +12,18 @@ import greentrain
 from benchmarks.published_carbon import RUNS, tonnes
 from benchmarks.report_ledgers import Run, write_run
 from greentrain.carbon.intensity import Intensity
+from greentrain.carbon.places import find_place
 from greentrain.control.types import CurvePoint
 from greentrain.core.energy import Energy, Meter, Totals, add_meters
 from greentrain.ledger import reader
 from greentrain.ledger.lines import encode_line
-from greentrain.ledger.records import Action, Note, Workload
-from greentrain.report.analysis import curves as tracks
+from greentrain.ledger.records import Action, Note, PriceChanged, Workload
+from greentrain.report.analysis import attempts, curves
 from greentrain.report.build import load_run
 from greentrain.report.text.figures import describe_source
 from tests.unit.report.ledgers import KWH, START, write_attempt, write_full_run
+
+H100_FLOPS = 989e12
 
 
 def test_totals_apply_pue_once(tmp_path):
@@ -101,7 +104,8 @@ def test_a_wrong_clock_changes_no_total(tmp_path, skew):
     (tmp_path / "skewed/attempt-0001/b.jsonl").replace(tmp_path / "run/attempt-0001/b.jsonl")
     run = load_run(tmp_path / "run")
     assert (run.node_hours, run.energy.facility_joules) == (approx(2), approx(2 * KWH))
-    assert run.emissions.operational_grams == approx(400, rel=1e-3)
+    # A few seconds cannot be told from a late start, and move that much into the dirtier half.
+    assert run.emissions.operational_grams == approx(400 + (skew == 3) * 3 / 3600 * 200)
 
 
 def test_a_newer_header_brings_its_settings_but_not_its_time(tmp_path):
@@ -198,7 +202,7 @@ def test_throughput(tmp_path):
     work = load_run(write_full_run(tmp_path)).throughput
     assert (work.tokens_per_second, work.joules_per_token) == (approx(2000), approx(1))
     assert (work.tflops_per_gpu, work.gflops_per_joule) == (approx(150), approx(300))
-    assert work.mfu == approx(150 / 989, rel=1e-3)
+    assert work.mfu == approx(150e12 / H100_FLOPS)
 
 
 def test_only_the_odd_gpu_is_an_outlier(tmp_path):
@@ -208,9 +212,9 @@ def test_only_the_odd_gpu_is_an_outlier(tmp_path):
 
 def test_thinning_keeps_the_totals(tmp_path, monkeypatch):
     write_attempt(tmp_path, seconds=36060, status=None, intensities=((0, 1.0), (18030, 3.0)))
-    monkeypatch.setattr(tracks, "MAX_READINGS", 1)
-    monkeypatch.setattr(tracks, "MIN_READINGS_PER_FILE", 5)
-    monkeypatch.setattr(tracks, "MAX_SAMPLES", 3)
+    monkeypatch.setattr(attempts, "MAX_READINGS", 1)
+    monkeypatch.setattr(attempts, "MIN_READINGS_PER_FILE", 5)
+    monkeypatch.setattr(curves, "MAX_SAMPLES", 3)
     run = load_run(tmp_path)
     assert len(run.series) < 20
     assert run.energy.it_joules == approx(36060e3)
@@ -239,7 +243,7 @@ def test_curves_add_nested_meters_as_the_totals_do():
     joules = [100.0, 70.0, 50.0, 7.0]
     sums = [
         sum(weight * value for weight, value in zip(weights, joules, strict=True))
-        for weights in (tracks._weights(meters, True), tracks._weights(meters, False))
+        for weights in (attempts._weights(meters, True), attempts._weights(meters, False))
     ]
     assert Energy(*sums) == add_meters(meters, joules)
 
@@ -271,7 +275,7 @@ def test_pricing_again(tmp_path):
 
     assert grams(pue=2) == approx(200)
     assert grams(intensity=grid) == approx(600)
-    assert grams(region="Quebec", pue=1) == approx(2.6, rel=0.15)
+    assert grams(region="Quebec", pue=1) == approx(find_place("Quebec").intensity.grams_per_kwh)
     assert grams(site="frontier") == approx(376 * 1.05)
     assert grams(wue=1) == grams() == approx(150)
     again = load_run(run_dir, pue=2)
@@ -333,9 +337,24 @@ def test_a_long_run_matches_its_simulated_truth(tmp_path):
     assert (run.repeated.steps, [item.node for item in run.outliers]) == (3000, ["node0005"])
 
 
+def test_a_price_recorded_anew_from_the_start_overrules_the_earlier_ones(tmp_path):
+    path = write_attempt(tmp_path, price="1 EUR/kWh") / "attempt-0001" / "n0.jsonl"
+    prices = ((0, 5.0), (1800, 9.0), (0, 2.0))
+    records = (PriceChanged(time=START + at, surcharge_per_joule=x / KWH) for at, x in prices)
+    path.write_bytes(path.read_bytes() + b"".join(map(encode_line, records)))
+    assert load_run(tmp_path).cost.amount == approx(3)
+
+
+def test_rows_are_shared_out_by_duration_whichever_attempt_comes_first(tmp_path):
+    for number, seconds in enumerate((600, 60, 7200, 60, 2400), start=1):
+        write_attempt(tmp_path, number, start=START + 9000 * number, seconds=seconds)
+    rows = [row.attempt for row in load_run(tmp_path, rows=17).series]
+    assert rows == [1, 2, *[3] * 12, 4, *[5] * 4]
+
+
 def test_an_impossible_mfu_is_pointed_out(tmp_path):
     run = load_run(write_attempt(tmp_path, host_covers="node", flops_per_token=4e12))
-    assert run.throughput.mfu == approx(2000 / 989, rel=1e-3)
+    assert run.throughput.mfu == approx(2000e12 / H100_FLOPS)
     assert run.caveats[0].startswith("An MFU over 100% is impossible")
 
 

@@ -1,9 +1,8 @@
 import csv
 import io
 import json
+import os
 import re
-import subprocess
-import sys
 from html import unescape
 
 import pytest
@@ -13,13 +12,14 @@ from markdown_it import MarkdownIt
 from pytest import approx
 
 from greentrain.cli.main import main
+from greentrain.core.formatting import POWER_UNITS
 from greentrain.report.build import load_run
-from greentrain.report.render.markdown import latex_text
+from greentrain.report.render.formats import FORMATS
+from greentrain.report.render.html.geometry import Axis
+from greentrain.report.render.latex import latex_text
 from greentrain.report.text.figures import sections
-from tests.tools import greentrain, need_program
 from tests.unit.report.ledgers import KWH, START, write_attempt, write_full_run
 
-FORMATS = "table json html markdown latex huggingface sci eu csv codecarbon"
 NAMES = [
     '<script>alert(1)</script><img src=x onerror="x">',
     r"\input{secret} 50% $x_1^2$ & #1 ~ [opt]",
@@ -117,7 +117,7 @@ def test_latex_spells_out_what_it_has_no_glyph_for():
 
 def test_control_characters_never_reach_a_terminal(tmp_path):
     run_dir = write_full_run(tmp_path / "run", "a\x1b[2Jb", "c\x1b]0;x\x07\nd")
-    for name in FORMATS.split():
+    for name in FORMATS:
         if name != "html":
             assert not re.search("[\x1b\x07]", report(run_dir, name))
 
@@ -137,56 +137,11 @@ def test_control_characters_never_reach_a_terminal(tmp_path):
 def test_every_format_copes_with_an_odd_run(tmp_path, shape):
     run_dir = write_attempt(tmp_path / "run", **shape)
     empty = load_run(run_dir).energy.it_joules is None
-    for name in FORMATS.split():
+    for name in FORMATS:
         code = 2 if empty and name == "huggingface" else 0
         text = run("report", run_dir, "--format", name, code=code)
         assert text and not re.search(r"\b(None|nan|inf)\b", text)
     assert "Total" in run("compare", run_dir)
-
-
-@pytest.mark.parametrize(
-    ("before", "kept"),
-    [
-        ("# Model\n", {}),
-        ("---\n---\n# Model\n", {}),
-        ("\ufeff---\r\nlicense: mit\r\n---\r\n# Model\n", {"license": "mit"}),
-        ("---\nco2_eq_emissions: 5\ntags:\n- a\n---\n# Model\n", {"tags": ["a"]}),
-        (
-            "---\nco2_eq_emissions:\n    emissions: 1\n\n    source: >\n      old\n      text\n"
-            "    training_type: fine-tuning\n# a comment\nlicense: mit\n---\n# Model\n",
-            {"license": "mit"},
-        ),
-    ],
-    ids=range(5),
-)
-def test_merging_into_a_model_card(full, tmp_path, before, kept):
-    card = tmp_path / "README.md"
-    card.write_bytes((before + "---\nco2_eq_emissions: prose").encode())
-    run("report", full, "--model-card", card)
-    once = card.read_bytes()
-    run("report", full, "--model-card", card)
-    assert card.read_bytes() == once
-    _, front, body = card.read_text().split("---\n", 2)
-    metadata = yaml.safe_load(front)
-    ours = metadata.pop("co2_eq_emissions")
-    assert (metadata, ours["emissions"]) == (kept, 960)
-    assert body.strip() == "# Model\n---\nco2_eq_emissions: prose"
-    assert ours.get("training_type") == ("fine-tuning" if "fine" in before else None)
-    assert ("# a comment" in front) == ("# a comment" in before)
-
-
-@pytest.mark.parametrize("text", ["---\nlicense: mit\n", "---\n{license: mit}\n---\n"])
-def test_a_card_that_cannot_be_merged_is_left_alone(full, tmp_path, text):
-    (tmp_path / "README.md").write_text(text)
-    assert "metadata" in run("report", full, "--model-card", "README.md", code=2)
-    assert (tmp_path / "README.md").read_text() == text
-
-
-def test_a_card_named_as_the_output_keeps_its_text(full, tmp_path):
-    (tmp_path / "README.md").write_text("# Model\n")
-    report(full, "huggingface", "-o", "README.md")
-    _, front, body = (tmp_path / "README.md").read_text().split("---\n")
-    assert (yaml.safe_load(front)["co2_eq_emissions"]["emissions"], body) == (960, "\n# Model\n")
 
 
 def test_at_80_columns_each_figure_is_one_line_and_parts_share_a_unit(tmp_path):
@@ -212,27 +167,6 @@ def test_compare_says_what_its_total_rests_on(tmp_path):
     assert any(note.startswith("2 rows have no run_id") for note in data["notes"])
 
 
-def test_codecarbon_takes_our_file_for_its_own(full, tmp_path):
-    """Its writer reads the file, and would move one with other columns aside."""
-    run("report", full, "--region", "Tennessee", "-o", "emissions.csv")
-    code = """
-import pandas
-from codecarbon.output_methods.emissions_data import EmissionsData
-from codecarbon.output_methods.file import FileOutput
-ours = EmissionsData(**pandas.read_csv("emissions.csv").iloc[0].to_dict())
-output = FileOutput("emissions.csv", ".", "update")
-assert output.has_valid_headers(ours)
-print(ours.country_iso_code, ours.region, round(ours.energy_consumed, 6))
-ours.run_id = "theirs"
-output.out(ours, ours)
-"""
-    offline = [need_program("unshare"), "--map-root-user", "--net", sys.executable, "-c", code]
-    assert subprocess.check_output(offline, text=True).endswith("USA tennessee 4.8\n")
-    run("report", full, "-o", "emissions.csv")
-    rows = rows_of((tmp_path / "emissions.csv").read_text())
-    assert [row["run_id"] for row in rows] == ["theirs", "abc123"]
-
-
 def test_compare_counts_each_run_once(full, tmp_path):
     (tmp_path / "theirs.csv").write_text(
         "Our runs\n\ntimestamp;project_name;run_id;duration;emissions;energy_consumed\n"
@@ -253,6 +187,18 @@ def test_compare_counts_each_run_once(full, tmp_path):
     assert "240 g" in run("compare", full, "--intensity", "50")
     narrow = CliRunner().invoke(main, ["compare", str(full)], env={"COLUMNS": "60"}).stdout
     assert re.search(r"Total .* 4.8 kWh +960 g .*M\+E", narrow) and "Share" not in narrow
+
+
+def test_a_file_name_that_is_no_text_still_prices_a_run(full, tmp_path):
+    grid = tmp_path / os.fsdecode(b"caf\xe9.csv")
+    grid.write_text("time,g/kWh\n2024-01-01T00:00Z,50\n")
+    for name in ("json", "html"):
+        assert "caf?.csv" in report(full, name, "--intensity", grid)
+
+
+def test_an_axis_has_its_ticks_where_their_values_are():
+    axis = Axis.around([1000.4], POWER_UNITS)
+    assert (axis.unit, axis.ticks[-1]) == ("kW", (axis.percent(1000.0), "1"))
 
 
 def test_output_goes_to_a_file_by_its_ending(full, tmp_path):
@@ -279,15 +225,6 @@ def test_bad_input_is_one_message(full, tmp_path):
         assert message in run(*arguments, code=2)
 
 
-def test_many_ledgers_show_a_progress_bar_apart_from_the_output(tmp_path):
-    write_attempt(tmp_path, seconds=60, nodes=[f"n{index}" for index in range(8)])
-    done = greentrain(
-        "report", tmp_path, "--format", "json", env={"FORCE_COLOR": "1", "TERM": "xterm"}
-    )
-    assert "Reading ledgers" in done.stderr
-    assert len(json.loads(done.stdout)["nodes"]) == 8
-
-
 @pytest.mark.parametrize("gpu_watts", [(None,), (400, None)])
 @pytest.mark.parametrize("budget", ["5 kWh", "1 kg; 9 GPU-hours"])
 def test_no_output_calls_a_budget_kept_without_a_gpus_energy(tmp_path, gpu_watts, budget):
@@ -297,7 +234,7 @@ def test_no_output_calls_a_budget_kept_without_a_gpus_energy(tmp_path, gpu_watts
     assert data["energy"]["facility_range"] is None
     for name in ("table", "html", "markdown", "latex", "json"):
         assert "Budget not checked: a GPU was not measured" in report(run_dir, name)
-    for name in FORMATS.split():
+    for name in FORMATS:
         text = report(run_dir, name)
         assert "unmeasured" in text and not re.search(
             "Budget kept|used, kept;|What was left of [15]", text

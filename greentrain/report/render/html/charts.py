@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 
 from greentrain.core.energy import add_known
-from greentrain.core.formatting import format_energy, format_number, format_power, percent, plural
+from greentrain.core.formatting import (
+    ENERGY_UNITS,
+    POWER_UNITS,
+    format_energy,
+    percent,
+    plural,
+)
 from greentrain.report.model import Interval, Report
 from greentrain.report.render.html.geometry import XY, Axis, Bar, Chart, Label, bars
 from greentrain.report.text.advice import point_name
@@ -15,9 +21,11 @@ from greentrain.report.text.figures import describe_action, describe_sources, en
 MAX_BARS = 8
 FLAG_SPACING_PERCENT = 8.0
 _PRECISION_STYLES = ("gpu", "cap", "host")
+_STEP_TIME_UNITS = {"s per step": 1.0, "ms per step": 1e-3}
+_STEP_ENERGY_UNITS = {f"{name} per step": size for name, size in ENERGY_UNITS.items()}
 
 
-class Plots:
+class ReportCharts:
     """Time runs through the attempts one after another, without the waits between them."""
 
     def __init__(self, report: Report) -> None:
@@ -40,7 +48,7 @@ class Plots:
             limit = use.budget.value
             left = [(0.0, limit)]
             left += [(self._end(row), limit - row.spent[index]) for row in self._rows]
-            axis = Axis.around([limit, *(y for _, y in left)], use.budget.format)
+            axis = Axis.around([limit, *(y for _, y in left)], dict([use.budget.unit]))
             chart = self._over_time(f"What was left of {use.budget}", axis)
             chart.area(left, "good")
             chart.line(left, "good", f"Left ({use.basis})")
@@ -56,7 +64,7 @@ class Plots:
         if not watts:
             return None
         caps = self._steps(lambda row: row.cap_watts)
-        axis = Axis.around((y for _, y in (*watts, *caps)), format_power)
+        axis = Axis.around((y for _, y in (*watts, *caps)), POWER_UNITS)
         chart = self._over_time("Power and cap of one GPU, on average", axis)
         chart.area(watts, "gpu")
         chart.line(watts, "gpu", f"Power ({self._report.energy.gpu_basis})")
@@ -71,7 +79,7 @@ class Plots:
         energy = self._report.energy
         gpu = self._steps(lambda row: _watts(row, row.gpu_joules))
         chart = self._over_time(
-            "Power of the whole job", Axis.around((y for _, y in it), format_power)
+            "Power of the whole job", Axis.around((y for _, y in it), POWER_UNITS)
         )
         if energy.host_joules is not None:
             chart.area(it, "host solid", f"Hosts ({energy.host_basis})")
@@ -85,7 +93,7 @@ class Plots:
         values = self._steps(lambda row: row.grams_per_kwh)
         if len({y for _, y in values}) < 2:
             return None
-        axis = Axis.around((y for _, y in values), lambda x: f"{x:f} g CO2e/kWh")
+        axis = Axis.around((y for _, y in values), {"g CO2e/kWh": 1.0})
         chart = self._over_time("Grid intensity", axis)
         runs = (list(rows) for filled, rows in groupby(self._rows, _is_filled) if filled)
         chart.bands(((self._start(r[0]), self._end(r[-1])) for r in runs), "gap", "Filled in")
@@ -105,7 +113,7 @@ class Plots:
         ]
         across = Axis(0, max(len(gpus) + 1, 7), "GPUs, in the order of their nodes")
         chart = Chart(
-            "Mean power of each GPU", across, Axis.around((w for _, w in gpus), format_power)
+            "Mean power of each GPU", across, Axis.around((w for _, w in gpus), POWER_UNITS)
         )
         size = "gpu" if len(gpus) <= 128 else "gpu fine"
         chart.dots(
@@ -118,8 +126,8 @@ class Plots:
         points = self._report.curve
         if len(points) < 2:
             return None
-        times = Axis.around((p.step_seconds for p in points), _step_time, from_zero=False)
-        joules = Axis.around((p.step_joules for p in points), _step_energy, from_zero=False)
+        times = Axis.around((p.step_seconds for p in points), _STEP_TIME_UNITS, from_zero=False)
+        joules = Axis.around((p.step_joules for p in points), _STEP_ENERGY_UNITS, from_zero=False)
         chart = Chart("Time and energy of a step at each setting", times, joules)
         for index, (name, group) in enumerate(groupby(points, lambda point: point.precision)):
             xy = [(point.step_seconds, point.step_joules) for point in group]
@@ -209,12 +217,3 @@ def _is_filled(row: Interval) -> bool:
 
 def _with_share(whole: float) -> Callable[[float], str]:
     return lambda joules: f"{energy_like(joules, whole)}, {percent(joules / whole)}"
-
-
-def _step_time(seconds: float) -> str:
-    scale, unit = (1.0, "s") if seconds >= 1 else (1e3, "ms")
-    return f"{format_number(seconds * scale, 9)} {unit} per step"
-
-
-def _step_energy(joules: float) -> str:
-    return f"{format_energy(joules)} per step"

@@ -7,11 +7,11 @@ percent, so that text keeps its size on a phone and on paper.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from greentrain.core.formatting import format_number
+from greentrain.core.formatting import fitting_unit, format_number
 
 XY = tuple[float, float]
 _TIME_UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"))
@@ -38,15 +38,15 @@ class Axis:
 
     @classmethod
     def around(
-        cls, values: Iterable[float], text: Callable[[float], str], *, from_zero: bool = True
+        cls, values: Iterable[float], units: Mapping[str, float], *, from_zero: bool = True
     ) -> Axis:
-        """With some room beyond `values`, in the unit that `text` gives the largest."""
+        """With some room beyond `values`, in that of `units` which fits the largest."""
         known = [*values, 0.0] if from_zero else list(values)
         low, high = min(known), max(known)
         room = (high - low) * (0.08 if from_zero else 0.2) or abs(high) * 0.1 or 1.0
-        largest = max(abs(low), abs(high)) or 1.0
-        number, _, unit = text(largest).partition(" ")
-        return cls(low - room if low else 0.0, high + room, unit, largest / float(number))
+        return cls(
+            low - room if low else 0.0, high + room, *fitting_unit(max(-low, high) or 1.0, units)
+        )
 
     def percent(self, value: float) -> float:
         return round(100 * (value - self.low) / (self.high - self.low), 2)

@@ -10,8 +10,8 @@ import jinja2
 
 from greentrain.core import formatting
 from greentrain.report.model import Report
-from greentrain.report.render.html.charts import Plots
-from greentrain.report.text import figures, methods
+from greentrain.report.render.html.charts import ReportCharts
+from greentrain.report.text import figures, methods, outcome
 from greentrain.report.text.figures import Figure
 
 MAX_OPEN_ROWS = 16  # a longer table is folded
@@ -19,15 +19,15 @@ MAX_PRINTED_ROWS = 64
 MAX_ROWS = 4096
 
 
-def render_html(report: Report) -> str:
+def render(report: Report) -> str:
     sections = figures.sections(report)
     return _template().render(
         report=report,
-        tone=figures.verdict_tone(report),
-        verdict=report.verdict.partition(". "),
+        tone=outcome.outcome_tone(report),
+        verdict=(outcome.budget_sentence(report), outcome.work_sentence(report)),
         tiles=list(_tiles(sections)),
         sections=sections,
-        plots=Plots(report),
+        charts=ReportCharts(report),
         methods=methods.methods_paragraph(report),
         assumptions=methods.assumptions(report),
         max_open_rows=MAX_OPEN_ROWS,

@@ -1,0 +1,265 @@
+"""Reading a run's attempts one at a time, so that only one's ledgers need be in memory."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from operator import mul, sub
+from pathlib import Path
+
+from msgspec import Struct
+
+from greentrain.core.energy import Energy, Meter, Totals
+from greentrain.ledger import layout
+from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, no_run_error, read_node
+from greentrain.ledger.records import Restored, Status
+from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve, add_curves
+from greentrain.report.analysis.node_series import NodeSeries
+from greentrain.report.analysis.rates import recorded_rates
+from greentrain.report.analysis.restores import correct_first_step
+from greentrain.report.analysis.shared_meters import (
+    SharedMeters,
+    counted_curve,
+    find_shared,
+    keep_counted,
+)
+from greentrain.report.coverage import Coverage, partial_coverage
+
+# Readings kept over all files. Only a very large run is thinned, and its energy stays exact.
+MAX_READINGS = 400_000
+MIN_READINGS_PER_FILE = 100
+# An unfinished node whose record ends this long before the lead's has gone silent.
+SILENT_SECONDS = 5.0
+SKEW_SECONDS = 60.0
+_COVER_POINTS = 500
+Progress = tuple[int, float]  # steps and tokens
+
+
+class AttemptSummary(Struct, frozen=True, kw_only=True):
+    """The few facts that are kept of every attempt, with or without a ledger."""
+
+    number: int  # 0 if it has no ledger in this folder
+    id: str
+    run_id: str
+    status: Status = "interrupted"
+    start: float
+    end: float
+    nodes: int = 1
+    energy: Energy
+    covered: Energy = Energy()  # the part of `energy` that only the lead's record holds
+    first: Progress
+    last: Progress
+    processed: Progress  # repeated steps included
+    unread_gpus: int
+    coverage: Coverage | None = None
+    has_lead: bool = False
+    damaged_lines: int = 0
+    carried: Totals | None = None  # what it knew to have been spent in other folders
+
+
+class RecordedAttempt:
+    """One attempt's ledgers, set on the lead's clock and with each shared meter counted once.
+
+    Nodes whose files are missing or end early are covered from the lead's record.
+    """
+
+    def __init__(
+        self, ledger: Attempt, curves: list[EnergyCurve], series: NodeSeries, shared: SharedMeters
+    ) -> None:
+        """`curves` are in the order of the nodes. `series` is the lead's, or else the first's."""
+        self.ledger, self.series, self.shared = ledger, series, shared
+        header, lead, nodes = ledger.header, ledger.lead, ledger.nodes
+        self.job = job = lead.job if lead else None
+        self.missing_nodes = ledger.missing_nodes
+        _align_clocks(ledger, curves)
+        # The lead's span is what the budget was kept by.
+        ends = [lead.last.time] if lead and _has_ended(lead) else [curve.end for curve in curves]
+        start, end = header.time, max(header.time, *ends, job.time if job else 0.0)
+        self.silent_nodes = [
+            node.header.node
+            for node, curve in zip(nodes, curves, strict=True)
+            if job
+            and node is not lead
+            and not _has_ended(node)
+            and job.time - curve.end > SILENT_SECONDS
+        ]
+        self.cover = self._cover(curves)
+        self.node_count = len(nodes) + len(self.missing_nodes)
+        self.machine_count, self.gpu_count = self._count_hardware()
+        times = array("d", accumulate(series.times, max, initial=start))
+        steps = array("d", [header.first_step]) + series.steps
+        self.restores = correct_first_step(
+            header, lead.of_type(Restored) if lead else [], times, steps
+        )
+        meters = [meter for node in nodes for meter in node.meters]
+        self.curves = AttemptCurves(
+            ledger.number,
+            start,
+            end,
+            energy=[*curves, self.cover] if self.cover else curves,
+            nodes=self.machine_count,
+            gpus=self.gpu_count,
+            late_gpus=[(start + m.from_seconds, m.devices) for m in meters if m.from_seconds],
+            times=times,
+            steps=steps,
+            caps=array("d", series.caps[:1] or [0.0]) + series.caps,
+        )
+        self.rates = recorded_rates(header, job, end, series.intensities, series.surcharges)
+        self.summary = self._summary()
+
+    def _cover(self, curves: list[EnergyCurve]) -> EnergyCurve | None:
+        """What the lead counted for the job, less what the nodes' own ledgers hold."""
+        if not (self.job and (self.silent_nodes or self.missing_nodes)):
+            return None
+        series, final = self.series, self.job.attempt_energy
+        stride = 1 + len(series.job_times) // _COVER_POINTS
+        times = [*series.job_times[::stride], self.job.time]
+        gpu, host = add_curves(curves, times)
+        return EnergyCurve(
+            final.minus(Energy(gpu[-1], host[-1])),
+            self.ledger.header.time,
+            times,
+            map(sub, [*series.job_gpu[::stride], final.gpu_joules or 0.0], gpu),
+            map(sub, [*series.job_host[::stride], final.host_joules or 0.0], host),
+        )
+
+    def _count_hardware(self) -> tuple[int, int]:
+        """Machines and GPUs. Containers that have a GPU in common are one machine."""
+        job, elsewhere = self.job, self.shared.devices
+        machines = self.node_count - len(elsewhere)
+        gpus = sum(meter.devices for node in self.ledger.nodes for meter in node.meters)
+        gpus -= round(sum(elsewhere.values()))
+        if job and self.missing_nodes:
+            return min(job.nodes, machines), max(gpus, job.devices)
+        return machines, max(gpus, job.devices if job and not elsewhere else 0)
+
+    def _summary(self) -> AttemptSummary:
+        ledger, header, restores = self.ledger, self.ledger.header, self.restores
+        processed = self._processed()
+        carried = [item.carried for item in (self.job, *reversed(restores)) if item]
+        return AttemptSummary(
+            number=ledger.number,
+            id=header.identity,
+            run_id=header.run_id,
+            status=ledger.status,
+            start=self.curves.start,
+            end=self.curves.end,
+            nodes=self.node_count,
+            energy=self.curves.total,
+            covered=self.cover.total if self.cover else Energy(),
+            first=(restores[0].step, restores[0].tokens)
+            if restores
+            else (header.first_step, header.first_tokens),
+            last=self._last_progress(processed[1]),
+            processed=processed,
+            # A record that ends before a GPU's first reading does not show that it has none.
+            unread_gpus=sum(
+                meter.covers == "gpu" and joules is None
+                for node in ledger.nodes
+                for meter, joules in zip(node.meters, node.last.joules, strict=False)
+                if (node.header.node, meter.id) not in self.shared.owners
+            ),
+            coverage=partial_coverage(header, self.job),
+            has_lead=ledger.lead is not None,
+            damaged_lines=sum(node.damaged_lines for node in ledger.nodes),
+            carried=next(filter(None, carried), None),
+        )
+
+    def _processed(self) -> Progress:
+        # Each turn of `greentrain run`, or of a Monitor inside it, counts from zero.
+        turns = [(*node.turns, node.last) for node in self.ledger.nodes]
+        done = [
+            (sum(r.executed_steps for r in ends), sum(r.tokens for r in ends)) for ends in turns
+        ]
+        steps = max(steps for steps, _ in done)
+        if self.cover is None:
+            return steps, sum(tokens for _, tokens in done)
+        per_step = [tokens / steps for steps, tokens in done if steps]
+        return steps, steps * self.node_count * sum(per_step) / max(1, len(per_step))
+
+    def _last_progress(self, processed_tokens: float) -> Progress:
+        job, last = self.job, self.ledger.main_node.last
+        if job is None:
+            return last.step, self.ledger.header.first_tokens + processed_tokens
+        if job.time >= last.time - 1 or last.step <= job.steps:
+            return job.steps, job.tokens
+        # The side file is lost, and readings went on after the last JobState.
+        return last.step, job.tokens * last.step / job.steps if job.steps else processed_tokens
+
+
+class AttemptReader:
+    """Yields a run's attempts, oldest first. It reads `last` ahead, for the run's settings."""
+
+    def __init__(self, run_dir: Path, progress: Callable[[int, int], None] | None) -> None:
+        self._run_dir, self._progress = run_dir, progress
+        self._numbers = layout.attempt_numbers(run_dir)
+        self._files = sum(len(ledger_files(run_dir, number)) for number in self._numbers)
+        self._files_read = 0
+        self._max_readings = max(MIN_READINGS_PER_FILE, MAX_READINGS // max(1, self._files))
+        self.unreadable_files: list[Path] = []
+        while self._numbers:
+            if last := self._read(self._numbers.pop()):
+                self.last = last
+                return
+        raise no_run_error(run_dir)
+
+    def __iter__(self) -> Iterator[RecordedAttempt]:
+        yield from filter(None, map(self._read, self._numbers))
+        yield self.last
+
+    def _read(self, number: int) -> RecordedAttempt | None:
+        ledger, main_series = Attempt(number, []), NodeSeries()
+        curves: dict[int, EnergyCurve] = {}
+        paths: dict[int, Path] = {}
+        for path in ledger_files(self._run_dir, number):
+            series = NodeSeries()
+            if node := read_node(path, self._max_readings, series.add):
+                ledger.nodes.append(node)
+                curves[id(node)], paths[id(node)] = _energy_curve(node, series), path
+                series.drop_joules()
+                if (node.header.lead or len(ledger.nodes) == 1) and ledger.main_node is node:
+                    main_series = series
+            else:
+                self.unreadable_files.append(path)
+            self._files_read += 1
+            if self._progress:
+                self._progress(self._files_read, self._files)
+        if not ledger.nodes:
+            return None
+        shared = find_shared(ledger)
+        for node, spans in shared.spans:
+            # Only now is it known that this node's meters are needed one by one.
+            series = NodeSeries()
+            read_node(paths[id(node)], self._max_readings, series.add)
+            curves[id(node)], joules = counted_curve(node, series, spans)
+            keep_counted(node, joules)
+        return RecordedAttempt(ledger, list(curves.values()), main_series, shared)
+
+
+def _has_ended(node: NodeLedger) -> bool:
+    return node.snapshot is not None and node.snapshot.status != "running"
+
+
+def _align_clocks(ledger: Attempt, curves: list[EnergyCurve]) -> None:
+    """A node whose record lies outside the lead's has another clock, not another start."""
+    start, end = ledger.header.time, ledger.main_node.last.time
+    for node, curve in zip(ledger.nodes, curves, strict=True):
+        offset = node.header.time - start
+        if offset < -SKEW_SECONDS or min(offset, curve.end - end) > SKEW_SECONDS:
+            curve.times = array("d", (time - offset for time in curve.times))
+
+
+def _energy_curve(node: NodeLedger, series: NodeSeries) -> EnergyCurve:
+    def sums(gpu: bool) -> Iterator[float]:
+        weights = _weights(node.meters, gpu)
+        return (sum(map(mul, weights, joules)) for joules in series.joules())
+
+    return EnergyCurve(node.energy, node.header.time, series.times, sums(True), sums(False))
+
+
+def _weights(meters: Sequence[Meter], gpu: bool) -> list[float]:
+    """`add_meters` as a weighted sum, which is ten times faster over a month of readings."""
+    counted = [meter for meter in meters if (meter.covers == "gpu") == gpu]
+    inside = [inner for meter in counted for inner in meter.contains]
+    return [float((meter in counted) - inside.count(meter.id)) for meter in meters]

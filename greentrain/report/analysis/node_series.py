@@ -1,0 +1,56 @@
+"""The records of a node's ledger that come in their thousands, as columns of numbers."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from sys import intern
+
+from greentrain.core.energy import Lever
+from greentrain.ledger.reader import Periodic
+from greentrain.ledger.records import IntensityChanged, JobState, Reading
+from greentrain.report.analysis.rates import IntensityRates, RateSeries
+
+
+class NodeSeries:
+    """Takes records from `read_node` as they are read, and keeps what a report needs of them.
+
+    A number costs 8 bytes here, while a decoded record costs a kilobyte or more.
+    """
+
+    def __init__(self) -> None:
+        # Of each reading. The cap is the mean over the GPUs, or 0 if none is known.
+        self.times, self.steps, self.caps = array("d"), array("d"), array("d")
+        self._joules, self._offsets = array("d"), array("Q", [0])
+        # Of each of the lead's views of the job:
+        self.job_times, self.job_gpu, self.job_host = array("d"), array("d"), array("d")
+        self.precisions: list[str] = []
+        self.first_lever: Lever | None = None
+        self.intensities, self.surcharges = IntensityRates(), RateSeries()
+
+    def add(self, record: Periodic) -> None:
+        if isinstance(record, Reading):
+            caps = list(filter(None, record.caps))
+            self.times.append(record.time)
+            self.steps.append(record.step)
+            self.caps.append(sum(caps) / len(caps) if caps else 0.0)
+            self._joules.fromlist([value or 0.0 for value in record.joules])
+            self._offsets.append(len(self._joules))
+        elif isinstance(record, JobState):
+            self.job_times.append(record.time)
+            self.job_gpu.append(record.attempt_energy.gpu_joules or 0.0)
+            self.job_host.append(record.attempt_energy.host_joules or 0.0)
+            self.precisions.append(intern(record.precision or ""))
+            self.first_lever = self.first_lever or record.lever
+        elif isinstance(record, IntensityChanged):
+            self.intensities.add_intensity(record.time, record.intensity)
+        else:
+            self.surcharges.add(record.time, record.surcharge_per_joule)
+
+    def joules(self) -> Iterator[Sequence[float]]:
+        """Each reading's joules by meter. Meters that were found later are missing from it."""
+        return (self._joules[start:end] for start, end in pairwise(self._offsets))
+
+    def drop_joules(self) -> None:
+        del self._joules[:], self._offsets[1:]

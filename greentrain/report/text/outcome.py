@@ -1,0 +1,53 @@
+"""The two sentences that open a report: its `verdict`."""
+
+from __future__ import annotations
+
+from greentrain.core.formatting import format_duration, percent, plural, utc
+from greentrain.report.analysis.meters import UNMEASURED
+from greentrain.report.model import Report
+
+_OUTCOMES = {
+    "completed": ("Completed", " "),
+    "budget_exhausted": ("Stopped for the budget", " after "),
+    "interrupted": ("Interrupted", " after "),
+    "running": ("Still running", ", at "),
+}
+
+
+def budget_sentence(report: Report) -> str:
+    status, budgets = report.status, report.budgets
+    if not budgets:
+        return "No budget was set."
+    tightest = max(budgets, key=lambda use: use.used_ratio)
+    if tightest.kept is not False and (bases := {u.basis for u in budgets if u.kept is None}):
+        why = "the energy that it counts" if bases == {UNMEASURED} else "a GPU"
+        return f"Budget not checked: {why} was not measured."
+    opening = "Budget kept" if status in ("completed", "budget_exhausted") else "Within budget"
+    amount = f"{tightest.budget.format(tightest.spent)} of {tightest.budget}"
+    share = percent(tightest.used_ratio)
+    return f"{opening if tightest.kept else 'Budget exceeded'}: {amount} ({share})."
+
+
+def work_sentence(report: Report) -> str:
+    text, link = _OUTCOMES[report.status]
+    if report.resume_time is not None:
+        text = f"Paused until {utc(report.resume_time):%Y-%m-%d %H:%M} UTC"
+    steps, total = report.steps, report.total_steps
+    if report.steps_counted:
+        text += link + (f"{steps:,} of {plural(total, 'step')}" if total else plural(steps, "step"))
+    if report.deadline_time is not None:
+        late = report.end_time - report.deadline_time
+        text += f", {format_duration(abs(late))} {'past' if late > 0 else 'before'} the deadline"
+    return f"{text}."
+
+
+def outcome_tone(report: Report) -> str:
+    """One of "good", "warn", "bad" and "plain"."""
+    if any(use.kept is False for use in report.budgets):
+        return "bad"
+    if report.status in ("interrupted", "budget_exhausted"):
+        return "warn"
+    late = report.deadline_time is not None and report.end_time > report.deadline_time
+    if late or any(use.kept is None for use in report.budgets):
+        return "warn"
+    return "good" if report.budgets else "plain"
