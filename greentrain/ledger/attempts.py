@@ -17,7 +17,7 @@ from greentrain.ledger.records import Header, JobState, Snapshot, Status
 
 
 class History(Struct, frozen=True):
-    """Where a run stands."""
+    """Where a run stands after an attempt: its status, progress and spending."""
 
     header: Header  # of its last attempt
     status: Status
@@ -35,18 +35,18 @@ def read_history(run_dir: Path) -> History | None:
 
 
 def attempt_history(run_dir: Path, number: int) -> History | None:
-    """As that attempt left the run. None without a record of its lead."""
+    """The run as attempt `number` left it. None if its lead left no record."""
     attempt = _read_ends(run_dir, number)
     nodes = attempt.nodes
     if attempt.lead is None or (job := attempt.lead.job) is None:
         return None
     header, runs = attempt.header, dict(job.spending_by_run(attempt.header.run_id))
     # Other nodes may have gone on after the lead last heard from them.
-    unheard = sum(map(_counted, nodes), Energy()).minus(job.attempt_energy)
-    runs[header.run_id] += _priced(unheard, header, job)
+    unreported = sum(map(_counted, nodes), Energy()).minus(job.attempt_energy)
+    runs[header.run_id] += _priced(unreported, header, job)
     if not header.attempt_id:  # the first release's running sum has a shared meter twice
-        earlier = (_doubled_in(run_dir, header.run_id, n) for n in range(1, number))
-        runs[header.run_id] = beyond(runs[header.run_id], sum(earlier, _doubled(attempt)))
+        earlier = (_counted_twice_in(run_dir, header.run_id, n) for n in range(1, number))
+        runs[header.run_id] = beyond(runs[header.run_id], sum(earlier, _counted_twice(attempt)))
     snapshots = [node.snapshot for node in nodes if node.snapshot]
     lead = attempt.lead.snapshot
     return History(header, attempt.status, snapshots, job.steps, job.tokens, runs, lead)
@@ -79,7 +79,8 @@ def _priced(energy: Energy, header: Header, job: JobState) -> Totals:
     return Totals.priced(energy, header.pue, job.grams_per_kwh or 0.0, job.surcharge_per_joule)
 
 
-def _doubled(attempt: Attempt) -> Totals:
+def _counted_twice(attempt: Attempt) -> Totals:
+    """What the attempt's nodes have recorded twice, by reading the same meters."""
     if attempt.lead is None or (job := attempt.lead.job) is None:
         return Totals()
     energy, gpu_seconds, node_seconds = read_twice(attempt)
@@ -88,9 +89,9 @@ def _doubled(attempt: Attempt) -> Totals:
 
 
 @cache
-def _doubled_in(run_dir: Path, run_id: str, number: int) -> Totals:
-    """Of an attempt that another has followed, and that therefore no longer changes."""
-    return _doubled(_read_ends(run_dir, number))
+def _counted_twice_in(run_dir: Path, run_id: str, number: int) -> Totals:
+    """Cached, since an attempt that another has followed no longer changes."""
+    return _counted_twice(_read_ends(run_dir, number))
 
 
 def _read_ends(run_dir: Path, number: int) -> Attempt:
@@ -106,7 +107,6 @@ def _counted(node: NodeLedger) -> Energy:
 def _read_end(path: Path) -> NodeLedger | None:
     snapshot = read_side_file(path)
     if snapshot is None or (snapshot.header.lead and snapshot.status == "running"):
-        return read_node(
-            path, max_readings=1
-        )  # a killed lead's ledger may be ahead of the side file
+        # A killed lead's ledger may be ahead of its side file.
+        return read_node(path, max_readings=1)
     return NodeLedger(snapshot.header, list(snapshot.meters), [snapshot.reading], [], snapshot)

@@ -28,7 +28,7 @@ def merged(*records: Iterable[Spending]) -> tuple[Spending, ...]:
     for item in (item for attempts in records for item in attempts):
         if item.id not in best or item.totals.seconds > best[item.id].totals.seconds:
             best[item.id] = item
-    # A sum of a run's attempts stands in for them only while it knows more than they do.
+    # Keep a run's sum only if it covers more time than the attempts that are known one by one.
     for whole in [item for item in best.values() if item.is_sum]:
         parts = [item for item in best.values() if item.run_id == whole.run_id and not item.is_sum]
         known = sum(item.totals.seconds for item in parts)
@@ -91,7 +91,7 @@ def read_earlier(run_dir: Path, attempt: int) -> Lineage | None:
 
 
 def read_lineage(run_dir: Path) -> Lineage:
-    """All that the folder knows. As a rule, its last attempt has that on record."""
+    """Every attempt that the folder knows of. Usually the last one has the others on record."""
     found: list[tuple[History, Lineage | None]] = []
     for number in reversed(layout.attempt_numbers(run_dir)):
         if history := attempt_history(run_dir, number):

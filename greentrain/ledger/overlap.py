@@ -1,7 +1,7 @@
 """Who counts a meter that several agents read: containers on one machine, or runs side by side.
 
-Each agent records all that its meters show. Wherever those records are added up, the first in
-line counts a shared meter, and the others count only what it leaves.
+Each agent records all that its meters show. Wherever those records are added up, the agents are
+put in an order. The first counts a shared meter, and later ones count only the share that is left.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Metering(Struct, frozen=True, array_like=True):
 
 
 class Span(NamedTuple):
-    """A stretch of a metering, and the part of its readings that it counts then."""
+    """A stretch of time, and the fractions of an agent's readings that it counts during it."""
 
     start: float
     end: float
@@ -56,7 +56,7 @@ def metering_of(machine: str, start: float, end: float | None, meters: Sequence[
 
 
 def _of_host(meters: Sequence[Meter]) -> list[Meter]:
-    """Without estimates from the agent's own processes, which no other agent counts."""
+    """The host meters that another agent may read too. Estimates of its own processes are not."""
     hosts = [m for m in meters if m.covers != "gpu" and m.source != OVERHEAD_SOURCE]
     whole = [meter for meter in hosts if meter.covers == "node"]
     if whole and any(meter.covers == "gpu" for meter in meters):
@@ -65,14 +65,14 @@ def _of_host(meters: Sequence[Meter]) -> list[Meter]:
 
 
 def shared_joules(meters: Sequence[Meter], joules: Sequence[float | None]) -> tuple[float, ...]:
-    """The totals that a span's parts apply to."""
+    """The joules of the host and then of each GPU, in the order of a span's `parts`."""
     own, hosts = list(zip(meters, own_joules(meters, joules), strict=False)), _of_host(meters)
     host = sum(value or 0.0 for meter, value in own if meter in hosts)
     return (host, *(value or 0.0 for meter, value in own if meter.covers == "gpu"))
 
 
 def by_meter(meters: Sequence[Meter], parts: Sequence[float]) -> dict[str, float]:
-    """A span's parts, for the meters that do not count in full."""
+    """A span's `parts` by meter id, for the meters that do not count in full."""
     gpus = (meter.id for meter in meters if meter.covers == "gpu")
     found = dict(zip(gpus, parts[1:], strict=False))
     found |= {meter.id: part for part in parts[:1] for meter in _of_host(meters)}
@@ -91,7 +91,9 @@ def counted_energy(
     )
 
 
-class _Taken(NamedTuple):
+class _Claim(NamedTuple):
+    """A share of one meter that an earlier agent counts for a time."""
+
     start: float
     end: float
     share: float
@@ -99,18 +101,20 @@ class _Taken(NamedTuple):
 
 
 def share_out(meterings: Sequence[Metering]) -> list[list[Span]]:
-    """For each metering, the stretches in which those before it count some of what it reads."""
-    taken: dict[tuple[str, str], list[_Taken]] = defaultdict(list)
+    """For each agent, the spans in which an earlier one counts some of what it reads."""
+    claimed: dict[tuple[str, str], list[_Claim]] = defaultdict(list)
     result = []
     for metering in meterings:
-        books = [taken[meter_key(metering, gpu.id)] for gpu in metering.gpus]
-        host = taken[metering.machine, ""]
-        spans = list(_spans(metering, books, host))
+        gpu_claims = [claimed[meter_key(metering, gpu.id)] for gpu in metering.gpus]
+        host = claimed[metering.machine, ""]
+        spans = list(_spans(metering, gpu_claims, host))
         for start, end, (host_part, *gpu_parts) in spans:
-            for book, share, part in zip(books, _shares(metering, start), gpu_parts, strict=True):
-                book.append(_Taken(start, end, part * share))
+            for claims, share, part in zip(
+                gpu_claims, _shares(metering, start), gpu_parts, strict=True
+            ):
+                claims.append(_Claim(start, end, part * share))
             host.append(
-                _Taken(start, end, host_part * _host_share(metering, start), not metering.gpus)
+                _Claim(start, end, host_part * _host_share(metering, start), not metering.gpus)
             )
         result.append([span for span in spans if min(span.parts) < 1])
     return result
@@ -121,10 +125,9 @@ def least_parts(spans: Sequence[Span]) -> tuple[float, ...]:
 
 
 def devices_elsewhere(metering: Metering, parts: Sequence[float]) -> float:
-    """How many of its devices others count."""
-    return sum(
-        gpu.devices * (1 - part) for gpu, part in zip(metering.gpus, parts[1:], strict=False)
-    )
+    """How many of the agent's devices are counted by other agents."""
+    pairs = zip(metering.gpus, parts[1:], strict=False)
+    return sum(gpu.devices * (1 - part) for gpu, part in pairs)
 
 
 def meter_key(metering: Metering, meter_id: str) -> tuple[str, str]:
@@ -132,20 +135,24 @@ def meter_key(metering: Metering, meter_id: str) -> tuple[str, str]:
     return "" if meter_id.startswith("GPU-") else metering.machine, meter_id
 
 
-def _spans(metering: Metering, books: list[list[_Taken]], host: list[_Taken]) -> Iterator[Span]:
+def _spans(
+    metering: Metering, gpu_claims: list[list[_Claim]], host: list[_Claim]
+) -> Iterator[Span]:
     begin, finish = metering.start, math.inf if metering.end is None else metering.end
     # Shares that go with GPUs overlap only where the GPUs do.
     if metering.gpus and not any(item.by_cpus for item in host):
         host = []
-    host, *books = (
-        [item for item in book if item.share and item.start < finish and item.end > begin]
-        for book in (host, *books)
+    host, *gpu_claims = (
+        [item for item in claims if item.share and item.start < finish and item.end > begin]
+        for claims in (host, *gpu_claims)
     )
-    edges = {time for book in (host, *books) for item in book for time in item[:2]}
+    edges = {time for claims in (host, *gpu_claims) for item in claims for time in item[:2]}
     edges.update(begin + gpu.from_seconds for gpu in metering.gpus)
     for start, end in pairwise((begin, *sorted(t for t in edges if begin < t < finish), finish)):
         shares = _shares(metering, start)
-        left = [_left(book, start, share) for book, share in zip(books, shares, strict=True)]
+        left = [
+            _left(claims, start, share) for claims, share in zip(gpu_claims, shares, strict=True)
+        ]
         of_gpus = sum(left) / sum(shares) if sum(shares) else 1.0
         host_share = _host_share(metering, start)
         of_host = _part(_left(host, start, host_share), host_share)
@@ -153,20 +160,18 @@ def _spans(metering: Metering, books: list[list[_Taken]], host: list[_Taken]) ->
 
 
 def _shares(metering: Metering, time: float) -> list[float]:
-    return [
-        gpu.share if time >= metering.start + gpu.from_seconds else 0.0 for gpu in metering.gpus
-    ]
+    start = metering.start
+    return [gpu.share if time >= start + gpu.from_seconds else 0.0 for gpu in metering.gpus]
 
 
 def _host_share(metering: Metering, time: float) -> float:
-    """The part of its final share of the host that goes with the GPUs held at that time."""
-    return metering.host_share * _part(
-        sum(_shares(metering, time)), sum(_shares(metering, math.inf))
-    )
+    """The agent's share of the host, which grows as it comes to use more of its GPUs."""
+    now, final = sum(_shares(metering, time)), sum(_shares(metering, math.inf))
+    return metering.host_share * _part(now, final)
 
 
-def _left(book: Sequence[_Taken], time: float, wanted: float) -> float:
-    free = 1 - sum(item.share for item in book if item.start <= time < item.end)
+def _left(claims: Sequence[_Claim], time: float, wanted: float) -> float:
+    free = 1 - sum(item.share for item in claims if item.start <= time < item.end)
     return wanted if free >= _WHOLE * wanted else free if free > 1 - _WHOLE else 0.0
 
 

@@ -14,8 +14,8 @@ from greentrain.ledger.overlap import (
 from greentrain.ledger.reader import Attempt, NodeLedger
 
 
-def in_line(attempt: Attempt) -> list[NodeLedger]:
-    """In the order in which they count a meter that they share."""
+def in_counting_order(attempt: Attempt) -> list[NodeLedger]:
+    """Its nodes. Of those that share a meter, the first here counts it."""
     return sorted(attempt.nodes, key=lambda node: (not node.header.lead, node.header.ranks))
 
 
@@ -26,7 +26,7 @@ def recorded_metering(node: NodeLedger) -> Metering:
 
 def read_twice(attempt: Attempt) -> tuple[Energy, float, float]:
     """The energy, GPU time and node time that two nodes both hold, each at its mean power."""
-    nodes, energy, gpu_seconds, node_seconds = in_line(attempt), Energy(), 0.0, 0.0
+    nodes, energy, gpu_seconds, node_seconds = in_counting_order(attempt), Energy(), 0.0, 0.0
     meterings = list(map(recorded_metering, nodes))
     for node, metering, spans in zip(nodes, meterings, share_out(meterings), strict=True):
         for start, end, parts in (span for span in spans if span.end > span.start):

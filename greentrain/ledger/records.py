@@ -143,7 +143,7 @@ class MeterKind(Struct, frozen=True, omit_defaults=True):
 
 
 class Spending(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One attempt, in few enough words to travel in a checkpoint."""
+    """One attempt's totals and progress, small enough to be stored in a checkpoint."""
 
     id: str
     run_id: str
@@ -162,7 +162,7 @@ class Spending(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Lineage(Entry, frozen=True, kw_only=True):
-    """All that led up to some moment of a run. Each attempt has the one of its start beside it."""
+    """A run's attempts up to some moment. An attempt's folder holds those before its start."""
 
     attempts: tuple[Spending, ...] = ()
     recorded: Totals = Totals()  # the part that was spent in this folder

@@ -22,6 +22,8 @@ _SYNC_SECONDS = 60.0
 
 
 class LedgerWriter:
+    """Owns one node's ledger and side file. Records wait in memory while the disk fails."""
+
     def __init__(self, path: Path, warn: Callable[[str, str], None]) -> None:
         self._path = path
         self._warn: Callable[[str, str], None] = lambda key, text: warn(

@@ -78,7 +78,7 @@ class Water(Section, frozen=True, kw_only=True):
     litres_per_kwh: float
 
 
-class Cost(Section, frozen=True, kw_only=True):
+class RunCost(Section, frozen=True, kw_only=True):
     amount: float
     currency: str
     price: str
@@ -138,7 +138,7 @@ class BudgetUse(Section, frozen=True, kw_only=True):
     forecast: Range | None  # for all the work
 
 
-class Device(Section, frozen=True, kw_only=True):
+class MeterUse(Section, frozen=True, kw_only=True):
     node: str
     uuid: str
     name: str
@@ -246,7 +246,7 @@ class GpuGroup(Section, frozen=True, kw_only=True):
     cap_watts: float | None = None
 
 
-class Straggler(Section, frozen=True, kw_only=True):
+class SlowestGpu(Section, frozen=True, kw_only=True):
     node: str
     uuid: str
 
@@ -259,7 +259,7 @@ class BalanceUse(Section, frozen=True, kw_only=True):
     recovered_joules: float  # within the budget's scope, and part of the report's saving
     changes: int  # how often another GPU became the slowest
     groups: list[GpuGroup]  # the lightest first
-    stragglers: list[Straggler]  # the first few
+    stragglers: list[SlowestGpu]  # the first few
 
 
 class Interval(Section, frozen=True, kw_only=True):
@@ -313,7 +313,7 @@ class Report(Section, frozen=True, kw_only=True):
     energy: EnergyUse
     emissions: Emissions
     water: Water | None
-    cost: Cost | None
+    cost: RunCost | None
     carried: Carried | None
     repeated: Repeated | None
     throughput: Throughput
@@ -322,8 +322,8 @@ class Report(Section, frozen=True, kw_only=True):
     caveats: list[str] = []  # what is incomplete about this report
     warnings: list[str] = []  # what the user was told during the run
     advice: list[str] = []
-    devices: list[Device]  # the GPUs
-    host_meters: list[Device]
+    devices: list[MeterUse]  # the GPUs
+    host_meters: list[MeterUse]
     outliers: list[Outlier]
     nodes: list[NodeUse]
     phases: list[PhaseUse]

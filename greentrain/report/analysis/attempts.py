@@ -15,15 +15,15 @@ from greentrain.ledger import layout
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, no_run_error, read_node
 from greentrain.ledger.records import Restored, Status
 from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve, add_curves
-from greentrain.report.analysis.node_series import NodeSeries
-from greentrain.report.analysis.rates import recorded_rates
-from greentrain.report.analysis.restores import correct_first_step
-from greentrain.report.analysis.shared_meters import (
-    SharedMeters,
+from greentrain.report.analysis.meter_overlap import (
+    MeterOverlap,
     counted_curve,
     find_shared,
     keep_counted,
 )
+from greentrain.report.analysis.node_series import NodeSeries
+from greentrain.report.analysis.rates import recorded_rates
+from greentrain.report.analysis.restores import correct_first_step
 from greentrain.report.coverage import Coverage, partial_coverage
 
 # Readings kept over all files. Only a very large run is thinned, and its energy stays exact.
@@ -65,7 +65,7 @@ class RecordedAttempt:
     """
 
     def __init__(
-        self, ledger: Attempt, curves: list[EnergyCurve], series: NodeSeries, shared: SharedMeters
+        self, ledger: Attempt, curves: list[EnergyCurve], series: NodeSeries, shared: MeterOverlap
     ) -> None:
         """`curves` are in the order of the nodes. `series` is the lead's, or else the first's."""
         self.ledger, self.series, self.shared = ledger, series, shared

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from greentrain.core.energy import Lever
 from greentrain.report.analysis.attempts import RecordedAttempt
-from greentrain.report.model import BalanceUse, Device, GpuGroup, Straggler
+from greentrain.report.model import BalanceUse, GpuGroup, MeterUse, SlowestGpu
 
 STRAGGLER_SHARE = 0.25  # more GPUs than this are a heavy stage, and are not named
 
@@ -42,13 +42,13 @@ class BalanceTotals:
                 for g in balance.groups
             ],
             stragglers=[
-                Straggler(node=node, uuid=meters[node][place])
+                SlowestGpu(node=node, uuid=meters[node][place])
                 for node, place in named
                 if place < len(meters.get(node, ()))
             ],
         )
 
-    def use(self, gpus: Sequence[Device]) -> BalanceUse | None:
+    def use(self, gpus: Sequence[MeterUse]) -> BalanceUse | None:
         if self._use is None:
             return None
         limit = next((gpu.found_cap_watts for gpu in gpus), None)

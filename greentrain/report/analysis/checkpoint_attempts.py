@@ -26,8 +26,8 @@ from greentrain.report.analysis.pricing import (
     price,
     source_use,
 )
-from greentrain.report.analysis.rates import IntensityRates, Rates, RateSeries
-from greentrain.report.model import Carried, Device
+from greentrain.report.analysis.rates import IntensityHistory, RateHistory, Rates
+from greentrain.report.model import Carried, MeterUse
 from greentrain.settings import Settings
 
 SOURCE = "the checkpoint's record"
@@ -106,8 +106,8 @@ def price_carried(
         return PricedAttempt(totals, totals, [], [source_use(intensity, totals)])
     rates = Rates(
         joules / it if (it := totals.energy.it_joules) else 1.0,
-        IntensityRates([(start, intensity)]),
-        RateSeries([(start, totals.facility_surcharge / joules if joules else 0.0)]),
+        IntensityHistory([(start, intensity)]),
+        RateHistory([(start, totals.facility_surcharge / joules if joules else 0.0)]),
     )
     end, seconds, energy = start + totals.seconds, totals.seconds or math.inf, totals.energy
     curves = AttemptCurves(
@@ -140,8 +140,8 @@ def _covers_the_node(item: Spending, run_id: str) -> bool:
 
 
 def carried_meters(
-    items: Iterable[Spending], job: JobState | None, gpus: Sequence[Device]
-) -> list[Device]:
+    items: Iterable[Spending], job: JobState | None, gpus: Sequence[MeterUse]
+) -> list[MeterUse]:
     """What a checkpoint did not pass on about a meter is taken to be like this folder's."""
     unknown: Method = "simulated" if job and "simulated" in job.methods else "estimated"
     model = gpus[0].name if gpus else "a GPU"

@@ -11,7 +11,7 @@ from greentrain.core.formatting import format_carbon, format_number
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.report.analysis.meters import derived_basis
-from greentrain.report.model import Cost, Device, Emissions, EnergyUse, IntensityUse, Water
+from greentrain.report.model import Emissions, EnergyUse, IntensityUse, MeterUse, RunCost, Water
 from greentrain.settings import Settings
 
 YEAR_SECONDS = 365.25 * 24 * HOUR
@@ -33,7 +33,7 @@ def emissions_of(
     energy: EnergyUse,
     totals: Totals,
     sources: list[IntensityUse],
-    meters: Sequence[Device],
+    meters: Sequence[MeterUse],
     settings: Settings,
 ) -> Emissions:
     joules = energy.facility_joules
@@ -68,7 +68,7 @@ def _grams_range(joules: Range | None, grams: float, sources: list[IntensityUse]
 
 
 def _embodied(
-    meters: Sequence[Device], totals: Totals, settings: Settings
+    meters: Sequence[MeterUse], totals: Totals, settings: Settings
 ) -> tuple[float | None, str]:
     """Total x (time reserved / service life) x (share reserved), as SCI defines it."""
     gram_seconds, parts = 0.0, {}
@@ -100,7 +100,7 @@ def water_of(energy: EnergyUse, settings: Settings) -> Water | None:
     return Water(litres=litres, litres_per_kwh=settings.wue)
 
 
-def cost_of(totals: Totals, settings: Settings) -> Cost | None:
+def cost_of(totals: Totals, settings: Settings) -> RunCost | None:
     """A price per kWh applies to the facility's energy, whatever the budget's scope."""
     price = settings.price
     if price is None or (price.per == "joules" and totals.energy.it_joules is None):
@@ -112,7 +112,7 @@ def cost_of(totals: Totals, settings: Settings) -> Cost | None:
             amount / totals.facility_joules,
             f" on average, by {without_surrogates(settings.price_series.name)}",
         )
-    return Cost(
+    return RunCost(
         amount=amount,
         currency=price.currency,
         price=f"{format_number(mean * scale, 4)} {price.currency}/{unit}{origin}",

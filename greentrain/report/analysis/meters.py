@@ -23,7 +23,7 @@ from greentrain.core.energy import (
 )
 from greentrain.ledger.reader import NodeLedger
 from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
-from greentrain.report.model import Device, EnergyUse, NodeUse, Outlier, PhaseUse
+from greentrain.report.model import EnergyUse, MeterUse, NodeUse, Outlier, PhaseUse
 from greentrain.settings import Settings
 
 # Assumed errors. They are systematic, so they add up and do not average out over devices.
@@ -54,11 +54,11 @@ def lacking(basis: str, lacks_a_part: bool) -> str:
     return f"{basis} + {UNMEASURED}" if lacks_a_part and basis != UNMEASURED else basis
 
 
-class MeterTotals:
+class EnergyBreakdown:
     """Adds up a run's energy by meter, by node and by phase, one attempt at a time."""
 
     def __init__(self) -> None:
-        self._meters: dict[tuple[str, str], Device] = {}  # by node and id
+        self._meters: dict[tuple[str, str], MeterUse] = {}  # by node and id
         self._node_of: dict[str, str] = {}  # where each GPU with a UUID was last seen
         self._nodes: dict[str, NodeUse] = {}
         self._phases: dict[str, PhaseUse] = {}
@@ -68,7 +68,7 @@ class MeterTotals:
         self._add_nodes(attempt)
         self._add_phases(attempt)
 
-    def meters(self) -> list[Device]:
+    def meters(self) -> list[MeterUse]:
         """One entry for each meter, however many attempts it took part in."""
         return [
             replace(meter, mean_watts=meter.joules / meter.seconds)
@@ -91,7 +91,7 @@ class MeterTotals:
         )
         return [training, *sorted(named, key=lambda phase: -(phase.it_joules or 0.0))]
 
-    def _add_meters(self, found: dict[tuple[str, str], Device]) -> None:
+    def _add_meters(self, found: dict[tuple[str, str], MeterUse]) -> None:
         for key, meter in found.items():
             earlier = self._meters.get(key)
             # A container has a new host name in each attempt, while its GPU keeps its UUID.
@@ -139,9 +139,9 @@ class MeterTotals:
             )
 
 
-def _attempt_meters(attempt: RecordedAttempt) -> dict[tuple[str, str], Device]:
+def _attempt_meters(attempt: RecordedAttempt) -> dict[tuple[str, str], MeterUse]:
     """A meter that several nodes read is listed under the first."""
-    meters: dict[tuple[str, str], Device] = {}
+    meters: dict[tuple[str, str], MeterUse] = {}
     for node in attempt.ledger.nodes:
         for meter in _node_meters(node):
             meters[meter.node, meter.uuid] = meter
@@ -152,7 +152,7 @@ def _attempt_meters(attempt: RecordedAttempt) -> dict[tuple[str, str], Device]:
     return meters
 
 
-def _node_meters(node: NodeLedger) -> Iterator[Device]:
+def _node_meters(node: NodeLedger) -> Iterator[MeterUse]:
     own, states = own_joules(node.meters, node.last.joules), node.states
     for index, meter in enumerate(node.meters):
         joules = own[index] if index < len(own) else None
@@ -163,13 +163,13 @@ def _node_meters(node: NodeLedger) -> Iterator[Device]:
 
 def meter_use(
     node: str, meter: Meter, state: MeterState, joules: float | None, seconds: float
-) -> Device:
+) -> MeterUse:
     """`joules` are the meter's own, without those of the meters inside it."""
     method = "estimated" if state.method == "unmeasured" else state.method
     filled = min(state.filled_joules, joules or 0.0)
     error = {"simulated": 0.0, "estimated": ESTIMATE_ERROR}.get(method, SENSOR_ERROR)
     assumed = error * ((joules or 0.0) - filled) + ESTIMATE_ERROR * filled
-    return Device(
+    return MeterUse(
         node=node,
         uuid=meter.id,
         name=meter.name,
@@ -189,7 +189,7 @@ def meter_use(
     )
 
 
-def _merged(earlier: Device, later: Device) -> Device:
+def _merged(earlier: MeterUse, later: MeterUse) -> MeterUse:
     methods = (earlier.method, later.method)
     return replace(
         later,
@@ -202,7 +202,10 @@ def _merged(earlier: Device, later: Device) -> Device:
 
 
 def energy_use(
-    attempts: Sequence[AttemptSummary], meters: Sequence[Device], totals: Totals, settings: Settings
+    attempts: Sequence[AttemptSummary],
+    meters: Sequence[MeterUse],
+    totals: Totals,
+    settings: Settings,
 ) -> EnergyUse:
     energy = sum((attempt.energy for attempt in attempts), Energy())
     cover = sum((attempt.covered for attempt in attempts), Energy())
@@ -246,7 +249,7 @@ def _pue_source(pue: float, settings: Settings) -> str:
     return "as given" if "pue" in settings.given or pue != 1 else ""
 
 
-def _certainty(meters: Sequence[Device], covered_joules: float | None) -> tuple[str, float]:
+def _certainty(meters: Sequence[MeterUse], covered_joules: float | None) -> tuple[str, float]:
     bases = {_BASES.get(meter.method, meter.method) for meter in meters}
     if covered_joules or any(meter.filled_joules for meter in meters):
         bases.add("estimated")
@@ -258,9 +261,9 @@ def _around(value: float | None, error: float) -> Range | None:
     return None if value is None else Range(max(0.0, value - error), value, value + error)
 
 
-def find_outliers(gpus: Iterable[Device]) -> list[Outlier]:
+def find_outliers(gpus: Iterable[MeterUse]) -> list[Outlier]:
     """GPUs far from the median power of their model: by 10%, and by 4 robust deviations."""
-    by_model: dict[str, list[tuple[Device, float]]] = {}
+    by_model: dict[str, list[tuple[MeterUse, float]]] = {}
     for gpu in gpus:
         if gpu.mean_watts is not None and gpu.method != "estimated":
             by_model.setdefault(gpu.name, []).append((gpu, gpu.mean_watts))

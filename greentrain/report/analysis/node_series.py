@@ -10,7 +10,7 @@ from sys import intern
 from greentrain.core.energy import Lever
 from greentrain.ledger.reader import Periodic
 from greentrain.ledger.records import IntensityChanged, JobState, Reading
-from greentrain.report.analysis.rates import IntensityRates, RateSeries
+from greentrain.report.analysis.rates import IntensityHistory, RateHistory
 
 
 class NodeSeries:
@@ -27,7 +27,7 @@ class NodeSeries:
         self.job_times, self.job_gpu, self.job_host = array("d"), array("d"), array("d")
         self.precisions: list[str] = []
         self.first_lever: Lever | None = None
-        self.intensities, self.surcharges = IntensityRates(), RateSeries()
+        self.intensities, self.surcharges = IntensityHistory(), RateHistory()
 
     def add(self, record: Periodic) -> None:
         if isinstance(record, Reading):

@@ -31,7 +31,7 @@ _SOURCE_SETTINGS = frozenset(
 _LOST = "the ledger's record of the intensity is lost"
 
 
-class RateSeries:
+class RateHistory:
     """A value from each time on. The first also holds before its time, and without any it is 0."""
 
     def __init__(self, changes: Iterable[tuple[float, float]] = ()) -> None:
@@ -56,7 +56,7 @@ class RateSeries:
         return self._times[bisect_left(self._times, start) : bisect_left(self._times, end)]
 
 
-class IntensityRates(RateSeries):
+class IntensityHistory(RateHistory):
     """Grams per kWh, and where each value is from. Neighbours share one description."""
 
     def __init__(self, changes: Iterable[tuple[float, Intensity]] = ()) -> None:
@@ -82,16 +82,16 @@ class Rates(NamedTuple):
     """What turns IT joules into facility joules, grams and money."""
 
     pue: float
-    intensities: IntensityRates  # never empty
-    surcharges: RateSeries  # per joule, by a price series
+    intensities: IntensityHistory  # never empty
+    surcharges: RateHistory  # per joule, by a price series
 
 
 def recorded_rates(
     header: Header,
     job: JobState | None,
     end: float,
-    intensities: IntensityRates,
-    surcharges: RateSeries,
+    intensities: IntensityHistory,
+    surcharges: RateHistory,
 ) -> Rates:
     """Where the ledger has lost the intensities, they come from the attempt's settings."""
     if intensities:
@@ -103,7 +103,7 @@ def recorded_rates(
     if not names_service(settings):  # reading a run never calls the network unasked
         with suppress(GreentrainError):
             history = intensity_history(settings, header.time, end)
-    recovered = IntensityRates((time, replace(value, filled=_LOST)) for time, value in history)
+    recovered = IntensityHistory((time, replace(value, filled=_LOST)) for time, value in history)
     return Rates(header.pue, recovered, surcharges)
 
 
@@ -139,7 +139,7 @@ def repricing(
     new: dict[str, Any] = {}
     if not _SOURCE_SETTINGS.isdisjoint(asked):
         # A source is named after its file, and a file's name need not be valid text.
-        new["intensities"] = IntensityRates(
+        new["intensities"] = IntensityHistory(
             (time, replace(value, source=without_surrogates(value.source)))
             for time, value in intensity_history(settings, start, end)
         )
@@ -149,7 +149,7 @@ def repricing(
         or ("site" in asked and not settings.price_series)
     ):
         prices = open_prices(settings)
-        new["surcharges"] = RateSeries(prices.history(start, end) if prices else ())
+        new["surcharges"] = RateHistory(prices.history(start, end) if prices else ())
     if "pue" in asked or ("site" in asked and "pue" in settings.given):
         new["pue"] = settings.pue
     return lambda rates: rates._replace(**new)

@@ -29,7 +29,7 @@ from greentrain.report.analysis.checkpoint_attempts import (
     price_carried,
 )
 from greentrain.report.analysis.meters import (
-    MeterTotals,
+    EnergyBreakdown,
     describe_hardware,
     energy_use,
     find_outliers,
@@ -77,7 +77,7 @@ def analyse_run(
 
     first = next(recorded)
     pricer = Pricer(rows, as_run, reprice_from(first.summary.start))
-    meters, work, balance = MeterTotals(), WorkTotals(), BalanceTotals()
+    meters, work, balance = EnergyBreakdown(), WorkTotals(), BalanceTotals()
     summaries: list[AttemptSummary] = []
     intensities: list[Intensity] = []
     warnings: dict[str, tuple[int, str]] = {}

@@ -18,7 +18,7 @@ from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
 from greentrain.report.analysis.restores import caught_up
 from greentrain.report.model import (
     ActionTaken,
-    Device,
+    MeterUse,
     OperatingPoint,
     Repeated,
     Saving,
@@ -86,7 +86,7 @@ class WorkTotals:
         self,
         attempts: Sequence[AttemptSummary],
         totals: Totals,
-        gpus: Sequence[Device],
+        gpus: Sequence[MeterUse],
         settings: Settings,
     ) -> Throughput:
         steps = sum(attempt.processed[0] for attempt in attempts)
@@ -118,7 +118,7 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
-def _mean_peak(seconds: dict[str, float], gpus: Sequence[Device]) -> tuple[float | None, str]:
+def _mean_peak(seconds: dict[str, float], gpus: Sequence[MeterUse]) -> tuple[float | None, str]:
     """A device's peak FLOP/s, averaged over the `seconds` in each precision, and their names."""
     seconds = {name: value for name, value in seconds.items() if value} or {"bf16": 1.0}
     weights: dict[str, float] = {}

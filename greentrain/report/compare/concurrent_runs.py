@@ -14,10 +14,10 @@ from greentrain.core.units import HOUR
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import Metering, Span, devices_elsewhere, share_out
 from greentrain.ledger.reader import NodeLedger, read_attempt, read_node
-from greentrain.ledger.recorded_overlap import in_line, recorded_metering
+from greentrain.ledger.recorded_overlap import in_counting_order, recorded_metering
 from greentrain.report.analysis.curves import add_curves
+from greentrain.report.analysis.meter_overlap import counted_curve
 from greentrain.report.analysis.node_series import NodeSeries
-from greentrain.report.analysis.shared_meters import counted_curve
 from greentrain.report.model import AttemptUse, Interval, Report
 
 _READINGS = 20_000  # of a node's ledger
@@ -31,7 +31,7 @@ class LocatedAttempt(NamedTuple):
 
 
 class CountedTwice(NamedTuple):
-    """What a run has recorded that one which began before it has too."""
+    """The part of a run's figures that an earlier run has recorded too."""
 
     run_dir: Path
     gpu_hours: float
@@ -46,14 +46,17 @@ class ConcurrentRuns:
         self._series = cache(lambda run_dir: load(run_dir).series)
         self._attempt = cache(partial(read_attempt, max_readings=1))
 
-    def counted_twice(self, parts: Sequence[LocatedAttempt]) -> list[CountedTwice]:
-        parts = _concurrent(parts)
-        nodes = [in_line(self._attempt(part.run_dir, part.use.number)) for part in parts]
+    def counted_twice(self, attempts: Sequence[LocatedAttempt]) -> list[CountedTwice]:
+        attempts = _concurrent(attempts)
+        nodes = [
+            in_counting_order(self._attempt(attempt.run_dir, attempt.use.number))
+            for attempt in attempts
+        ]
         meterings = [list(map(recorded_metering, group)) for group in nodes]
         among_all = iter(share_out([metering for group in meterings for metering in group]))
         found = (
-            self._overlap(part, node, metering, alone, together)
-            for part, group, seen in zip(parts, nodes, meterings, strict=True)
+            self._overlap(attempt, node, metering, alone, together)
+            for attempt, group, seen in zip(attempts, nodes, meterings, strict=True)
             for node, metering, alone in zip(group, seen, share_out(seen), strict=True)
             if (together := next(among_all)) != alone
         )
@@ -61,14 +64,14 @@ class ConcurrentRuns:
 
     def _overlap(
         self,
-        part: LocatedAttempt,
+        attempt: LocatedAttempt,
         node: NodeLedger,
         metering: Metering,
         alone: list[Span],
         together: list[Span],
     ) -> CountedTwice:
-        """`alone` is what its own job's other nodes count, which its report has left out."""
-        run_dir, number = part.run_dir, part.use.number
+        """`alone` are the node's spans within its own job, and `together` among all the runs."""
+        run_dir, number = attempt.run_dir, attempt.use.number
         path = layout.node_file(run_dir, number, node.header.node, layout.LEDGER_SUFFIX)
         series = NodeSeries()
         ledger = read_node(path, _READINGS, series.add) or node
@@ -88,15 +91,15 @@ class ConcurrentRuns:
         )
 
 
-def _concurrent(parts: Sequence[LocatedAttempt]) -> list[LocatedAttempt]:
+def _concurrent(attempts: Sequence[LocatedAttempt]) -> list[LocatedAttempt]:
     """Those during which another ran, in the order of their starts."""
-    parts = sorted(parts, key=lambda part: part.use.start_time)
-    ends = accumulate((part.use.end_time for part in parts), max, initial=-math.inf)
-    starts = (*(part.use.start_time for part in parts[1:]), math.inf)
+    attempts = sorted(attempts, key=lambda attempt: attempt.use.start_time)
+    ends = accumulate((attempt.use.end_time for attempt in attempts), max, initial=-math.inf)
+    starts = (*(attempt.use.start_time for attempt in attempts[1:]), math.inf)
     return [
-        part
-        for part, last_end, next_start in zip(parts, ends, starts, strict=False)
-        if part.use.start_time < last_end or next_start < part.use.end_time
+        attempt
+        for attempt, last_end, next_start in zip(attempts, ends, starts, strict=False)
+        if attempt.use.start_time < last_end or next_start < attempt.use.end_time
     ]
 
 

@@ -39,7 +39,7 @@ def count_once(reports: Sequence[Report]) -> list[list[Share]]:
 
 
 def _completeness(share: Share, report: Report) -> tuple[float, int]:
-    """A ledger goes before a checkpoint that knows as much, and a longer copy before others."""
+    """The longest record wins. In a tie, a ledger beats a checkpoint, then the longer lineage."""
     return share.duration_seconds * (1 - _NOISE_RATIO * share.carried), len(report.shares)
 
 

@@ -37,6 +37,8 @@ _SUMMED = (
 
 
 class RunLine(Struct, frozen=True, kw_only=True):
+    """One line of a comparison: a run, or a total."""
+
     name: str
     project: str | None = None
     run_id: str = ""
@@ -189,7 +191,7 @@ def _fullest(rows: Iterable[RunLine]) -> list[RunLine]:
 
 
 def _beyond(row: RunLine, shares: Sequence[Share]) -> RunLine | None:
-    """What a row adds. Unlike a ledger, a checkpoint does not know what was spent after it."""
+    """What a CSV row adds to `shares`. A checkpoint lacks what its run spent after saving it."""
     if not shares:
         return row
     known = share_sum(shares)

@@ -18,7 +18,7 @@ from greentrain.core.formatting import (
 from greentrain.core.servers import usual_server
 from greentrain.report.analysis.footprint import INTENSITY_FACTORS
 from greentrain.report.analysis.meters import ESTIMATE_ERROR, SENSOR_ERROR, UNMEASURED
-from greentrain.report.model import Device, Report
+from greentrain.report.model import MeterUse, Report
 from greentrain.report.text.figures import describe_sources
 
 MAX_METER_NOTES = 8
@@ -140,7 +140,7 @@ def assumptions(report: Report) -> list[str]:
     return found + list(dict.fromkeys(notes))[:MAX_METER_NOTES]
 
 
-def _how(meters: list[Device]) -> str:
+def _how(meters: list[MeterUse]) -> str:
     ways: dict[str, dict[str, None]] = {}
     for meter in meters:
         if meter.method != "unmeasured":

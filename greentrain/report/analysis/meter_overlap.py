@@ -22,7 +22,7 @@ from greentrain.ledger.overlap import (
     share_out,
 )
 from greentrain.ledger.reader import Attempt, NodeLedger
-from greentrain.ledger.recorded_overlap import in_line, recorded_metering
+from greentrain.ledger.recorded_overlap import in_counting_order, recorded_metering
 from greentrain.report.analysis.curves import EnergyCurve
 from greentrain.report.analysis.node_series import NodeSeries
 
@@ -30,7 +30,7 @@ _JUST_BEFORE = 1e-6  # seconds: a reading at a span's start closes the stretch b
 
 
 @dataclass
-class SharedMeters:
+class MeterOverlap:
     """What an attempt's nodes read of each other's meters."""
 
     spans: list[tuple[NodeLedger, list[Span]]] = field(default_factory=list)
@@ -38,8 +38,8 @@ class SharedMeters:
     owners: dict[tuple[str, str], str] = field(default_factory=dict)  # by node and meter
 
 
-def find_shared(attempt: Attempt) -> SharedMeters:
-    shared, nodes = SharedMeters(), in_line(attempt)
+def find_shared(attempt: Attempt) -> MeterOverlap:
+    shared, nodes = MeterOverlap(), in_counting_order(attempt)
     meterings = list(map(recorded_metering, nodes))
     firsts: dict[tuple[str, str], str] = {}
     for node, metering, spans in zip(nodes, meterings, share_out(meterings), strict=True):
