@@ -28,12 +28,12 @@ class Measurement:
     label: str
     size: str  # one model size, which a refit leaves out on every machine at once
     job: TrainingJob
-    wish: PartialLayout
+    fixed_layout: PartialLayout
     tokens_per_second: float
     filled: bool
 
     def predict(self, constants: Constants, layout: ParallelLayout | None = None) -> float:
-        layout = layout or choose_layout(self.job, self.wish, constants)
+        layout = layout or choose_layout(self.job, self.fixed_layout, constants)
         return self.job.step_tokens / step_time(self.job, layout, constants).seconds
 
 
@@ -63,7 +63,7 @@ def measurements(folder: Path) -> list[Measurement]:
     for row in read_rows(folder, "fsdp_throughput.csv"):
         job = _job(row, row["precision"].removeprefix("amp_"))
         recompute = row["activation_checkpointing"] == "True"
-        wish = PartialLayout(
+        fixed_layout = PartialLayout(
             1, 1, SHARDING[row["sharding"]], recompute, number(row, "microbatch"), 1
         )
         found.append(
@@ -72,7 +72,7 @@ def measurements(folder: Path) -> list[Measurement]:
                 row["model"],
                 row["model"].upper(),
                 job,
-                wish,
+                fixed_layout,
                 float(row["tokens_per_second"]),
                 False,
             )
@@ -80,11 +80,11 @@ def measurements(folder: Path) -> list[Measurement]:
     for row in read_rows(folder, "large_scale.csv"):
         job = _job(row, "bf16")
         sharding = "zero3" if row["scheme"] == "zero3" else "none" if row["tp"] else None
-        wish = PartialLayout(
+        fixed_layout = PartialLayout(
             number(row, "tp"), number(row, "pp"), sharding, True, number(row, "microbatch"), 1
         )
         flops = float(row["tflops_per_gpu"]) * 1e12 * job.gpus
         label, size = f"{row['system']} {row['scheme']}", f"{job.shape.parameters / 1e9:.0f}B"
         speed = flops / job.shape.flops_per_token(recompute=True)
-        found.append(Measurement("large", label, size, job, wish, speed, not row["layers"]))
+        found.append(Measurement("large", label, size, job, fixed_layout, speed, not row["layers"]))
     return found

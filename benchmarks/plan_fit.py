@@ -36,7 +36,7 @@ def fit(rows: list[Measurement]) -> Constants:
     logs = START
     for _ in range(3):  # where the source gives no layout, it depends on the constants
         constants = Constants(*np.exp(logs).tolist())
-        layouts = [choose_layout(row.job, row.wish, constants) for row in rows]
+        layouts = [choose_layout(row.job, row.fixed_layout, constants) for row in rows]
         logs = least_squares(
             residuals,
             logs,

@@ -25,13 +25,13 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     id: str  # a UUID or PCI address for a GPU; unique within its node
     name: str
     covers: Covers
-    source: str  # the back end, such as "nvml"
+    source: str  # such as "nvml"
     pci: str | None = None
     devices: int = 0  # the job's devices behind it, as torch counts them
     contains: tuple[str, ...] = ()  # meters directly inside it, whose joules it includes
     share: float = 1.0  # the part charged to this job; readings already include it
     note: str = ""  # what a reader must know about what it covers
-    from_seconds: float = 0.0  # into the attempt, if the job came to it only then
+    from_seconds: float = 0.0  # when it joined the job, in seconds into the attempt
 
 
 class MeterState(Struct, frozen=True, omit_defaults=True):

@@ -13,17 +13,18 @@ from typing import Literal
 from msgspec import Struct
 
 from greentrain.core.energy import Lever, Meter, MeterState
+from greentrain.core.formatting import plural
 from greentrain.hardware import discovery, simulated
 from greentrain.hardware.capping.actuator import capping_advice
 from greentrain.hardware.capping.leases import (
-    UNWATCHED,
+    ARRANGED_VARIABLE,
     LeaseError,
     can_be_put_back,
     lease_folder,
     live_leases,
     stale_terms,
 )
-from greentrain.hardware.interface import RankView, describes_hardware
+from greentrain.hardware.interface import HardwareNotice, RankView, describes_hardware
 from greentrain.hardware.node import open_hardware
 from greentrain.hardware.selection import visibility
 from greentrain.hardware.sensor import Device, Sensor, attempt, explain
@@ -36,6 +37,16 @@ LOOK_SECONDS = 1.0
 _PACKAGES = ("torch", "nvidia-ml-py", "amdsmi", "codecarbon", "psutil", "transformers")
 # Other variables of the scheduler name accounts, users and paths, and this goes into bug reports.
 _SCHEDULER_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+_UNWATCHED = (
+    "No GPU will be capped, since nothing would put the cap back if this container were killed. "
+    "Run `greentrain restore --watch` outside it as the same user, and give both one shared folder "
+    "as GREENTRAIN_LEASE_DIR. If the host runs `greentrain restore` there after each job, set "
+    f"{ARRANGED_VARIABLE}=1 instead."
+)
+_WAYS_TO_CAP = (
+    "A cap_command is a command that your site allows, such as 'sudo-nvidia-smi'. Some schedulers "
+    "take a cap at submission, and most virtual machines refuse caps even to root."
+)
 
 
 class SourceStatus(Struct):
@@ -95,9 +106,8 @@ def _source(survey: discovery.SourceResult) -> SourceStatus:
         return SourceStatus(
             survey.source, "absent" if survey.absent else "failed", explain(survey.error)
         )
-    count, version = len(survey.found.sensors), survey.found.version
-    detail = f"{count} meter{'' if count == 1 else 's'}" + (f", version {version}" * bool(version))
-    return SourceStatus(survey.source, "ok", detail)
+    version = survey.found.version and f", version {survey.found.version}"
+    return SourceStatus(survey.source, "ok", plural(len(survey.found.sensors), "meter") + version)
 
 
 def _gpus(sensors: Sequence[Sensor], environ: dict[str, str]) -> list[GpuStatus]:
@@ -152,17 +162,20 @@ def _lease_advice() -> list[str]:
     return advice
 
 
-def _untried_control(gpus: Sequence[GpuStatus], settings: Settings) -> str:
+def _control(gpus: Sequence[GpuStatus], settings: Settings, probed: HardwareNotice | None) -> str:
+    if not all(can_be_put_back(gpu.id) for gpu in gpus):
+        return _UNWATCHED
+    advice = f"{capping_advice(settings.site)}. {_WAYS_TO_CAP}"
+    if probed:
+        return f"GPUs cannot be capped: {probed.detail} {advice}" if probed.detail else probed.text
     if not gpus and not simulated.requested(settings):
         return "There is no GPU to cap. A budget is kept by precision, and by stopping in time."
-    if not all(can_be_put_back(gpu.id) for gpu in gpus):
-        return f"No GPU will be capped: {UNWATCHED}."
     how = "`greentrain doctor --probe` tries it, and leaves every setting as it was."
     if not settings.cap_command and (bare := [gpu.id for gpu in gpus if gpu.cap_watts is None]):
         return f"{bare[0]} shows no power cap, so no user can set one. {how}"
     if not gpus or settings.cap_command or os.geteuid() == 0:
         return f"Capping may work here. {how}"
-    return f"Capping will probably be refused. {capping_advice(settings.site)} {how}"
+    return f"Capping will probably be refused. {advice} {how}"
 
 
 def examine(settings: Settings, *, probe: bool = False) -> Findings:
@@ -191,10 +204,10 @@ def examine(settings: Settings, *, probe: bool = False) -> Findings:
     hardware.close(QUERY_SECONDS)
     if gpu:
         gpu.close()
-    notices = {notice.key: notice.text for notice in hardware.take_notices()}
+    notices = {notice.key: notice for notice in hardware.take_notices()}
     notices.pop("no-gpu", None)
-    control = notices.pop("lever", None) or _untried_control(gpus, settings)
-    advice += [text for key, text in notices.items() if not key.startswith(("stale", "lease-"))]
+    control = _control(gpus, settings, notices.pop("lever", None))
+    advice += [n.text for key, n in notices.items() if not key.startswith(("stale", "lease-"))]
     return Findings(
         versions,
         os.geteuid() == 0,

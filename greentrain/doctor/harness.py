@@ -1,4 +1,4 @@
-"""What the checks that train have in common. They run with `power_caps="off"`."""
+"""What the checks that train have in common."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ def scratch_folder() -> Iterator[Path]:
 
 
 class Harness:
+    """Opens monitors and meters for the checks, with settings that change no device."""
+
     def __init__(self, settings: Settings, seconds: float) -> None:
-        self.seconds = seconds
-        """The length of one measurement."""
+        self.seconds = seconds  # the length of one measurement
         self.given = {key: settings.given[key] for key in ("sensors",) if key in settings.given}
         self.given |= {"power_caps": "off", "scope": "gpu", "standalone": True, "quiet": True}
         self.settings = Settings.parse(self.given)

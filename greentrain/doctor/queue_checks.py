@@ -1,4 +1,4 @@
-"""A loop that never waits for its GPU: how far it runs ahead, and whether the books stay right."""
+"""A loop that never waits for its GPU: how far it runs ahead, and whether energy is still right."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class QueueCheck:
             step_joules = (meter() - before) / steps
             if step_joules <= 0:
                 return Check(name, False, "the meter did not move")
-            of_work, of_meter, phase = self._books(meter, steps, steps * step_joules)
+            of_work, of_meter, phase = self._accounting(meter, steps, steps * step_joules)
             stopped, used = self._budget(meter, steps, steps * step_joules)
         faults = {
             "energy": of_work < 1 - TOLERANCE_RATIO or of_meter > 1 + TOLERANCE_RATIO,
@@ -98,7 +98,7 @@ class QueueCheck:
                 break
             monitor.step(tokens=self._tokens, loss=self._step())
 
-    def _books(
+    def _accounting(
         self, meter: Callable[[], float], steps: int, joules: float
     ) -> tuple[float, float, float]:
         """Three stretches of `joules`, the second a phase. The monitor ends with work queued.
@@ -121,7 +121,7 @@ class QueueCheck:
         return reported / (3 * joules), reported / metered, phase_joules / joules
 
     def _budget(self, meter: Callable[[], float], steps: int, joules: float) -> tuple[bool, float]:
-        """Half of what the work needs. Returns whether it stopped, and the share really spent."""
+        """Train on half the budget needed. Returns whether it stopped, and the share spent."""
         with self._harness.monitor(budget=f"{3 * joules} J", total_steps=6 * steps) as monitor:
             before = meter()
             self._train(monitor, 6 * steps)

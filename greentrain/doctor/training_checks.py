@@ -71,14 +71,16 @@ class TrainingChecks:
         budget = steps * (full.joules + cheap.joules) / 2
         report = self._run(budget, steps, precisions=list(self._costs))
         switched = any(action["kind"] == "precision" for action in report["actions"])
-        return self._verdict(name, report, budget, steps, switched and report["steps"] == steps)
+        return self._budget_check(
+            name, report, budget, steps, switched and report["steps"] == steps
+        )
 
     def budget_by_stopping(self) -> Check:
         steps = self._steps()
         budget = steps * self._cost("fp32").joules / 2
         report = self._run(budget, steps)
         stopped = report["status"] == "budget_exhausted"
-        return self._verdict("a budget kept by stopping", report, budget, steps, stopped)
+        return self._budget_check("a budget kept by stopping", report, budget, steps, stopped)
 
     def busy_watts(self) -> float:
         cost = self._cost("fp32")
@@ -140,11 +142,13 @@ class TrainingChecks:
         return report
 
     @staticmethod
-    def _verdict(name: str, report: dict[str, Any], budget: float, steps: int, how: bool) -> Check:
+    def _budget_check(
+        name: str, report: dict[str, Any], budget: float, steps: int, kept: bool
+    ) -> Check:
         joules = report["energy"]["gpu_joules"] or 0.0
         text = (
             f"{report['steps']} of {steps} steps, with {joules / budget:.1%} of "
             f"{format_energy(budget)}"
         )
         figures = {"steps": report["steps"], "budget_used_ratio": joules / budget}
-        return Check(name, how and 0 < joules <= budget, text, figures)
+        return Check(name, kept and 0 < joules <= budget, text, figures)

@@ -20,13 +20,13 @@ def namespaces() -> list[int]:
 
 
 def in_pid_namespace() -> bool:
-    """Or perhaps in one, where /proc is hidden."""
+    """Also true where /proc is hidden, so that nobody can tell."""
     return sys.platform == "linux" and namespaces()[:1] != [_HOST_PID_NAMESPACE]
 
 
 def in_container() -> bool:
-    # One that shares the host's pids is emptied by its runtime instead of the kernel. Its marks
-    # alone will not do, since a virtual machine that was made from an image has them too.
+    # A container can share the host's pids. Its marker files are no proof, since a virtual machine
+    # made from an image has them too, so its root must also differ from that of process 1.
     marked = any(map(os.path.exists, _MARKS)) or any(map(os.environ.get, _VARIABLES))
     return in_pid_namespace() or (marked and _root_mount("self") != _root_mount("1"))
 

@@ -1,4 +1,4 @@
-"""Asking each back end what it sees, side by side and within a time limit."""
+"""Asks each source what it sees, side by side and within a time limit."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from greentrain.hardware.threads import run_all
 ENTRY_POINT_GROUP = "greentrain.sensors"
 # NVML without persistence mode takes about a second a GPU, and AMD SMI may wait 5 s for a lock.
 DISCOVERY_SECONDS = 20.0
-# In order of preference: a GPU that two of them see is read through the first.
+# Each source's name and its module in sources/. A GPU that two of them see is read by the first.
 SOURCES = {
     "nvml": "nvml",
     "amdsmi": "amd.smi",
@@ -30,7 +30,7 @@ ESTIMATE = "estimate"
 
 
 class SourceResult(Struct, frozen=True):
-    """One back end's answer."""
+    """One source's answer."""
 
     source: str
     found: Found
@@ -38,7 +38,7 @@ class SourceResult(Struct, frozen=True):
 
     @property
     def absent(self) -> bool:
-        """There is nothing for it here, or nothing that a user could expect to read."""
+        """This machine lacks the source. RAPL is usually for root only, which counts as lacking."""
         return isinstance(self.error, Unsupported) or (
             self.source == "rapl" and isinstance(self.error, NotPermitted)
         )
@@ -50,7 +50,7 @@ def _built_in(module: str) -> Found:
 
 
 def _plug_in(name: str) -> Callable[[], Found]:
-    from importlib.metadata import entry_points  # slow, so only plug-ins that are named are sought
+    from importlib.metadata import entry_points  # slow, so only when a plug-in is named
 
     points = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
     if name not in points:
@@ -86,7 +86,7 @@ def survey(names: Sequence[str]) -> list[SourceResult]:
 
 
 def distinct_gpus(surveys: Sequence[SourceResult]) -> list[Sensor]:
-    """Every GPU package once. A vendor's second back end is used only if its first sees none."""
+    """Every GPU package once. A vendor's second source is used only if its first sees none."""
     gpus: dict[str, Sensor] = {}
     for item in surveys:
         kinds = {gpu.kind for gpu in gpus.values()}
@@ -98,7 +98,7 @@ def distinct_gpus(surveys: Sequence[SourceResult]) -> list[Sensor]:
 
 
 def troubles(surveys: Sequence[SourceResult], names: Sequence[str]) -> list[tuple[str, str]]:
-    """A key and a text for all that went wrong. What is absent matters only if it was asked for."""
+    """A notice's key and text for each failure. An absent source counts only if it was named."""
     texts = []
     for item in surveys:
         if item.error and (not item.absent or item.source in names):

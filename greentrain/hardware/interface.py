@@ -24,16 +24,17 @@ class RankView(Struct, frozen=True, omit_defaults=True):
 
     pid: int
     environ: dict[str, str] = {}  # its variables that `describes_hardware` picks
-    devices: tuple[DeviceRef, ...] = ()  # those it is known to use
-    will_tell: bool = False  # its framework has GPU support, and will name devices once it uses any
+    devices: tuple[DeviceRef, ...] = ()  # the devices it is known to use
+    will_tell: bool = False  # its framework supports GPUs, and will name them once it uses any
     unmonitored: bool = False  # it has no Monitor, so only the driver can name its devices
-    wrapper: bool = False  # no rank, but a `greentrain run` whose GPUs are the job's too
+    wrapper: bool = False  # it is not a rank but `greentrain run`, around the job's command
 
 
 class HardwareNotice(Struct, frozen=True):
     key: str
     text: str
     warning: bool = True
+    detail: str = ""  # the driver's own words, which only `greentrain doctor` shows
 
 
 class NodeHardware(Protocol):
@@ -58,10 +59,10 @@ class NodeHardware(Protocol):
         """A rank has begun to use these."""
 
     def keep(self, ids: Collection[str]) -> None:
-        """The agent before this one counted these meters."""
+        """Go on counting these meters, which the previous agent counted."""
 
     def set_level(self, level: float, each: Sequence[float] = ()) -> None:
-        """Ask for a level. It is clamped, leased, applied in the background and read back.
+        """Ask for a level. It is clamped, applied in the background under a lease, and read back.
 
         `each` gives the GPUs levels of their own, in the order of their meters.
         """
@@ -70,7 +71,7 @@ class NodeHardware(Protocol):
         """Put back what was found, in the background, and change nothing from now on."""
 
     def take_notices(self) -> list[HardwareNotice]:
-        """What has come up since the last call."""
+        """The notices added since the last call."""
 
     def close(self, wait_seconds: float) -> None:
         """Release, wait for that to take effect, and stop sampling."""

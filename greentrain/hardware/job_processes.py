@@ -13,11 +13,12 @@ import psutil
 from greentrain.core.processes import can_inspect
 
 RESCAN_SECONDS = 5.0
-# They hold a compute context, but do no job's work. The kernel cuts a name at 15 characters.
+# System services that hold a GPU context. The kernel cuts a process's name at 15 characters.
 _SERVICES = (
     "nvidia-cuda-mps", "gnome-remote-de", "gnome-shell", "kwin_", "Xorg", "Xwayland", "nxnode",
     "dcvagent", "rustdesk", "sunshine",
 )  # fmt: skip
+# Programs that have a daemon start the real work, outside the job's process tree.
 _CLIENTS = ("docker", "docker-compose", "podman", "nerdctl", "ray", "srun", "systemd-run")
 
 
@@ -36,6 +37,8 @@ def is_service(pid: int) -> bool:
 
 
 class JobProcesses:
+    """The process trees of this node's ranks, scanned again every few seconds."""
+
     def __init__(self, rank_pids: Iterable[int], wrapper_pids: Iterable[int] = ()) -> None:
         ranks = frozenset(rank_pids)
         self.rank_pids, self.rank_count = ranks.union(wrapper_pids), len(ranks)
@@ -61,7 +64,7 @@ class JobProcesses:
         return False
 
     def delegates(self) -> bool:
-        """Whether one of them has a service do its work, in processes that are not the job's."""
+        """Whether the job runs a client such as docker, whose work is in other processes."""
         for process in (process for tree in self.trees(fresh=True).values() for process in tree):
             with suppress(psutil.Error):
                 if process.name() in _CLIENTS:

@@ -23,16 +23,19 @@ from greentrain.hardware.metering.sampler import MeterSampler
 from greentrain.hardware.notices import NoticeQueue
 from greentrain.hardware.selection.job_gpus import JobGpus
 from greentrain.hardware.sensor import Sensor, explain
+from greentrain.hardware.threads import wake_and_wait
 from greentrain.settings import Settings
 
 FIRST_READ_SECONDS = 2.0
 PROBE_SECONDS = 20.0
 SEARCH_SECONDS = 2.0  # for the GPUs of a command, or of ranks without a Monitor
-# Searches are this quick until a command has a GPU and for a while after, to be before its steps.
+# Until a command has a GPU, and for a while after, searches are quick, to catch its first steps.
 QUICK_SEARCH_SECONDS, QUICK_FOR_SECONDS = 0.2, 10.0
 
 
 class LocalHardware:
+    """Implements `NodeHardware`. It owns the samplers, the list of meters and the actuator."""
+
     def __init__(self, settings: Settings, ranks: Sequence[RankView]) -> None:
         self._settings, self._ranks = settings, ranks
         self._may_write = settings.steers and settings.power_caps != "off"
@@ -45,8 +48,8 @@ class LocalHardware:
         self._meters: dict[Sensor, Meter] = {}
         self._actuator: Actuator | None = None
         self._final: Sequence[MeterState] | None = None
-        self._unused_seconds: dict[Sensor, float] = {}  # by GPU: the job's only after that long
-        self._before: dict[Sensor, MeterState] = {}  # by host meter: what was not the job's then
+        self._unused_seconds: dict[Sensor, float] = {}  # by GPU: when it became the job's
+        self._excluded: dict[Sensor, MeterState] = {}  # by host meter: energy before that
         offered = self._select()
         searches = self._selection.follows_use or any(rank.unmonitored for rank in ranks)
         self._next_search = 0.0 if searches else math.inf
@@ -63,7 +66,7 @@ class LocalHardware:
         for sensor in self._host.unlisted:
             self._sampler(sensor)
         if not self._simulation:
-            self._see_to_stale_leases()
+            self._check_stale_leases()
             selection.warn_of_sharing()
         if not self._host.is_counted:
             text = (
@@ -74,10 +77,10 @@ class LocalHardware:
         self._list_meters()
         deadline = time.monotonic() + FIRST_READ_SECONDS
         for sampler in self._samplers.values():
-            for lane in filter(None, (sampler.counter, sampler.power, sampler.telemetry)):
-                lane.wait(deadline)
+            for thread in filter(None, (sampler.counter, sampler.power, sampler.telemetry)):
+                thread.wait(deadline)
         self._start_actuator()
-        self._refresh(list(self._samplers.values()), FIRST_READ_SECONDS)
+        wake_and_wait((s.counter for s in self._samplers.values()), FIRST_READ_SECONDS)
         self._zero_time = time.monotonic()
         for sampler in self._samplers.values():
             sampler.zero(self._zero_time)
@@ -100,9 +103,9 @@ class LocalHardware:
         if time.monotonic() >= self._next_search:
             self.add_devices(())
         sensors = {*self._meters, *self._host.unlisted} - {REST}
-        self._refresh([self._sampler(sensor) for sensor in sensors], wait_seconds)
+        wake_and_wait([self._sampler(sensor).counter for sensor in sensors], wait_seconds)
         states = self._states(time.monotonic())
-        return [_less(states[sensor], self._before.get(sensor)) for sensor in self._meters]
+        return [_less(states[sensor], self._excluded.get(sensor)) for sensor in self._meters]
 
     def add_devices(self, devices: Sequence[DeviceRef]) -> None:
         if self._final is not None:
@@ -118,12 +121,12 @@ class LocalHardware:
             pause = QUICK_SEARCH_SECONDS if now < self._quick_until else SEARCH_SECONDS
             self._next_search = time.monotonic() + pause
         if before != self._selection.held:
-            self._grow()
+            self._on_more_gpus()
 
     def keep(self, ids: Collection[str]) -> None:
         if self._selection.follows_use:
             self._selection.keep(ids)
-            self._grow()
+            self._on_more_gpus()
 
     def set_level(self, level: float, each: Sequence[float] = ()) -> None:
         if self._actuator:
@@ -148,7 +151,7 @@ class LocalHardware:
             sampler.close()
 
     def _states(self, now: float) -> dict[Sensor, MeterState]:
-        """As if the job had had its share of the host from the start."""
+        """The totals, with the job's present share of the host applied since the start."""
         sensors = [sensor for sensor in self._meters if sensor is not REST]
         states = {s: self._samplers[s].state(now, self._meters[s].share) for s in sensors}
         if self._host.replace_dead_counters(now - self._zero_time, states):
@@ -170,20 +173,22 @@ class LocalHardware:
             now = time.monotonic()
             self._unused_seconds[gpu] = now - self._zero_time
             for sensor in filter(None, (gpu, gpu.module)):
-                self._sampler(sensor).disown(now)
+                self._sampler(sensor).exclude_past(now)
 
-    def _grow(self) -> None:
-        """If a GPU was not the job's until now, neither was its share of the host."""
+    def _on_more_gpus(self) -> None:
+        """A GPU that joins late brings its share of the host only from now on."""
         now, is_late = time.monotonic(), self._unused_seconds.keys() & self._selection.held
         old = self._states(now) if is_late else {}
         share = host_meters.node_share(self._selection, self._job)
         self._share = max(self._share, share, key=lambda item: item.ratio)  # totals never fall
         self._host.update(share)
         self._list_meters()
-        self._cover()
+        self._update_actuator()
         new = self._states(now) if is_late else {}
         for sensor in (sensor for sensor in old if sensor.covers not in ("gpu", "module")):
-            self._before[sensor] = _less(new[sensor], _less(old[sensor], self._before.get(sensor)))
+            self._excluded[sensor] = _less(
+                new[sensor], _less(old[sensor], self._excluded.get(sensor))
+            )
 
     def _select(self) -> list[Sensor]:
         """Find the job's GPUs, and return the sensors on offer for the rest of the node."""
@@ -222,14 +227,14 @@ class LocalHardware:
 
     def _sampler(self, sensor: Sensor) -> MeterSampler:
         if sensor not in self._samplers:
-            # What a host meter fails to count is in the rest of the node, so it needs no warning.
+            # The rest of the node covers whatever a host meter misses, so that needs no warning.
             is_backed = self._host.has_rest and sensor.covers != "gpu"
             notices = NoticeQueue() if is_backed else self._notices
             self._samplers = self._samplers | {sensor: MeterSampler(sensor, notices)}
         return self._samplers[sensor]
 
     def _list_meters(self) -> None:
-        """Entries keep their place. One changes only if the job has come to hold more."""
+        """Meters keep their order. One changes only when the job holds more of it."""
         selection, meters = self._selection, dict(self._meters)
         for gpu in selection.held:
             share = selection.share(gpu)
@@ -239,7 +244,7 @@ class LocalHardware:
                 meters[gpu.module] = _meter(gpu.module, share, "its module", (gpu.id,))
         for sensor in self._host.sensors:
             inside = [gpu.id for gpu in selection.held] if host_meters.contains_gpus(sensor) else []
-            # An estimate is of the job's own processes already.
+            # An estimate covers only the job's own processes, so it is not shared.
             share = 1.0 if sensor.source == "estimate" else self._share.ratio
             meters[sensor] = _meter(sensor, share, f"the node's {self._share.basis}", inside)
         for sensor in meters.keys() - {REST}:
@@ -248,23 +253,11 @@ class LocalHardware:
             meters[REST] = self._host.meter
         self._meters = meters
 
-    def _refresh(self, samplers: Sequence[MeterSampler], wait_seconds: float) -> None:
-        deadline = time.monotonic() + wait_seconds
-        for sampler in samplers:
-            sampler.counter.poke()
-        for sampler in samplers:
-            sampler.counter.wait(deadline)
-
     def _refresh_telemetry(self) -> None:
-        """So that a cap is reported as soon as its level is."""
-        lanes = [sampler.telemetry for sampler in self._samplers.values() if sampler.telemetry]
-        deadline = time.monotonic() + FIRST_READ_SECONDS
-        for lane in lanes:
-            lane.poke()
-        for lane in lanes:
-            lane.wait(deadline)
+        """Read the caps now, so that a new cap is reported together with its level."""
+        wake_and_wait((s.telemetry for s in self._samplers.values()), FIRST_READ_SECONDS)
 
-    def _see_to_stale_leases(self) -> None:
+    def _check_stale_leases(self) -> None:
         left = "A job that was killed left a GPU changed"
         try:
             if self._may_write:
@@ -285,7 +278,7 @@ class LocalHardware:
             return
         objection = self._selection.objection
         self._actuator = Actuator(self._settings, self._notices, objection, self._refresh_telemetry)
-        self._cover()
+        self._update_actuator()
         self._actuator.wait(PROBE_SECONDS)
         if self._settings.power_caps == "require" and self.lever is None:
             self._require_lever(self._actuator)
@@ -293,17 +286,17 @@ class LocalHardware:
             text = "No GPU was found, so there is nothing to cap."
             self._notices.add("no-gpu", text, warning=False)
 
-    def _cover(self) -> None:
+    def _update_actuator(self) -> None:
         if self._actuator:
-            self._actuator.cover(list(self._selection.held))
+            self._actuator.set_gpus(list(self._selection.held))
 
     def _require_lever(self, actuator: Actuator) -> None:
         selection = self._selection
         if not selection.held and selection.expects_more:
-            # The ranks have yet to pick their GPUs, so one that is free stands in for them.
+            # The ranks have not picked their GPUs yet, so a free one is tried in their place.
             for gpu in selection.free_gpus()[:1]:
                 actuator = Actuator(self._settings, NoticeQueue(), lambda _: None, lambda: None)
-                actuator.cover([gpu])
+                actuator.set_gpus([gpu])
                 actuator.wait(PROBE_SECONDS)
                 works = actuator.lever is not None
                 actuator.close(PROBE_SECONDS)

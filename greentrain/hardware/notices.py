@@ -1,4 +1,4 @@
-"""Collecting what the user should hear, from any thread, once for each key."""
+"""Collects notices for the user from any thread. Each key is told once."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ class NoticeQueue:
         self._seen: set[str] = set()
         self._waiting: list[HardwareNotice] = []
 
-    def add(self, key: str, text: str, *, warning: bool = True) -> None:
+    def add(self, key: str, text: str, *, warning: bool = True, detail: str = "") -> None:
         with self._lock:
             if key not in self._seen:
                 self._seen.add(key)
-                self._waiting.append(HardwareNotice(key, text, warning))
+                self._waiting.append(HardwareNotice(key, text, warning, detail))
 
     def take(self) -> list[HardwareNotice]:
         with self._lock:

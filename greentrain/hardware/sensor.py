@@ -1,4 +1,4 @@
-"""What a back end provides. A plug-in subclasses `Sensor`, and overrides what it can read.
+"""What a source of readings provides. A plug-in subclasses `Sensor` and overrides what it reads.
 
 Any method here may raise or hang: each runs on a thread that can be abandoned. Units are joules,
 watts and hertz.
@@ -56,8 +56,8 @@ class Telemetry(Struct, frozen=True):
 
 
 class KnobState(Struct, frozen=True):
-    requested: float  # what is put back
-    enforced: float  # what holds, which a board's own limit may make lower
+    requested: float  # the value that was set, and that is put back
+    enforced: float  # the value in force: a board's own limit may be lower
     lowest: float
 
 
@@ -105,12 +105,15 @@ class Sensor:
     note: str = ""
     method: Method | None = None  # set where the readings are not measurements
     uncertainty_ratio: float = 0.05
-    max_watts: float = MAX_GPU_WATTS  # anything above is nonsense
+    max_watts: float = MAX_GPU_WATTS  # a reading above this is discarded
     tick_seconds: float = 0.1  # how often the counter moves
     wrap_joules: float | None = None
     includes_host: bool = False  # the CPU and memory are in the same package
     module: Sensor | None = None  # a meter around this GPU and its CPU
-    hides_strangers: bool = False  # its driver may list only the processes of this container
+    hides_strangers: bool = False  # in a container, its driver may omit the host's processes
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.id})"
 
     def read_joules(self) -> float:
         """The energy counter, from any origin."""
@@ -135,7 +138,7 @@ class Sensor:
 
 
 class Found(Struct):
-    """What one back end sees on this node."""
+    """What one source sees on this node."""
 
     sensors: list[Sensor] = []
     version: str = ""
@@ -143,7 +146,7 @@ class Found(Struct):
 
 
 def attempt(call: Callable[[], T]) -> T | None:
-    """The result of a call that the caller can do without."""
+    """The call's result, or None if it raises."""
     try:
         return call()
     except Exception:
@@ -166,7 +169,7 @@ def checked(value: object, low: float, high: float, scale: float = 1.0) -> float
 
 
 def driver_name(text: object, otherwise: str) -> str:
-    """A name from a driver, unless it is nonsense."""
+    """A name from a driver, or `otherwise` if it is empty or unprintable."""
     if isinstance(text, str) and text.isprintable() and text.strip() not in ("", "N/A"):
         return text.strip()[:96]
     return otherwise

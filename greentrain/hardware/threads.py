@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from _thread import start_new_thread
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from greentrain.hardware.sensor import SensorError
@@ -41,7 +41,7 @@ def run_all(calls: Sequence[Callable[[], T]], seconds: float) -> list[T | Except
 
 
 class RepeatingThread:
-    """Repeats `work`, which returns the seconds until its next turn, or None to end."""
+    """Repeats `work`, which returns the seconds until its next call, or None to end."""
 
     def __init__(self, work: Callable[[], float | None]) -> None:
         self._work = work
@@ -51,14 +51,14 @@ class RepeatingThread:
         self._ended = False
         start_new_thread(self._run, ())  # unlike Thread.start, it does not wait for the thread
 
-    def poke(self) -> None:
-        """Ask for a turn now."""
+    def wake(self) -> None:
+        """Run `work` now, without waiting for the pause to end."""
         with self._changed:
             self._asked += 1
             self._changed.notify_all()
 
     def wait(self, deadline: float, *, even_if_hung: bool = False) -> bool:
-        """Wait for a turn that began after the last poke."""
+        """Wait until a call of `work` that began after the last `wake` has returned."""
         with self._changed:
             if self._busy_since is not None and not even_if_hung:
                 deadline = min(deadline, self._busy_since + HUNG_SECONDS)
@@ -87,3 +87,12 @@ class RepeatingThread:
                     self._changed.notify_all()
         finally:
             self.end()
+
+
+def wake_and_wait(threads: Iterable[RepeatingThread | None], seconds: float) -> None:
+    """Have each do its work once more, side by side."""
+    deadline, running = time.monotonic() + seconds, list(filter(None, threads))
+    for thread in running:
+        thread.wake()
+    for thread in running:
+        thread.wait(deadline)

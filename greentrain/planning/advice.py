@@ -1,4 +1,4 @@
-"""The verdict in words, and the lines to paste into a job script."""
+"""Whether the job fits, in words, and the lines to paste into a job script."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ CARRIED_SETTINGS = (
 )
 
 
-def verdict_of(first: RunEstimate, best: RunEstimate | None) -> str | None:
+def describe_fit(first: RunEstimate, best: RunEstimate | None) -> str | None:
     if not first.limits:
         return f"Best within the slowdown: {best.label}." if best else None
     text = _outcome(first)
@@ -75,7 +75,7 @@ def job_script(estimate: RunEstimate, place: Placement, now: float) -> list[str]
 
 
 def _wall_seconds(estimate: RunEstimate, place: Placement) -> float:
-    """The high estimate, but no more than a budget in hours pays for: schedulers refuse that."""
+    """The high estimate, cut to what a budget in hours pays for. Schedulers refuse more."""
     sizes = {"node_seconds": estimate.nodes, "gpu_seconds": estimate.gpus}
     budgets = place.settings.budget if place.settings.on_exhausted == "stop" else ()
     paid = [one.value / sizes[one.dimension] for one in budgets if one.dimension in sizes]
@@ -103,7 +103,7 @@ def _scheduler_flags(
 
 
 def _settings(estimate: RunEstimate, place: Placement) -> dict[str, str]:
-    """What the user gave, less what the site implies, and what the plan adds."""
+    """The settings that the user gave and the site does not imply, plus the plan's own."""
     settings = place.settings
     implied = site_settings(settings.site, explicit=True) if settings.site else {}
     values = {
@@ -118,7 +118,7 @@ def _settings(estimate: RunEstimate, place: Placement) -> dict[str, str]:
     ):
         values["deadline"] = f"{utc(place.deadline):%Y-%m-%d %H:%M} UTC"  # the wait counts too
     if place.site and place.site.cap_flag and estimate.cap_watts:
-        values.pop("max_slowdown", None)  # the scheduler's cap has used it up
+        values.pop("max_slowdown", None)  # the scheduler's cap already takes that slowdown
     if not settings.has_goal:
         kwh = getattr(estimate, f"{settings.scope}_kwh").high
         step = 10.0 ** (math.floor(math.log10(kwh)) - 1) if kwh else 1.0

@@ -14,12 +14,14 @@ from greentrain.planning.result import Setup
 from greentrain.settings import Settings
 from greentrain.sites import Site
 
-# Time over the model's: from its own error, up to a campaign with restarts and untuned code.
+# Real time over the model's time: from the model's own error up to untuned code with restarts.
 TUNED = Range(0.95, 1.0, 2.37)
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """Where and when the job runs, and under which settings."""
+
     settings: Settings
     site: Site | None
     grid: GridIntensity
@@ -39,6 +41,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Choice:
+    """One way to run the job."""
+
     place: Placement
     gpu: Gpu | None  # None for a pilot's GPU that is not in the table
     gpus: int
@@ -49,11 +53,13 @@ class Choice:
 
 @dataclass(frozen=True)
 class Pace:
+    """What a predictor expects of a choice, before it is priced."""
+
     setup: Setup
     seconds: Range
     gpu_watts: float  # of the whole job, here and below
     host_watts: float
-    low_power_ratio: float  # how much less it might draw
+    low_power_ratio: float  # the low estimate's power over the middle one's
 
 
 class Predictor(Protocol):

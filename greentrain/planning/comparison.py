@@ -38,7 +38,7 @@ class ChoiceComparison:
         self.estimates |= self._priced([*self._asked, *self._variations()])
 
     def best(self) -> Choice | None:
-        """Surest first, then the nearest GPU count, then the earliest end or the least energy."""
+        """Ranked by surest fit, then nearest GPU count, then earliest end or least energy."""
         settings = self.first.place.settings
         if not settings.steers:
             return None
@@ -62,8 +62,8 @@ class ChoiceComparison:
         label = f"{now.label}, start {utc(start):%Y-%m-%d %H:%M} UTC".removeprefix(f"{AS_ASKED}, ")
         self.estimates[later] = price(self._predictor.pace(choice), later.place, label)
         before, after = self._rank(choice, now)[0], self._rank(later, self.estimates[later])[0]
-        # Under a budget the aim is to end early, so waiting has to improve the verdict.
-        surer = after < before or (after == before and _is_thrifty(choice.place.settings))
+        # Under a budget the aim is to end early, so waiting has to make the fit surer.
+        surer = after < before or (after == before and _saves_energy(choice.place.settings))
         return later, surer and after < FITS.index("no")
 
     def _possible(self, asked: Sequence[Choice]) -> list[Choice]:
@@ -151,7 +151,7 @@ class ChoiceComparison:
         return (
             FITS.index(fits),
             distance,
-            energy.mid if _is_thrifty(settings) else estimate.days.mid,
+            energy.mid if _saves_energy(settings) else estimate.days.mid,
         )
 
     def _label(self, choice: Choice, setup: Setup) -> str:
@@ -173,6 +173,6 @@ class ChoiceComparison:
         return ", ".join(text for text, shown in parts.items() if shown and text) or AS_ASKED
 
 
-def _is_thrifty(settings: Settings) -> bool:
-    """Under a budget, or a power limit alone, the aim is instead to end early."""
+def _saves_energy(settings: Settings) -> bool:
+    """Whether the aim is the least energy. Under a budget or a lone power limit it is speed."""
     return not settings.budget and (settings.has_goal or settings.power_limit is None)

@@ -45,7 +45,7 @@ class GridIntensity:
         return (self._integrals(start + seconds)[1] - self._integrals(start)[1]) / seconds
 
     def starts(self, earliest: float, latest: float, seconds: float, kwh: float) -> Starts | None:
-        """Starts that the series covers about as well as the earliest; a guess must not win."""
+        """Only starts that the series covers about as well as the earliest, so that no gap wins."""
         most_filled = self.filled_ratio(earliest, seconds) + 0.05
         later = [time for time in self._times if earliest < time <= latest]
         times = [earliest, *(t for t in later if self.filled_ratio(t, seconds) < most_filled)]

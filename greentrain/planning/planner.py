@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.formatting import format_number, percent, utc
-from greentrain.planning.advice import job_script, verdict_of
+from greentrain.planning.advice import describe_fit, job_script
 from greentrain.planning.choice import Placement, Predictor
 from greentrain.planning.comparison import ChoiceComparison
 from greentrain.planning.grid import open_grid
@@ -65,7 +65,7 @@ def make_plan(request: Request, resolve: Resolve) -> Plan:
         shape=predictor.shape,
         choices=list(estimates.values()),
         best=estimates[best] if best else None,
-        verdict=verdict_of(estimates[first], estimates[best] if best else None),
+        verdict=describe_fit(estimates[first], estimates[best] if best else None),
         starts=starts,
         job_script=job_script(estimates[advised], advised.place, now) if runnable else [],
         warnings=list(dict.fromkeys(warnings)),

@@ -25,7 +25,7 @@ def price(pace: Pace, place: Placement, label: str) -> RunEstimate:
     ]
     usages = [case.usage(settings.scope, settings.price) for case in cases]
     limits = list(_limits(place, cases))
-    verdicts = [limit.fits for limit in limits] if setup.fits_memory else ["no"]
+    fits = [limit.fits for limit in limits] if setup.fits_memory else ["no"]
     speeds = (setup.tokens / time for time in reversed(astuple(seconds)) if setup.tokens)
     return RunEstimate(
         **asdict(setup),
@@ -44,7 +44,7 @@ def price(pace: Pace, place: Placement, label: str) -> RunEstimate:
         pue=settings.pue,
         grams_per_kwh=place.grid.mean(place.start, seconds.mid),
         limits=limits,
-        fits=next(fit for fit in reversed(FITS) if fit in verdicts) if limits else None,
+        fits=next(fit for fit in reversed(FITS) if fit in fits) if limits else None,
     )
 
 

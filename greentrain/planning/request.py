@@ -171,8 +171,8 @@ class Request:
             raise SettingError("--from and --tflops-per-gpu both give the speed; keep one")
 
     @property
-    def wish(self) -> PartialLayout:
-        """Whoever names part of a layout describes their own, so the rest is plain."""
+    def fixed_layout(self) -> PartialLayout:
+        """If the user names part of a layout, the rest is plain unless it is given as 'auto'."""
         if self.tp is None and self.pp is None and self.sharding is None:
             return PartialLayout(None, None, None, self.recompute, self.microbatch, self.interleave)
         searched = AUTO in (self.tp, self.pp)

@@ -43,6 +43,8 @@ def scoped_watts(gpu_watts: float, host_watts: float, settings: Settings) -> flo
 
 
 class Machine:
+    """The simulated job's GPUs under one cap. It owns the clock and the true spending."""
+
     def __init__(self, scenario: Scenario, settings: Settings, intensity: IntensitySource) -> None:
         self.seconds = 0.0
         self.joules = 0.0
@@ -79,11 +81,11 @@ class Machine:
         return math.sqrt(1 - self._scenario.drift * math.expm1(-self.seconds / WARMING_SECONDS))
 
     def gpu_marks(self) -> tuple[GpuMark, ...]:
-        """None, since a sweep does not tell its GPUs apart."""
+        """Empty, since a sweep does not tell its GPUs apart."""
         return ()
 
     def end_step(self, step: int, seconds: float) -> None:
-        """That step of the job has taken so long."""
+        """Called after each step, for a machine that meters its GPUs one by one."""
 
     def set_level(self, level: float, sharing: Sharing | None = None) -> None:
         if self.lever is not None and level != self.level and level >= self._scenario.stuck_below:

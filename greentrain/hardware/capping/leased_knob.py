@@ -39,7 +39,7 @@ UNLOCKED_VARIABLE = "GREENTRAIN_CLOCKS_UNLOCKED"
 
 
 class Unreadable(SensorError):
-    """It could be set, but what is there now could not be put back."""
+    """The setting can be written but not read, so it could not be put back."""
 
 
 def open_knob(sensor: Sensor, kind: LeverKind, command: tuple[str, ...]) -> Knob:
@@ -67,7 +67,7 @@ def _put_back(knob: Knob, found: float) -> None:
     try:
         knob.restore(found)
     except Exception:
-        # A refusal does no harm if it also kept the setting from changing.
+        # A refusal does no harm if the setting is at the value found anyway.
         if not attempt(lambda: knob.is_back(found)):
             raise
     _read_back(knob, knob.is_back, found)
@@ -86,13 +86,13 @@ class LeasedKnob:
         self._confirmed = True  # the last write has been read back
 
     def take(self) -> None:
-        """Record what is there, and find out whether it may be changed."""
+        """Record the present value in a lease, and find out whether it may be changed."""
         with self._lock:
             knob = self.knob
             if knob.needs_reset and not _may_reset():
                 raise Unreadable(
-                    "its clocks are left alone, since the driver would not show a lock that "
-                    f"someone has set on them. If nobody has, set {UNLOCKED_VARIABLE}=1"
+                    "its clocks are left alone, since the driver cannot show whether someone has "
+                    f"locked them. If nobody has, set {UNLOCKED_VARIABLE}=1"
                 )
             self.found = found = knob.read()
             self._value = found.requested
@@ -130,7 +130,7 @@ class LeasedKnob:
             self._write(value)
 
     def end(self) -> None:
-        """If a call is stuck in the driver, this follows it whenever it returns."""
+        """Put the value back and end the lease, after any call that is stuck in the driver."""
         self._ended = True
         with self._lock:
             self._restore()
@@ -162,7 +162,7 @@ class LeasedKnob:
             self.changed, self._confirmed, self._value = False, True, self.found.requested
 
     def _lowered_by_others(self) -> bool:
-        """As an administrator does when cooling fails. In any doubt, the answer is no."""
+        """Whether someone else, such as an administrator, has lowered the cap. False if unsure."""
         if not self._confirmed or self.knob.kind != "power_cap":
             return False
         (limit,) = run_all([self.knob.read], HUNG_SECONDS)
@@ -193,7 +193,7 @@ def _undo(lease: Lease, sensors: Sequence[Sensor], command: tuple[str, ...] | No
         else:
             outcome = "has been set by someone else since, and was left alone"
         if terms.written and held_by_other_user(terms.gpu):
-            # That job took the killed one's value for the original, and will put it back.
+            # That job found the killed job's value, and will restore that wrong value.
             raise LeaseError("another user's job holds a lease on it; try again when it has ended")
     except Exception:
         lease.abandon()

@@ -3,8 +3,8 @@
 Each user has a folder that only they can write. An agent holds a lock on its lease for as long as
 it lives, so a lease that can be locked was left by one that was killed.
 
-A container takes its agent and its files with it. There a lease is only worth having if a watcher
-outside shares the folder. A watcher shows itself in the same way, by a locked file for each GPU.
+When a container ends, its agent and its files go with it. So a lease in a container needs a watcher
+outside that shares the folder. The watcher shows that it is alive by a locked file for each GPU.
 """
 
 from __future__ import annotations
@@ -35,12 +35,6 @@ ARRANGED_VARIABLE = "GREENTRAIN_RESTORE_ARRANGED"
 MAX_LEASE_BYTES = 1 << 16
 DYING_SECONDS = 1.0
 _OPEN = os.O_NOFOLLOW | os.O_NONBLOCK  # a planted link or pipe is neither followed nor waited for
-UNWATCHED = (
-    "if this container ended abruptly, nothing would be left to put the GPU back. Run `greentrain "
-    "restore --watch` outside it as the same user, and give both one shared folder as "
-    "GREENTRAIN_LEASE_DIR. If the host runs `greentrain restore` there after each job, set "
-    f"{ARRANGED_VARIABLE}=1 instead"
-)
 
 
 class LeaseError(SensorError):
@@ -91,7 +85,7 @@ def _own_folder() -> Iterator[int]:
 
 
 def _try_lock(file: int, mode: int) -> bool:
-    """Not flock, which lets any user who may read a lease pass for its agent."""
+    """An OFD lock. With flock, any user who can read a lease could pose as its agent."""
     try:
         fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi0q", mode, os.SEEK_SET, 0, 0, 0))
     except BlockingIOError:
@@ -111,7 +105,10 @@ class Lease:
         if held_by_other_user(gpu):
             raise LeaseError("another user's job holds a lease on it")
         if not can_be_put_back(gpu):
-            raise LeaseError(UNWATCHED)
+            raise LeaseError(
+                "nothing outside this container would put the cap back. Run `greentrain restore "
+                "--watch` on the host; `greentrain doctor` says how"
+            )
         terms = LeaseTerms(gpu, kind, found, command, boot=boot_id())
         draft = f"{_file_name(gpu)}.{os.urandom(8).hex()}"
         with _own_folder() as folder:
@@ -136,7 +133,7 @@ class Lease:
         return lease
 
     def correct(self, found: float) -> None:
-        """Call before the first `note`, which records it."""
+        """Replace the value found. Call it before the first `note`, which saves it."""
         self.terms = msgspec.structs.replace(self.terms, found=found)
 
     def note(self, value: float) -> None:
@@ -146,7 +143,7 @@ class Lease:
         self._save()
 
     def end(self) -> None:
-        """The device is as it was found."""
+        """Remove the lease, once the device is as it was found."""
         with suppress(LeaseError), _own_folder() as folder:
             if os.fstat(self._file).st_nlink:
                 os.unlink(_file_name(self.terms.gpu), dir_fd=folder)
@@ -195,7 +192,7 @@ def claim_stale_leases() -> list[Lease]:
         # Drafts first, since one shares its lock with its lease.
         for name in sorted(names, key=lambda name: name.endswith(SUFFIX)):
             with suppress(OSError):
-                # A draft that a kill has left goes too. An empty one may not be locked yet.
+                # Drafts that a kill left are removed too. An empty one may not be locked yet.
                 is_draft = f"{SUFFIX}." in name and os.stat(name, dir_fd=folder).st_size
                 if (is_draft or name.endswith(SUFFIX)) and (lease := _claim(name, folder)):
                     leases.append(lease)
@@ -213,11 +210,11 @@ def stale_terms() -> list[LeaseTerms]:
     return [lease.terms for lease in leases if lease.terms.written]
 
 
-def see_to_dead_agent(warn: Callable[[str], object]) -> None:
-    """For the rank of an agent that was killed at its start, and so has no successor."""
+def warn_of_stale_leases(warn: Callable[[str], object]) -> None:
+    """For a rank whose agent was killed at its start, when no other agent will follow."""
     deadline = time.monotonic() + DYING_SECONDS
     with suppress(LeaseError):
-        # The kernel may close its socket before its leases.
+        # The kernel may close a dying agent's socket before it unlocks the agent's leases.
         while live_leases() and time.monotonic() < deadline:
             time.sleep(0.02)
         if stale_terms():
@@ -250,7 +247,7 @@ def watch_over(gpu: str) -> None:
 
 
 def can_be_put_back(gpu: str) -> bool:
-    """Whether anything would be left to do that, however this job ended."""
+    """Whether something would survive to restore `gpu`, however this job ends."""
     with suppress(SettingError):
         if not in_container() or parse_switch(os.environ.get(ARRANGED_VARIABLE)):
             return True
@@ -267,12 +264,12 @@ def _other_folders() -> list[Path]:
 
 
 def held_by_other_user(gpu: str) -> bool:
-    """Other users' leases are respected while they are held. What they say is never acted on."""
+    """Only the lock on another user's lease counts. Its content is never trusted."""
     return any(_is_held(folder / _file_name(gpu)) for folder in _other_folders())
 
 
 def other_users_with_stale_leases() -> list[int]:
-    """By the folder's owner, since anyone can choose its name."""
+    """Their ids, from each folder's owner, since anyone can choose a folder's name."""
     owners = set()
     for folder in _other_folders():
         with suppress(OSError):
@@ -285,5 +282,5 @@ def live_leases() -> list[str]:
     """The GPUs on which this user's running jobs hold a lease."""
     if not os.path.lexists(lease_folder()):
         return []
-    with _own_folder():  # names that another user has planted are not even shown
+    with _own_folder():  # raises if another user could have planted names there
         return sorted(path.stem for path in lease_folder().glob(f"*{SUFFIX}") if _is_held(path))

@@ -16,42 +16,44 @@ TRIES_AT_CLOSE = 3
 
 
 class Restorer:
+    """Ends leased knobs, each on a thread that retries until the setting is back."""
+
     def __init__(self, notices: NoticeQueue) -> None:
         self._notices = notices
         self._threads: dict[LeasedKnob, threading.Thread] = {}
         self._closing = threading.Event()
 
-    def give_back(self, holds: Sequence[LeasedKnob], seconds: float) -> None:
-        """Wait for one try at each. Any further ones are made in the background."""
+    def restore(self, knobs: Sequence[LeasedKnob], seconds: float) -> None:
+        """Waits for the first try at each. Retries go on in the background."""
         deadline = time.monotonic() + seconds
-        tried = {hold: threading.Event() for hold in holds}
-        for hold, event in tried.items():
-            thread = threading.Thread(target=self._persist, args=(hold, event), daemon=True)
+        tried = {leased: threading.Event() for leased in knobs}
+        for leased, event in tried.items():
+            thread = threading.Thread(target=self._retry, args=(leased, event), daemon=True)
             thread.start()
-            self._threads = self._threads | {hold: thread}
+            self._threads = self._threads | {leased: thread}
         for event in tried.values():
             event.wait(max(0.0, deadline - time.monotonic()))
 
     def close(self, deadline: float) -> bool:
         """Wait for calls that are stuck, and for a few last tries. False if one is still stuck."""
         self._closing.set()
-        owed = [thread for hold, thread in self._threads.items() if hold.changed]
-        for thread in owed:
+        pending = [thread for leased, thread in self._threads.items() if leased.changed]
+        for thread in pending:
             thread.join(max(0.0, deadline - time.monotonic()))
-        return not any(thread.is_alive() for thread in owed)
+        return not any(thread.is_alive() for thread in pending)
 
-    def _persist(self, hold: LeasedKnob, tried: threading.Event) -> None:
-        gpu, pause, tries_left, failed = hold.sensor.id, RETRY_SECONDS, TRIES_AT_CLOSE, False
+    def _retry(self, leased: LeasedKnob, tried: threading.Event) -> None:
+        gpu, pause, tries_left, failed = leased.sensor.id, RETRY_SECONDS, TRIES_AT_CLOSE, False
         while tries_left:
             try:
-                hold.end()
+                leased.end()
             except Exception as error:
                 failed = True
-                text = f"{gpu} could not be put back as it was found ({explain(error)})."
+                text = f"The setting of {gpu} could not be put back ({explain(error)})."
                 self._notices.add(f"retrying-{gpu}", f"{text} greentrain keeps trying.")
             else:
                 if failed:
-                    self._notices.add(f"back-{gpu}", f"{gpu} is as it was found.", warning=False)
+                    self._notices.add(f"back-{gpu}", f"{gpu} is restored.", warning=False)
                 return
             finally:
                 tried.set()
@@ -59,6 +61,6 @@ class Restorer:
                 tries_left -= 1
                 time.sleep(RETRY_SECONDS * bool(tries_left))
             pause = min(2 * pause, LONGEST_RETRY_SECONDS)
-        hold.abandon()
-        text = f"{gpu} is not as it was found. Run `greentrain restore` on this node."
+        leased.abandon()
+        text = f"{gpu} is still changed. Run `greentrain restore` on this node."
         self._notices.add(f"restore-{gpu}", text)

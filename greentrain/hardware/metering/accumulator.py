@@ -43,7 +43,7 @@ class PowerIntegral:
     def __init__(self, start: float) -> None:
         self.time = start
         self.watts: float | None = None
-        self.usual_watts = 0.0  # a silence is charged at this: one sample may have met a lull
+        self.usual_watts = 0.0  # a mean, for silences: the last sample may have met a lull
         self._samples = 0
         self._parts = Parts()
 
@@ -79,6 +79,8 @@ class Anchor(Struct, frozen=True):
 
 
 class Accumulator:
+    """Owns one sensor's total, and the choice between its counter, its power and a guess."""
+
     def __init__(
         self, start: float, max_watts: float, tick_seconds: float, wrap_joules: float | None = None
     ) -> None:
@@ -134,7 +136,7 @@ class Accumulator:
             parts = self._between_ticks(time, watts or 0.0)
         else:
             parts = self._anchor.settled.plus(self._bridge(time))
-        # What was charged too high while the counter was away stays until the truth catches up.
+        # The total never falls, so an earlier overcharge stays until real energy catches up.
         excess = max(0.0, self._reported_joules - sum(parts))
         if not live and self._power.live_at(time):
             parts = parts.plus(Parts(integrated=excess))
@@ -198,7 +200,7 @@ class Accumulator:
 
     def _bridged(self, time: float, raw_joules: float) -> Anchor:
         anchor, integral = self._anchor, self._power.at(time)
-        # A sample that shows a drop takes back some of what the last one foretold.
+        # A lower sample can shrink the extrapolated integral, which must not fall.
         integral = max(integral, anchor.integral, key=sum) if self._power_is_newer() else integral
         return Anchor(time, raw_joules, anchor.settled.plus(self._bridge(time)), integral)
 

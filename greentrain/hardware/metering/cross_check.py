@@ -1,8 +1,8 @@
-"""Holding a sensor's energy counter against its own power readings. No clock, no threads.
+"""Checks a sensor's energy counter against its own power readings. No clock, no threads.
 
-While the two agree, power is sampled seldom, and such samples can only raise a suspicion. Then, and
-once a minute anyway, quick samples decide, in a trial that allows for a load that jumps and for
-readings that lag.
+While the two agree, power is sampled seldom, which can only raise a suspicion. A suspicion starts a
+trial, as does each minute without one. A trial samples power quickly and decides, allowing for a
+load that jumps and for readings that lag.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ import math
 from typing import Literal, NamedTuple
 
 TOLERANCE = 0.05
-# What each allows for: sigmas of sampling, and seconds of lag. Power may be a mean over a second
-# that ended a while ago.
+# The slack for a suspicion and for a trial: standard deviations of sampling, and seconds of lag.
+# A power reading may be the mean of a second that ended a while ago.
 SUSPICION, PROOF = (3.0, 0.7), (4.0, 1.2)
 TRIAL_SECONDS = 2.0  # the shortest
 UNTRIED_SECONDS = 60.0
-RETRIAL_SECONDS = 30.0  # of a counter that has been found wrong
+RETRIAL_SECONDS = 30.0  # the shortest, for a counter that has been found wrong
 HOLD_SECONDS = 0.1  # samples closer than this may be one reading twice
 QUICK_SECONDS = 0.5  # samples further apart say nothing of the time between them
 SILENT_SECONDS = 10.0
@@ -25,7 +25,7 @@ CounterStatus = Literal["agrees", "low", "high"]
 
 
 class ComparedSpan(NamedTuple):
-    """Time that both have covered."""
+    """A span of time, with its energy by the counter and by the power readings."""
 
     seconds: float = 0.0
     counted: float = 0.0
@@ -39,7 +39,7 @@ class ComparedSpan(NamedTuple):
 
     @property
     def gap(self) -> float:
-        """What the counter lacks."""
+        """The joules by which the counter falls short."""
         return self.integrated - self.counted
 
     def excess(self, tolerance: float = TOLERANCE) -> float:
@@ -55,6 +55,8 @@ class ComparedSpan(NamedTuple):
 
 
 class CrossCheck:
+    """Owns the counter's status: it agrees with the power readings, or is low or high."""
+
     def __init__(self) -> None:
         self.status: CounterStatus = "agrees"
         self.evidence = ComparedSpan()  # behind the status
@@ -92,11 +94,11 @@ class CrossCheck:
         self._step(time, 0.0)
 
     def forget(self) -> None:
-        """Nothing so far is charged, so none of it is to be corrected."""
+        """Drop the past, which is not charged to the job and so needs no correction."""
         self._open, self.disputed_joules = ComparedSpan(), 0.0
 
     def add_counted(self, time: float, joules: float) -> ComparedSpan | None:
-        """Returns the time since the two last agreed, if the counter has just been found low."""
+        """Returns the span since the two last agreed, if the counter has just been found low."""
         was_fresh = self._is_fresh
         step = self._step(time, joules)
         if step is None:

@@ -1,4 +1,4 @@
-"""The job's share of a node without its GPUs: what meters show of it, and a figure for the rest."""
+"""The job's share of a node without its GPUs: the measured parts, and a figure for the rest."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _BARE_SERVER = Server(1, 10, 250, "a usual server")
 
 
 def machine_by_chassis() -> Server | None:
-    """The least that this kind of machine draws. None for a virtual one, which has no case."""
+    """The least that a machine in this kind of case draws. None for a virtual machine."""
     names = ("class/dmi/id/chassis_type", "class/dmi/id/product_name", _BOARD)
     kind, product, board = (attempt(partial(read_text, sys_path(name))) or "" for name in names)
     if usual_server(board) is LAPTOP:
@@ -58,6 +58,8 @@ def machine_by_chassis() -> Server | None:
 
 
 class Host:
+    """Picks the host's sensors, and owns the total for the rest of the node."""
+
     def __init__(
         self,
         settings: Settings,
@@ -94,7 +96,7 @@ class Host:
 
     @property
     def unlisted(self) -> list[Sensor]:
-        """Sensors that are read, but are no meters of the job."""
+        """Sensors that are read but not listed among the job's meters."""
         gpus = self._selection.gpus if self._meter else []
         return list(filter(None, (self._meter, self._spare, *gpus)))
 
@@ -115,7 +117,7 @@ class Host:
         return Meter(REST.id, REST.name, REST.covers, source, share=self._ratio, note=note)
 
     def update(self, share: host_meters.HostShare) -> None:
-        """The new share holds since the start. If it is smaller, the total waits for it."""
+        """The new share counts from the start. A total that would fall stands still instead."""
         server, ratio = self._describe(share)
         if server:
             self._watts, self._ratio, self._source = server.host_watts * ratio, ratio, server.source
@@ -184,7 +186,7 @@ class Host:
         count = len(gpus) if is_simulated else host_meters.devices_on_node(selection, gpus[0])
         chassis = None if is_simulated else self._chassis  # a simulation is the same anywhere
         if chassis and chassis is not _BARE_SERVER:
-            # Only a card fits such a case, and many a server's firmware claims to be a desktop.
+            # Many servers' firmware claims to be a desktop, so believe it only for PCIe cards.
             usual = chassis if usual in (DESKTOP, PCIE_SERVER) else usual
         elif chassis and usual.with_gpus(count).host_watts < chassis.host_watts:
             usual = replace(chassis, gpus_per_node=count)
@@ -197,7 +199,7 @@ class Host:
         covered = {sensor.covers for sensor in self.sensors}
         if "cpu" not in covered:
             self.sensors.insert(0, CpuEstimate(job, share.ratio))
-        elif not self._watts:  # otherwise the rest takes up what they fail to count
+        elif not self._watts:  # otherwise the rest of the node covers what they miss
             self._spare = CpuEstimate(job, share.ratio)
         if "memory" not in covered:
             self.sensors.append(MemoryEstimate(job))

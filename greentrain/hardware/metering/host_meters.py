@@ -1,4 +1,4 @@
-"""The one rule that picks meters to cover a node without overlap, and the job's share of them.
+"""Picks meters that cover a node without overlap, and works out the job's share of them.
 
 Each of the job's GPU packages has its own meter. For the rest, the first of these is used:
 1. a meter of the whole node, around the GPUs' meters, if the job holds the whole node;
@@ -27,11 +27,11 @@ _DRIVERS = {"cuda": ("nvidia",), "hip": ("amdgpu",), "xpu": ("i915", "xe")}
 
 class HostShare(Struct, frozen=True):
     ratio: float
-    basis: str  # what it is a part of
+    basis: str  # "GPUs" or "CPUs"
 
 
 def _packages_on_node(gpus: Sequence[Sensor]) -> float:
-    """Counting those that a cgroup hides, which the kernel's driver still lists."""
+    """Includes those that a cgroup hides, which the kernel's driver still lists."""
     addresses = {device.pci for gpu in gpus for device in gpu.devices}
     hidden = driver_devices(*_DRIVERS.get(gpus[0].kind, ())).keys() - addresses
     if gpus[0].kind != "hip":
@@ -46,7 +46,7 @@ def sees_all(gpus: Sequence[Sensor]) -> bool:
 
 
 def devices_on_node(selection: JobGpus, like: Sensor) -> int:
-    """Of that kind, as torch counts them, but with a partitioned GPU as one."""
+    """The node's devices of that kind as torch counts them, but a partitioned GPU as one."""
     alike = [gpu for gpu in selection.gpus if gpu.kind == like.kind]
     known = find_gpu(like.name)
     each = known.devices_per_package if known else 2 if "MI250" in like.name else 1
@@ -54,7 +54,7 @@ def devices_on_node(selection: JobGpus, like: Sensor) -> int:
 
 
 def node_share(selection: JobGpus, job: JobProcesses) -> HostShare:
-    """A job with GPUs has the part of the host that it has of them; any other, of the CPUs."""
+    """The job's part of the node's GPUs or, if it uses none, of the node's CPUs."""
     held = [
         gpu for gpu in selection.held if gpu.kind not in ("simulated", "unseen") and gpu.devices
     ]
@@ -65,7 +65,7 @@ def node_share(selection: JobGpus, job: JobProcesses) -> HostShare:
     if held:
         unseen = sum(gpu.kind == "unseen" for gpu in selection.held)
         packages = sum(map(selection.share, held)) + unseen * held[0].devices[0].fraction
-    else:  # until the ranks tell, the smallest device for each
+    else:  # until the ranks name their devices, assume the smallest for each
         count = max(1, job.rank_count)
         packages = sum(sorted(d.fraction for gpu in alike for d in gpu.devices)[:count])
     ratio = packages / _packages_on_node(alike)

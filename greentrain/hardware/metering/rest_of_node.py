@@ -18,14 +18,14 @@ LEAST_OVERHEAD = 0.35
 METER_ERROR = 0.1  # of a server's own meter, which is no calibrated instrument
 WINDOW_SECONDS = (2.0, 60.0)  # the shortest and longest; between them, a quarter of the run so far
 BAD_WINDOWS = 3  # in a row, after which the meter is given up
-# A host above both of these is taken for a meter that also sees other nodes, or for nonsense.
+# A host above both of these means a wrong meter, or one that covers other nodes too.
 MOST_HOST_RATIO, MOST_HOST_WATTS = 3.0, 1500.0
 LEAST_HOST_RATIO = 0.07  # of the node: the supplies alone lose nearly that
-STUCK_RATIO = 0.05  # of the node: no working meter stands still while the GPUs move by that
+STUCK_RATIO = 0.05  # of the node: if the GPUs' draw moves this much, the meter must move too
 
 
 class Counts(NamedTuple):
-    """Totals of the whole node, whoever's job they belong to."""
+    """Totals of the whole node, other jobs included."""
 
     node_joules: float  # by the server's meter
     gpu_joules: float
@@ -34,7 +34,7 @@ class Counts(NamedTuple):
 
 
 class MeteredHost:
-    """The server's meter less the GPUs, wherever that can be true.
+    """The host's energy as the server's meter less the GPUs, while that is plausible.
 
     The meter lags behind the GPUs, and would hide from the controller what a cap has just done. So
     the host is charged at a steady power, which each window corrects over the length of the next.
@@ -45,7 +45,7 @@ class MeteredHost:
         self._start: tuple[float, Counts] | None = None  # of the window
         self._bad_windows = 0
         self._seconds = self._joules = 0.0
-        self._watts: float | None = None  # None: its mean so far holds, or the estimate
+        self._watts: float | None = None  # None: use the mean so far, or else the estimate
         self._owed_joules = self._repay_watts = 0.0
         self._start_joules = 0.0
         self._has_moved = False  # the meter's reading, in this window
@@ -63,7 +63,7 @@ class MeteredHost:
         self.measured_seconds += passed * (self._watts is not None)
         if counts and self._start:
             self._has_moved |= counts.reading_watts != self._start[1].reading_watts
-        # At first, its average is of the time before the run.
+        # The meter's first averages cover time before the run.
         if counts is None or self.distrust or seconds < self._average_seconds:
             self._start, self._watts = None, None
         elif self._start is None:
@@ -121,7 +121,7 @@ class HostTotal(NamedTuple):
 
 
 def host_parts(meters: Sequence[Meter], states: Sequence[MeterState]) -> list[MeterState]:
-    """Those that are of the host, a module without the GPU in it."""
+    """The states of the host's meters. A module's leaves out the GPU inside it."""
     joules = own_joules(meters, [state.joules for state in states])
     watts = own_joules(meters, [state.watts for state in states])
     return [
@@ -132,7 +132,7 @@ def host_parts(meters: Sequence[Meter], states: Sequence[MeterState]) -> list[Me
 
 
 def rest_of_node(host: HostTotal, parts: Sequence[MeterState], at_least: float) -> MeterState:
-    """`parts` are the host's own meters. One that gives nothing leaves its energy to the rest."""
+    """`parts` are the host's own meters. What one of them misses goes to the rest."""
     joules = sum(part.joules or 0.0 for part in parts)
     watts = sum(part.watts or 0.0 for part in parts)
     rest = max(at_least, host.joules - joules, host.least_overhead * joules)

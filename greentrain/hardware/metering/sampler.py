@@ -1,4 +1,4 @@
-"""Reading one sensor. Counter, power and telemetry each have a thread, and hang separately."""
+"""Reads one sensor. Counter, power and telemetry each have a thread, since each can hang."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ GUESS_UNCERTAINTY = 0.5  # of filled joules, and of a share of something that ot
 
 
 def jittered(seconds: float, generator: random.Random) -> float:
-    """That long or longer. A fixed period would keep meeting the same phase of a periodic load."""
+    """Up to half as long again, since a fixed period would alias with a periodic load."""
     return seconds * generator.uniform(1.0, 1.5)
 
 
 class MeterSampler:
-    """Follows a sensor from the start, so that it can join the job later with all its energy."""
+    """Owns one sensor's running total. It counts from the start, even if the GPU joins later."""
 
     def __init__(self, sensor: Sensor, notices: NoticeQueue) -> None:
         self.sensor = sensor
@@ -60,7 +60,7 @@ class MeterSampler:
         self._missing: set[str] = set()
         self._telemetry, self._telemetry_time = Telemetry(), self._started
         self._found_cap_watts: float | None = None
-        self._power_rests = False
+        self._power_rests = False  # power is sampled seldom while the counter is trusted
         self.counter = RepeatingThread(self._sample_counter)
         self.power = RepeatingThread(self._sample_power)
         self.telemetry: RepeatingThread | None = None
@@ -78,19 +78,19 @@ class MeterSampler:
             self._zero = self._job_zero = self._sum.total(now).parts
             self._sum.check.forget()
 
-    def disown(self, now: float) -> None:
-        """What it has counted so far is not the job's."""
+    def exclude_past(self, now: float) -> None:
+        """Leave what it has counted so far out of the job's total."""
         with self._lock:
             self._job_zero = self._sum.total(now).parts
 
     def state(self, now: float, share: float | None = None) -> MeterState:
-        """The job's share of it; or without one, all since the start, whoever it belongs to."""
+        """The job's `share` of the total. Without a share, all since the start, whoever used it."""
         zero, share = (self._zero, 1.0) if share is None else (self._job_zero, share)
         with self._lock:
             total, counter_zero = self._sum.total(now), self._sum.counter_zero_at(now)
             if self._power_rests and not self._sum.counter_live_at(now):
                 self._power_rests = False
-                self.power.poke()
+                self.power.wake()
         if self._has_never_moved(total):
             total = total._replace(method="unmeasured")
         self._tell_trouble(total, now)
@@ -99,7 +99,7 @@ class MeterSampler:
         filled = min(joules, max(0.0, parts.filled) * share)
         unmeasured = total.method == "unmeasured"
         stale = now - self._telemetry_time > 5 * TELEMETRY_SECONDS
-        # Only a real GPU's counter is sure to mean the same to the next agent.
+        # The next agent can carry on only from the counter of a real, whole GPU.
         is_own = self.sensor.covers == "gpu" and self.sensor.method is None and share == 1
         counter_zero = counter_zero + sum(zero) if is_own and counter_zero else None
         return MeterState(
@@ -115,12 +115,12 @@ class MeterSampler:
         )
 
     def close(self) -> None:
-        for lane in (self.counter, self.power, self.telemetry):
-            if lane:
-                lane.end()
+        for thread in (self.counter, self.power, self.telemetry):
+            if thread:
+                thread.end()
 
     def _has_never_moved(self, total: Total) -> bool:
-        """A host's counter is often there but dead, and an estimate then has to take its place."""
+        """A host's counter often exists but stands still. An estimate then takes its place."""
         is_host_meter = self.sensor.covers != "gpu" and self.sensor.method is None
         return is_host_meter and total.watts is None and not self._sum.has_moved
 
@@ -148,21 +148,19 @@ class MeterSampler:
             key = "silent"
             text = f"gives no readings ({self._last_error}), and is charged at its last known power"
         elif check.status != "agrees":
-            key, ratio = (
-                f"counter-{check.status}",
-                check.evidence.counted / check.evidence.integrated,
-            )
-            higher = "power is integrated" if check.status == "low" else "the counter is used"
+            key = f"counter-{check.status}"
+            ratio = check.evidence.counted / check.evidence.integrated
+            used = "power readings are" if check.status == "low" else "counter is"
             text = (
-                f"has an energy counter that gives {ratio:.0%} of what its power readings add up "
-                f"to. Totals and budgets take the higher, so {higher}; the range holds both"
+                f"has an energy counter that shows {ratio:.0%} of what its power readings add up "
+                f"to. The {used} used, as the higher of the two"
             )
         elif not total.silent and self._sum.frozen:
             key = "counter"
-            text = "has an energy counter that does not follow its power, so power is integrated"
+            text = "has an energy counter that stands still, so its power readings are used"
         else:
             return
-        self._notices.add(f"meter-{key}-{sensor.id}", f"{sensor.name} ({sensor.id}) {text}.")
+        self._notices.add(f"meter-{key}-{sensor.id}", f"{sensor} {text}.")
 
     def _read(self, what: str, call: Callable[[], float], low: float, high: float) -> float | None:
         try:
@@ -182,13 +180,13 @@ class MeterSampler:
         joules = self._read("counter", self.sensor.read_joules, 0.0, 1e15)
         now = time.monotonic()
         if now - began > HUNG_SECONDS:
-            return INTEGRATING_SECONDS  # nobody knows which moment that value belongs to
+            return INTEGRATING_SECONDS  # the reading is dropped, since its time is unknown
         if joules is not None:
             with self._lock:
                 self._sum.add_counter(now, joules)
                 if self._power_rests and self._sum.check.wants_samples:
                     self._power_rests = False
-                    self.power.poke()
+                    self.power.wake()
         return None if "counter" in self._missing else UNASKED_SECONDS
 
     def _sample_power(self) -> float | None:
@@ -199,7 +197,7 @@ class MeterSampler:
             if watts is not None:
                 self._sum.add_power(now, watts)
             is_checked = now - self._started > PROBATION_SECONDS
-            # A counter that has only not been asked for a while is no reason to stop resting.
+            # While power rests the counter is read seldom, which must not count as silence.
             counts = self._sum.counter_live_at(now - UNASKED_SECONDS * self._power_rests)
             self._power_rests = counts and not self._sum.check.wants_samples
             failing = is_checked and not self._sum.power_live_at(now)

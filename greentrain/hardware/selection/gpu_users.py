@@ -27,27 +27,27 @@ class Objection(SensorError):
 
 
 class Undecided(Objection):
-    """It will soon be known whether a process is the job's own."""
+    """A process on the GPU may be the job's own. Its rank will soon say."""
 
 
 class GpuUsers(Struct, frozen=True):
     """Who is on one GPU."""
 
     own: bool = False
-    strangers: tuple[int, ...] = ()
+    strangers: tuple[int, ...] = ()  # other jobs' processes
     unknown: tuple[int, ...] = ()  # the host's pids, few enough to be the job's own
     unlisted: bool = False  # there is memory in use that may be a hidden process's
-    hidden: bool = False  # and it is not the job's
+    hidden: bool = False  # that memory is surely another job's
     idle: bool | None = None  # None if that was not asked, or the driver does not say
 
     @property
     def ownerless(self) -> bool:
-        """It works, though nobody is seen on it."""
+        """The GPU is busy, but no process is listed on it."""
         return self == GpuUsers(idle=False)
 
     @property
     def foreign(self) -> bool:
-        """It lists the host's pids, which mean nothing in this container."""
+        """The driver lists the host's pids, which mean nothing in this container."""
         return bool(self.unknown) or (
             in_pid_namespace() and not all(map(is_running, self.strangers))
         )
@@ -60,12 +60,14 @@ class GpuUsers(Struct, frozen=True):
 
 
 class GpuUserScanner:
+    """Asks the drivers for each GPU's processes, and sorts them into the job's and others'."""
+
     def __init__(self, job: JobProcesses) -> None:
         self._job = job
         self._being_asked: set[Sensor] = set()
 
-    def take(self, gpus: Sequence[Sensor], ask_idle: bool = False) -> dict[Sensor, GpuUsers]:
-        """A listing that fails counts as empty."""
+    def scan(self, gpus: Sequence[Sensor], ask_idle: bool = False) -> dict[Sensor, GpuUsers]:
+        """Who is on each GPU. A listing that fails counts as empty."""
         calls = [partial(self._ask, gpu, ask_idle) for gpu in gpus]
         results = run_all(calls, PROCESS_LIST_SECONDS)
         found = [GpuUsers() if isinstance(result, Exception) else result for result in results]
@@ -88,7 +90,7 @@ class GpuUserScanner:
 
     def _ask(self, gpu: Sensor, ask_idle: bool) -> GpuUsers:
         if gpu in self._being_asked:
-            return GpuUsers()  # or a driver that hangs would collect a thread each time
+            return GpuUsers()  # the last call hangs, and another would leak a thread
         self._being_asked.add(gpu)
         try:
             users = self._users(gpu)
@@ -107,7 +109,7 @@ class GpuUserScanner:
         if others or not gpu.hides_strangers:
             return GpuUsers(own, strangers, unknown)
         try:
-            # Twice, since the driver's figures are not of one moment.
+            # Asked twice, since the driver does not read all its figures at one moment.
             unlisted = all(gpu.read_unlisted_bytes() > DESKTOP_BYTES for _ in range(2))
         except (Unsupported, NotPermitted):
             return GpuUsers(own, unlisted=True)

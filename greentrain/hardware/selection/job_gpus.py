@@ -20,7 +20,11 @@ _UNSEEN = (
 
 
 class JobGpus:
-    """The devices that the job holds. It only grows."""
+    """The devices that the job holds, which only grow in number.
+
+    They come from the first of: the `devices` setting, what the ranks name or their variables
+    allow, the driver's list of processes, and all GPUs that no other job is using.
+    """
 
     def __init__(
         self,
@@ -35,8 +39,8 @@ class JobGpus:
         self.follows_use = False  # a command's GPUs join as it comes to use them
         self._free: list[Sensor] = []  # at the command's start
         self._job = job
-        self._ranks, self._census, self._notices = ranks, GpuUserScanner(job), notices
-        self._told: set[DeviceRef] = set()
+        self._ranks, self._scanner, self._notices = ranks, GpuUserScanner(job), notices
+        self._told: set[DeviceRef] = set()  # named by the ranks
         self._matched: set[Device] = set()
         self._has_warned = False
 
@@ -82,20 +86,20 @@ class JobGpus:
         if self.fixed:
             return
         free = [gpu for gpu in self.gpus if gpu not in self.held]
-        for gpu, users in self._census.take(free).items():
-            # In a container no pid can be matched, and then each rank may stand for one device.
+        for gpu, users in self._scanner.scan(free).items():
+            # A container cannot match pids, so it takes at most one device for each rank.
             has_room = sum(map(len, self.held.values())) < sum(not r.wrapper for r in self._ranks)
             if users.own or (has_room and users.unknown and not users.strangers):
                 self._hold(gpu.devices)
 
     def follow_use(self) -> list[Sensor]:
-        """Hold the GPUs that the command has begun to use. Returns those it surely has not."""
+        """Hold the GPUs that the command has begun to use. Returns those surely not yet in use."""
         if all(self.share(gpu) == 1 for gpu in self.gpus):
             return []
-        listed = self._census.take(self.gpus, ask_idle=True)
+        listed = self._scanner.scan(self.gpus, ask_idle=True)
         for gpu in self._used_by_the_command(listed):
             if gpu not in self.held:
-                text = f"Counting {gpu.name} ({gpu.id}), which the command now uses."
+                text = f"Counting {gpu}, which the command now uses."
                 self._notices.add(f"joined-{gpu.id}", text, warning=False)
             self._hold(gpu.devices)
         others = (gpu for gpu, users in listed.items() if users.idle or users.stranger)
@@ -116,14 +120,14 @@ class JobGpus:
         return len(self.held.get(gpu, ()))
 
     def objection(self, gpus: Sequence[Sensor]) -> Objection | None:
-        """Why capping these could slow someone else, if it could."""
+        """The reason why capping these GPUs could slow another job, if there is one."""
         for gpu in gpus:
             if self.share(gpu) < 1:
-                part = f"the job holds only part of {gpu.name} ({gpu.id})"
+                part = f"the job holds only part of {gpu}"
                 return Objection(f"{part}, and a cap slows all of it")
         undecided = None
-        for gpu, users in self._look(gpus).items():
-            name = f"{gpu.name} ({gpu.id})"
+        for gpu, users in self._scan_and_warn(gpus).items():
+            name = f"{gpu}"
             if users.stranger:
                 return Objection(f"another job ({users.stranger}) is using {name}")
             if users.unlisted:
@@ -131,28 +135,28 @@ class JobGpus:
                     f"the driver does not show this container who is using {name}. Give it the "
                     "host's processes, with --pid=host or hostPID"
                 )
-            # A rank has a context before it has a tensor, and names its device only then.
+            # A rank opens a context before its first tensor, and names its device only after it.
             if users.unknown and not self._told and any(rank.will_tell for rank in self._ranks):
                 undecided = Undecided(f"process {users.unknown[0]} on {name} may be another job's")
         return undecided
 
     def free_gpus(self) -> list[Sensor]:
-        """Those that nobody else uses, or failing that those whose user may be the job itself."""
-        listed = self._census.take(self.gpus)
-        free = self._census.perhaps_free(listed)
+        """GPUs that nobody uses or, if there are none, those that perhaps only this job uses."""
+        listed = self._scanner.scan(self.gpus)
+        free = self._scanner.perhaps_free(listed)
         return [gpu for gpu in free if not (listed[gpu].unknown or listed[gpu].unlisted)] or free
 
     def warn_of_sharing(self) -> None:
         self._has_warned = True
-        self._look(list(self.held))
+        self._scan_and_warn(list(self.held))
 
-    def _look(self, gpus: Sequence[Sensor]) -> dict[Sensor, GpuUsers]:
-        listed = self._census.take(gpus)
+    def _scan_and_warn(self, gpus: Sequence[Sensor]) -> dict[Sensor, GpuUsers]:
+        listed = self._scanner.scan(gpus)
         for gpu, users in listed.items():
             if users.stranger:
                 self._notices.add(
                     f"shared-{gpu.id}",
-                    f"Another job ({users.stranger}) is using {gpu.name} ({gpu.id}). Its meter "
+                    f"Another job ({users.stranger}) is using {gpu}. Its meter "
                     "cannot tell the two apart, so this run's figure includes the other's.",
                 )
         return listed
@@ -183,8 +187,8 @@ class JobGpus:
                 return False
             self._notices.add(
                 "device-order",
-                "GPUs are chosen by number, and the runtime may number them otherwise than by PCI "
-                "address. To be sure of the right meters, name them by UUID, or set `devices`.",
+                "GPUs are chosen by number, and the driver may number them differently. To be "
+                "sure of the right meters, name them by UUID or set `devices`.",
             )
         self._hold(devices or ())
         return devices is not None
@@ -200,11 +204,11 @@ class JobGpus:
         return gpu.devices
 
     def _choose_for_a_command(self) -> None:
-        """A scheduler that names no GPUs has given the job the node. Elsewhere others may come."""
+        """Under a scheduler the job has the whole node. Elsewhere a GPU counts once it is used."""
         names = (name for rank in self._ranks for name in rank.environ)
         may_be_shared = len(self.gpus) > 1 and _BATCH_JOB_VARIABLES.isdisjoint(names)
-        listed = self._census.take(self.gpus, ask_idle=may_be_shared)
-        self._free = self._census.perhaps_free(listed)
+        listed = self._scanner.scan(self.gpus, ask_idle=may_be_shared)
+        self._free = self._scanner.perhaps_free(listed)
         self.follows_use = may_be_shared and not any(
             users.idle is None or users.foreign for users in listed.values()
         )
@@ -214,7 +218,7 @@ class JobGpus:
             self._guess(self._free)
 
     def _used_by_the_command(self, listed: dict[Sensor, GpuUsers]) -> list[Sensor]:
-        """Where it shows, or else where there is work that the driver could not show as its."""
+        """GPUs that list its processes, or else busy ones whose user the driver cannot name."""
         if own := [gpu for gpu, users in listed.items() if users.own]:
             return own
         candidates = {gpu: listed[gpu] for gpu in self._free if gpu not in self.held}
@@ -226,24 +230,23 @@ class JobGpus:
             elif users.stranger and not self.held:
                 self._notices.add(
                     "not-the-commands",
-                    f"{gpu.name} ({gpu.id}) is not counted, since {users.stranger} on it is not "
+                    f"{gpu} is not counted, since {users.stranger} on it is not "
                     "the command's. If it does the command's work, set `devices`.",
                 )
         return used
 
     def _choose_by_the_driver(self) -> None:
-        listed = self._census.take(self.gpus)
+        listed = self._scanner.scan(self.gpus)
         self._hold_whole(gpu for gpu, users in listed.items() if users.own)
         if not self.held:
-            self._guess(self._census.perhaps_free(listed))
+            self._guess(self._scanner.perhaps_free(listed))
 
     def _guess(self, chosen: Sequence[Sensor]) -> None:
         if self.gpus:
             self._notices.add(
                 "devices-guessed",
-                "Nothing says which GPUs are this job's, so all that no other job is using are "
-                f"counted: {len(chosen)} of {len(self.gpus)}. To choose, set `devices` or a "
-                "variable such as CUDA_VISIBLE_DEVICES.",
+                f"The job names no GPUs, so every free one is counted ({len(chosen)} of "
+                f"{len(self.gpus)}). To choose, set `devices` or CUDA_VISIBLE_DEVICES.",
                 warning=len(self.gpus) > 1 or not chosen,
             )
         self._hold_whole(chosen)

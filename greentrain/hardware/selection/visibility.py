@@ -1,4 +1,4 @@
-"""Which devices a name, a rank's variables or its framework's word point to."""
+"""Resolves a name, a framework's device or a rank's *_VISIBLE_DEVICES to devices."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def _hip(environ: Mapping[str, str], gpus: Sequence[Sensor]) -> list[Device] | N
     if layers == [None, None]:
         return None
     if layers[0] == layers[1]:
-        layers.pop()  # Slurm sets them all alike, which is meant once
+        layers.pop()  # Slurm sets both to the same value, which must filter only once
     devices = runtime_list(gpus)
     for value in layers:
         devices = devices if value is None else _filtered(value, devices, gpus)

@@ -22,7 +22,7 @@ SOURCE = "acpi"
 # Firmware reports a failure as zero or as 4.29 MW.
 LEAST_WATTS, MOST_WATTS = 10.0, 30_000.0
 # A reading may be a slow call to the management controller.
-READ_SECONDS, REST_RATIO = 1.0, 3.0  # between readings: at least this, and so many times the last
+READ_SECONDS, REST_RATIO = 1.0, 3.0  # the least pause, in seconds and in times the last call
 DISCOVERY_SECONDS = 2.5
 
 
@@ -57,7 +57,7 @@ class PowerMeter(Sensor):
 
 
 def discover() -> Found:
-    """The estimate can stand in, so no job waits long for this."""
+    """Gives up soon, since the host can be estimated instead."""
     (found,) = run_all([_find], DISCOVERY_SECONDS)
     if isinstance(found, Unsupported):
         raise found

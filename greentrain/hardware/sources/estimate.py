@@ -50,7 +50,7 @@ def this_cpu() -> Cpu:
 
 
 def model_key(name: str) -> str:
-    """What is left of a name without the words that vendors and tables add or leave out."""
+    """A CPU's name without the words that vendors and tables add or leave out."""
     noise = r"\((r|tm)\)|@.*|\bw(/|ith) .*|\b\w+-cores?\b|\b\d+th gen\b|\b(cpu|processor|0)\b"
     return " ".join(re.sub(noise, " ", name.lower()).split())
 
@@ -120,7 +120,7 @@ class MemoryEstimate(EstimatedSensor):
         if now - self._measured >= MEMORY_SECONDS:
             sizes = (attempt(p.memory_info) for tree in self._job.trees().values() for p in tree)
             resident = min(self._installed_bytes, sum(size.rss for size in sizes if size))
-            # Once the ranks are gone the last figure stands, for the moment until the end.
+            # After the ranks have exited, the last figure is kept.
             self._watts = resident * MEMORY_WATTS_PER_BYTE or self._watts
             self._measured = now
         self._joules += self._watts * (now - self._time)

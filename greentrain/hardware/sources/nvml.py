@@ -124,7 +124,7 @@ class NvmlClockCeiling(Knob):
         return self._running_hertz() <= value + self._GRID_HERTZ
 
     def is_back(self, found: float) -> bool:
-        """Not while the clock stays at the last ceiling, and the driver names no reason for it."""
+        """False while the clock sits at the last ceiling for no reason that the driver gives."""
         if not self._was_reset or self._written >= found - self._GRID_HERTZ:
             return self._was_reset
         has_moved = abs(self._running_hertz() - self._written) >= self._GRID_HERTZ
@@ -187,7 +187,7 @@ class NvidiaGpu(Sensor):
     def read_pids(self) -> Sequence[int]:
         computing = _processes("Compute", self.handle)
         drawing, clients = map(self._others, ("Graphics", "MPSCompute"))
-        # Where a name cannot be looked up, its size tells the MPS server or a desktop from a job.
+        # A container cannot look up names, so the MPS server and a desktop are known by their size.
         jobs = (
             pid
             for pid, size in computing.items()
@@ -247,7 +247,7 @@ def _open_gpu(index: int, place: int) -> NvidiaGpu:
     gpu.handle, gpu.hides_strangers = handle, True
     whole = Device(place, (uuid,) if uuid else (), pci)
     gpu.devices = _mig_instances(handle, place, pci) or (whole,)
-    if re.search(r"\bGH\d00", name):  # not GB200, whose two GPUs would each count their one module
+    if re.search(r"\bGH\d00", name):  # not GB200, whose two GPUs share one module
         module = Module(f"module-{gpu.id}", f"{name} module", "module", "nvml", pci)
         module.handle = handle
         module.note = "the GPU, its Grace CPU and their memory"

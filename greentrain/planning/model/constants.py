@@ -15,7 +15,7 @@ FITTED_FILE = Path(__file__).with_name("fitted.json")
 
 @dataclass(frozen=True)
 class Constants:
-    """The defaults are round guesses: where a fit starts, and what it keeps if no data speaks."""
+    """The defaults are round guesses. A fit starts from them, and keeps those without data."""
 
     # The share of the 16-bit peak that wide matrix products reach, per family of GPU.
     matmul_a100: float = 0.7
@@ -35,7 +35,7 @@ class Constants:
     # The share of the rated bandwidth that a collective gets inside a node, and between nodes.
     link: float = 0.7
     network: float = 0.7
-    # Nodes that talk at a whole node's bandwidth. Beyond them a ring slows to one GPU's share.
+    # How many nodes reach each other at full bandwidth. A larger ring slows to one GPU's share.
     # Fabrics with 400 Gbit/s per GPU have a size of their own.
     island_nodes: float = 16.0
     island_nodes_400g: float = 16.0

@@ -28,7 +28,7 @@ MEMORY_SHARE = 0.9  # the allocator needs room, and slows down without it
 
 @dataclass(frozen=True)
 class PartialLayout:
-    """A layout with holes. None leaves the value to the search."""
+    """The parts of a layout that the user fixed. None leaves a value to the search."""
 
     tp: int | None = None
     pp: int | None = None
@@ -43,9 +43,9 @@ def default_batch(gpus: int, seq_len: int) -> int:
     return gpus * max(1, round(max(BATCH_TOKENS / gpus, LEAST_GPU_TOKENS) / seq_len))
 
 
-def choose_layout(job: TrainingJob, wish: PartialLayout, constants: Constants) -> ParallelLayout:
+def choose_layout(job: TrainingJob, fixed: PartialLayout, constants: Constants) -> ParallelLayout:
     """The plainest of the fastest layouts that fit or, if none fits, the smallest."""
-    ranked = ranked_layouts(job, wish, constants)
+    ranked = ranked_layouts(job, fixed, constants)
     longest = step_time(job, ranked[0], constants).seconds * (1 + TIE)
     tied = takewhile(lambda layout: step_time(job, layout, constants).seconds <= longest, ranked)
     return min(
@@ -55,11 +55,11 @@ def choose_layout(job: TrainingJob, wish: PartialLayout, constants: Constants) -
 
 @lru_cache(maxsize=64)
 def ranked_layouts(
-    job: TrainingJob, wish: PartialLayout, constants: Constants
+    job: TrainingJob, fixed: PartialLayout, constants: Constants
 ) -> list[ParallelLayout]:
     """Those that fit, fastest first. If none does, only the smallest."""
-    _check(job, wish)
-    layouts = list(_candidates(job, wish))
+    _check(job, fixed)
+    layouts = list(_candidates(job, fixed))
     if not layouts:
         raise SettingError(
             f"no layout spreads a global batch of {job.global_batch} and {job.shape.layers} layers "
@@ -71,8 +71,8 @@ def ranked_layouts(
     return sorted(fitting, key=lambda layout: step_time(job, layout, constants).seconds)
 
 
-def _check(job: TrainingJob, wish: PartialLayout) -> None:
-    tp, pp, interleave = wish.tp or 1, wish.pp or 1, wish.interleave or 1
+def _check(job: TrainingJob, fixed: PartialLayout) -> None:
+    tp, pp, interleave = fixed.tp or 1, fixed.pp or 1, fixed.interleave or 1
     if job.gpus % (tp * pp):
         raise SettingError(
             f"--tp {tp} times --pp {pp} is {tp * pp} GPUs per replica, "
@@ -85,39 +85,39 @@ def _check(job: TrainingJob, wish: PartialLayout) -> None:
         )
     if tp > job.shape.hidden:
         raise SettingError(f"--tp {tp} is more than the model's width of {job.shape.hidden}")
-    if interleave > 1 and wish.pp == 1:
+    if interleave > 1 and fixed.pp == 1:
         raise SettingError(f"--interleave {interleave} needs a pipeline; give --pp above 1")
-    dp, microbatch = job.gpus // (tp * pp), wish.microbatch or 1
-    if wish.tp and wish.pp and (job.global_batch % dp or job.global_batch < dp * microbatch):
+    dp, microbatch = job.gpus // (tp * pp), fixed.microbatch or 1
+    if fixed.tp and fixed.pp and (job.global_batch % dp or job.global_batch < dp * microbatch):
         raise SettingError(
             f"--global-batch {job.global_batch} cannot feed {dp} replicas with microbatches of "
             f"{microbatch} sequences; use a multiple of {dp * microbatch}, or fewer GPUs"
         )
 
 
-def _candidates(job: TrainingJob, wish: PartialLayout) -> Iterator[ParallelLayout]:
+def _candidates(job: TrainingJob, fixed: PartialLayout) -> Iterator[ParallelLayout]:
     layers = job.shape.layers
-    tps = [wish.tp] if wish.tp else [n for n in (1, 2, 4, 8) if job.server.gpus_per_node % n == 0]
-    pps = [wish.pp] if wish.pp else range(1, min(layers, MAX_STAGES) + 1)
+    tps = [fixed.tp] if fixed.tp else [n for n in (1, 2, 4, 8) if job.server.gpus_per_node % n == 0]
+    pps = [fixed.pp] if fixed.pp else range(1, min(layers, MAX_STAGES) + 1)
     for tp, pp in product(tps, pps):
         dp, left_over = divmod(job.gpus, tp * pp)
         if left_over or job.global_batch % dp:
             continue
         # Frameworks do not combine a pipeline with sharded gradients or weights.
-        shardings = [wish.sharding] if wish.sharding else SHARDINGS[: 2 if pp > 1 else 4]
-        recomputes = (False, True) if wish.recompute is None else (wish.recompute,)
-        for microbatch in _microbatches(job, wish, job.global_batch // dp, pp):
+        shardings = [fixed.sharding] if fixed.sharding else SHARDINGS[: 2 if pp > 1 else 4]
+        recomputes = (False, True) if fixed.recompute is None else (fixed.recompute,)
+        for microbatch in _microbatches(job, fixed, job.global_batch // dp, pp):
             count = job.global_batch // dp // microbatch
             deepest = next((n for n in (4, 3, 2) if pp > 1 and layers % (pp * n) == 0), 1)
             open_chunks = sorted({1, deepest if count % pp == 0 else 1})
-            interleaves = [wish.interleave] if wish.interleave else open_chunks
+            interleaves = [fixed.interleave] if fixed.interleave else open_chunks
             for sharding, recompute, interleave in product(shardings, recomputes, interleaves):
                 if interleave == 1 or 1 < pp <= layers // interleave:
                     yield ParallelLayout(dp, tp, pp, sharding, recompute, microbatch, interleave)
 
 
-def _microbatches(job: TrainingJob, wish: PartialLayout, replica_batch: int, pp: int) -> list[int]:
-    if wish.microbatch:
-        return [wish.microbatch] if wish.microbatch <= replica_batch else []
+def _microbatches(job: TrainingJob, fixed: PartialLayout, replica_batch: int, pp: int) -> list[int]:
+    if fixed.microbatch:
+        return [fixed.microbatch] if fixed.microbatch <= replica_batch else []
     largest = max(1, min(replica_batch // pp, MAX_MICROBATCH_TOKENS // job.shape.seq_len))
     return sorted({min(2**power, largest) for power in range(largest.bit_length() + 1)})

@@ -40,6 +40,8 @@ LARGE_STEP_TOKENS = 2**28  # beyond this, the batch was probably given in tokens
 
 
 class Analytic:
+    """The `Predictor` that works from the model's shape and the GPU's data sheet."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._shape = inputs.requested_shape(request)
@@ -130,7 +132,7 @@ class Analytic:
             f"width {shape.hidden}": known or request.hidden,
             f"sequences of {shape.seq_len}": request.seq_len,
             f"a global batch of {job.global_batch}": request.global_batch,
-            "the layout": request.wish.tp and request.wish.pp,
+            "the layout": request.fixed_layout.tp and request.fixed_layout.pp,
         }
         texts = [
             "Power is estimated from the GPU's limit, not measured. A node is taken as "
@@ -199,9 +201,9 @@ class Analytic:
         )
 
     def _arrange(self, choice: Choice) -> tuple[TrainingJob, ParallelLayout]:
-        job, wish = self._job(choice), self._request.wish
-        layout = choice.layout or choose_layout(job, wish, fitted())
-        if wish == PartialLayout() and not fits_memory(job, layout):
+        job, fixed_layout = self._job(choice), self._request.fixed_layout
+        layout = choice.layout or choose_layout(job, fixed_layout, fitted())
+        if fixed_layout == PartialLayout() and not fits_memory(job, layout):
             raise SettingError(
                 f"a model of {format_large(job.shape.parameters)} parameters does not fit on "
                 f"{job.gpus} x {job.gpu.name}: the smallest layout ({layout}) "

@@ -45,6 +45,8 @@ LOW_POWER_RATIO = 0.95
 
 
 class Pilot:
+    """The `Predictor` that scales up a recorded run."""
+
     def __init__(self, request: Request) -> None:
         assert request.pilot
         self._request, self._run = request, load_run(request.pilot)
@@ -88,7 +90,7 @@ class Pilot:
         doublings = abs(math.log2(gpus / run.gpus))
         if jobs := self._jobs(choice):
             own, job = jobs
-            layout = choose_layout(job, self._request.wish, fitted())
+            layout = choose_layout(job, self._request.fixed_layout, fitted())
             seconds *= _token_seconds(job, layout) / _token_seconds(own, self._own_layout(own))
             doublings += abs(math.log2(job.shape.parameters / own.shape.parameters))
             setup = structs.replace(
@@ -156,7 +158,7 @@ class Pilot:
         return texts
 
     def _setup(self, choice: Choice, point: PilotPoint) -> tuple[Setup, float]:
-        """With the number of steps before rounding."""
+        """Also returns the number of steps before rounding."""
         nodes = math.ceil(choice.gpus / self._node_gpus(choice.place))
         inputs.check_size(choice.place, choice.gpus, nodes)
         tokens, steps = self._work(choice, self._step_growth(choice))
@@ -172,7 +174,7 @@ class Pilot:
         ), steps
 
     def _host_watts(self, choice: Choice) -> float:
-        """The pilot's own, unless it left out the rest of the node or someone knows better."""
+        """The pilot's host, unless it was only partly counted, or a setting or site gives it."""
         run, settings = self._run, choice.place.settings
         site, given = site_with(choice.place.site, self._gpu_name), settings.host_watts
         methods = {meter.method for meter in run.host_meters if meter.covers == "node"}
@@ -249,7 +251,7 @@ class Pilot:
         )
 
     def _check_size_is_possible(self) -> None:
-        """A pilot of unknown size passes for the job's model, unless no GPU could be so fast."""
+        """A pilot of unknown size is taken to be the job's model, unless that is too fast."""
         if not (self.shape and self._gpu) or self._own_size():
             return
         step_seconds = min(point.step_seconds for point in self._points)
@@ -301,10 +303,12 @@ class Pilot:
         return own, TrainingJob(shape, gpu, server, choice.gpus, batch, precision)
 
     def _own_layout(self, own: TrainingJob) -> ParallelLayout:
-        """The ledger does not hold it, so it is the job's where that works on the pilot's GPUs."""
+        """The ledger has no layout, so assume the job's if it works on the pilot's GPUs."""
         try:
             same = self._own_shape == self.shape
-            return choose_layout(own, self._request.wish if same else PartialLayout(), fitted())
+            return choose_layout(
+                own, self._request.fixed_layout if same else PartialLayout(), fitted()
+            )
         except SettingError:
             return choose_layout(own, PartialLayout(), fitted())
 

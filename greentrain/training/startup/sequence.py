@@ -246,9 +246,9 @@ class Startup:
             try:
                 message = link.receive(1.0)
             except EOFError:
-                from greentrain.hardware.capping.leases import see_to_dead_agent
+                from greentrain.hardware.capping.leases import warn_of_stale_leases
 
-                see_to_dead_agent(warn)
+                warn_of_stale_leases(warn)
                 raise Unavailable(
                     f"its agent ended at the start: {supervisor.take_log()}"
                 ) from None

@@ -30,20 +30,20 @@ def scaled(load, ratio, since=0.0, until=1e9):
 
 def run(seconds, counter, power):
     """The accumulator, the last total, and the status at each second."""
-    accumulator, verdicts, totals = Accumulator(0.0, 5000.0, 0.1), [], []
+    accumulator, statuses, totals = Accumulator(0.0, 5000.0, 0.1), [], []
     for _, total in follow(accumulator, seconds, counter, power):
-        verdicts.append(accumulator.check.status)
+        statuses.append(accumulator.check.status)
         totals.append(sum(total.parts))
     assert all(later > earlier for earlier, later in pairwise(totals))
-    return accumulator, total, verdicts
+    return accumulator, total, statuses
 
 
 @each_load
 @pytest.mark.parametrize("lags", [False, True])
 def test_a_true_counter_is_never_doubted(load, lags):
     power, samples = mean_of_a_second(load) if lags else load.watts, []
-    _, total, verdicts = run(1800, ticking(load), lambda time: samples.append(time) or power(time))
-    assert (set(verdicts), total.method) == ({"agrees"}, "counter")
+    _, total, statuses = run(1800, ticking(load), lambda time: samples.append(time) or power(time))
+    assert (set(statuses), total.method) == ({"agrees"}, "counter")
     assert sum(total.parts) == pytest.approx(load.joules(1800), rel=1e-3)
     assert len(samples) < 1800 * 3  # of 16 a second, if it never rested
     assert min(later - earlier for earlier, later in pairwise(samples[:30])) >= 0.05
@@ -52,35 +52,35 @@ def test_a_true_counter_is_never_doubted(load, lags):
 @pytest.mark.parametrize("period", [8.3, 21.6, 33.3])
 def test_nor_is_it_doubted_for_power_that_comes_late(period):
     load = SquareWave(70, 400, period)
-    _, _, verdicts = run(900, ticking(load), lambda time: mean_of_a_second(load)(time - 0.3))
-    assert set(verdicts) == {"agrees"}
+    _, _, statuses = run(900, ticking(load), lambda time: mean_of_a_second(load)(time - 0.3))
+    assert set(statuses) == {"agrees"}
 
 
 @each_load
 @pytest.mark.parametrize(("ratio", "since"), [(0.57, 0), (0.57, 100), (0.85, 100)])
 def test_a_low_counter_gives_way_to_power_since_it_went_wrong(load, ratio, since):
     counter = scaled(load, ratio, since)
-    accumulator, total, verdicts = run(600, counter, mean_of_a_second(load))
+    accumulator, total, statuses = run(600, counter, mean_of_a_second(load))
     assert total.method == "integrated"
     assert sum(total.parts) == pytest.approx(load.joules(600), rel=0.01)
     lacking = load.joules(600) - (counter(600) - counter(0))
     assert accumulator.check.disputed_joules == pytest.approx(lacking, rel=0.1)
     assert accumulator.counter_zero_at(600) is None  # or the next agent would believe it
-    assert since < verdicts.index("low") <= since + (5 if since == 0 else 120)
+    assert since < statuses.index("low") <= since + (5 if since == 0 else 120)
 
 
 def test_bursts_that_are_sampled_as_they_come_take_longer_to_judge():
     load = LOADS["bursts"]
-    _, total, verdicts = run(300, scaled(load, 0.57), load.watts)
-    assert verdicts.index("low") <= 15
+    _, total, statuses = run(300, scaled(load, 0.57), load.watts)
+    assert statuses.index("low") <= 15
     assert sum(total.parts) == pytest.approx(load.joules(300), rel=0.01)
 
 
 @each_load
 def test_a_high_counter_is_kept_and_the_range_holds_the_power(load):
     counter = scaled(load, 1.5, since=100)
-    accumulator, total, verdicts = run(600, counter, mean_of_a_second(load))
-    assert (verdicts[-1], total.method) == ("high", "counter")
+    accumulator, total, statuses = run(600, counter, mean_of_a_second(load))
+    assert (statuses[-1], total.method) == ("high", "counter")
     assert sum(total.parts) == pytest.approx(counter(600) - counter(0), rel=1e-3)
     lowest = sum(total.parts) - accumulator.check.disputed_joules
     assert lowest == pytest.approx(load.joules(600), rel=0.02)
@@ -88,8 +88,8 @@ def test_a_high_counter_is_kept_and_the_range_holds_the_power(load):
 
 @each_load
 def test_a_counter_that_recovers_is_believed_again(load):
-    _, total, verdicts = run(600, scaled(load, 0.57, until=100), mean_of_a_second(load))
-    assert (verdicts[99], verdicts[-1], total.method) == ("low", "agrees", "counter")
+    _, total, statuses = run(600, scaled(load, 0.57, until=100), mean_of_a_second(load))
+    assert (statuses[99], statuses[-1], total.method) == ("low", "agrees", "counter")
     assert sum(total.parts) == pytest.approx(load.joules(600), rel=0.01)
 
 

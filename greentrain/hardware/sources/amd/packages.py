@@ -46,7 +46,7 @@ def _shares_package(part: ListedGpu[H], package: Sequence[ListedGpu[H]]) -> bool
 
 
 def packages(parts: Sequence[ListedGpu[H]]) -> list[list[ListedGpu[H]]]:
-    """Groups whose first part is the one to read. The others give nothing, or repeat it."""
+    """Groups whose first part is the one to read. The others report nothing, or the same."""
     groups: list[list[ListedGpu[H]]] = []
     for part in sorted(parts, key=lambda part: (part.device.pci or "", part.device.index)):
         if groups and _shares_package(part, groups[-1]):

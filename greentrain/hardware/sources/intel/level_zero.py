@@ -163,7 +163,7 @@ def _open_card(index: int, handle: c_void_p) -> IntelCard | None:
 
 def discover() -> Found:
     ze.library()
-    mask = os.environ.pop("ZE_AFFINITY_MASK", None)  # it is one rank's, and must not hide others'
+    mask = os.environ.pop("ZE_AFFINITY_MASK", None)  # one rank's mask would hide the others' GPUs
     try:
         ze.call("Init", 0)
         cards = [c for driver in ze.handles("DriverGet") for c in ze.handles("DeviceGet", driver)]

@@ -51,8 +51,12 @@ def test_a_refusal_is_explained_at_the_start(machine, start):
     sysfs = machine(machines.plain, gpus=2, settable=False)
     hardware = start(sysfs, **BUDGET)
     assert (hardware.lever, lease_files()) == (None, [])
-    assert "Insufficient Permissions" in hardware.notices()["lever"]
-    assert "cap_command" in hardware.notices()["lever"]
+    text = hardware.notices()["lever"]
+    assert text.startswith("GPUs cannot be capped (no permission), so the run goes on uncapped")
+    assert "stops at its budget" in text and "cap_command" in text and len(text) < 180
+    assert "budget" not in start(sysfs, on_exhausted="warn", **BUDGET).notices()["lever"]
+    control = json.loads(greentrain("doctor", "--probe", "--json", env=sysfs.node.env).stdout)
+    assert re.search("Insufficient Permissions.*sudo-nvidia-smi", control["control"])
     assert "--gpu-power=WATTS" in start(sysfs, site="perlmutter", **BUDGET).notices()["lever"]
     for ranks in ([rank()], [rank(will_tell=True)]):
         with pytest.raises(StartError, match=r"'require'.*Insufficient Permissions"):
@@ -363,7 +367,11 @@ def test_frontiers_command_sets_both_dies(machine, start, tmp_path, running_mhz)
 
 @pytest.mark.parametrize(
     ("body", "reason"),
-    [("exit 0", "did not show"), ("echo a password is required; exit 1", "password is required")],
+    [
+        ("exit 0", "did not show"),
+        ("echo a password is required; exit 1", "password is required"),
+        (r"printf 'refus\351 par sudo'; exit 1", r"refus\xe9 par sudo"),
+    ],
 )
 def test_a_command_that_does_nothing_is_no_lever(pair, start, tmp_path, body, reason):
     env = program(tmp_path, "setcap", f'#!/bin/sh\nprintf "%s|" "$@" >> arguments\n{body}\n')

@@ -127,7 +127,7 @@ def test_a_host_counter_is_unmeasured_until_it_has_moved():
     sampler = MeterSampler(sensor, NoticeQueue())
 
     def state():
-        sampler.counter.poke()
+        sampler.counter.wake()
         wait_until(lambda: sampler.counter.wait(time.monotonic() + 1), "a reading")
         return sampler.state(time.monotonic(), 1.0)
 
