@@ -21,7 +21,8 @@ import msgspec
 import psutil
 from torch.distributed import TCPStore
 
-from greentrain.agent.ipc.protocol import NodeMark, NodeReport
+from greentrain.agent.ipc.protocol import NodeReport
+from greentrain.control.types import StepMark
 from greentrain.core.energy import Energy
 from greentrain.launch.wrapper import CommandMonitor
 from greentrain.settings import resolve_settings
@@ -40,7 +41,7 @@ WARM_UP_STEPS = 20
 
 def node_report(node, seconds):
     steps = int(seconds / STEP_SECONDS)
-    mark = NodeMark(steps, 0.0, steps * STEP_SECONDS, Energy(NODE_WATTS * steps * STEP_SECONDS))
+    mark = StepMark(steps, 0.0, steps * STEP_SECONDS, NODE_WATTS * steps * STEP_SECONDS)
     energy = Energy(NODE_WATTS * seconds)
     return NodeReport(node=f"node{node}", seconds=seconds, energy=energy, mark=mark, devices=8)
 

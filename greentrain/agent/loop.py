@@ -30,7 +30,6 @@ from greentrain.agent.recorder import Recorder
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.types import Notice, Orders
 from greentrain.hardware.interface import NodeHardware
-from greentrain.ledger import layout
 from greentrain.ledger.overlap import by_meter
 from greentrain.ledger.reader import read_node
 from greentrain.ledger.records import (
@@ -51,10 +50,12 @@ _RESTORE_WAIT_SECONDS = 8.0  # while the ranks wait; the agent tries for longer 
 _OTHER_NODES_WAIT_SECONDS = 3.0
 _DISK_WAIT_SECONDS = 5.0
 # Later changes of the cap are routine, and only go to the ledger.
-_SPOKEN_LEVEL_CHANGES = 3
+_ANNOUNCED_LEVEL_CHANGES = 3
 
 
 class Agent:
+    """Owns the timing of a node: when it is sampled, reported or steered, and recorded."""
+
     def __init__(
         self,
         assignment: Assignment,
@@ -77,27 +78,18 @@ class Agent:
         self._next_exchange = self._next_search = 0.0
 
         header = assignment.header
-        path = layout.node_file(self._run_dir, header.attempt, header.node, layout.LEDGER_SUFFIX)
+        path = assignment.node_file()
         predecessor = read_node(path, max_readings=1) if self._continues else None
         others = [msgspec.json.decode(text, type=NodeReport).node for text in assignment.reports]
         header = replace(
             header,
             time=predecessor.header.time if predecessor else self._now(),
             ranks=tuple(sorted(rank.hello.rank for rank in ranks.all)),
-            nodes=(header.node, *others) if header.lead else (),
+            nodes=(header.node, *dict.fromkeys(others)) if header.lead else (),
         )
         self._writer = LedgerWriter(path, notices.warn)
         self._writer.append(header)
-        self._node = Node(
-            header,
-            ranks,
-            hardware,
-            notices,
-            settings.replicas,
-            self._clock_offset,
-            predecessor,
-            assignment.node_index,
-        )
+        self._node = Node(header, assignment, settings, ranks, hardware, notices, predecessor)
         self._recorder = Recorder(
             self._run_dir, self._writer, self._node, notices, assignment.restarts, predecessor
         )
@@ -106,9 +98,7 @@ class Agent:
             last = predecessor.snapshot if predecessor else None
             if predecessor and last:  # a kill can leave the ledger ahead of the side file
                 last = replace(last, job=predecessor.job)
-            self._lead = Lead(
-                settings, assignment, self._node, intensity, notices, self._record, last
-            )
+            self._lead = Lead(header, assignment, settings, intensity, notices, self._record, last)
             self._lead.hear(assignment.reports, self._now())
         self._exporters = open_exporters(settings, notices.warn, notices.guard)
 
@@ -126,17 +116,15 @@ class Agent:
             if self.told_to_end or self._ranks.has_failure:
                 # A kill may follow at any moment. The ranks may still checkpoint, so keep reading.
                 self._node.hardware.release()
-            if self._now() >= self._next_exchange or self._ranks.has_question:
+            if self._now() >= self._next_exchange or self._ranks.needs_orders:
                 with self._notices.guard("Adding up the job"):
                     self._exchange()
         self._finish()
 
     @property
     def _tick_seconds(self) -> float:
-        timeline = self._node.timeline
-        longest = (
-            _PHASE_TICK_SECONDS if timeline.phase in timeline.overheads else _LONGEST_TICK_SECONDS
-        )
+        in_phase = self._node.timeline.overhead_phase is not None
+        longest = _PHASE_TICK_SECONDS if in_phase else _LONGEST_TICK_SECONDS
         return min(longest, self._orders.observe_seconds)
 
     def _now(self) -> float:
@@ -148,7 +136,7 @@ class Agent:
         until = until if until > self._now() else self._now() + seconds / 10
         ranks = self._ranks
         while (left := until - self._now()) > 0:
-            if ranks.ended or ranks.awaiting_flush or ranks.has_question:
+            if ranks.ended or ranks.awaiting_flush or ranks.needs_orders:
                 break
             self._listen(left)
         if until >= self._next_search:
@@ -166,17 +154,20 @@ class Agent:
                     self._obey(message.orders)
 
     def _exchange(self) -> None:
-        """The lead plans and issues a lead update; any other node reports."""
+        """The lead plans and sends its update; any other node reports."""
         # Early by half a tick, or waiting for a whole number of ticks would often add one.
-        tick, self._ranks.has_question = self._tick_seconds, False
+        tick, self._ranks.needs_orders = self._tick_seconds, False
         if self._lead:
-            self._lead.add_up(self._ranks.timing.state, self._node.time)
+            self._add_up(self._lead)
             self._lead.steer(self._node.time)
             self._obey(self._lead.orders)
-            self._ranks.first.send(self._lead.lead_update())
+            self._ranks.first.send(self._lead.update())
         else:
             self._ranks.first.send(self._node.report())
         self._next_exchange = self._node.time + self._orders.observe_seconds - tick / 2
+
+    def _add_up(self, lead: Lead) -> None:
+        lead.add_up(self._node.report(), self._ranks.timing.state, self._node.time)
 
     def _obey(self, orders: Orders) -> None:
         self._orders = orders
@@ -186,7 +177,9 @@ class Agent:
     def _begin_recording(self) -> None:
         """Nothing is written until the whole job has started, so a refused start leaves nothing."""
         if self._writer.start() and self._lead and not self._continues:
-            text = status_lines.opening(self._node.header, self._lead.job(), self._run_dir)
+            text = status_lines.opening(
+                self._node.header, self._lead.job(), self._settings, self._run_dir
+            )
             self._ranks.first.send(Say(notice=Notice("opening", text, warning=False)))
 
     def _record(self, record: Record) -> None:
@@ -196,7 +189,7 @@ class Agent:
         elif isinstance(record, Action):
             routine = record.kind in ("power_cap", "clock")
             self._level_changes += routine
-            if not routine or self._level_changes <= _SPOKEN_LEVEL_CHANGES:
+            if not routine or self._level_changes <= _ANNOUNCED_LEVEL_CHANGES:
                 notice = Notice("action", status_lines.describe(record), warning=False)
                 self._ranks.first.send(Say(notice=notice))
 
@@ -210,7 +203,7 @@ class Agent:
             return
         with self._notices.guard("Recording"):
             if self._lead:
-                self._lead.add_up(self._ranks.timing.state, self._node.time)
+                self._add_up(self._lead)
             self._hand_out(self._recorder.snapshot(self._lead))
         for channel in waiting:
             self._writer.then(partial(channel.send, Flush()))
@@ -251,7 +244,7 @@ class Agent:
             self._hand_out(snapshot)
             job = snapshot.job
             if job and not self._ranks.timing.state.handed_over:
-                summary = status_lines.closing(snapshot, job, self._run_dir)
+                summary = status_lines.closing(snapshot, job, self._settings, self._run_dir)
         recorded = self._writer.close(_DISK_WAIT_SECONDS)
         close_exporters(self._exporters, self._settings, self._notices.guard)
         self._pass_on_notices()
@@ -268,17 +261,17 @@ class Agent:
 
     def _close_the_job(self, lead: Lead) -> None:
         """Wait briefly for the other nodes' last reports, then settle the job's status."""
-        lead.add_up(self._ranks.timing.state, self._node.time)
+        self._add_up(lead)
         give_up = self._now() + _OTHER_NODES_WAIT_SECONDS
-        tracks = lead.tally.tracks.values()
-        while any(track.running for track in tracks) and not self._ranks.first_is_gone:
+        nodes = lead.totals.nodes.values()
+        while any(node.running for node in nodes) and not self._ranks.first_is_gone:
             if self._now() > give_up or self._ranks.has_failure:
                 break
-            self._ranks.first.send(lead.lead_update())
+            self._ranks.first.send(lead.update())
             self._listen(0.2)
             time.sleep(0.02)
-        lead.add_up(self._ranks.timing.state, self._node.time)
-        failed = any(track.report.status == "interrupted" for track in tracks)
+        self._add_up(lead)
+        failed = any(node.report.status == "interrupted" for node in nodes)
         state = self._ranks.timing.state
         if state.stop and state.outcome == "completed" and lead.work_is_done:
             self._node.status = "completed"

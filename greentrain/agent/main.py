@@ -99,14 +99,15 @@ def _serve(ranks: Ranks) -> None:
                 "What no GPU's counter covers of the gap is estimated from the power around it.",
             )
         agent.run()
-    log = layout.node_file(Path(assignment.run_dir), header.attempt, header.node, layout.LOG_SUFFIX)
+    log = assignment.node_file(layout.LOG_SUFFIX)
     run_all([partial(_remove_if_empty, log)], _TIDY_WAIT_SECONDS)  # the disk may have stalled
 
 
 def _begin_with(prelude: Snapshot, assignment: Assignment) -> None:
     """Write what the node has used so far as this attempt's first turn, for the lead to price.
 
-    It is made to end now: the job was idle while it started again, and a gap is charged dearly.
+    It is shifted to end now. Otherwise the job's idle restart would count as a gap, and be
+    charged at a high power.
     """
     now = time.monotonic() + assignment.clock_offset
     header = replace(assignment.header, time=now - (prelude.time - prelude.header.time))
@@ -121,18 +122,15 @@ def _begin_with(prelude: Snapshot, assignment: Assignment) -> None:
         action_counts=assignment.earlier.action_counts,
     )
     meters = (MeterAdded(time=header.time, meter=meter) for meter in prelude.meters)
-    run_dir = Path(assignment.run_dir)
-    path = layout.node_file(run_dir, header.attempt, header.node, layout.LEDGER_SUFFIX)
+    path = assignment.node_file()
     path.parent.mkdir(parents=True, exist_ok=True)
     records: list[Record] = [header, *meters, turn]
     path.write_bytes(b"".join(map(encode_line, records)))
 
 
 def _said_before(assignment: Assignment) -> list[str]:
-    """By the agents that had the earlier turns of this attempt."""
-    run_dir, header = Path(assignment.run_dir), assignment.header
-    path = layout.node_file(run_dir, header.attempt, header.node, layout.LEDGER_SUFFIX)
-    ledger = read_node(path, max_readings=1) if assignment.takes_over else None
+    """The notices that the agents before this one gave in this attempt."""
+    ledger = read_node(assignment.node_file(), max_readings=1) if assignment.takes_over else None
     return [note.text for note in ledger.of_type(Note)] if ledger else []
 
 

@@ -13,6 +13,8 @@ MAX_KEYS = 500
 
 
 class Notices:
+    """Owns the agent's notices until the loop passes them on, and counts each warning."""
+
     def __init__(self, said: Iterable[str] = ()) -> None:
         """`said` are the texts that the user has heard already."""
         self._said = frozenset(said)

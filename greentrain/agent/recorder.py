@@ -21,6 +21,8 @@ SIDE_FILE_SECONDS = 0.9  # just under the longest tick, so that none is skipped
 
 
 class Recorder:
+    """Owns the ledger's cadence: which readings are kept, and when the side file is written."""
+
     def __init__(
         self,
         run_dir: Path,
@@ -50,7 +52,7 @@ class Recorder:
 
     def snapshot(self, lead: Lead | None) -> Snapshot:
         node = self._node
-        ranks, nodes = node.rank_numbers, tuple(lead.tally.tracks) if lead else ()
+        ranks, nodes = node.rank_numbers, tuple(lead.totals.nodes) if lead else ()
         if len(ranks) > len(node.header.ranks) or len(nodes) > len(node.header.nodes):
             node.header = replace(node.header, ranks=ranks, nodes=nodes or node.header.nodes)
             self._writer.append(node.header)  # some have joined late
@@ -62,8 +64,8 @@ class Recorder:
             pid=os.getpid(),
             machine=machine_id(),
             born=birth(os.getpid()),
-            meters=tuple(node.book.meters),
-            states=tuple(node.book.states),
+            meters=node.totals.meters,
+            states=node.totals.states,
             reading=reading,
             earlier_joules=self._earlier_joules,
             earlier_energy=self._earlier_energy,
@@ -74,19 +76,7 @@ class Recorder:
             faults=dict(self._notices.faults),
             agent_restarts=self._restarts,
         )
-        if lead is None:
-            return snapshot
-        balance = lead.controller.balance()
-        return replace(
-            snapshot,
-            job=lead.job(),
-            actions=tuple(lead.actions.latest),
-            action_counts=dict(lead.actions.counts),
-            curve=lead.controller.curve(),
-            balance=balance,
-            busiest=lead.gpu_places(balance.busiest) if balance else (),
-            memory=lead.controller.memory(),
-        )
+        return lead.add_to(snapshot) if lead else snapshot
 
     def record(self, snapshot: Snapshot) -> None:
         """Write what is due. Readings thin out with the run's age, to one a minute."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from greentrain.core.energy import LeverKind, Method
+from greentrain.core.energy import LeverKind, Method, Scope
 from greentrain.core.formatting import (
     format_carbon,
     format_duration,
@@ -13,9 +14,10 @@ from greentrain.core.formatting import (
     percent,
     plural,
 )
-from greentrain.core.units import JOULES_PER_KWH, parse_price
+from greentrain.core.units import JOULES_PER_KWH, Amount
 from greentrain.ledger.records import Action, Header, JobState, Snapshot
 from greentrain.report.coverage import describe_coverage, partial_coverage
+from greentrain.settings import Settings
 
 _BASIS: dict[Method, str] = {
     "counter": "measured",
@@ -29,19 +31,23 @@ _ENDINGS = {
     "budget_exhausted": "stopped at its budget",
     "interrupted": "was interrupted",
 }
+_SCOPES: dict[Scope, str] = {"gpu": " for the GPUs alone", "it": " before PUE", "facility": ""}
 
 
-def opening(header: Header, job: JobState, run_dir: Path) -> str:
-    gpus = (
+def opening(header: Header, job: JobState, settings: Settings, run_dir: Path) -> str:
+    watched = (
         f"{plural(job.devices, 'GPU')} ({_basis(job.methods)})"
         if job.devices
         else f"the host (no GPU is in use{' yet' if header.wrapper else ''})"
     )
-    text = f"Watching {gpus} on {plural(job.nodes, 'node')}, recording to {run_dir}."
-    if header.attempt == 1 and job.carried is None:
-        return text
-    spent = _budgets(job) or format_energy(job.totals.facility_joules)
-    return f"{text} Resuming at step {job.steps} as attempt {header.attempt}, having spent {spent}."
+    text = f"Watching {watched} on {plural(job.nodes, 'node')}. Recording to {run_dir}."
+    if header.attempt > 1 or job.carried is not None:
+        spent = _budgets(job, settings) or format_energy(job.totals.facility_joules)
+        text += f" Resuming at step {job.steps} as attempt {header.attempt}, having spent {spent}."
+    elif job.budgets:
+        budgets = (_in_scope(state.budget, settings) for state in job.budgets)
+        text += f" The budget is {' and '.join(budgets)}."
+    return text
 
 
 def describe(action: Action) -> str:
@@ -53,55 +59,66 @@ def describe(action: Action) -> str:
     return f"Step {action.step}, {what}: {action.reason}."
 
 
-def closing(snapshot: Snapshot, job: JobState, run_dir: Path) -> str:
-    totals, energy = job.totals, job.totals.energy
-    parts = [
-        f"{name} {format_energy(joules)} {_basis(methods)}"
-        for name, joules, methods in (
-            ("GPUs", energy.gpu_joules, job.methods),
-            ("host", energy.host_joules, job.host_methods),
-        )
-        if joules is not None
-    ]
-    unread = "unmeasured" in job.methods
-    if unread and energy.gpu_joules is None:
-        parts.insert(0, "GPUs unmeasured")
-    if snapshot.header.pue != 1:
-        parts.append(f"times PUE {snapshot.header.pue:g}")
-    if job.filled_joules > 0.01 * (energy.gpu_joules or 0.0):
-        parts.append(f"{format_energy(job.filled_joules)} of the GPUs' estimated")
-    if job.silent_nodes:
-        parts.append(f"{plural(len(job.silent_nodes), 'silent node')} estimated")
+def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path) -> str:
+    """Energy and carbon are in the unit of a budget for them, where there is one."""
+    totals = job.totals
+    formats = {state.budget.dimension: state.budget.format for state in job.budgets}
+    energy, carbon = formats.get("joules", format_energy), formats.get("grams", format_carbon)
     grams_per_kwh = totals.facility_grams / max(totals.facility_joules, 1e-9) * JOULES_PER_KWH
-    carbon = format_carbon(totals.facility_grams)
     ending = "paused" if job.resume_time else _ENDINGS[snapshot.status]
+    parts = _energy_parts(job, snapshot.header.pue, energy)
     lines = [
         f"{snapshot.header.name} {ending} after {plural(job.steps, 'step')} "
         f"and {format_duration(totals.seconds)}.",
-        f"  energy  {format_energy(totals.facility_joules)} ({', '.join(parts)})",
-        f"  carbon  {carbon} (estimated at {grams_per_kwh:.0f} g/kWh)",
+        f"  energy  {energy(totals.facility_joules)} ({', '.join(parts)})",
+        f"  carbon  {carbon(totals.facility_grams)} (estimated at {grams_per_kwh:.0f} g/kWh)",
     ]
     if job.budgets:
-        kept = all(state.spent <= state.budget.value for state in job.budgets)
-        verdict = "kept" if kept else "EXCEEDED"
-        price = parse_price(snapshot.header.settings.get("price", 0)) if unread else None
-        if kept and unread and any(state.budget.counts_energy(price) for state in job.budgets):
-            verdict = "NOT CHECKED, as a GPU was not measured"
-        if not any(state.spent for state in job.budgets):
-            verdict = "nothing that it counts was measured"
-        lines.append(f"  budget  {verdict}: {_budgets(job)}")
+        lines.append(f"  budget  {_budget_outcome(job, settings)}: {_budgets(job, settings)}")
     if coverage := partial_coverage(snapshot.header, job):
         lines.append(f"  covers  {describe_coverage(coverage)}")
     lines.append(f"  report  greentrain report {_quoted(run_dir)}")
     return "\n".join(lines)
 
 
-def _budgets(job: JobState) -> str:
+def _energy_parts(job: JobState, pue: float, energy: Callable[[float], str]) -> Iterator[str]:
+    gpu_joules, host_joules = job.totals.energy.gpu_joules, job.totals.energy.host_joules
+    if gpu_joules is not None:
+        yield f"GPUs {energy(gpu_joules)} {_basis(job.methods)}"
+    elif "unmeasured" in job.methods:
+        yield "GPUs unmeasured"
+    if host_joules is not None:
+        yield f"host {energy(host_joules)} {_basis(job.host_methods)}"
+    if pue != 1:
+        yield f"times PUE {pue:g}"
+    if job.filled_joules > 0.01 * (gpu_joules or 0.0):
+        yield f"with {energy(job.filled_joules)} estimated for gaps in the GPUs' readings"
+    if job.silent_nodes:
+        yield f"with an estimate for {plural(len(job.silent_nodes), 'node')} that stopped reporting"
+
+
+def _budget_outcome(job: JobState, settings: Settings) -> str:
+    if not any(state.spent for state in job.budgets):
+        return "nothing that it counts was measured"
+    if any(state.spent > state.budget.value for state in job.budgets):
+        return "EXCEEDED"
+    needs_meters = any(state.budget.counts_energy(settings.price) for state in job.budgets)
+    if needs_meters and "unmeasured" in job.methods:
+        return "NOT CHECKED, as a GPU was not measured"
+    return "kept"
+
+
+def _budgets(job: JobState, settings: Settings) -> str:
     return "; ".join(
-        f"{state.budget.format(state.spent)} of {state.budget} "
+        f"{state.budget.format(state.spent)} of {_in_scope(state.budget, settings)} "
         f"({percent(state.spent / state.budget.value)})"
         for state in job.budgets
     )
+
+
+def _in_scope(budget: Amount, settings: Settings) -> str:
+    """Says what a budget leaves out, or the run's energy could seem to exceed it."""
+    return f"{budget}{_SCOPES[settings.scope] if budget.counts_energy(settings.price) else ''}"
 
 
 def _basis(methods: tuple[Method, ...]) -> str:

@@ -349,6 +349,7 @@ class _CommandRun:
 
         history = read_history(self.run_dir)
         if history and history.status != "running" and history.lead and history.lead.job:
-            if not Settings.parse(history.header.settings).quiet:
-                inform(closing_summary(history.lead, history.lead.job, self.run_dir))
+            settings = Settings.parse(history.header.settings)
+            if not settings.quiet:
+                inform(closing_summary(history.lead, history.lead.job, settings, self.run_dir))
             write_html(self.run_dir)

@@ -15,9 +15,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from greentrain.agent.ipc.channel import Channel, close_listener, connect
-from greentrain.agent.ipc.protocol import AnyMessage, Assignment, Done, Hello, Message, Ready
+from greentrain.agent.ipc.protocol import (
+    AnyMessage,
+    Assignment,
+    Done,
+    Hello,
+    LeadUpdate,
+    Message,
+    Ready,
+    Reports,
+)
 from greentrain.agent.ipc.spawn import spawn_agent
 from greentrain.core.processes import birth, is_running
+from greentrain.ledger.records import JobState
 from greentrain.training.log import warn
 
 # An agent sends a message at least every five seconds.
@@ -34,6 +44,9 @@ class AgentSupervisor:
 
     def __init__(self, listener: socket.socket, log_path: Path) -> None:
         self.assignment: Assignment | None = None
+        # The newest that have passed to and from a lead, for its replacement to go on from:
+        self.reports: list[str] = []
+        self.job: JobState | None = None
         self.pid: int | None = None
         self.born: float | None = None
         self._listener = listener
@@ -64,7 +77,8 @@ class AgentSupervisor:
             return None
         self._restarts.append(now)
         self.assignment = replace(self.assignment, restarts=self.assignment.restarts + 1)
-        return self.assignment
+        reports = [*self.assignment.reports, *self.reports]  # two of a node give its power
+        return replace(self.assignment, reports=reports, last_job=self.job)
 
     def send_signal(self, number: int) -> None:
         if self.pid is not None and is_running(self.pid, self.born):
@@ -108,6 +122,8 @@ class AgentLink:
         self._channel = self._open()
 
     def send(self, message: Message) -> None:
+        if isinstance(message, Reports) and self.supervisor:
+            self.supervisor.reports = message.encoded
         self._channel.send(message)
 
     def receive(self, seconds: float) -> AnyMessage | None:
@@ -125,6 +141,8 @@ class AgentLink:
         message = self._inbox.pop(0) if self._inbox else None
         if isinstance(message, Ready) and self.supervisor:
             self.supervisor.pid, self.supervisor.born = message.pid, birth(message.pid)
+        elif isinstance(message, LeadUpdate) and self.supervisor:
+            self.supervisor.job = message.job
         return message
 
     def listen(self, deliver: Callable[[AnyMessage], None]) -> None:

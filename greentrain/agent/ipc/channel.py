@@ -21,6 +21,8 @@ _SEND_FLAGS = socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
+    """One end of a Unix socket that carries a JSON message a line, and file descriptors."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)  # whatever default the host has set
         self._socket = connection

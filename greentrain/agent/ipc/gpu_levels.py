@@ -1,4 +1,4 @@
-"""Each GPU's group, small enough for a lead update that every rank reads.
+"""Orders that give each GPU its own level, made small enough for every rank to read.
 
 Nodes' lists are joined in the order of their indices, and compressed: replicas repeat one pattern.
 """

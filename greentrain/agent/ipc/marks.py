@@ -15,13 +15,16 @@ from typing import Any, NamedTuple
 MAX_PHASE_BYTES = 32
 # The sequence number stands at both ends, so that a half-written mark can be told.
 MARK = struct.Struct(f"<qqdd{MAX_PHASE_BYTES}sq")
-FINISHED = struct.Struct("<qqdq")  # between its own numbers: a mark's, and the GPU's time there
+# A row of the second ring: its number, a mark's number, when the GPU passed that mark, its number.
+FINISHED = struct.Struct("<qqdq")
 ALL_MARKS = 1 << 62  # in place of a mark's number: the rank no longer follows its GPU
 SLOTS = 2048
 RING_BYTES = SLOTS * (MARK.size + FINISHED.size)
 
 
 class Mark(NamedTuple):
+    """The end of a step, or a change of phase, in one rank."""
+
     step: int = 0  # steps ended so far
     monotonic: float = 0.0
     tokens: float = 0.0
@@ -54,6 +57,8 @@ def map_rings(descriptor: int) -> mmap.mmap:
 
 
 class RingReader:
+    """Follows one of the two rings, and skips a row that is still being written."""
+
     def __init__(self, memory: mmap.mmap, offset: int, row: struct.Struct) -> None:
         self._ring = memoryview(memory)[offset : offset + SLOTS * row.size]
         self._row = row

@@ -6,6 +6,7 @@ one does no harm. Steps count from the start of the attempt.
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -16,11 +17,14 @@ from greentrain.control.types import (
     LossSample,
     Notice,
     Orders,
+    PhaseCost,
+    StepMark,
     StopReason,
     Work,
 )
-from greentrain.core.energy import Energy, Lever, Method, PhaseTotal, Totals
+from greentrain.core.energy import Energy, Lever, Method, Totals
 from greentrain.hardware.interface import DeviceRef, RankView
+from greentrain.ledger import layout
 from greentrain.ledger.overlap import Metering
 from greentrain.ledger.records import Header, JobState, Snapshot, Status, Workload
 
@@ -43,6 +47,8 @@ class Loaded(Struct, frozen=True):
 
 
 class RankState(Message, frozen=True, kw_only=True):
+    """All that a rank tells its agent, apart from its marks."""
+
     verdict_index: int = 0
     precisions: tuple[str, ...] = ()
     precision: str | None = None
@@ -63,6 +69,12 @@ class RankState(Message, frozen=True, kw_only=True):
     notices: tuple[Notice, ...] = ()
     outcome: Status = "running"
 
+    def progress(self, first_step: int, executed_steps: int) -> int:
+        """Steps towards the job's total, once `executed_steps` have run in this attempt."""
+        if self.loaded:
+            return self.loaded.checkpoint.steps + max(0, executed_steps - self.loaded.at_step)
+        return first_step + executed_steps
+
 
 class Hello(Message, frozen=True, kw_only=True):
     """A rank's first message. The descriptor of its marks travels with it."""
@@ -71,15 +83,6 @@ class Hello(Message, frozen=True, kw_only=True):
     machine: str
     view: RankView
     state: RankState
-
-
-class NodeMark(Struct, frozen=True, array_like=True):
-    """A node's totals at the end of one step, leaving out every named phase."""
-
-    step: int = 0
-    tokens: float = 0.0
-    seconds: float = 0.0
-    energy: Energy = Energy()
 
 
 class NodeReport(Message, frozen=True, kw_only=True):
@@ -91,17 +94,19 @@ class NodeReport(Message, frozen=True, kw_only=True):
     seconds: float = 0.0  # since the node began to measure
     energy: Energy = Energy()
     filled_joules: float = 0.0  # of its GPUs', charged at a last known power
-    doubt_joules: float = 0.0  # by how much that may be too low
+    shortfall_joules: float = 0.0  # by how much that may be too low
     most_gpu_watts: float | None = None
-    watch: Metering | None = None  # by which the lead finds meters that other nodes read too
+    metering: Metering | None = None  # by which the lead finds meters that other nodes read too
     shared_joules: tuple[float, ...] = ()
-    mark: NodeMark = NodeMark()
+    mark: StepMark = StepMark()  # the node's part of the job's
     gpus: tuple[GpuMark, ...] = ()
-    newest_step: int = 0
+    executed_steps: int = 0  # by the rank that stands for the node
+    newest_step: int = 0  # of any of its ranks
     finished_step: int = 0  # by its GPUs
     waiting_at: int | None = None
     tokens: float = 0.0
-    phases: dict[str, PhaseTotal] = {}
+    phase: str | None = None
+    phases: dict[str, PhaseCost] = {}
     devices: int = 0
     ranks: int = 0  # that have a Monitor
     covered_ranks: int = 0  # with or without one
@@ -114,6 +119,22 @@ class NodeReport(Message, frozen=True, kw_only=True):
     loss: LossSample | None = None
     verdict_index: int = 0  # of its slowest rank
     notices: tuple[Notice, ...] = ()
+
+
+def shared_precisions(offers: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """Those on offer from every rank of a node, or from every node."""
+    return tuple(name for name in offers[0] if all(name in offer for offer in offers))
+
+
+def mean_loss(samples: list[LossSample | None]) -> LossSample | None:
+    """Over the ranks that have one: in a pipeline, only the last stage does."""
+    known = [sample for sample in samples if sample is not None]
+    if not known:
+        return None
+    values = [sample.value for sample in known if sample.value is not None]
+    if len(values) < len(known):
+        return LossSample(max(sample.step for sample in known), None)
+    return LossSample(min(sample.step for sample in known), sum(values) / len(values))
 
 
 class Reports(Message, frozen=True, kw_only=True):
@@ -159,7 +180,11 @@ class Assignment(Message, frozen=True, kw_only=True):
     prelude: Snapshot | None = None  # of the time before a checkpoint led the job to this run
     # For the lead only:
     earlier: Earlier = Earlier()
-    reports: list[str] = []
+    reports: list[str] = []  # of the other nodes, oldest first
+    last_job: JobState | None = None  # what the agent before it told the ranks last
+
+    def node_file(self, suffix: str = layout.LEDGER_SUFFIX) -> Path:
+        return layout.node_file(Path(self.run_dir), self.header.attempt, self.header.node, suffix)
 
 
 class Ready(Message, frozen=True, kw_only=True):

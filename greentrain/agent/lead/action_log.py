@@ -16,6 +16,8 @@ _LEVER_LOST = "the setting can no longer be changed on every GPU, so it is back 
 
 
 class ActionLog:
+    """Owns the actions: records each once, with the reason given when it was ordered."""
+
     def __init__(
         self,
         record: Callable[[Action], None],

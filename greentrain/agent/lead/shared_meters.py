@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import pairwise
 
 from greentrain.agent.ipc.protocol import NodeReport
 from greentrain.core.energy import Energy
+from greentrain.core.numeric import interpolate
 from greentrain.ledger.overlap import Span, devices_elsewhere, least_parts
 
 
@@ -21,17 +21,20 @@ class SharedMeters:
         self._report: NodeReport | None = None
 
     def update(self, report: NodeReport) -> None:
-        if report.watch:
+        if report.metering:
             self._report = report
-            self._samples.append((report.watch.start + report.seconds, report.shared_joules))
+            self._samples.append((report.metering.start + report.seconds, report.shared_joules))
 
     @property
     def devices(self) -> float:
-        watch = self._report and self._report.watch
-        return devices_elsewhere(watch, least_parts(self.spans)) if watch else 0.0
+        metering = self._report and self._report.metering
+        return devices_elsewhere(metering, least_parts(self.spans)) if metering else 0.0
 
     def counted(self, energy: Energy, *, lately: bool = False) -> Energy:
-        """A total of the node without the doubles; or a power, by what holds `lately`."""
+        """Energy of the node, less the share that other nodes count.
+
+        That is the share over the whole attempt, or with `lately` the share that holds now.
+        """
         if not self.spans or self._report is None:
             return energy
         (now, joules), whole = self._samples[-1], self._report.energy
@@ -48,17 +51,18 @@ class SharedMeters:
         )
 
     def _at(self, index: int, time: float) -> float:
-        """Another node's start or end is heard of while the samples around it are still here."""
+        """One shared total at the edge of a span.
+
+        It is looked up once and kept, since the samples around the edge are soon dropped.
+        """
         now, newest = self._samples[-1]
         if time >= now:
             return newest[index]
         if (index, time) not in self._at_edges:
-            assert self._report and self._report.watch
-            known = [(self._report.watch.start, 0.0)]
-            known += [(then, joules[index]) for then, joules in self._samples if joules[index:]]
-            (then, before), (later, after) = next(p for p in pairwise(known) if p[1][0] > time)
-            share = max(0.0, time - then) / (later - then) if later > then else 0.0
-            self._at_edges[index, time] = before + share * (after - before)
+            assert self._report and self._report.metering
+            known = {self._report.metering.start: 0.0}
+            known |= {then: joules[index] for then, joules in self._samples if joules[index:]}
+            self._at_edges[index, time] = interpolate(time, list(known), list(known.values()))
         return self._at_edges[index, time]
 
 

@@ -2,25 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
+from greentrain.carbon.intensity import Intensity, IntensitySource
+from greentrain.carbon.prediction import Forecaster
 from greentrain.core.energy import Energy, Totals, Usage
+from greentrain.ledger.records import Header, IntensityChanged, JobState, PriceChanged, Record
 from greentrain.settings import Settings
 
 
 class RunSpending:
+    """Owns the run's totals. It prices each new joule at the intensity and price of its time."""
+
     def __init__(
-        self, settings: Settings, run_id: str, runs: dict[str, Totals], time: float, energy: Energy
+        self,
+        settings: Settings,
+        header: Header,
+        earlier: JobState | dict[str, Totals],
+        intensity: IntensitySource,
+        record: Callable[[Record], None],
     ) -> None:
-        """`runs` holds all that was spent up to `time`, of which `energy` in this attempt."""
-        self.attempt_energy = energy
-        self.grams_per_kwh = 0.0
-        self.surcharge_per_joule = 0.0
-        self._settings = settings
-        self._run_id = run_id
-        self._others = {key: totals for key, totals in runs.items() if key != run_id}
-        self._own = runs.get(run_id, Totals())
-        self.time = time
+        """`earlier` is where the agent before left this attempt, or else the totals by run id."""
+        self._time, self.attempt_energy = header.time, Energy()
+        if isinstance(earlier, JobState):
+            self._time, self.attempt_energy = earlier.time, earlier.attempt_energy
+            earlier = earlier.spending_by_run(header.run_id)
+        self._settings, self._run_id, self._record = settings, header.run_id, record
+        self._others = {key: totals for key, totals in earlier.items() if key != header.run_id}
+        self._own = earlier.get(header.run_id, Totals())
+        self._intensities = intensity
+        self._intensity: Intensity | None = None
+        self._prices = None
+        if settings.price_series:
+            from greentrain.carbon.prices import open_prices
+
+            self._prices = open_prices(settings)
+        self._surcharge: float | None = None
+        self.forecaster = Forecaster(intensity, self._prices.series if self._prices else None)
+
+    @property
+    def grams_per_kwh(self) -> float:
+        return self._intensity.grams_per_kwh if self._intensity else 0.0
+
+    @property
+    def surcharge_per_joule(self) -> float:
+        return self._surcharge or 0.0
 
     @property
     def carried(self) -> Totals | None:
@@ -35,9 +63,11 @@ class RunSpending:
         """Spending by run id, if more than this run's is counted."""
         return {**self._others, self._run_id: self._own} if self._others else {}
 
-    def charge(self, time: float, attempt_energy: Energy, nodes: int, devices: int) -> None:
-        """Price what is new since the last call at the intensity in force."""
-        seconds = max(0.0, time - self.time)
+    def charge(self, now: float, attempt_energy: Energy, nodes: int, devices: int) -> None:
+        """Price what is new since the last call at the rates in force, then look the rates up."""
+        if self._intensity is None:  # the first rates also price the time before this call
+            self._update_rates(now, since=self._time)
+        seconds = max(0.0, now - self._time)
         new = attempt_energy.minus(self.attempt_energy)
         self._own += replace(
             self._priced(new),
@@ -45,8 +75,9 @@ class RunSpending:
             node_seconds=seconds * nodes,
             gpu_seconds=seconds * devices,
         )
-        self.time += seconds
+        self._time += seconds
         self.attempt_energy += new
+        self._update_rates(now, since=now)
 
     def adopt(self, runs: dict[str, Totals]) -> None:
         """Count what a checkpoint knows and the ledger does not."""
@@ -64,6 +95,14 @@ class RunSpending:
 
     def per_second(self, nodes: int, devices: int) -> Usage:
         return self._usage(Totals(seconds=1.0, node_seconds=nodes, gpu_seconds=devices))
+
+    def _update_rates(self, now: float, since: float) -> None:
+        if self._prices and (surcharge := self._prices.surcharge(now)) != self._surcharge:
+            self._surcharge = surcharge
+            self._record(PriceChanged(time=since, surcharge_per_joule=surcharge))
+        if (intensity := self._intensities.at(now)) != self._intensity:
+            self._intensity = intensity
+            self._record(IntensityChanged(time=since, intensity=intensity))
 
     def _priced(self, energy: Energy) -> Totals:
         return Totals.priced(

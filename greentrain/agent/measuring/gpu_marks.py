@@ -13,12 +13,12 @@ from greentrain.hardware.interface import DeviceRef
 
 
 class GpuMarks:
-    """In the order of the hardware's GPU meters, which is also the order of its levers."""
+    """A timeline for each GPU, in the order of the hardware's meters and so of its levers."""
 
     def __init__(self) -> None:
         self._timelines: dict[str, Timeline] = {}
         self._meters: list[Meter] = []
-        self._is_whole = False
+        self._are_all_measured = False
 
     def add(
         self,
@@ -28,15 +28,9 @@ class GpuMarks:
         marks: list[Mark],
         until: float | None,
     ) -> None:
-        # Only changes of phase and the newest step matter, however fast the steps come.
-        marks = [
-            mark
-            for index, mark in enumerate(marks)
-            if not 0 < index < len(marks) - 2 or mark.phase != marks[index - 1].phase
-        ]
         gpus = [pair for pair in zip(meters, states, strict=False) if pair[0].covers == "gpu"]
         self._meters = [meter for meter, _ in gpus]
-        self._is_whole = all(state.joules is not None for _, state in gpus)
+        self._are_all_measured = all(state.joules is not None for _, state in gpus)
         for meter, state in gpus:
             energy = Energy((state.joules or 0.0) / (meter.share or 1.0))
             if meter.id not in self._timelines:
@@ -45,17 +39,17 @@ class GpuMarks:
 
     def report(self, ranks: Sequence[Rank]) -> tuple[GpuMark, ...]:
         """Nothing, if any GPU is unmeasured."""
-        if not self._is_whole:
+        if not self._are_all_measured:
             return ()
         marks = (self._timelines[meter.id].mark for meter in self._meters)
-        told = (_told(meter, ranks) for meter in self._meters)
+        told = (_stage_and_work(meter, ranks) for meter in self._meters)
         return tuple(
-            GpuMark(round(mark.seconds, 3), round(mark.energy.gpu_joules or 0.0, 1), stage, work)
+            GpuMark(round(mark.seconds, 3), round(mark.joules, 1), stage, work)
             for mark, (stage, work) in zip(marks, told, strict=True)
         )
 
 
-def _told(meter: Meter, ranks: Sequence[Rank]) -> tuple[int | None, Work | None]:
+def _stage_and_work(meter: Meter, ranks: Sequence[Rank]) -> tuple[int | None, Work | None]:
     """Where ranks do not name their GPUs, a node of one stage still tells that."""
     states = [rank.state for rank in ranks]
     if all(state.stage is None and state.work is None for state in states):
@@ -63,13 +57,13 @@ def _told(meter: Meter, ranks: Sequence[Rank]) -> tuple[int | None, Work | None]
     users = [
         rank.state
         for rank in ranks
-        if any(_names(ref, meter) for ref in rank.hello.view.devices + rank.state.devices)
+        if any(_is_same_gpu(ref, meter) for ref in rank.hello.view.devices + rank.state.devices)
     ]
     stages = {state.stage for state in users or states}
     return stages.pop() if len(stages) == 1 else None, users[0].work if len(users) == 1 else None
 
 
-def _names(ref: DeviceRef, meter: Meter) -> bool:
+def _is_same_gpu(ref: DeviceRef, meter: Meter) -> bool:
     same_uuid = ref.uuid is not None and ref.uuid.removeprefix("GPU-") == meter.id.removeprefix(
         "GPU-"
     )

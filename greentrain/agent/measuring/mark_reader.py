@@ -12,13 +12,16 @@ OVERDUE_SECONDS = 1.0
 
 
 class MarkReader:
+    """Reads one rank's rings, and holds each mark back until the GPU has passed it."""
+
     def __init__(self, descriptor: int) -> None:
         memory = map_rings(descriptor)
         self._marks = RingReader(memory, 0, MARK)
         self._finishes = RingReader(memory, SLOTS * MARK.size, FINISHED)
         self._queued: deque[tuple[int, Mark]] = deque(maxlen=4 * SLOTS)
         self._follows_gpu = False
-        self._step_seconds = self._lead_seconds = 0.0
+        self._step_seconds = 0.0
+        self._ahead_seconds = 0.0  # how far the CPU runs ahead of the GPU
         self.newest = Mark()  # that the CPU has made
         self.finished = Mark()
 
@@ -52,7 +55,7 @@ class MarkReader:
             return []
         before, last = self.finished, marks[-1]
         if when is not None:  # of the others, the time is unknown
-            self._lead_seconds = max(0.0, when - last.monotonic)
+            self._ahead_seconds = max(0.0, when - last.monotonic)
             marks = [last._replace(monotonic=when)]
         self.finished = marks[-1]
         if before.step < last.step and before.monotonic and before.phase == last.phase:
@@ -71,5 +74,5 @@ class MarkReader:
         paced = before.monotonic + (mark.step - before.step) * self._step_seconds
         when = max(mark.monotonic, paced)
         has_pace = self._step_seconds > 0 or mark.step <= before.step + 1
-        doubt = OVERDUE_SECONDS + 2 * self._lead_seconds + when - mark.monotonic
-        return (sequence, min(now, when)) if final or (has_pace and now > when + doubt) else None
+        patience = OVERDUE_SECONDS + 2 * self._ahead_seconds + when - mark.monotonic
+        return (sequence, min(now, when)) if final or (has_pace and now > when + patience) else None

@@ -7,129 +7,114 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from greentrain.core.energy import Energy, Meter, MeterState, Method, add_known, add_meters
-from greentrain.hardware.metering.sampler import GUESS_UNCERTAINTY
+from greentrain.core.gaps import RestartGap, counted_across, shortfall
 from greentrain.ledger.reader import NodeLedger
 
-_READINGS_AFTER_A_GAP = 3
-_OVER_CAP = 1.05  # how far a GPU's mean draw can lie above its cap
 
+class _MeterTotal:
+    """One meter: what earlier agents counted, the gap after them, and this agent's readings."""
 
-def doubt_ratio(watts: float | None, most_watts: float | None) -> float:
-    """By what share a GPU that is charged at `watts`, unseen, may really draw more."""
-    if not watts or not most_watts:
-        return GUESS_UNCERTAINTY
-    return min(GUESS_UNCERTAINTY, max(1.0, most_watts / watts) * _OVER_CAP - 1)
+    def __init__(
+        self, meter: Meter, earlier: MeterState | None = None, gap: RestartGap | None = None
+    ) -> None:
+        self.meter = meter
+        self.state = MeterState("unmeasured")
+        self.shortfall_joules = 0.0
+        self._earlier, self._gap = earlier, gap
+        self._cap_watts: float | None = None  # the last that was read
+
+    def update(self, meter: Meter, state: MeterState) -> None:
+        if self._earlier:
+            state = _with_more(state, self._earlier)
+        if self._gap:
+            state = _with_more(state, self._gap.fill(state.watts))
+        if state.cap_watts:
+            self._cap_watts = state.cap_watts * meter.share
+        if (filled := state.filled_joules - self.state.filled_joules) > 0:
+            self.shortfall_joules += shortfall(filled, state.watts, self._cap_watts)
+        elif filled < 0:  # the counter is back, and has replaced what was filled in
+            self.shortfall_joules *= state.filled_joules / self.state.filled_joules
+        self.meter, self.state = replace(meter, from_seconds=self.meter.from_seconds), state
 
 
 class MeterTotals:
+    """Owns the node's energy, from which the ledger's readings and the node's reports are made."""
+
     def __init__(
         self, predecessor: NodeLedger | None, now: float, first: Mapping[str, MeterState]
     ) -> None:
         """`first` is this agent's own first reading, by meter."""
-        self.meters: list[Meter] = []
-        self.states: list[MeterState] = []
         self.energy = Energy()
-        self._index: dict[str, int] = {}
-        self._inherited: dict[str, MeterState] = {}
-        self._gap_seconds = 0.0  # in which no agent read
-        self._gap_watts: dict[str, list[float]] = {}  # by meter, the powers known around it
-        self._steady: set[str] = set()  # parts of a host whose whole draw is known
-        self._caps: dict[str, float] = {}  # by meter, the last that was read
-        self._doubts: dict[str, tuple[float, float]] = {}  # filled joules, and what they may lack
-        self._from_seconds = 0.0  # into the attempt, where this agent's readings begin
+        self._totals: dict[str, _MeterTotal] = {}  # in the ledger's order
+        # How far into the attempt this agent's readings begin:
+        self._from_seconds = round(now - predecessor.header.time, 3) if predecessor else 0.0
         if predecessor:
             self._inherit(predecessor, now, first)
-            self._from_seconds = round(now - predecessor.header.time, 3)
 
     def update(self, meters: Sequence[Meter], states: Sequence[MeterState]) -> None:
         for meter, state in zip(meters, states, strict=False):
-            self._charge_gap(meter.id, state.watts)
-            if inherited := self._inherited.get(meter.id):
-                state = _with_more(state, inherited)
-            index = self._index.setdefault(meter.id, len(self.meters))
-            if index < len(self.meters):
-                meter = replace(meter, from_seconds=self.meters[index].from_seconds)
-            elif meter.covers == "gpu":
-                meter = replace(meter, from_seconds=self._from_seconds + meter.from_seconds)
-            self.meters[index : index + 1] = [meter]
-            self.states[index : index + 1] = [state]
-            if meter.covers == "gpu":
-                self._weigh_doubt(meter, state)
+            if meter.id not in self._totals:
+                since = meter.from_seconds + (self._from_seconds if meter.covers == "gpu" else 0.0)
+                self._totals[meter.id] = _MeterTotal(replace(meter, from_seconds=since))
+            self._totals[meter.id].update(meter, state)
         # A part can tick before the meter that contains it, but a total must never fall.
         energy = add_meters(self.meters, [state.joules for state in self.states])
         self.energy += energy.minus(self.energy)
 
-    @property
-    def filled_gpu_joules(self) -> float:
-        pairs = zip(self.meters, self.states, strict=True)
-        return sum(state.filled_joules for meter, state in pairs if meter.covers == "gpu")
+    def update_caps(self, meters: Sequence[Meter], states: Sequence[MeterState]) -> None:
+        """Take only the caps from these states."""
+        for meter, state in zip(meters, states, strict=False):
+            if total := self._totals.get(meter.id):
+                total.state = replace(total.state, cap_watts=state.cap_watts)
 
     @property
-    def doubt_joules(self) -> float:
+    def meters(self) -> tuple[Meter, ...]:
+        return tuple(total.meter for total in self._totals.values())
+
+    @property
+    def states(self) -> tuple[MeterState, ...]:
+        return tuple(total.state for total in self._totals.values())
+
+    @property
+    def filled_gpu_joules(self) -> float:
+        return sum(total.state.filled_joules for total in self._part(gpu=True))
+
+    @property
+    def shortfall_joules(self) -> float:
         """What the GPUs may have drawn beyond their filled joules."""
-        return sum(doubt for _, doubt in self._doubts.values())
+        return sum(total.shortfall_joules for total in self._part(gpu=True))
 
     @property
     def most_gpu_watts(self) -> float | None:
         """With their caps as found, since a node that is cut off puts them back."""
-        pairs = zip(self.meters, self.states, strict=True)
-        caps = [(s.found_cap_watts or 0.0) * m.share for m, s in pairs if m.covers == "gpu"]
+        caps = [(t.state.found_cap_watts or 0.0) * t.meter.share for t in self._part(gpu=True)]
         return sum(caps) if caps and all(caps) else None
 
     def methods(self, gpu: bool) -> tuple[Method, ...]:
-        pairs = zip(self.meters, self.states, strict=True)
-        methods = {state.method for meter, state in pairs if (meter.covers == "gpu") == gpu}
-        return tuple(sorted(methods))
+        return tuple(sorted({total.state.method for total in self._part(gpu)}))
 
-    def _weigh_doubt(self, meter: Meter, state: MeterState) -> None:
-        if state.cap_watts:
-            self._caps[meter.id] = state.cap_watts * meter.share
-        filled, doubt = self._doubts.get(meter.id, (0.0, 0.0))
-        if (more := state.filled_joules - filled) > 0:
-            doubt += more * doubt_ratio(state.watts, self._caps.get(meter.id))
-        elif more < 0:  # the counter is back, and has replaced the guess
-            doubt *= state.filled_joules / filled
-        self._doubts[meter.id] = (state.filled_joules, doubt)
+    def _part(self, gpu: bool) -> list[_MeterTotal]:
+        return [total for total in self._totals.values() if (total.meter.covers == "gpu") == gpu]
 
     def _inherit(
         self, predecessor: NodeLedger, now: float, first: Mapping[str, MeterState]
     ) -> None:
-        last = predecessor.snapshot
-        self._gap_seconds = max(0.0, now - predecessor.last.time)
+        meters, last = predecessor.meters, predecessor.snapshot
+        seconds = max(0.0, now - predecessor.last.time)
         detailed = dict(zip((m.id for m in last.meters), last.states, strict=False)) if last else {}
-        if any(m.covers == "node" and m.source in ("estimate", "acpi") for m in predecessor.meters):
-            # What one of them gains another loses, so their peaks must not be added up.
-            self._steady = {
-                m.id for m in predecessor.meters if m.covers != "gpu" and not m.contains
-            }
-        for meter, newest in zip(predecessor.meters, predecessor.states, strict=False):
-            known = replace(detailed.get(meter.id, newest), joules=newest.joules)
-            counted = _counted_total(known, first.get(meter.id), self._gap_seconds)
-            self._inherited[meter.id] = known if counted is None else replace(known, joules=counted)
-            if counted is None and newest.joules is not None:
-                self._gap_watts[meter.id] = []
-                self._charge_gap(meter.id, known.watts)
-        blank = [MeterState(state.method) for state in self._inherited.values()]
-        self.update(predecessor.meters, blank)
-
-    def _charge_gap(self, meter_id: str, watts: float | None) -> None:
-        """At the highest power known around it, since the last before it may be from a lull."""
-        known = self._gap_watts.get(meter_id)
-        later = 0 if meter_id in self._steady else _READINGS_AFTER_A_GAP
-        if watts is not None and known is not None and len(known) <= later:
-            joules = max(0.0, watts - max(known, default=0.0)) * self._gap_seconds
-            known.append(watts)
-            gap = MeterState("estimated", joules, joules, joules / 2)
-            self._inherited[meter_id] = _with_more(self._inherited[meter_id], gap)
-
-
-def _counted_total(before: MeterState, after: MeterState | None, seconds: float) -> float | None:
-    """The total at the end of a gap, if the GPU's counter has run on plausibly through it."""
-    if after is None or after.counter_zero_joules is None or before.counter_zero_joules is None:
-        return None
-    total = after.counter_zero_joules - before.counter_zero_joules
-    most_watts = _OVER_CAP * max(before.found_cap_watts or 0.0, before.watts or 0.0)
-    return total if 0 < total - (before.joules or 0.0) <= most_watts * (seconds + 1) else None
+        # Where the host's whole draw is known, one part gains what another loses. Charging each
+        # at its own peak would then charge more than the host can have drawn.
+        knows_host = any(m.covers == "node" and m.source in ("estimate", "acpi") for m in meters)
+        for meter, newest in zip(meters, predecessor.states, strict=False):
+            earlier, gap = replace(detailed.get(meter.id, newest), joules=newest.joules), None
+            if (counted := counted_across(earlier, first.get(meter.id), seconds)) is not None:
+                earlier = replace(earlier, joules=counted)
+            elif earlier.joules is not None:
+                is_steady = knows_host and meter.covers != "gpu" and not meter.contains
+                gap = RestartGap(seconds, earlier.watts, is_steady)
+            self._totals[meter.id] = _MeterTotal(meter, earlier, gap)
+            self._totals[meter.id].update(meter, MeterState(earlier.method))
+        self.energy = add_meters(self.meters, [state.joules for state in self.states])
 
 
 def _with_more(state: MeterState, more: MeterState) -> MeterState:

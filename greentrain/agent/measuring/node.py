@@ -3,40 +3,42 @@
 from __future__ import annotations
 
 import time
-from statistics import fmean
 
 from msgspec.structs import replace
 
 from greentrain.agent.ipc.gpu_levels import node_levels
-from greentrain.agent.ipc.protocol import NodeReport
+from greentrain.agent.ipc.protocol import Assignment, NodeReport, mean_loss, shared_precisions
 from greentrain.agent.measuring.gpu_marks import GpuMarks
 from greentrain.agent.measuring.meter_totals import MeterTotals
 from greentrain.agent.measuring.ranks import Ranks
 from greentrain.agent.measuring.timeline import Timeline
 from greentrain.agent.notices import Notices
-from greentrain.control.types import LossSample, Notice, Sharing
+from greentrain.control.types import Notice, Sharing
 from greentrain.core.processes import machine_id
 from greentrain.hardware.interface import DeviceRef, NodeHardware
 from greentrain.ledger.overlap import metering_of, shared_joules
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Header, Reading, Status
+from greentrain.settings import Settings
 
 _READ_WAIT_SECONDS = 0.05
 _FINAL_READ_WAIT_SECONDS = 0.5
 
 
 class Node:
+    """Owns the node's samples. Each takes the meters' totals and the ranks' marks at one time."""
+
     def __init__(
         self,
         header: Header,
+        assignment: Assignment,
+        settings: Settings,
         ranks: Ranks,
         hardware: NodeHardware,
         notices: Notices,
-        replicas: int,
-        clock_offset: float,
         predecessor: NodeLedger | None,
-        index: int = 0,
     ) -> None:
+        clock_offset = assignment.clock_offset
         self.header = header
         self.hardware = hardware
         self.status: Status = "running"
@@ -45,22 +47,24 @@ class Node:
             hardware.keep({meter.id for meter in predecessor.meters})
         states = hardware.read(0.0) if predecessor else ()
         first = {meter.id: state for meter, state in zip(hardware.meters, states, strict=False)}
-        self.book = MeterTotals(predecessor, self.time, first)
+        self.totals = MeterTotals(predecessor, self.time, first)
         snapshot = predecessor.snapshot if predecessor else None
         self.timeline = Timeline(
             header.time - clock_offset,
             self.time - clock_offset,
-            self.book.energy,
+            self.totals.energy,
             snapshot.phases if snapshot else {},
+            settings.scope,
+            header.pue,
         )
         if predecessor:  # it has counted the marks so far; only the phase in force is still needed
             now = self.time - clock_offset
-            self.timeline.add(now, self.book.energy, ranks.read_marks(now)[-1:])
+            self.timeline.add(now, self.totals.energy, ranks.read_marks(now)[-1:])
         self._ranks = ranks
         self._notices = notices
-        self._replicas = replicas
+        self._replicas = settings.replicas
         self._clock_offset = clock_offset
-        self._index = index
+        self._index = assignment.node_index
         self._gpu_marks = GpuMarks()
         self._asked_level = 1.0
         self._asked_each: tuple[float, ...] = ()
@@ -72,9 +76,9 @@ class Node:
         states = self.hardware.read(_FINAL_READ_WAIT_SECONDS if final else _READ_WAIT_SECONDS)
         now = time.monotonic()
         self.time = now + self._clock_offset
-        self.book.update(self.hardware.meters, states)
+        self.totals.update(self.hardware.meters, states)
         marks, until = self._ranks.read_marks(now, final), self._ranks.timing.marks.known_until
-        self.timeline.add(now, self.book.energy, marks, final, until)
+        self.timeline.add(now, self.totals.energy, marks, final, until)
         self._gpu_marks.add(now, self.hardware.meters, states, marks, until)
         self.collect_notices()
 
@@ -93,71 +97,57 @@ class Node:
 
     def note_restored_caps(self) -> None:
         """Once the hardware is closed, show each cap as it was left. Totals stay as they are."""
-        left = {
-            m.id: s.cap_watts
-            for m, s in zip(self.hardware.meters, self.hardware.read(0.0), strict=False)
-        }
-        self.book.states = [
-            replace(state, cap_watts=left.get(meter.id, state.cap_watts))
-            for meter, state in zip(self.book.meters, self.book.states, strict=True)
-        ]
+        self.totals.update_caps(self.hardware.meters, self.hardware.read(0.0))
 
     @property
     def rank_numbers(self) -> tuple[int, ...]:
         return tuple(sorted(rank.hello.rank for rank in self._ranks.all))
 
-    @property
-    def executed_steps(self) -> int:
-        return self._ranks.timing.marks.newest.step
-
-    def progress(self, executed_steps: int) -> int:
-        """Steps towards the job's total, once `executed_steps` have run in this attempt."""
-        if loaded := self._ranks.timing.state.loaded:
-            return loaded.checkpoint.steps + max(0, executed_steps - loaded.at_step)
-        return self.header.first_step + executed_steps
-
     def reading(self) -> Reading:
-        caps = [state.cap_watts for state in self.book.states]
+        timing, steps = self._ranks.timing, self._ranks.timing.marks.newest.step
+        caps = [state.cap_watts for state in self.totals.states]
         while caps and caps[-1] is None:
             caps.pop()
         return Reading(
             time=round(self.time, 3),
-            step=self.progress(self.executed_steps),
-            executed_steps=self.executed_steps,
+            step=timing.state.progress(self.header.first_step, steps),
+            executed_steps=steps,
             tokens=self._ranks.tokens() / self._replicas,
-            joules=[_short(state.joules) for state in self.book.states],
+            joules=[_short(state.joules) for state in self.totals.states],
             caps=[_short(cap) for cap in caps],
         )
 
     def report(self) -> NodeReport:
         states = [rank.state for rank in self._ranks.all]
-        mark, meters = self.timeline.mark, self.book.meters
+        mark, meters = self.timeline.mark, self.totals.meters
         end = None if self.status == "running" else self.time
         return NodeReport(
             node=self.header.node,
             index=self._index,
             status=self.status,
             seconds=self.time - self.header.time,
-            energy=self.book.energy,
-            filled_joules=self.book.filled_gpu_joules,
-            doubt_joules=self.book.doubt_joules,
-            most_gpu_watts=self.book.most_gpu_watts,
-            watch=metering_of(machine_id(), self.header.time, end, meters),
-            shared_joules=shared_joules(meters, [_short(s.joules) for s in self.book.states]),
+            energy=self.totals.energy,
+            filled_joules=self.totals.filled_gpu_joules,
+            shortfall_joules=self.totals.shortfall_joules,
+            most_gpu_watts=self.totals.most_gpu_watts,
+            metering=metering_of(machine_id(), self.header.time, end, meters),
+            shared_joules=shared_joules(meters, [_short(s.joules) for s in self.totals.states]),
             mark=replace(mark, tokens=self._ranks.tokens(mark.step) / self._replicas),
             gpus=self._gpu_marks.report(self._ranks.all),
+            executed_steps=self._ranks.timing.marks.newest.step,
             newest_step=max(rank.marks.newest.step for rank in self._ranks.all),
             finished_step=max(rank.marks.finished.step for rank in self._ranks.all),
             waiting_at=max(
                 (s.waiting_at for s in states if s.waiting_at is not None), default=None
             ),
             tokens=self._ranks.tokens() / self._replicas,
+            phase=self.timeline.overhead_phase,
             phases=self.timeline.overheads,
-            devices=sum(meter.devices for meter in self.book.meters),
+            devices=sum(meter.devices for meter in self.totals.meters),
             ranks=len(states),
             covered_ranks=max(len(states), self._ranks.on_node),
-            methods=self.book.methods(gpu=True),
-            host_methods=self.book.methods(gpu=False),
+            methods=self.totals.methods(gpu=True),
+            host_methods=self.totals.methods(gpu=False),
             lever=self.hardware.lever,
             asked_level=self._asked_level,
             level=self.hardware.level,
@@ -171,21 +161,6 @@ class Node:
         if new := [device for device in dict.fromkeys(devices) if device not in self._devices]:
             self._devices.update(new)
             self.hardware.add_devices(new)
-
-
-def shared_precisions(offers: list[tuple[str, ...]]) -> tuple[str, ...]:
-    return tuple(name for name in offers[0] if all(name in offer for offer in offers))
-
-
-def mean_loss(samples: list[LossSample | None]) -> LossSample | None:
-    """Over the ranks that have one: in a pipeline, only the last stage does."""
-    known = [sample for sample in samples if sample is not None]
-    if not known:
-        return None
-    values = [sample.value for sample in known if sample.value is not None]
-    if len(values) < len(known):
-        return LossSample(max(sample.step for sample in known), None)
-    return LossSample(min(sample.step for sample in known), fmean(values))
 
 
 def _short(value: float | None) -> float | None:

@@ -15,6 +15,8 @@ from greentrain.agent.ipc.protocol import AnyMessage, Flush, Hello, RankState
 from greentrain.agent.measuring.mark_reader import MarkReader
 from greentrain.core.processes import is_running, machine_id
 
+_NEWEST_MARKS = 4
+
 
 class Rank(Struct):
     hello: Hello
@@ -29,7 +31,10 @@ class Rank(Struct):
 
 
 class Ranks:
-    """`first` is the channel of the rank that started the agent; it also relays to the store."""
+    """Owns the channels to the node's ranks, and each rank's newest state.
+
+    `first` is the channel of the rank that started the agent; it also relays to the store.
+    """
 
     def __init__(self, first: Channel, listener: socket.socket) -> None:
         self.first = first
@@ -37,7 +42,7 @@ class Ranks:
         self.all: list[Rank] = []
         self.on_node = 1  # ranks that were seen here, with or without a Monitor
         self.awaiting_flush: list[Channel] = []
-        self.has_question = False  # a rank has begun to wait for orders
+        self.needs_orders = False  # a rank has begun to wait for orders
         self._listener = listener
         self._by_channel: dict[Channel, Rank] = {}
         self._selector = selectors.DefaultSelector()
@@ -69,11 +74,20 @@ class Ranks:
                 yield from self._receive(key.data)
 
     def read_marks(self, now: float, final: bool = False) -> list[Mark]:
-        """Catch up with every rank, and return the timing rank's new marks."""
+        """Catch up with every rank, and return those of the timing rank's new marks that matter.
+
+        However fast the steps come, these are only the changes of phase and the newest steps.
+        """
         for rank in self.all:
             if rank is not self.timing:
                 rank.marks.read(now, final)
-        return self.timing.marks.read(now, final)
+        marks = self.timing.marks.read(now, final)
+        newest = sum(mark.monotonic <= now for mark in marks) - _NEWEST_MARKS
+        return [
+            mark
+            for index, mark in enumerate(marks)
+            if index == 0 or index >= newest or mark.phase != marks[index - 1].phase
+        ]
 
     def tokens(self, step: int | None = None) -> float:
         """The sum over ranks. One that is not at `step` is taken at its mean rate."""
@@ -117,7 +131,7 @@ class Ranks:
                 self.all.append(self._by_channel[channel])
             elif isinstance(message, RankState) and channel in self._by_channel:
                 rank = self._by_channel[channel]
-                self.has_question |= message.waiting_at not in (None, rank.state.waiting_at)
+                self.needs_orders |= message.waiting_at not in (None, rank.state.waiting_at)
                 rank.state = message
             elif isinstance(message, Flush):
                 self.awaiting_flush.append(channel)

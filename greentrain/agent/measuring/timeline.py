@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterable
 
 from greentrain.agent.ipc.marks import Mark
-from greentrain.agent.ipc.protocol import NodeMark
-from greentrain.core.energy import Energy, PhaseTotal
+from greentrain.control.types import PhaseCost, StepMark
+from greentrain.core.energy import Energy, PhaseTotal, Scope
 
 MAX_PHASES = 32
 # Counters tick about ten times a second. One that stands still for longer is taken at its word.
@@ -17,33 +17,49 @@ _INNER_STEPS = 3  # a phase that comes in this many steps in a row is a part of 
 
 
 class Timeline:
-    """Energy between two samples is spread evenly, so a step shorter than a tick gets its share.
+    """Owns the division of a total: every joule goes to one named phase or to training.
 
-    Every joule goes to exactly one named phase or to training.
+    Energy between two samples is spread evenly, so a step shorter than a tick gets its share.
+    `mark` and `overheads` are what the controller is told, and count only the joules in `scope`.
     """
 
     def __init__(
-        self, started: float, now: float, energy: Energy, phases: dict[str, PhaseTotal]
+        self,
+        started: float,
+        now: float,
+        energy: Energy,
+        phases: dict[str, PhaseTotal],
+        scope: Scope = "gpu",
+        pue: float = 1.0,
     ) -> None:
-        self._started = started
+        self._started, self._scope, self._pue = started, scope, pue
         self._samples = deque([(now, energy)], maxlen=_MAX_SAMPLES)  # since before the cursor
         self._cursor = (now, energy)  # all before this has been shared out
         self._waiting: deque[Mark] = deque()
-        self._stepping: set[str] = set()
+        self._training_phases: set[str] = set()  # steps end in them, or they come in every step
+        self._training_energy = Energy()  # up to `mark`
         self._streaks: dict[str, tuple[int, int]] = {}  # its latest step, and how many in a row
         self.phase: str | None = None
         self.phases = dict(phases)
-        self.mark = NodeMark()
+        self.mark = StepMark()
         self.step_seconds: float | None = None
         self.step_energy: Energy | None = None
 
     @property
-    def overheads(self) -> dict[str, PhaseTotal]:
-        """The phases apart from training.
+    def overheads(self) -> dict[str, PhaseCost]:
+        """The phases that are not training by another name."""
+        return {
+            name: PhaseCost(
+                total.count, total.seconds, total.energy.in_scope(self._scope, self._pue)
+            )
+            for name, total in self.phases.items()
+            if name not in self._training_phases
+        }
 
-        One in which steps end, or that comes in every step, is training by another name.
-        """
-        return {name: total for name, total in self.phases.items() if name not in self._stepping}
+    @property
+    def overhead_phase(self) -> str | None:
+        """The phase in force, unless that is training."""
+        return None if self.phase in self._training_phases else self.phase
 
     def add(
         self,
@@ -63,15 +79,10 @@ class Timeline:
         if between_ticks and now - then < _LONGEST_TICK_SECONDS and not final:
             return
         self._samples.append((now, energy))
-        due = []
         while self._waiting and (final or self._waiting[0].monotonic <= now):
-            due.append(self._waiting.popleft())
-        for index, mark in enumerate(due):
-            phase = self._phase_name(mark)
-            # Only changes of phase and the newest steps matter, however fast the steps come.
-            if phase != self.phase or index >= len(due) - 4:
-                self._advance(min(now, mark.monotonic))
-                self._apply(mark, phase)
+            mark = self._waiting.popleft()
+            self._advance(min(now, mark.monotonic))
+            self._apply(mark)
         self._advance(now if until is None else min(now, until))
 
     def _phase_name(self, mark: Mark) -> str | None:
@@ -98,19 +109,28 @@ class Timeline:
             )
         self._cursor = (time, energy)
 
-    def _apply(self, mark: Mark, phase: str | None) -> None:
-        if mark.step > self.mark.step:
-            if self.phase is not None and self.phase == phase:
-                self._stepping.add(self.phase)
-            self._stepping.update(n for n, (_, run) in self._streaks.items() if run >= _INNER_STEPS)
-            time, energy = self._cursor
-            seconds = time - self._started
-            for total in self.overheads.values():
+    def _end_step(self, mark: Mark) -> None:
+        inner = (name for name, (_, run) in self._streaks.items() if run >= _INNER_STEPS)
+        self._training_phases.update(inner)
+        time, energy = self._cursor
+        seconds = time - self._started
+        for name, total in self.phases.items():
+            if name not in self._training_phases:
                 seconds, energy = seconds - total.seconds, energy.minus(total.energy)
-            earlier, self.mark = self.mark, NodeMark(mark.step, mark.tokens, seconds, energy)
-            steps = mark.step - earlier.step
-            self.step_seconds = (seconds - earlier.seconds) / steps
-            self.step_energy = energy.minus(earlier.energy).times(1 / steps)
+        steps = mark.step - self.mark.step
+        self.step_seconds = (seconds - self.mark.seconds) / steps
+        self.step_energy = energy.minus(self._training_energy).times(1 / steps)
+        self._training_energy = energy
+        self.mark = StepMark(
+            mark.step, mark.tokens, seconds, energy.in_scope(self._scope, self._pue)
+        )
+
+    def _apply(self, mark: Mark) -> None:
+        phase = self._phase_name(mark)
+        if mark.step > self.mark.step:
+            if phase is not None and phase == self.phase:
+                self._training_phases.add(phase)
+            self._end_step(mark)
         if phase is not None and phase != self.phase:
             total = self.phases.get(phase, PhaseTotal())
             self.phases[phase] = PhaseTotal(total.count + 1, total.seconds, total.energy)

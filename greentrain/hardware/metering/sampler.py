@@ -11,6 +11,7 @@ from collections.abc import Callable
 from msgspec.structs import asdict
 
 from greentrain.core.energy import MeterState
+from greentrain.core.gaps import FILLED_UNCERTAINTY
 from greentrain.hardware.metering.accumulator import Accumulator, Parts, Total
 from greentrain.hardware.notices import NoticeQueue
 from greentrain.hardware.sensor import (
@@ -32,7 +33,7 @@ RETRY_SECONDS = 1.0  # between power samples while they fail
 TELEMETRY_SECONDS = 4.0  # and at once after each change of a cap
 PROBATION_SECONDS = 2.0  # for a meter to give its first readings
 SAMPLING_UNCERTAINTY = 0.05  # added to the sensor's own where power is integrated
-GUESS_UNCERTAINTY = 0.5  # of filled joules, and of a share of something that others use too
+SHARE_UNCERTAINTY = 0.5  # of a share of something that others use too
 
 
 def jittered(seconds: float, generator: random.Random) -> float:
@@ -125,11 +126,11 @@ class MeterSampler:
         return is_host_meter and total.watts is None and not self._sum.has_moved
 
     def _uncertainty_joules(self, parts: Parts, watts: float, share: float) -> float:
-        ratio = self.sensor.uncertainty_ratio if share == 1 else GUESS_UNCERTAINTY
+        ratio = self.sensor.uncertainty_ratio if share == 1 else SHARE_UNCERTAINTY
         joules = (
             sum(parts) * ratio
             + parts.integrated * SAMPLING_UNCERTAINTY
-            + parts.filled * GUESS_UNCERTAINTY
+            + parts.filled * FILLED_UNCERTAINTY
             + watts * self.sensor.tick_seconds
             + max(0.0, self._sum.check.disputed_joules)
         )

@@ -94,9 +94,6 @@ class Relay:
     def carry(self, message: LeadUpdate | NodeReport) -> None:
         """Take the agent's message to the store, and bring back what it needs."""
         if isinstance(message, LeadUpdate):
-            # A restarted lead goes on from its last record, which is older than its last update.
-            if message.job.totals.facility_joules < self.lead_update.job.totals.facility_joules:
-                message = msgspec.structs.replace(message, job=self.lead_update.job)
             self.lead_update = message
         self._message = message
         self._wake_up()

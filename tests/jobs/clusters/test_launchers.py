@@ -194,4 +194,4 @@ def test_a_silent_node_is_charged_and_flagged_and_hangs_nobody(two_hosts, tmp_pa
     assert report["energy"]["gpu_joules"] == pytest.approx(
         1200 * report["duration_seconds"], rel=0.05
     )
-    assert "No word from node1" in json.dumps(report)
+    assert "No report has come from node1" in json.dumps(report)

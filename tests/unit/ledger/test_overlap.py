@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from greentrain import load_run
-from greentrain.agent.ipc.protocol import NodeMark, NodeReport
+from greentrain.agent.ipc.protocol import NodeReport
 from greentrain.agent.lead.job_totals import JobTotals
+from greentrain.control.types import StepMark
 from greentrain.core.energy import Energy, Meter, add_meters
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
@@ -61,9 +62,9 @@ def report_of(index, gpus, start, end, now):
         status="running" if now < end else "completed",
         seconds=now - start,
         energy=energy,
-        mark=NodeMark(now, energy=energy),
+        mark=StepMark(now, joules=energy.it_joules),
         devices=len(gpus),
-        watch=metering_of(
+        metering=metering_of(
             f"boot/{index}", START + start, None if now < end else START + end, meters
         ),
         shared_joules=shared_joules(meters, joules),
@@ -73,18 +74,18 @@ def report_of(index, gpus, start, end, now):
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(containers)
 def test_the_lead_counts_each_meter_once_at_every_moment(job):
-    tally = JobTotals()
+    totals = JobTotals("it")
     for now in range(END + 1):
         for index, (gpus, start, end) in enumerate(job):
             if start <= now <= end:
-                tally.update(report_of(index, gpus, start, end, now), now)
-        tally.share_out()
-        energy = Energy(0.0, 0.0) + tally.energy
+                totals.update(report_of(index, gpus, start, end, now), now)
+        totals.share_out()
+        energy = Energy(0.0, 0.0) + totals.energy
         assert (energy.gpu_joules, energy.host_joules) == truth(job, now)
         if now == 20:
             in_use = {gpu for gpus, _, _ in job for gpu in gpus}
-            assert tally.devices == len(in_use)
-            assert tally.mark().energy.it_joules == approx(energy.it_joules)
+            assert totals.devices == len(in_use)
+            assert totals.mark().joules == approx(energy.it_joules)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
