@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from greentrain.core.energy import Energy, Meter, Totals
+from greentrain.core.gaps import NODE_SILENT_SECONDS
 from greentrain.ledger import layout
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, no_run_error, read_node
 from greentrain.ledger.records import Restored, Status
@@ -29,8 +30,6 @@ from greentrain.report.coverage import Coverage, partial_coverage
 # Readings kept over all files. Only a very large run is thinned, and its energy stays exact.
 MAX_READINGS = 400_000
 MIN_READINGS_PER_FILE = 100
-# An unfinished node whose record ends this long before the lead's has gone silent.
-SILENT_SECONDS = 5.0
 SKEW_SECONDS = 60.0
 _COVER_POINTS = 500
 Progress = tuple[int, float]  # steps and tokens
@@ -82,7 +81,7 @@ class RecordedAttempt:
             if job
             and node is not lead
             and not _has_ended(node)
-            and job.time - curve.end > SILENT_SECONDS
+            and job.time - curve.end > NODE_SILENT_SECONDS
         ]
         self.cover = self._cover(curves)
         self.node_count = len(nodes) + len(self.missing_nodes)

@@ -21,6 +21,7 @@ from greentrain.core.energy import (
     add_known,
     own_joules,
 )
+from greentrain.core.gaps import FILLED_UNCERTAINTY
 from greentrain.ledger.reader import NodeLedger
 from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
 from greentrain.report.model import EnergyUse, MeterUse, NodeUse, Outlier, PhaseUse
@@ -28,7 +29,7 @@ from greentrain.settings import Settings
 
 # Assumed errors. They are systematic, so they add up and do not average out over devices.
 SENSOR_ERROR = 0.05
-ESTIMATE_ERROR = 0.5
+ESTIMATE_ERROR = FILLED_UNCERTAINTY  # an estimate is trusted as far as a filled gap
 OUTLIER_RATIO = 0.10
 TRAINING_PHASE = "training"
 UNMEASURED = "unmeasured"
