@@ -5,10 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from greentrain.core.energy import LeverKind
+from typing import NamedTuple
 
 # Each unit's size in joules, grams or watts, largest first.
 ENERGY_UNITS = {"MWh": 3.6e9, "kWh": 3.6e6, "Wh": 3600.0, "J": 1.0}
@@ -65,7 +62,7 @@ def format_power(watts: float) -> str:
     return fitting_unit(watts, POWER_UNITS).format(watts)
 
 
-def format_lever(kind: LeverKind, value: float) -> str:
+def format_lever(kind: str, value: float) -> str:
     """A power cap in whole watts, or a clock, given in hertz, in whole megahertz."""
     return f"{value:.0f} W" if kind == "power_cap" else f"{value / 1e6:.0f} MHz"
 

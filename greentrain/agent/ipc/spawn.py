@@ -11,7 +11,6 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-import greentrain
 from greentrain.agent.ipc.channel import Channel
 
 # The fork comes first, so that the rank's wait is short and the agent is nobody's child: launchers
@@ -69,7 +68,7 @@ def _interpreter() -> str | None:
 def _run(python: str, descriptors: tuple[int, int], log: int, cwd: str) -> None:
     flags = ["-S", "-Wignore", f"-Xutf8={sys.flags.utf8_mode}"]
     flags += ["-E"] * bool(sys.flags.ignore_environment) + ["-s"] * bool(sys.flags.no_user_site)
-    home, site = Path(greentrain.__file__).parent.parent, "no-site" if sys.flags.no_site else "site"
+    home, site = Path(__file__).parents[3], "no-site" if sys.flags.no_site else "site"
     arguments = ["greentrain-agent", *map(str, (*descriptors, home)), site, *_import_path(cwd)]
     subprocess.run(
         [python, *flags, "-c", _BOOTSTRAP, *arguments],

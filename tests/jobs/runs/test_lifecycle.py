@@ -212,6 +212,37 @@ def test_a_script_that_never_stops_its_monitor(ending, status):
     assert (load_run("run").status, load_run("run").steps) == (status, 1)
 
 
+# A library that outlives the interpreter and holds modules makes Python set their names to None,
+# last imported first. So greentrain's are gone before the script's objects are dropped.
+CLEARS_MODULES = """
+import atexit, ctypes, sys
+late = []
+atexit.register(lambda: [call() for call in late])
+import greentrain
+monitor = greentrain.Monitor(quiet=True, run_dir="run")
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(sys.modules.values())))
+def steps():
+    with monitor, monitor.phase("eval"):
+        yield monitor.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "with monitor: monitor.step()",
+        "monitor.start().step()",
+        "suspended = steps(); next(suspended)",
+        "late.append(monitor.start)",
+    ],
+)
+def test_nothing_of_ours_runs_while_python_clears_its_modules(use):
+    result = python("-c", CLEARS_MODULES + use)
+
+    wait_for_agents("run")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_the_scripts_own_modules_do_not_shadow_the_agents():
     for name in ("statistics", "psutil", "json"):
         Path(f"{name}.py").write_text("raise SystemExit('shadowed')")

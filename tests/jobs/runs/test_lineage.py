@@ -261,7 +261,7 @@ def test_resubmitting_with_a_spent_budget_spends_no_more(folder, caplog):
         monitor = train(10**6, monitor.saved, **settings)
         run = load_run(monitor.run_dir)
         assert (run.status, run.steps, run.budgets[0].spent) == ("budget_exhausted", steps, spent)
-    assert "Raise it to go on" in caplog.text
+    assert "used up its budget of 150 J" in caplog.text and "Raise it to go on" in caplog.text
     assert train(2, monitor.saved, **{**goal, "budget": "1 kWh"}).steps == steps + 2
 
 

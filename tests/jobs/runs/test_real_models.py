@@ -6,9 +6,13 @@ from itertools import groupby
 from pathlib import Path
 from statistics import mean
 
+import torch
+
 from greentrain import load_run
+from greentrain.training.precision import PrecisionSwitch
 from tests.jobs.harness.jobs import python, torchrun
 from tests.tools import ROOT, greentrain
+from tests.unit.training.test_precision import Probe
 
 # In fp32 the 100 steps need 13 kJ, and 11.7 kJ at the best cap.
 SWITCHING = {
@@ -89,3 +93,12 @@ def test_the_demo():
     assert "budget  kept" in result.stderr
     assert "power_cap" in {action["kind"] for action in report["actions"]}
     assert Path("run/report.html").exists()
+
+
+def test_a_compiled_model_under_its_own_autocast_is_refused():
+    model, switch = Probe(), PrecisionSwitch()
+    switch.begin(("fp32", "bf16"), simulated=False)
+    switch.wrap(model)
+    with torch.autocast("cpu", torch.float16):
+        torch.compile(model, backend="eager")(torch.ones(1, 4))
+    assert "already runs under autocast" in switch.offer()[1]["bf16"]

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pkgutil import resolve_name
 
 import pytest
 
@@ -55,6 +56,22 @@ def test_a_resume_stands_at_the_frameworks_step():
 def test_a_running_monitor_pickles_whatever_counts_its_tokens(counter, is_kept):
     with TrainerMonitor(**MEASURE, count_tokens=counter) as monitor:
         assert pickle.loads(pickle.dumps(monitor)).has_token_counter == is_kept
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "training.monitor:_from_given",
+        "training.precision:_Autocast",
+        "training.precision:_forward",
+        "training.precision:_replicate",
+        "integrations.monitor:_unstarted",
+        "integrations.hooks:_same",
+        "integrations.accelerate:_nothing",
+    ],
+)
+def test_what_a_users_pickle_may_name_stays_where_it_is(name):
+    assert callable(resolve_name(f"greentrain.{name}"))
 
 
 class Host:

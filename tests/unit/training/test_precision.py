@@ -77,14 +77,6 @@ def test_a_forward_that_cannot_take_bf16_falls_back(switch):
     assert "dtypes match" in switch.offer()[1]["bf16"]
 
 
-def test_a_compiled_model_under_its_own_autocast_is_refused(switch):
-    model = Probe()
-    switch.wrap(model)
-    with torch.autocast("cpu", torch.float16):
-        torch.compile(model, backend="eager")(torch.ones(1, 4))
-    assert "already runs under autocast" in switch.offer()[1]["bf16"]
-
-
 def test_a_data_parallel_replica_runs_its_own_forward(switch):
     model = Probe()
     switch.wrap(model)

@@ -141,6 +141,15 @@ def solo_stops_resumes_and_takes_no_step_without_budget():
     assert not spent.monitor.running
 
 
+def solo_a_finished_job_resumes_without_budget_or_a_further_step():
+    for resumes in (None, True):
+        callback = GreenTrainCallback(**MEASURE, run_dir="run")
+        trainer = new_trainer([callback], max_steps=3, save_steps=3)  # in mid-epoch
+        trainer.train(resume_from_checkpoint=resumes)
+        report = report_of(callback.monitor)
+        assert (report.status, report.steps, trainer.state.global_step) == ("completed", 3, 3)
+
+
 def solo_the_stop_checkpoint_outlives_the_best_only_rule():
     callback = GreenTrainCallback(**small_budget())
     options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "best"}
