@@ -7,9 +7,8 @@ import shlex
 from collections.abc import Iterator
 
 from greentrain.core.formatting import format_energy, format_large, percent, utc
-from greentrain.core.units import JOULES_PER_KWH
+from greentrain.core.units import DAY, JOULES_PER_KWH
 from greentrain.planning.choice import Placement
-from greentrain.planning.pricing import DAY
 from greentrain.planning.result import FITS, RunEstimate
 from greentrain.settings.resolve import variable_name
 from greentrain.sites import site_settings

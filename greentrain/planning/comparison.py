@@ -11,9 +11,10 @@ from itertools import product
 from greentrain.control.policies.power_limit import AIM
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
+from greentrain.core.units import DAY
 from greentrain.planning.choice import Choice, Predictor
 from greentrain.planning.model.layout import ParallelLayout
-from greentrain.planning.pricing import DAY, price, scoped_watts
+from greentrain.planning.pricing import price, scoped_watts
 from greentrain.planning.request import MAX_CHOICES, Request
 from greentrain.planning.result import FITS, RunEstimate, Setup
 from greentrain.settings import Settings

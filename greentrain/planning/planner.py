@@ -10,12 +10,12 @@ from msgspec.structs import asdict
 
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.formatting import format_number, percent, utc
+from greentrain.core.units import DAY
 from greentrain.planning.advice import describe_fit, job_script
 from greentrain.planning.choice import Placement, Predictor
 from greentrain.planning.comparison import ChoiceComparison
 from greentrain.planning.grid import open_grid
 from greentrain.planning.predictors.analytic import Analytic
-from greentrain.planning.pricing import DAY
 from greentrain.planning.request import Request, declared_options
 from greentrain.planning.result import Plan, RunEstimate, Starts
 from greentrain.settings import Settings, declared_settings, resolve_settings

@@ -9,11 +9,9 @@ from msgspec.structs import asdict, astuple
 from greentrain.control.types import Range
 from greentrain.core.energy import Energy, Totals
 from greentrain.core.formatting import format_duration, format_power
-from greentrain.core.units import HOUR, JOULES_PER_KWH
+from greentrain.core.units import DAY, HOUR, JOULES_PER_KWH
 from greentrain.planning.choice import Pace, Placement
 from greentrain.planning.result import FITS, Fit, LimitUse, RunEstimate
-
-DAY = 24 * HOUR
 
 
 def price(pace: Pace, place: Placement, label: str) -> RunEstimate:

@@ -22,8 +22,7 @@ from greentrain.core.formatting import (
     utc,
 )
 from greentrain.core.terminal import bullets, table
-from greentrain.core.units import JOULES_PER_KWH
-from greentrain.planning.pricing import DAY
+from greentrain.core.units import DAY, JOULES_PER_KWH
 from greentrain.planning.result import Plan, RunEstimate, Starts
 
 FIT_WORDS = {"yes": "yes", "if_tuned": "if tuned", "no": "no", None: ""}

@@ -68,13 +68,13 @@ def test_a_run_that_must_stop_is_told_early_and_uses_its_budget(can_cap):
     outcome = run({"share": 0.5}, can_cap=can_cap, drift=0.03)
     assert outcome.status == "budget_exhausted" and 0.98 <= used(outcome) / 0.5 <= 1
     assert said(outcome, "budget_short").step <= 100
-    assert "budget of 61.11 Wh" in changes(outcome, "stop")[0].reason
+    assert "budget of 220000 J" in changes(outcome, "stop")[0].reason
     advice = (said(outcome, "budget_needed") or said(outcome, "budget_short")).text
     assert int(re.search(r"near step (\d+)", advice)[1]) == pytest.approx(outcome.steps, rel=0.03)
     enough = re.search(r"A budget of (.+) would do", advice)[1]
     second = run({"budget": enough}, can_cap=can_cap, seed=1, drift=0.03)
     assert second.steps == 2000
-    assert second.spent.joules > 0.95 * float(enough.split()[0]) * 3600
+    assert second.spent.joules > 0.95 * float(enough.removesuffix(" J"))
 
 
 def test_only_the_lowest_cap_bites():

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from greentrain.cli.options import given_flags, setting_options
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import writing
 from greentrain.core.io.atomic import write_atomically
 from greentrain.report.analysis.rates import REPRICING_SETTINGS
 from greentrain.report.build import SERIES_ROWS, load_run
@@ -78,7 +78,7 @@ def command(
     elif name == "huggingface":
         _write(huggingface.render(report, training_type), output)
     elif name == "codecarbon" and output and str(output) != "-" and _is_replaceable(output):
-        with _writing(output):
+        with _writing_to(output):
             add_to_codecarbon(output, report)
     else:
         _write(render(report, name), output)
@@ -100,7 +100,7 @@ def _write(text: str, output: Path | None) -> None:
     if output is None or str(output) == "-":
         click.echo(content, nl=False)
         return
-    with _writing(output):
+    with _writing_to(output):
         if _is_replaceable(output):
             write_atomically(output.resolve(), content)
         else:
@@ -113,9 +113,7 @@ def _is_replaceable(output: Path) -> bool:
 
 
 @contextmanager
-def _writing(output: Path) -> Iterator[None]:
-    try:
+def _writing_to(output: Path) -> Iterator[None]:
+    with writing(output):
         yield
-    except OSError as error:
-        raise SettingError(f"cannot write {output}: {error.strerror}") from None
     click.echo(f"Wrote {output}", err=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from greentrain.cli.options import parse_flag, setting_options, settings_from
+from greentrain.cli.options import F, parse_flag, setting_options, settings_from
 from greentrain.core.errors import SettingError
 from greentrain.core.times import parse_time
 from greentrain.core.units import parse_ratio, parse_seconds
@@ -35,12 +35,14 @@ _SETTINGS = (
 )
 
 
-def _file_option(flag: str, help: str) -> Any:
+def _file_option(flag: str, help: str) -> Callable[[F], F]:
     path = click.Path(path_type=Path, readable=False)
     return click.option(flag, type=path, metavar="FILE", help=help)
 
 
-def _number_option(flag: str, parse: Callable[[str], float], highest: float, **options: Any) -> Any:
+def _number_option(
+    flag: str, parse: Callable[[str], float], highest: float, **options: Any
+) -> Callable[[F], F]:
     def callback(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
         value = None if text is None else parse_flag(flag, parse, text)
         if value is not None and not 0 <= value <= highest:

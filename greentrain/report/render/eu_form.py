@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from greentrain.core.formatting import format_large, format_number
-from greentrain.core.units import JOULES_PER_KWH
+from greentrain.core.units import DAY, JOULES_PER_KWH
 from greentrain.report.model import Report
 from greentrain.report.render.markdown import (
     markdown_document,
@@ -13,8 +13,6 @@ from greentrain.report.render.markdown import (
 )
 from greentrain.report.text.figures import NOT_MEASURED
 from greentrain.report.text.methods import boundary_notes, energy_method
-
-_DAY_SECONDS = 86400.0
 
 
 def render(report: Report) -> str:
@@ -32,7 +30,7 @@ def render(report: Report) -> str:
     rows = [
         (
             "Training time, wall clock",
-            f"{_four_figures(report.duration_seconds / _DAY_SECONDS)} days",
+            f"{_four_figures(report.duration_seconds / DAY)} days",
         ),
         ("Training time, hardware", f"{_four_figures(report.gpu_hours / 24)} GPU-days"),
         ("Hardware", report.hardware),

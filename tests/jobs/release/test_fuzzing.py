@@ -89,10 +89,8 @@ def assert_some_are_read_and_some_refused(read, texts):
 
 
 def values_of(series):
-    around = [series.at(NOON + hours * 3600) for hours in (-9000, 0, 0.7, 3, 720)]
-    return [
-        item.grams_per_kwh for item in around + [i for _, i in series.history(NOON, NOON + 9e4)]
-    ]
+    around = [series.value_at(NOON + hours * 3600) for hours in (-9000, 0, 0.7, 3, 720)]
+    return [item.per_kwh for item in around + [i for _, i in series.changes(NOON, NOON + 9e4)]]
 
 
 @pytest.mark.parametrize("name", INTENSITIES)
