@@ -12,7 +12,14 @@ import pytest
 
 from greentrain import load_run
 from greentrain.core.processes import is_running
-from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, torchrun, wait_for_agents
+from tests.jobs.harness.jobs import (
+    ENV,
+    busy_gpus,
+    snapshots,
+    steady_joules,
+    torchrun,
+    wait_for_agents,
+)
 from tests.jobs.harness.slurm import one_node_slurm
 from tests.tools import free_port, need_program, need_root, wait_until
 
@@ -53,6 +60,7 @@ def assert_one_stop(run_dir, ranks, budget, least_share=0.8):
     # A kill can come when only some ranks have ended a step.
     assert report.tokens == pytest.approx(ranks * report.steps, abs=report.attempts - 1)
     assert least_share * budget < report.energy.gpu_joules <= budget
+    assert steady_joules(report) <= budget
 
 
 def test_open_mpi(tmp_path):

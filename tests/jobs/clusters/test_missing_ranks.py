@@ -109,6 +109,7 @@ def test_ranks_that_come_late_join_the_same_run(order, settings):
     assert sorted(lead.header.nodes) == ["a", "b"]
     assert lead.job.totals.energy.gpu_joules == pytest.approx(report.energy.gpu_joules, rel=0.01)
     assert report.status == ("budget_exhausted" if settings else "completed")
+    assert all(budget.kept for budget in report.budgets)
 
 
 def rank_0_is_late(rank, settings, nodes, collectives=True, group_first=True, use="loop"):

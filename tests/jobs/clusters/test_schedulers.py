@@ -13,7 +13,7 @@ import pytest
 from greentrain import SettingError, load_run
 from greentrain.launch.tasks import find_task
 from greentrain.training.cluster.scheduler import batch_job
-from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, wait_for_agents
+from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, steady_joules, wait_for_agents
 from tests.tools import wait_until
 
 PYTORCH_JOB = "RANK=1 WORLD_SIZE=16 PET_NODE_RANK=1 PET_NNODES=2 PET_NPROC_PER_NODE=8"
@@ -85,7 +85,7 @@ def test_the_pods_of_a_pytorch_job_share_one_budget(tmp_path):
 
     report = load_run("run")
     assert (report.attempts, report.gpus, report.status) == (1, 2, "budget_exhausted"), errors
-    assert report.energy.gpu_joules <= 4000
+    assert report.energy.gpu_joules <= 4000 and steady_joules(report) <= 4000
 
 
 def test_without_a_goal_a_pod_that_shares_no_folder_runs_and_says_what_it_covers():

@@ -17,16 +17,28 @@ from tests.tools import ROOT, free_port, wait_until
 
 ENV = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 FOREVER = 10**9
+TICK_SECONDS = 0.1  # of a GPU's counter, as of a real one
 
 
 def busy_gpus(folder, count=2, node=0, **options):
     """Each `node` has UUIDs of its own. Nodes with the same would be taken to share their GPUs."""
     options.setdefault("buses", [0x10 * (index + 1) + 7 + node for index in range(count)])
     gpus = StandInNode(folder, gpus=count, **options)
-    gpus.configure(None, tick=0.1)  # as a real counter does
+    gpus.configure(None, tick=TICK_SECONDS)
     for index in range(count):
         gpus.set_load(index, LOAD_WATTS)
     return gpus
+
+
+def true_joules(results, gpus=slice(None)):
+    """What the GPUs drew, from the first rank's start until the last rank left its loop."""
+    began = min(sum(result["truth_at_start"][gpus]) for result in results)
+    return max(sum(result["truth_at_end"][gpus]) for result in results) - began
+
+
+def steady_joules(report):
+    """What busy GPUs that nobody capped have drawn, by the clock and not by their meters."""
+    return LOAD_WATTS * report.gpu_hours * 3600
 
 
 def python(*arguments, env=None, timeout=150):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.jobs.carbon.conftest import server
 from tests.jobs.harness.jobs import busy_gpus
+from tests.jobs.harness.pipeline import start_pipeline
 from tests.jobs.hours.test_real_runs import GOAL
-from tests.jobs.runs.test_balancing import start_pipeline
 from tests.unit.carbon.test_services import iso
 
 __all__ = ["server"]

@@ -14,7 +14,7 @@ import torch
 from greentrain import Monitor, load_run
 from greentrain.core.errors import StartError
 from greentrain.training.startup import attempt, wrapper_turns
-from tests.jobs.harness.jobs import ENV, FOREVER, busy_gpus, snapshots
+from tests.jobs.harness.jobs import ENV, FOREVER, TICK_SECONDS, busy_gpus, snapshots
 from tests.tools import ROOT, free_port, need_package, wait_until
 
 SCRIPT = ROOT / "tests/jobs/programs/unhandled.py"
@@ -239,9 +239,11 @@ def test_what_follows_the_monitors_is_counted_once(wrap):
     assert report.status == "interrupted"  # by the command's exit code
     assert (report.attempts, report.steps, report.tokens) == (1, 10, 100)
     assert (report.throughput.processed_steps, report.attempt_list[0].first_step) == (10, 0)
-    joules = report.energy.gpu_joules
+    joules, tick = report.energy.gpu_joules, 600 * TICK_SECONDS
     assert before + 300 < joules == pytest.approx(report.budgets[0].spent)
-    assert 0.9 * least < joules < 1.1 * 600 * report.duration_seconds
+    assert (
+        least < joules < min(sum(wrapped.gpus.true_joules()), 600 * report.duration_seconds) + tick
+    )
     assert wrapped.errors.count("  energy  ") == 1
     lines = wrapped.errors.splitlines()
     assert len(set(lines)) == len(lines)

@@ -10,7 +10,7 @@ import pytest
 
 from greentrain import SettingError, load_run
 from greentrain.launch.tasks import find_task
-from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots
+from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, steady_joules
 from tests.tools import ROOT, free_port, greentrain, wait_until
 
 UNCHANGED = ROOT / "tests/jobs/programs/unchanged.py"
@@ -99,6 +99,7 @@ def test_a_command_without_steps_is_signalled_in_time_through_its_shell(tmp_path
     assert Path("checkpoint").exists() and not Path("went-on").exists()
     assert report["status"] == "budget_exhausted"
     assert 2000 < report["energy"]["gpu_joules"] <= 4000
+    assert steady_joules(load_run("run")) <= 4000
     assert "checkpoint" in report["actions"][-1]["reason"]
 
 

@@ -62,7 +62,7 @@ def train(clock, plan, rank, folder):
         if rank == world - 1:
             stack.enter_context(clock.held())
             gpus = Gpus(plan, clock)
-        for _ in range(plan["steps"]):
+        while monitor.steps < plan["steps"] and not monitor.should_stop:
             if rank > 0:
                 dist.recv(tensor, rank - 1)
             if gpus:
@@ -77,7 +77,9 @@ def train(clock, plan, rank, folder):
                 monitor.worked(float("nan"))
             monitor.step()
         dist.barrier()
-    base.write(folder / f"result-{rank}", {"sum": tensor.item(), "steps": gpus and gpus.history})
+    result = {"sum": tensor.item(), "steps": gpus and gpus.history}
+    result["stopped_at"] = monitor.steps if monitor.should_stop else None
+    base.write(folder / f"result-{rank}", result)
     dist.barrier()
 
 

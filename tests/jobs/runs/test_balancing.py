@@ -8,27 +8,7 @@ from statistics import fmean
 import pytest
 
 from tests.jobs.harness.jobs import busy_gpus
-
-STEP_SECONDS = 0.5
-
-
-def start_pipeline(start_job, gpus, work, steps, spins=False, **settings):
-    """Two stages on each node."""
-    nodes = {
-        str(rank): {"GREENTRAIN_NODE_NAME": f"n{rank // 2}", "CUDA_VISIBLE_DEVICES": uuid}
-        for rank, uuid in enumerate(gpus.uuids)
-    }
-    return start_job(
-        ranks=len(work),
-        steps=steps,
-        step_seconds=STEP_SECONDS,
-        gpus=gpus,
-        rank_env=nodes,
-        program=("tests.jobs.programs.pipeline_rank", {"work": work, "spins": spins}),
-        total_steps=steps,
-        scope="gpu",
-        **settings,
-    )
+from tests.jobs.harness.pipeline import STEP_SECONDS, start_pipeline
 
 
 def test_a_pipeline_on_two_nodes_ends_with_lower_caps_on_its_light_stages(tmp_path, start_job):

@@ -1,20 +1,19 @@
-"""Budgets, on real ranks over stand-in GPUs whose speed follows their cap."""
+"""Budgets, on real ranks over stand-in GPUs whose speed follows their cap.
+
+Each budget is held against what the GPUs really drew, and not only against the report.
+"""
 
 import time
 
 import pytest
 
 from greentrain.control.guard.reserve import SAVE_SECONDS
-from tests.jobs.harness.jobs import busy_gpus
+from tests.jobs.harness import pipeline
+from tests.jobs.harness.jobs import busy_gpus, true_joules
 from tests.jobs.programs.rank import LOAD_WATTS
-from tests.jobs.runs import test_balancing
 
 STEPS, STEP_SECONDS, GPUS = 600, 0.025, 2
 UNCAPPED_JOULES = STEPS * STEP_SECONDS * GPUS * LOAD_WATTS
-
-
-def spent(results):
-    return sum(results[0]["truth_at_end"]) - sum(results[0]["truth_at_start"])
 
 
 def kinds(report):
@@ -30,16 +29,14 @@ def test_caps_fit_all_steps_into_92_percent(tmp_path, start_job):
     """On a clock that only steps move: a plan this tight cannot make up for a machine's stall."""
     gpus = busy_gpus(tmp_path, GPUS)
     found = gpus.caps()
-    budget = 0.92 * STEPS * test_balancing.STEP_SECONDS * sum(found)
-    job = test_balancing.start_pipeline(start_job, gpus, (1, 1), STEPS, budget=f"{budget} J")
+    budget = 0.92 * STEPS * pipeline.STEP_SECONDS * sum(found)
+    job = pipeline.start_pipeline(start_job, gpus, (1, 1), STEPS, budget=f"{budget} J")
 
-    steps = job.succeed()[-1]["steps"]
+    training, seconds = pipeline.drawn(job.succeed())
 
     report = job.report()
     assert (report["status"], report["steps"]) == ("completed", STEPS)
-    training = sum(step["watts"] * step["seconds"] for step in steps)
-    watts = training / sum(step["seconds"] for step in steps)
-    save, margin = SAVE_SECONDS * watts, 2 * training / STEPS
+    save, margin = SAVE_SECONDS * training / seconds, 2 * training / STEPS
     assert 0.98 * budget - save - margin < training <= budget - save
     assert report["energy"]["gpu_joules"] <= budget
     assert kinds(report) == {"power_cap"}
@@ -59,7 +56,7 @@ def test_half_the_energy_stops_every_rank_at_one_step(tmp_path, start_job, vendo
     assert {(result["steps"], result["stopped"]) for result in results} == {(report["steps"], True)}
     assert all(result["affordable"] == results[0]["affordable"] for result in results)
     assert report["status"] == "budget_exhausted"
-    assert 0.9 * budget <= spent(results) <= budget
+    assert 0.9 * budget <= true_joules(results) <= budget
     assert 0.9 * budget <= report["energy"]["gpu_joules"] <= budget
     assert kinds(report) == ({"power_cap", "stop"} if settable else {"stop"})
     assert report["actions"][-1]["step"] <= report["steps"]
@@ -67,17 +64,20 @@ def test_half_the_energy_stops_every_rank_at_one_step(tmp_path, start_job, vendo
 
 
 def test_a_carbon_budget_counts_the_host_and_the_pue(tmp_path, start_job):
-    job = start_job(gpus=busy_gpus(tmp_path), budget="0.05 g CO2e", region="France", pue=1.5)
+    gpus, host_watts, pue = busy_gpus(tmp_path, settable=False), 300, 1.5
+    settings = {"budget": "2 g CO2e", "region": "France", "scope": "facility", "pue": pue}
+    job = pipeline.start_pipeline(start_job, gpus, (1, 1), 1000, host_watts=host_watts, **settings)
 
-    job.succeed()
+    gpu_joules, seconds = pipeline.drawn(job.succeed())
 
     report = job.report()
-    energy = report["energy"]
+    energy, grams = report["energy"], report["emissions"]["operational_grams"]
     assert report["status"] == "budget_exhausted"
     assert energy["facility_joules"] == pytest.approx(
-        1.5 * (energy["gpu_joules"] + energy["host_joules"])
+        pue * (energy["gpu_joules"] + energy["host_joules"])
     )
-    assert 0.85 * 0.05 <= report["emissions"]["operational_grams"] <= 0.05
+    true_grams = pue * (gpu_joules + host_watts * seconds) * grams / energy["facility_joules"]
+    assert 0.85 * 2 <= true_grams <= 2 and 0.85 * 2 <= grams <= 2
 
 
 def test_a_loop_that_leaves_early_is_not_credited_with_the_steps_it_skipped(tmp_path, start_job):
@@ -97,13 +97,13 @@ def test_warn_lets_the_run_finish(tmp_path, start_job):
 
 
 def test_rank_0s_budget_binds_ranks_that_were_not_given_it(tmp_path, start_job):
-    job = start_job(
-        ranks=2, gpus=busy_gpus(tmp_path), rank_env={0: {"GREENTRAIN_BUDGET": "1500 J"}}
-    )
+    gpus, env = busy_gpus(tmp_path, 4, settable=False), {"GREENTRAIN_BUDGET": "150 kJ"}
+    job = pipeline.start_pipeline(start_job, gpus, (1, 1, 1, 1), 1000, rank_0_env=env)
 
-    first, second = job.succeed()
+    results = job.succeed()
 
-    assert first["stopped"] and second["stopped"] and first["steps"] == second["steps"]
+    assert {result["stopped_at"] for result in results} == {job.report()["steps"]}
+    assert 0.9 * 150e3 <= pipeline.drawn(results)[0] <= 150e3
 
 
 def test_the_schedulers_time_limit_asks_for_a_checkpoint(start_job):

@@ -8,7 +8,7 @@ from pytest import approx
 
 from greentrain import load_run
 from greentrain.ledger.attempts import read_history
-from tests.jobs.harness.jobs import busy_gpus, snapshots
+from tests.jobs.harness.jobs import busy_gpus, snapshots, true_joules
 from tests.unit.report.test_formats import run as run_command
 
 BUDGET_JOULES = 8000
@@ -29,8 +29,7 @@ def test_two_containers_that_see_the_same_gpus_count_them_once(tmp_path, start_j
     results = job.succeed()
 
     run = load_run(job.run_dir)
-    began = min(sum(result["truth_at_start"][:2]) for result in results)
-    truth = max(sum(result["truth_at_end"][:2]) for result in results) - began
+    truth = true_joules(results, slice(2))
     seconds = max(s.time for s in snapshots(job.run_dir)) - min(
         s.header.time for s in snapshots(job.run_dir)
     )
@@ -39,6 +38,7 @@ def test_two_containers_that_see_the_same_gpus_count_them_once(tmp_path, start_j
     assert run.energy.host_joules == approx(400 * seconds, rel=0.06)
     assert (run.status, run.hardware) == ("budget_exhausted", "2 x NVIDIA A100-SXM4-40GB on 1 node")
     assert 0.7 * BUDGET_JOULES < run.budgets[0].spent <= BUDGET_JOULES
+    assert truth * (600 + 400) / 600 <= BUDGET_JOULES  # with the host's share
     assert run.gpu_hours == approx(2 * run.node_hours) == approx(run.duration_seconds / 1800)
     (resumed_at,) = read_history(job.run_dir).runs.values()
     assert resumed_at.facility_joules == approx(run.energy.facility_joules, rel=0.02)

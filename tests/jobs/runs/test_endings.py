@@ -7,7 +7,8 @@ import signal
 import pytest
 
 from greentrain.core.processes import is_running
-from tests.jobs.harness.jobs import busy_gpus, snapshots
+from tests.jobs.harness.jobs import TICK_SECONDS, busy_gpus, snapshots, true_joules
+from tests.jobs.programs.rank import LOAD_WATTS
 from tests.tools import greentrain, wait_until
 
 # Far too little for the work, so that the controller caps at once; yet minutes of running.
@@ -66,20 +67,28 @@ def test_sigterm_to_the_agent_restores_at_once_and_keeps_measuring(tmp_path, sta
 
 def test_a_killed_agent_is_replaced_and_little_is_lost(tmp_path, start_job):
     gpus = busy_gpus(tmp_path)
-    job, found = capped_job(start_job, gpus, ranks=2)
+    found = gpus.caps()
+    # The GPUs idle at the start and the end, so it matters little how long those take.
+    gpus.configure(None, low=2, high=2)
+    job = start_job(gpus=gpus, ranks=2, **TIGHT)
+    job.wait_for_step(1)
+    gpus.configure(None, low=LOAD_WATTS, high=LOAD_WATTS)
+    job.wait_for(lambda: gpus.caps() != found, "a lower cap")
     before = snapshots(job.run_dir)[0]
 
     os.kill(before.pid, signal.SIGKILL)
     job.wait_for(lambda: snapshots(job.run_dir)[0].pid != before.pid, "a new agent")
     job.wait_for_step(job.steps + 200)
+    gpus.configure(None, low=2, high=2)
+    job.wait_for_step(job.steps + 10)
     result = job.finish()[0]
 
     report = job.report()
-    truth = sum(result["truth_at_end"]) - sum(result["truth_at_start"])
+    truth = true_joules([result])
     assert gpus.caps() == found
     assert (report["status"], report["attempts"]) == ("completed", 1)
     assert (report["steps"], report["tokens"]) == (result["steps"], 200 * result["steps"])
-    assert report["energy"]["gpu_joules"] == pytest.approx(truth, rel=0.1)
+    assert report["energy"]["gpu_joules"] == pytest.approx(truth, abs=2 * LOAD_WATTS * TICK_SECONDS)
     after = snapshots(job.run_dir)[0]
     filled = {m.covers: s.filled_joules for m, s in zip(after.meters, after.states, strict=True)}
     assert filled["gpu"] == 0 < filled["cpu"]  # only a GPU's counter covers the gap
@@ -110,5 +119,5 @@ def test_a_vanishing_run_directory_does_not_reach_training_or_the_budget(tmp_pat
     result = job.succeed()[0]
 
     assert result["stopped"]
-    assert sum(result["truth_at_end"]) - sum(result["truth_at_start"]) <= 3000
+    assert true_joules([result]) <= 3000
     assert job.output.count("Cannot write") == 1

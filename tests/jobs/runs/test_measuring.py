@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.jobs.harness.jobs import busy_gpus
+from tests.jobs.harness.jobs import busy_gpus, true_joules
 
 CASES = {
     ("nvidia", "counter"): 0.005,
@@ -42,9 +42,7 @@ def test_each_gpu_is_counted_once(tmp_path, start_job):
             gpus.set_load(index, 60)
 
     for (vendor, method), (job, gpus) in jobs.items():
-        results = job.finish()
-        began = min(sum(result["truth_at_start"]) for result in results)
-        truth = max(sum(result["truth_at_end"]) for result in results) - began
+        truth = true_joules(job.finish())
         report = job.report()
         assert report["energy"]["gpu_joules"] == pytest.approx(truth, rel=CASES[vendor, method])
         assert [device["method"] for device in report["devices"]] == [method] * 4

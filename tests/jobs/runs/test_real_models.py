@@ -57,6 +57,7 @@ def test_a_users_own_precision_is_tried_on_all_ranks_at_one_step_and_undone():
     tried = next(action for action in report["actions"] if action["kind"] == "precision")
     assert tried["step"] == rank["hooks"][0][1]
     assert report["status"] == "budget_exhausted"
+    assert report["energy"]["gpu_joules"] <= 9000
 
 
 def test_the_example_stops_with_a_checkpoint_and_resumes_from_it():
@@ -65,7 +66,7 @@ def test_the_example_stops_with_a_checkpoint_and_resumes_from_it():
 
     stopped = torchrun(script, *flags, "--budget", "1500 J")
     assert stopped.returncode == 0, stopped.stderr
-    assert load_run("run").status == "budget_exhausted"
+    assert load_run("run").status == "budget_exhausted" and load_run("run").budgets[0].kept
     resumed = python(script, *flags, "--budget", "1 kWh")
 
     report = load_run("run")

@@ -47,7 +47,7 @@ def test_a_run_killed_twice_keeps_its_budget_and_counts_every_attempt(tmp_path, 
     assert (report["attempts"], report["status"]) == (3, "budget_exhausted")
     assert report["steps"] == result["steps"]
     assert report["energy"]["gpu_joules"] == pytest.approx(truth, rel=0.01)
-    assert 0.9 * budget < report["energy"]["gpu_joules"] <= budget
+    assert 0.9 * budget < report["energy"]["gpu_joules"] <= budget and truth <= budget
     assert "as attempt 3, having spent" in job.output
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from greentrain import Monitor, SettingError, load_run
-from tests.jobs.harness.jobs import FOREVER, torchrun, wait_for_agents
+from tests.jobs.harness.jobs import FOREVER, steady_joules, torchrun, wait_for_agents
 from tests.tools import ROOT, need_root, wait_until
 
 TRAINER = '"$PYTHON" -c "$TRAIN"'
@@ -60,10 +60,11 @@ def in_own_mounts(script):
 def test_a_budget_is_kept(shell, case):
     script, prelude = CASES[case]
 
-    result = shell(script, prelude=prelude, steps=FOREVER, budget="300 J", scope="gpu").result()
+    result = shell(script, prelude=prelude, steps=FOREVER, budget="1200 J", scope="gpu").result()
 
-    assert result["stopped"] and result["gpu_joules"] > 0
-    assert load_run(result["run_dir"]).status == "budget_exhausted"
+    report = load_run(result["run_dir"])
+    assert result["stopped"] and 0 < result["gpu_joules"] <= 1200
+    assert report.status == "budget_exhausted" and steady_joules(report) <= 1200
 
 
 @pytest.mark.parametrize(
