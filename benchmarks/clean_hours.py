@@ -20,8 +20,7 @@ from greentrain.control.policies.clean_hours.schedule import Slot, best_schedule
 from greentrain.core.sweeps import Sweep
 from greentrain.core.units import DAY, HOUR, JOULES_PER_KWH
 from greentrain.settings import Settings
-from greentrain.simulation.hindsight import measured_points
-from greentrain.simulation.hours import grams_per_joule, true_slots
+from greentrain.simulation.hindsight import grams_per_joule, measured_points, true_slots
 from greentrain.simulation.machine import step_cost
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario

@@ -29,7 +29,7 @@ from greentrain.agent.notices import Notices
 from greentrain.agent.recorder import Recorder
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.types import Notice, Orders
-from greentrain.hardware.interface import NodeHardware
+from greentrain.hardware.node import NodeHardware
 from greentrain.ledger.overlap import by_meter
 from greentrain.ledger.reader import read_node
 from greentrain.ledger.records import (

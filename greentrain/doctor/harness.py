@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from greentrain.core.energy import add_meters
@@ -20,9 +20,7 @@ READ_SECONDS = 5.0
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(
-        prefix="greentrain-doctor-", ignore_cleanup_errors=True
-    ) as name:
+    with TemporaryDirectory(prefix="greentrain-doctor-", ignore_cleanup_errors=True) as name:
         yield Path(name)
 
 

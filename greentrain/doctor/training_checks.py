@@ -1,11 +1,13 @@
-"""Checks of precisions and budgets, in a loop that waits for each step."""
+"""The checks that train a model: of throughput, precisions, budgets and a trainer."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +15,16 @@ import torch
 from greentrain.core.formatting import format_energy, format_number
 from greentrain.doctor.findings import Check
 from greentrain.doctor.harness import Harness
+from greentrain.doctor.overhead import check_overhead
+from greentrain.doctor.queue_checks import WARM_UP_STEPS, QueueCheck, captured
 from greentrain.doctor.workload import SmallTransformer
 from greentrain.hardware import simulated
+from greentrain.hardware.sensor import explain
 from greentrain.hardware.simulated_gpu import shared_clock
 from greentrain.training.precision import PrecisionSwitch
 
 PRECISIONS = ("fp32", "tf32", "bf16")
-WARM_UP_STEPS = 5
+_SIMULATED = "a simulated GPU runs only under a monitor"
 
 
 class StepCost(NamedTuple):
@@ -38,11 +43,34 @@ def _repeat(step: Callable[[], object], seconds: float) -> tuple[int, float]:
 
 
 class TrainingChecks:
-    def __init__(self, harness: Harness, device: torch.device) -> None:
-        self._harness, self._device, self._seconds = harness, device, harness.seconds
+    """Each check takes its name. The budgets are sized from the first measured cost of a step."""
+
+    def __init__(self, harness: Harness, backend: str) -> None:
+        self._harness, self._backend, self._seconds = harness, backend, harness.seconds
+        self._device = torch.device(backend)
         self._costs: dict[str, StepCost] = {}
 
-    def precisions(self, *, compiled: bool = False) -> Check:
+    def run_all(self, *, compiled: bool) -> Iterator[Check]:
+        checks: dict[str, Callable[[str], Check]] = {
+            # First, since a GPU in exclusive mode takes no other process once this one has used it.
+            "throughput with greentrain": self._overhead,
+            "a step by precision, eager": self.precisions,
+            "a step by precision, compiled": partial(self.precisions, compiled=True),
+            "a budget kept by precision": self._budget_by_precision,
+            "a budget kept by stopping": self._budget_by_stopping,
+            "a loop that never waits, eager": self._never_waiting,
+            "a loop that never waits, under CUDA graphs": partial(self._never_waiting, graph=True),
+            "a Transformers run": self._trainer,
+        }
+        if not compiled:
+            del checks["a step by precision, compiled"]
+        for name, check in checks.items():
+            try:
+                yield check(name)
+            except Exception as error:
+                yield Check(name, False, explain(error))
+
+    def precisions(self, name: str, *, compiled: bool = False) -> Check:
         """Joules per step in each precision, switching one model in mid-run."""
         costs, refusals = self._measure_precisions(compiled)
         self._costs = self._costs or costs
@@ -59,11 +87,9 @@ class TrainingChecks:
         figures = {f"{name}_step_joules": cost.joules for name, cost in costs.items()}
         figures |= {f"{name}_step_seconds": cost.seconds for name, cost in costs.items()}
         passed = learns and not astray and all(cost.joules > 0 for cost in costs.values())
-        name = f"a step by precision, {'compiled' if compiled else 'eager'}"
         return Check(name, passed, "; ".join(parts), figures)
 
-    def budget_by_precision(self) -> Check:
-        name = "a budget kept by precision"
+    def _budget_by_precision(self, name: str) -> Check:
         full, cheap = self._cost("fp32"), min(self._costs.values(), key=lambda cost: cost.joules)
         if cheap.joules > 0.8 * full.joules:
             return Check(name, None, "no lower precision saves a fifth of a step's energy here")
@@ -75,20 +101,40 @@ class TrainingChecks:
             name, report, budget, steps, switched and report["steps"] == steps
         )
 
-    def budget_by_stopping(self) -> Check:
+    def _budget_by_stopping(self, name: str) -> Check:
         steps = self._steps()
         budget = steps * self._cost("fp32").joules / 2
         report = self._run(budget, steps)
         stopped = report["status"] == "budget_exhausted"
-        return self._budget_check("a budget kept by stopping", report, budget, steps, stopped)
+        return self._budget_check(name, report, budget, steps, stopped)
 
-    def busy_watts(self) -> float:
+    def _overhead(self, name: str) -> Check:
+        if self._backend == "cpu":
+            return Check(name, None, _SIMULATED)
+        ranks = min(2, getattr(torch, self._backend).device_count())
+        return check_overhead(name, self._harness, self._backend, ranks)
+
+    def _never_waiting(self, name: str, graph: bool = False) -> Check:
+        if self._backend == "cpu":
+            return Check(name, None, _SIMULATED)
+        if graph and self._backend != "cuda":
+            return Check(name, None, "this GPU has no CUDA graphs")
+        work, module = SmallTransformer(self._device), getattr(torch, self._backend)
+        step = captured(work.step, module) if graph else work.step
+        return QueueCheck(self._harness, module, step, work.token_count).run(name)
+
+    def _trainer(self, name: str) -> Check:
+        if not (find_spec("transformers") and find_spec("accelerate")):
+            return Check(name, None, "needs `pip install greentrain[transformers]`")
+        from greentrain.doctor.trainer_check import check_trainer
+
         cost = self._cost("fp32")
-        return cost.joules / cost.seconds
+        joules = 4 * self._seconds * cost.joules / cost.seconds
+        return check_trainer(name, self._harness, self._device, joules)
 
     def _cost(self, precision: str) -> StepCost:
         if not self._costs:
-            self.precisions()
+            self._costs, _ = self._measure_precisions(compiled=False)
         return self._costs[precision]
 
     def _steps(self) -> int:

@@ -13,10 +13,6 @@ from torch import nn
 VOCABULARY = 256
 
 
-def accelerator() -> str | None:
-    return next((name for name in ("cuda", "xpu") if getattr(torch, name).is_available()), None)
-
-
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize(device)

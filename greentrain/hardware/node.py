@@ -14,7 +14,7 @@ from greentrain.hardware import discovery, simulated
 from greentrain.hardware.capping.actuator import Actuator
 from greentrain.hardware.capping.leased_knob import undo_stale_leases
 from greentrain.hardware.capping.leases import LeaseError, stale_terms
-from greentrain.hardware.interface import DeviceRef, HardwareNotice, NodeHardware, RankView
+from greentrain.hardware.interface import DeviceRef, HardwareNotice, RankView
 from greentrain.hardware.job_processes import JobProcesses
 from greentrain.hardware.metering import host_meters
 from greentrain.hardware.metering.host import REST, Host
@@ -33,8 +33,11 @@ SEARCH_SECONDS = 2.0  # for the GPUs of a command, or of ranks without a Monitor
 QUICK_SEARCH_SECONDS, QUICK_FOR_SECONDS = 0.2, 10.0
 
 
-class LocalHardware:
-    """Implements `NodeHardware`. It owns the samplers, the list of meters and the actuator."""
+class NodeHardware:
+    """Owns one node's samplers, its list of meters and its actuator.
+
+    Once it has started, no method raises, and none waits longer than it is told to.
+    """
 
     def __init__(self, settings: Settings, ranks: Sequence[RankView]) -> None:
         self._settings, self._ranks = settings, ranks
@@ -69,10 +72,7 @@ class LocalHardware:
             self._check_stale_leases()
             selection.warn_of_sharing()
         if not self._host.is_counted:
-            text = (
-                "The host's energy is not counted, since /proc does not show this job. "
-                "Set host_watts."
-            )
+            text = "The host is not counted, since /proc does not show this job. Set host_watts."
             self._notices.add("no-proc", text)
         self._list_meters()
         deadline = time.monotonic() + FIRST_READ_SECONDS
@@ -87,17 +87,21 @@ class LocalHardware:
 
     @property
     def meters(self) -> Sequence[Meter]:
+        """The job's meters. The list only grows, and keeps its order."""
         return list(self._meters.values())
 
     @property
     def lever(self) -> Lever | None:
+        """What can be set on every one of the job's GPUs, if anything."""
         return self._actuator.lever if self._actuator else None
 
     @property
     def level(self) -> float | None:
+        """The mean level as read back, or None while a change is under way."""
         return self._actuator.level if self._actuator else 1.0
 
     def read(self, wait_seconds: float) -> Sequence[MeterState]:
+        """Each meter's total as of now, in the order of `meters`. Totals never fall."""
         if self._final is not None:
             return self._final
         if time.monotonic() >= self._next_search:
@@ -108,6 +112,7 @@ class LocalHardware:
         return [_less(states[sensor], self._excluded.get(sensor)) for sensor in self._meters]
 
     def add_devices(self, devices: Sequence[DeviceRef]) -> None:
+        """A rank has begun to use these."""
         if self._final is not None:
             return
         before = dict(self._selection.held)
@@ -124,15 +129,21 @@ class LocalHardware:
             self._on_more_gpus()
 
     def keep(self, ids: Collection[str]) -> None:
+        """Go on counting these meters, which the previous agent counted."""
         if self._selection.follows_use:
             self._selection.keep(ids)
             self._on_more_gpus()
 
     def set_level(self, level: float, each: Sequence[float] = ()) -> None:
+        """Ask for a level. It is clamped, applied in the background under a lease, and read back.
+
+        `each` gives the GPUs levels of their own, in the order of their meters.
+        """
         if self._actuator:
             self._actuator.set_level(level, each)
 
     def release(self) -> None:
+        """Put back what was found, in the background, and change nothing from now on."""
         if self._actuator:
             self._actuator.release()
 
@@ -140,6 +151,7 @@ class LocalHardware:
         return self._notices.take()
 
     def close(self, wait_seconds: float) -> None:
+        """Release, wait for that to take effect, and stop sampling."""
         states = self.read(0.0)
         if self._actuator:
             self._actuator.close(wait_seconds)
@@ -326,22 +338,13 @@ def _meter(
     notes = [sensor.note] if sensor.note else []
     if share < 1:
         notes.append(f"{share:.1%} of a shared meter, since the job holds that part of {whole}")
-    return Meter(
-        sensor.id,
-        sensor.name,
-        sensor.covers,
-        sensor.source,
-        sensor.pci,
-        devices,
-        tuple(inside),
-        share,
-        "; ".join(notes),
-    )
+    identity = (sensor.id, sensor.name, sensor.covers, sensor.source, sensor.pci)
+    return Meter(*identity, devices, tuple(inside), share, "; ".join(notes))
 
 
 def open_hardware(settings: Settings, ranks: Sequence[RankView]) -> NodeHardware:
     """Start measuring. Raises SettingError or StartError for bad settings, and nothing else."""
-    node = LocalHardware(settings, ranks)
+    node = NodeHardware(settings, ranks)
     try:
         node.start()
     except BaseException:

@@ -93,11 +93,8 @@ def _scheduler_flags(
     if place.start >= now + 60:
         local = utc(place.start).astimezone()  # schedulers read times in the zone of the login node
         yield f"-a {local:%Y%m%d%H%M}" if pbs else f"--begin={local:%Y-%m-%dT%H:%M:%S}"
-    if (
-        place.site
-        and estimate.cap_watts
-        and (flag := place.site.submission_flag(estimate.cap_watts))
-    ):
+    site, cap_watts = place.site, estimate.cap_watts
+    if site and cap_watts and (flag := site.submission_flag(cap_watts)):
         yield flag
 
 
@@ -110,11 +107,8 @@ def _settings(estimate: RunEstimate, place: Placement) -> dict[str, str]:
         for name, value in settings.public().items()
         if name in CARRIED_SETTINGS and implied.get(name) != value
     }
-    if (
-        place.deadline
-        and settings.deadline
-        and settings.deadline.unix_time(place.start) > place.deadline
-    ):
+    deadline = settings.deadline
+    if deadline and place.deadline and deadline.unix_time(place.start) > place.deadline:
         values["deadline"] = f"{utc(place.deadline):%Y-%m-%d %H:%M} UTC"  # the wait counts too
     if place.site and place.site.cap_flag and estimate.cap_watts:
         values.pop("max_slowdown", None)  # the scheduler's cap already takes that slowdown

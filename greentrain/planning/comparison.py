@@ -56,10 +56,8 @@ class ChoiceComparison:
 
     def delayed(self, choice: Choice, start: float) -> tuple[Choice, bool]:
         """Add `choice` with a later, cleaner start, and say whether the wait is advisable."""
-        later, now = (
-            replace(choice, place=replace(choice.place, start=start)),
-            self.estimates[choice],
-        )
+        later = replace(choice, place=replace(choice.place, start=start))
+        now = self.estimates[choice]
         label = f"{now.label}, start {utc(start):%Y-%m-%d %H:%M} UTC".removeprefix(f"{AS_ASKED}, ")
         self.estimates[later] = price(self._predictor.pace(choice), later.place, label)
         before, after = self._rank(choice, now)[0], self._rank(later, self.estimates[later])[0]
@@ -148,12 +146,8 @@ class ChoiceComparison:
                 if estimate.days.mid * DAY > top.seconds.mid * (1 + settings.max_slowdown + 1e-9):
                     fits = "no"
         distance = min(abs(math.log(choice.gpus / asked.gpus)) for asked in self._asked)
-        energy = getattr(estimate, f"{settings.scope}_kwh")
-        return (
-            FITS.index(fits),
-            distance,
-            energy.mid if _saves_energy(settings) else estimate.days.mid,
-        )
+        aim = getattr(estimate, f"{settings.scope}_kwh" if _saves_energy(settings) else "days")
+        return FITS.index(fits), distance, aim.mid
 
     def _label(self, choice: Choice, setup: Setup) -> str:
         """What sets this choice apart from the others."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greentrain.core.formatting import printable, utc
+from greentrain.core.formatting import Unit, fitting_unit, printable, utc
 from greentrain.core.plotting import AMBER, BLUE, GREEN, RED, new_figure, save_figure
 from greentrain.planning.result import Plan, Starts
 from greentrain.planning.terminal import FIT_WORDS, headline
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 _COLOURS = {"yes": GREEN, "if_tuned": AMBER, "no": RED, None: BLUE}
 # For each field, the units in which it may be shown, largest first.
-_PANELS = {
-    "days": ("Time", ((1, "days"), (1 / 24, "hours"), (1 / 1440, "minutes"))),
-    "node_hours": ("Allocation", ((1e3, "1000 node-hours"), (1, "node-hours"))),
-    "facility_kwh": ("Facility energy", ((1e3, "MWh"), (1, "kWh"), (1e-3, "Wh"))),
-    "kg_co2e": ("CO2e", ((1e3, "t"), (1, "kg"), (1e-3, "g"))),
+_PANELS: dict[str, tuple[str, dict[str, float]]] = {
+    "days": ("Time", {"days": 1, "hours": 1 / 24, "minutes": 1 / 1440}),
+    "node_hours": ("Allocation", {"1000 node-hours": 1e3, "node-hours": 1}),
+    "facility_kwh": ("Facility energy", {"MWh": 1e3, "kWh": 1, "Wh": 1e-3}),
+    "kg_co2e": ("CO2e", {"t": 1e3, "kg": 1, "g": 1e-3}),
 }
 
 
@@ -38,14 +38,13 @@ def save_plot(plan: Plan, path: str | Path) -> None:
     save_figure(figure, title, Path(path))
 
 
-def _unit(field: str, largest: float) -> tuple[float, str]:
-    units = _PANELS[field][1]
-    return next((unit for unit in units if largest >= 3 * unit[0]), units[-1])
+def _unit(field: str, largest: float) -> Unit:
+    return fitting_unit(largest / 3, _PANELS[field][1])  # so that the axis reaches at least 3
 
 
 def _draw_ranges(axes: Axes, plan: Plan, field: str) -> None:
     ranges = [getattr(choice, field) for choice in plan.choices]
-    scale, unit = _unit(field, max(values.high for values in ranges))
+    unit, scale = _unit(field, max(values.high for values in ranges))
     for row, (choice, values) in enumerate(zip(plan.choices, ranges, strict=True)):
         colour = _COLOURS[choice.fits if choice.fits_memory else "no"]
         axes.hlines(row, values.low / scale, values.high / scale, colour, linewidth=6, alpha=0.35)
@@ -70,7 +69,7 @@ def _name_rows(axes: Axes, plan: Plan) -> None:
 
 
 def _draw_starts(axes: Axes, starts: Starts) -> None:
-    scale, unit = _unit("kg_co2e", max(start.kg_co2e for start in starts.candidates))
+    unit, scale = _unit("kg_co2e", max(start.kg_co2e for start in starts.candidates))
     earliest, cleanest = starts.candidates[0].unix_time, starts.cleanest
     hours = [(start.unix_time - earliest) / 3600 for start in starts.candidates]
     axes.plot(hours, [start.kg_co2e / scale for start in starts.candidates], color=_COLOURS[None])

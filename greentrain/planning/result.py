@@ -101,7 +101,3 @@ class Plan(RunEstimate, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return f"<Plan: {self.gpus} x {self.gpu}, {self.days.mid:.3g} days>"
-
-
-def scaled(values: Range, factor: float) -> Range:
-    return Range(values.low * factor, values.mid * factor, values.high * factor)

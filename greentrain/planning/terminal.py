@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Group, RenderableType
 from rich.panel import Panel
-from rich.table import Table
 from rich.text import Text
 
 from greentrain.control.types import Range
@@ -69,7 +68,7 @@ def _parts(plan: Plan) -> Iterator[RenderableType]:
         lines.append(Text(printable(plan.verdict), f"bold {tone}"))
     title = Text(f"Plan, {plan.basis}")
     yield Panel(Group(*lines), title=title, title_align="left", border_style=tone, expand=False)
-    yield _table(["", "Low", "Middle", "High"], _figures(plan))
+    yield table(["", ">Low", ">Middle", ">High"], _figures(plan), wraps_figures=False)
     yield from bullets("Read with care", plan.warnings, "yellow")
     if len(plan.choices) > 1:
         yield from (Text(), Text("Choices, each at its middle", "bold"), _choices(plan))
@@ -115,20 +114,17 @@ def _figures(plan: Plan) -> Iterator[list[str]]:
 def _choices(plan: Plan) -> RenderableType:
     columns: dict[str, Callable[[RunEstimate], str]] = {
         "Choice": lambda one: one.label + " (best)" * (one == plan.best),
-        "Time": lambda one: _duration(one.days.mid),
-        "Node-h": lambda one: _number(one.node_hours.mid),
-        "Energy": lambda one: _energy(one.facility_kwh.mid),
-        "CO2e": lambda one: _carbon(one.kg_co2e.mid),
+        ">Time": lambda one: _duration(one.days.mid),
+        ">Node-h": lambda one: _number(one.node_hours.mid),
+        ">Energy": lambda one: _energy(one.facility_kwh.mid),
+        ">CO2e": lambda one: _carbon(one.kg_co2e.mid),
     }
     if plan.cost:
-        columns[f"{plan.currency}"] = lambda one: _number(one.cost.mid) if one.cost else ""
+        columns[f">{plan.currency}"] = lambda one: _number(one.cost.mid) if one.cost else ""
     if plan.limits or not all(one.fits_memory for one in plan.choices):
-        columns["Fits"] = lambda one: FIT_WORDS[one.fits] if one.fits_memory else "no: memory"
-    return _table(list(columns), ([show(one) for show in columns.values()] for one in plan.choices))
-
-
-def _table(names: list[str], rows: Iterable[list[str]]) -> Table:
-    return table([names[0], *(f">{name}" for name in names[1:])], rows, wraps_figures=False)
+        columns[">Fits"] = lambda one: FIT_WORDS[one.fits] if one.fits_memory else "no: memory"
+    rows = ([show(one) for show in columns.values()] for one in plan.choices)
+    return table(list(columns), rows, wraps_figures=False)
 
 
 def _start_advice(starts: Starts) -> str:

@@ -10,7 +10,7 @@ from greentrain.carbon.prices import open_prices
 from greentrain.carbon.sources import site_of
 from greentrain.control.cost import Cost
 from greentrain.control.types import GpuMark, Sharing
-from greentrain.core.energy import Lever, Usage
+from greentrain.core.energy import Energy, Lever, Usage
 from greentrain.core.sweeps import Sweep
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.settings import Settings
@@ -37,9 +37,7 @@ def warmed(step: Cost, scenario: Scenario) -> Cost:
 
 
 def scoped_watts(gpu_watts: float, host_watts: float, settings: Settings) -> float:
-    if settings.scope == "gpu":
-        return gpu_watts
-    return (gpu_watts + host_watts) * (settings.pue if settings.scope == "facility" else 1.0)
+    return Energy(gpu_watts, host_watts).in_scope(settings.scope, settings.pue)
 
 
 class Machine:

@@ -10,14 +10,14 @@ from greentrain.control.types import ActionKind, Balance, CurvePoint, Forecast, 
 from greentrain.core.energy import Usage
 
 
-class Action(Struct, frozen=True):
+class SimulatedAction(Struct, frozen=True):
     step: int
     kind: ActionKind
     value: float | str | None  # watts, a precision, or a pause's end
     reason: str
 
 
-class Said(Struct, frozen=True):
+class SimulatedNotice(Struct, frozen=True):
     step: int
     key: str
     text: str
@@ -41,8 +41,8 @@ class Outcome(Struct, kw_only=True):
     seconds: float = 0.0
     spent: Usage = Usage()
     precision: str | None = None
-    actions: list[Action] = []
-    notices: list[Said] = []
+    actions: list[SimulatedAction] = []
+    notices: list[SimulatedNotice] = []
     history: list[Moment] = []  # at every change of cap, and some hundreds of times besides
     curve: tuple[CurvePoint, ...] = ()
     balance: Balance | None = None

@@ -55,10 +55,11 @@ class Pipeline:
     def caps(self) -> list[float]:
         return [one.cap_watts for one in self.stages[0]]
 
-    def at(self, stage: int, cap_watts: float) -> Pass:
-        """Linear between measured caps, and flat beyond them."""
+    def at(self, stage: int, cap_watts: float, factor: float = 1.0) -> Pass:
+        """Linear between measured caps, and flat beyond them. `factor` slows it down."""
         columns = list(zip(*self.stages[stage], strict=True))
-        return Pass(*(interpolate(cap_watts, columns[0], column) for column in columns))
+        cap, forward, backward, *watts = (interpolate(cap_watts, columns[0], c) for c in columns)
+        return Pass(cap, forward * factor, backward * factor, *watts)
 
     def step(
         self, caps: Sequence[float], factors: dict[int, float] | None = None
@@ -66,7 +67,7 @@ class Pipeline:
         """A step's seconds and each GPU's mean watts, given each GPU's cap and the stragglers."""
         count, factors = len(self.stages), factors or {}
         keys = [(gpu % count, cap, factors.get(gpu, 1.0)) for gpu, cap in enumerate(caps)]
-        passes = {key: _slowed(self.at(*key[:2]), key[2]) for key in set(keys)}
+        passes = {key: self.at(*key) for key in set(keys)}
         replicas = {tuple(keys[first : first + count]) for first in range(0, len(keys), count)}
         seconds = max(
             schedule_seconds(tuple(passes[key][1:3] for key in replica), self.microbatches)
@@ -118,12 +119,6 @@ def schedule_seconds(passes: tuple[tuple[float, ...], ...], microbatches: int) -
             if batch + count - stage < microbatches:
                 forward(stage, batch + count - stage)
     return free[0]
-
-
-def _slowed(one: Pass, factor: float) -> Pass:
-    return one._replace(
-        forward_seconds=one.forward_seconds * factor, backward_seconds=one.backward_seconds * factor
-    )
 
 
 def read_pipelines(path: Path) -> list[Pipeline]:

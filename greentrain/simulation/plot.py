@@ -62,17 +62,14 @@ def _draw_caps(axes: Axes, answer: WhatIf) -> None:
     for action in answer.outcome.actions:
         if action.kind != "power_cap":
             axes.axvline(action.step, color=RED, linestyle=":")
-            label, at = (
-                f" {action.value if action.kind == 'precision' else action.kind}",
-                axes.get_xaxis_transform(),
-            )
-            axes.text(action.step, 0.04, label, color=RED, transform=at)
+            label = f" {action.value if action.kind == 'precision' else action.kind}"
+            axes.text(action.step, 0.04, label, color=RED, transform=axes.get_xaxis_transform())
     axes.set(ylabel="Mean power cap, W" if answer.scenario.pipeline else "Power cap, W")
     axes.tick_params(labelbottom=False)
 
 
 def _draw_intensity(caps: Axes, answer: WhatIf) -> None:
-    """Behind the caps, if it changes: it is why they move."""
+    """Drawn behind the caps if it changes, since it is why they move."""
     rates = {
         was.step: JOULES_PER_KWH * (now.spent.grams - was.spent.grams) / joules
         for was, now in pairwise(answer.outcome.history)

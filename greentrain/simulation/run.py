@@ -27,7 +27,7 @@ from greentrain.control.verdict import BEFORE_FIRST, Verdict, is_answer, next_ve
 from greentrain.core.formatting import utc
 from greentrain.settings import Settings
 from greentrain.simulation.machine import IDLE_RATIO, Machine
-from greentrain.simulation.outcome import Action, Moment, Outcome, Said
+from greentrain.simulation.outcome import Moment, Outcome, SimulatedAction, SimulatedNotice
 from greentrain.simulation.scenario import Phase, Scenario
 from greentrain.simulation.stages import StageMachine
 
@@ -81,12 +81,16 @@ class Job:
             if notice.key not in self._said:
                 self._said.add(notice.key)
                 outcome.notices.append(
-                    Said(outcome.steps, notice.key, notice.text, notice.warning, machine.joules)
+                    SimulatedNotice(
+                        outcome.steps, notice.key, notice.text, notice.warning, machine.joules
+                    )
                 )
         moved = machine.level != seen.level
         if moved:
             cap = round(machine.cap_watts, 3)
-            outcome.actions.append(Action(outcome.steps, "power_cap", cap, plan.level_reason))
+            outcome.actions.append(
+                SimulatedAction(outcome.steps, "power_cap", cap, plan.level_reason)
+            )
         if moved or outcome.steps >= self._next_moment:
             self._next_moment = outcome.steps + self.scenario.steps / HISTORY_POINTS
             end = plan.orders.affordable_steps
@@ -166,7 +170,7 @@ class Attempt:
                 reason = self._plan.stop_reason if self._verdict.stop else STOP_REASONS[self.stop]
                 when = utc(round(until)).isoformat() if until else None
                 kind: ActionKind = "pause" if until else "stop"
-                outcome.actions.append(Action(outcome.steps, kind, when, reason))
+                outcome.actions.append(SimulatedAction(outcome.steps, kind, when, reason))
                 return False
 
     def finish(self) -> None:
@@ -350,4 +354,4 @@ class Attempt:
         if wanted is not None and wanted != self._precision:
             self._precision, self._precision_step = wanted, step
             reason = self._plan.precision_reason
-            self._job.outcome.actions.append(Action(done, "precision", wanted, reason))
+            self._job.outcome.actions.append(SimulatedAction(done, "precision", wanted, reason))

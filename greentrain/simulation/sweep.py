@@ -6,11 +6,14 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.io.csv_files import Row, Table, read_table
 from greentrain.core.sweeps import Measured, Sweep
+
+if TYPE_CHECKING:
+    from greentrain.simulation.pipeline import Pipeline
 
 COLUMNS = ("power_limit_w", "step_seconds", "power_w")
 MAX_SWEEP_BYTES = 4 << 20
@@ -27,16 +30,7 @@ _RANGES = {
     "busy_power_w": (1e-3, 1e6),
     "wait_power_w": (0.0, 1e6),
 }
-
-
-class Named(Protocol):
-    @property
-    def gpu(self) -> str: ...
-    @property
-    def workload(self) -> str: ...
-
-
-Picked = TypeVar("Picked", bound=Named)
+Picked = TypeVar("Picked", Sweep, "Pipeline")
 
 
 def read_sweeps(path: Path) -> list[Sweep]:

@@ -21,7 +21,7 @@ from greentrain.core.formatting import (
     printable,
 )
 from greentrain.core.terminal import table
-from greentrain.simulation.outcome import Action
+from greentrain.simulation.outcome import SimulatedAction
 from greentrain.simulation.what_if import Alternative, WhatIf
 
 SHOWN_ACTIONS = 12
@@ -40,7 +40,7 @@ def headline(answer: WhatIf) -> str:
 def _parts(answer: WhatIf) -> Iterator[RenderableType]:
     outcome = answer.outcome
     yield Text(headline(answer), style="bold")
-    yield _verdict(answer)
+    yield _summary(answer)
     yield Padding(_comparison(answer), (1, 0), expand=False)
     if outcome.balance:
         groups = _groups(outcome.balance, answer.scenario.sweep.top.cap_watts)
@@ -52,7 +52,7 @@ def _parts(answer: WhatIf) -> Iterator[RenderableType]:
     yield Text(_assumptions(answer), style="dim")
 
 
-def _verdict(answer: WhatIf) -> Text:
+def _summary(answer: WhatIf) -> Text:
     outcome, settings = answer.outcome, answer.settings
     done = outcome.status == "completed"
     parts = [
@@ -119,7 +119,7 @@ def _groups(balance: Balance, found_watts: float) -> Table:
     return table((">GPUs", ">Draw under one cap", ">Waits", ">Usual cap"), rows)
 
 
-def _actions(actions: list[Action]) -> Table:
+def _actions(actions: list[SimulatedAction]) -> Table:
     rows = []
     hidden = range(SHOWN_ACTIONS // 2, len(actions) - SHOWN_ACTIONS // 2)
     left_out = [index for index in hidden if actions[index].kind == "power_cap"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,18 +12,21 @@ import msgspec
 
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.carbon.sources import load_series, names_service, open_intensity, site_of
-from greentrain.control.cost import TIME, Cost, Limit, Rate
-from greentrain.control.mixing import Point, best_mix
+from greentrain.control.mixing import Point
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
 from greentrain.core.gpus import SPEEDUPS
 from greentrain.core.servers import describe_node, site_with, usual_server
 from greentrain.core.sweeps import Sweep
-from greentrain.core.units import JOULES_PER_KWH, parse_number
+from greentrain.core.units import parse_number
 from greentrain.settings import Settings
-from greentrain.simulation.hindsight import measured_points, under_limit
-from greentrain.simulation.hours import clean_hindsight
-from greentrain.simulation.machine import Machine, warmed
+from greentrain.simulation.hindsight import (
+    clean_hindsight,
+    measured_points,
+    sampled_rates,
+    steady_hindsight,
+)
+from greentrain.simulation.machine import warmed
 from greentrain.simulation.outcome import Outcome
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
@@ -146,13 +148,16 @@ def what_if(scenario: Scenario, settings: Settings, intensity: IntensitySource) 
     if frugal != points[-1]:
         steps.append(("least_energy", f"Least energy: {cap_watts:.0f} W", frugal.step))
     by_hour = clean_hindsight(scenario, settings, intensity, points)
-    if by_hour is None and (best := _hindsight(scenario, settings, intensity, points)) is not None:
+    if (
+        by_hour is None
+        and (best := steady_hindsight(scenario, settings, intensity, points)) is not None
+    ):
         label = "Hindsight, one cap for all" if scenario.pipeline else "Hindsight's best mix"
         steps.append(("hindsight", label, best))
     alternatives = []
     for key, label, step in steps:
         run = step * scenario.steps
-        grams = run.joules * fmean(_grams_per_joule(intensity, scenario.start, run.seconds))
+        grams = run.joules * fmean(sampled_rates(intensity, scenario.start, run.seconds))
         alternatives.append(Alternative(key, label, run.seconds, run.joules, grams))
     if by_hour is not None:
         totals = by_hour.seconds, by_hour.joules, by_hour.price
@@ -160,40 +165,3 @@ def what_if(scenario: Scenario, settings: Settings, intensity: IntensitySource) 
     outcome = simulate(scenario, settings, intensity)
     source = intensity.at(scenario.start).source
     return WhatIf(scenario, settings, outcome, points, alternatives, source)
-
-
-def _grams_per_joule(intensity: IntensitySource, start: float, seconds: float) -> list[float]:
-    count = min(2000, math.ceil(seconds / 60))
-    moments = (start + seconds * (index + 0.5) / count for index in range(count))
-    return [intensity.at(moment).grams_per_kwh / JOULES_PER_KWH for moment in moments]
-
-
-def _hindsight(
-    scenario: Scenario, settings: Settings, intensity: IntensitySource, points: list[Point]
-) -> Cost | None:
-    """None if caps cannot meet the goal, or if the best mix would depend on the hour."""
-    if not settings.steers or not scenario.can_cap:
-        return None
-    top, machine = points[-1].step, Machine(scenario, settings, intensity)
-    limits = []
-    for budget in settings.budget:
-        kind = budget.dimension
-        seconds = top.seconds * scenario.steps
-        if kind == "grams" and len(set(_grams_per_joule(intensity, scenario.start, seconds))) > 1:
-            return None
-        if kind == "cost" and settings.price_series:
-            return None
-        rate = Rate(getattr(machine.per_second, kind), getattr(machine.per_joule, kind))
-        reserve = sum(one.value for one in settings.reserve if one.dimension == kind)
-        limits.append(Limit(rate, (budget.value - reserve) / scenario.steps))
-    if not settings.budget and settings.deadline is not None:
-        seconds = settings.deadline.unix_time(scenario.start) - scenario.start
-        limits.append(Limit(TIME, seconds / scenario.steps))
-    if not settings.budget and settings.max_slowdown is not None:
-        limits.append(Limit(TIME, top.seconds * (1 + settings.max_slowdown)))
-    if settings.power_limit is not None:
-        points = under_limit(points, settings.power_limit)
-    if not points:
-        return None
-    mix = best_mix(points, limits, fastest=bool(settings.budget) or not settings.has_goal)
-    return mix.step if mix.feasible else None

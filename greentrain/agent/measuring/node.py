@@ -15,7 +15,8 @@ from greentrain.agent.measuring.timeline import Timeline
 from greentrain.agent.notices import Notices
 from greentrain.control.types import Notice, Sharing
 from greentrain.core.processes import machine_id
-from greentrain.hardware.interface import DeviceRef, NodeHardware
+from greentrain.hardware.interface import DeviceRef
+from greentrain.hardware.node import NodeHardware
 from greentrain.ledger.overlap import metering_of, shared_joules
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Header, Reading, Status

@@ -22,14 +22,7 @@ from greentrain.hardware.capping.leases import (
     held_by_other_user,
 )
 from greentrain.hardware.capping.site_command import SiteCommand
-from greentrain.hardware.sensor import (
-    Knob,
-    Sensor,
-    SensorError,
-    Unsupported,
-    attempt,
-    explain,
-)
+from greentrain.hardware.sensor import Knob, Sensor, SensorError, Unsupported, attempt, explain
 from greentrain.hardware.threads import HUNG_SECONDS, run_all
 from greentrain.settings.declare import parse_switch
 

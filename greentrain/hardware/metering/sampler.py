@@ -25,7 +25,7 @@ from greentrain.hardware.sensor import (
 from greentrain.hardware.threads import HUNG_SECONDS, RepeatingThread
 
 INTEGRATING_SECONDS = 0.05  # any faster, and NVML may fail or give zero
-LONG_RUN_SECONDS, LONG_RUN_INTEGRATING_SECONDS = 600.0, 0.2  # by then, errors have averaged out
+LONG_RUN_SECONDS, SLOW_INTEGRATING_SECONDS = 600.0, 0.2  # by then, errors have averaged out
 # Waking a thread costs more than a reading does, so these are as long as they may be.
 CHECKING_SECONDS = 2.5  # between power samples while the counter works
 UNASKED_SECONDS = 1.3  # between counter readings while nobody asks; the agent asks each second
@@ -206,10 +206,8 @@ class MeterSampler:
             return None
         if self._power_rests or failing:
             return jittered(RETRY_SECONDS if failing else CHECKING_SECONDS, self._random)
-        long_run = now - self._started > LONG_RUN_SECONDS
-        return jittered(
-            LONG_RUN_INTEGRATING_SECONDS if long_run else INTEGRATING_SECONDS, self._random
-        )
+        is_long = now - self._started > LONG_RUN_SECONDS
+        return jittered(SLOW_INTEGRATING_SECONDS if is_long else INTEGRATING_SECONDS, self._random)
 
     def _sample_telemetry(self) -> float:
         try:

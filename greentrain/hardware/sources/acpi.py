@@ -79,8 +79,7 @@ def _find() -> Found:
 
 
 def _is_power_meter(folder: Path) -> bool:
-    name = attempt(lambda: read_text(folder / "name")) or attempt(
-        lambda: read_text(folder.parent / "name")
-    )
+    name = attempt(lambda: read_text(folder / "name"))
+    name = name or attempt(lambda: read_text(folder.parent / "name"))
     is_battery = attempt(lambda: read_integer(folder / "power1_is_battery"))
     return name == "power_meter" and not is_battery

@@ -24,11 +24,10 @@ UNCERTAINTY_RATIO = 0.1  # on some CPUs RAPL is itself a model
 
 class Zone(Sensor):
     def __init__(self, folder: Path, name: str) -> None:
-        number = folder.name.removeprefix("intel-rapl:").split(":")[0]
+        zone = folder.name.removeprefix("intel-rapl:")
+        number = zone.split(":")[0]
         if name == "dram":
-            super().__init__(
-                f"dram-{folder.name.partition(':')[2]}", f"Memory {number}", "memory", "rapl"
-            )
+            super().__init__(f"dram-{zone}", f"Memory {number}", "memory", "rapl")
         else:
             super().__init__(name, f"CPU {name}", "cpu", "rapl")
         self._folder = folder
@@ -75,6 +74,5 @@ def discover() -> Found:
             f"{next(iter(errors.values()))}; only root may read RAPL unless an administrator runs "
             "`chmod a+r /sys/class/powercap/intel-rapl:*/energy_uj`"
         )
-    return Found(
-        readable, problems=[f"{error}; that part is estimated" for error in errors.values()]
-    )
+    problems = [f"{error}; that part is estimated" for error in errors.values()]
+    return Found(readable, problems=problems)

@@ -35,7 +35,7 @@ from greentrain.planning.predictors.measured import (
     place_settings,
 )
 from greentrain.planning.request import Request
-from greentrain.planning.result import Setup, scaled
+from greentrain.planning.result import Setup
 from greentrain.report.build import load_run
 
 # Assumed: a longer run meets restarts and evaluation, and each doubling of size adds doubt.
@@ -101,11 +101,9 @@ class Pilot:
                 fits_memory=fits_memory(job, layout),
             )
         doubt = 1 + DOUBT_PER_DOUBLING * doublings
-        spread = Range(SAME_SIZE.low / doubt**0.25, 1, min(SAME_SIZE.high * doubt, TUNED.high))
-        host_watts = self._host_watts(choice)
-        return Pace(
-            setup, scaled(spread, seconds), point.gpu_watts * gpus, host_watts, LOW_POWER_RATIO
-        )
+        low, high = SAME_SIZE.low / doubt**0.25, min(SAME_SIZE.high * doubt, TUNED.high)
+        span = Range(low * seconds, seconds, high * seconds)
+        return Pace(setup, span, point.gpu_watts * gpus, self._host_watts(choice), LOW_POWER_RATIO)
 
     def levels(self, choice: Choice) -> list[float]:
         points = self._measured(choice.precision)[:-1]
@@ -149,7 +147,7 @@ class Pilot:
                 "The pilot did not record its model's size, so it is taken to be this model. "
                 "To scale from a smaller one, run the pilot with monitor.wrap(model)."
             )
-        if (site := choice.place.site) and not self._on_site_nodes(choice.place):
+        if (site := choice.place.site) and self._gpu and not site_with(site, self._gpu_name):
             texts.append(
                 f"{site.name} has {site.gpu}, not {self._gpu_name}; only its PUE and grid are used."
             )
@@ -190,11 +188,8 @@ class Pilot:
         return node.job_host_watts(choice.gpus)
 
     def _node_gpus(self, place: Placement) -> int:
-        site = place.site.gpus_per_node if place.site and self._on_site_nodes(place) else None
-        return self._request.gpus_per_node or site or self._per_node
-
-    def _on_site_nodes(self, place: Placement) -> bool:
-        return self._gpu is None or bool(site_with(place.site, self._gpu.name))
+        site = site_with(place.site, self._gpu_name) if self._gpu else place.site
+        return self._request.gpus_per_node or (site and site.gpus_per_node) or self._per_node
 
     def _measured(self, precision: str | None) -> list[PilotPoint]:
         points = [point for point in self._points if point.precision == precision]

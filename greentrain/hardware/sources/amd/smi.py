@@ -91,6 +91,12 @@ def _clock(handle: object, which: str) -> float:
     return checked(info.get("clk", info.get("cur_clk")), MHZ, MAX_CLOCK_HERTZ, MHZ)
 
 
+def _celsius(handle: object, place: str) -> float:
+    amdsmi = sys.modules["amdsmi"]
+    sensor, metric = amdsmi.AmdSmiTemperatureType[place], amdsmi.AmdSmiTemperatureMetric.CURRENT
+    return checked(call("get_temp_metric", handle, sensor, metric), 1, 150)
+
+
 def _only_opened(process: Any) -> bool:
     """A HIP process is listed on every GPU, with a little memory on those it does not use."""
     vram_bytes = attempt(lambda: process["memory_usage"]["vram_mem"])
@@ -125,11 +131,12 @@ class AmdGpu(Sensor):
         cap_watts = attempt(lambda: _cap(handle).enforced)
         # AMD's own throttle flags mean something else on each chip, so only this one is inferred.
         at_cap = cap_watts and (attempt(self.read_watts) or 0.0) >= 0.98 * cap_watts
+        celsius = attempt(lambda: _celsius(handle, "HOTSPOT"))
         return Telemetry(
             cap_watts,
             attempt(lambda: _clock(handle, "GFX")),
             attempt(lambda: _clock(handle, "MEM")),
-            self._celsius("HOTSPOT") or self._celsius("EDGE"),
+            celsius or attempt(lambda: _celsius(handle, "EDGE")),
             within(busy, 0, 1, 0.01),
             ("power_cap",) if at_cap else (),
         )
@@ -146,18 +153,6 @@ class AmdGpu(Sensor):
         return (
             AmdPowerCap(self.handles[0]) if kind == "power_cap" else AmdClockCeiling(self.devices)
         )
-
-    def _celsius(self, place: str) -> float | None:
-        amdsmi = sys.modules["amdsmi"]
-        value = attempt(
-            lambda: call(
-                "get_temp_metric",
-                self.handles[0],
-                amdsmi.AmdSmiTemperatureType[place],
-                amdsmi.AmdSmiTemperatureMetric.CURRENT,
-            )
-        )
-        return within(value, 1, 150)
 
 
 def _import_wrapper() -> Any:

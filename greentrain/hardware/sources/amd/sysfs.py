@@ -82,11 +82,9 @@ class AmdSysfsGpu(HwmonGpu):
         )
 
     def knob(self, kind: LeverKind) -> Knob:
-        return (
-            AmdClockCeiling(self.devices)
-            if kind == "clock"
-            else FileCap(self.folder / "power1_cap")
-        )
+        if kind == "clock":
+            return AmdClockCeiling(self.devices)
+        return FileCap(self.folder / "power1_cap")
 
 
 def _part(index: int, pci: str, device: Path, order: int | None) -> ListedGpu[Path]:

@@ -146,14 +146,8 @@ def _open_card(index: int, handle: c_void_p) -> IntelCard | None:
     uuid = str(UUID(bytes=raw)) if any(raw) else None
     pci = attempt(lambda: _address(handle))
     name = os.fsdecode(properties.core.name or properties.modelName)
-    card = IntelCard(
-        pci or uuid or f"xpu-{index}",
-        driver_name(name, "Intel GPU"),
-        "gpu",
-        "level-zero",
-        pci,
-        "xpu",
-    )
+    key = pci or uuid or f"xpu-{index}"
+    card = IntelCard(key, driver_name(name, "Intel GPU"), "gpu", "level-zero", pci, "xpu")
     card.handle, card.devices = handle, tiles_of(index, uuid, pci, tiles)
     card.domains = attempt(lambda: _power_domains(handle, tiles)) or []
     if len(card.domains) > 1:

@@ -127,13 +127,13 @@ def solo_wrapped_inside_after_it_has_run_compiled():
 
 
 def solo_the_doctor_measures_each_precision_and_sees_a_switch_that_does_nothing():
-    bench = Harness(Settings.parse({"sensors": "simulated:a100@20ms"}), 0.1)
-    check = TrainingChecks(bench, torch.device("cpu")).precisions()
+    harness = Harness(Settings.parse({"sensors": "simulated:a100@20ms"}), 0.1)
+    check = TrainingChecks(harness, "cpu").precisions("precisions")
     assert check.passed, check.text
     assert {"fp32_step_joules", "tf32_step_joules", "bf16_step_joules"} < check.figures.keys()
     assert check.figures["fp32_step_seconds"] > 0.015
     with mock.patch.object(PrecisionSwitch, "_set"):
-        check = TrainingChecks(bench, torch.device("cpu")).precisions()
+        check = TrainingChecks(harness, "cpu").precisions("precisions")
     assert (check.passed, "did not follow the switch to bf16" in check.text) == (False, True)
 
 
