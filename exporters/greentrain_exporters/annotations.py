@@ -1,4 +1,4 @@
-"""Marks in Grafana for a run's start, actions and end. Only the lead node sends them."""
+"""Annotations in Grafana for a run's start, actions and end. Only the lead node sends them."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from greentrain_exporters.transport.grafana import Grafana
 TAG = "greentrain"
 SEND_SECONDS = 2.0
 MAX_WAITING = 100
-# A paced run moves its cap all the time, and a mark for each move would hide the graphs.
-LEVEL_MARK_SECONDS = 300.0
-_FREE_LEVEL_MARKS = 5
+# A paced run moves its cap all the time, and an annotation for each move would hide the graphs.
+LEVEL_ANNOTATION_SECONDS = 300.0
+_FREE_LEVEL_ANNOTATIONS = 5
 
 
-class Mark(NamedTuple):
+class Annotation(NamedTuple):
     time: float
     kind: str
     text: str
@@ -36,13 +36,15 @@ def open_exporter(settings: Settings, warn: Warn) -> Exporter:
 
 
 class Annotator:
+    """Owns the annotations that are still to be sent, and thins out routine changes of a cap."""
+
     def __init__(self, url: str, settings: Settings, warn: Warn) -> None:
         self._url, self._warn = url, warn
         self._client: Grafana | None = None
         self._run_id: str | None = None
-        self._waiting: deque[Mark] = deque()
+        self._waiting: deque[Annotation] = deque()
         self._seen: tuple[Action, ...] = ()
-        self._level_marks, self._next_level_mark = 0, 0.0
+        self._level_changes, self._next_level_time = 0, 0.0
         self._ended = False
         self._linger_seconds = settings.prometheus_linger
         self._repeater = Repeater(self._send, SEND_SECONDS, self._failed)
@@ -55,16 +57,16 @@ class Annotator:
             self._run_id = header.run_id
             if not snapshot.agent_restarts:
                 how = "started" if header.attempt == 1 else f"resumed at step {header.first_step}"
-                self._waiting.append(Mark(header.time, "start", f"{header.name} {how}."))
+                self._waiting.append(Annotation(header.time, "start", f"{header.name} {how}."))
             else:
                 self._seen = snapshot.actions
         for action in snapshot.actions:
             if action not in self._seen and action.time >= header.time and self._is_news(action):
-                self._waiting.append(Mark(action.time, action.kind, describe(action)))
+                self._waiting.append(Annotation(action.time, action.kind, describe(action)))
         self._seen = snapshot.actions
         if snapshot.status != "running":
             self._ended = True
-            self._waiting.append(Mark(snapshot.time, "end", _ending(snapshot)))
+            self._waiting.append(Annotation(snapshot.time, "end", _ending(snapshot)))
         self._repeater.start()
 
     def close(self) -> None:
@@ -76,18 +78,20 @@ class Annotator:
             return False
         if action.kind not in ("power_cap", "clock"):
             return True
-        self._level_marks += 1
-        if self._level_marks > _FREE_LEVEL_MARKS and action.time < self._next_level_mark:
+        self._level_changes += 1
+        if self._level_changes > _FREE_LEVEL_ANNOTATIONS and action.time < self._next_level_time:
             return False
-        self._next_level_mark = action.time + LEVEL_MARK_SECONDS
+        self._next_level_time = action.time + LEVEL_ANNOTATION_SECONDS
         return True
 
     def _send(self) -> None:
         self._client = self._client or Grafana(self._url, grafana_token())
         while self._waiting:
-            mark = self._waiting[0]
-            text = html.escape(mark.text, quote=False)  # Grafana shows it as HTML
-            self._client.annotate(mark.time, text, [TAG, f"run:{self._run_id}", mark.kind])
+            annotation = self._waiting[0]
+            text = html.escape(annotation.text, quote=False)  # Grafana shows it as HTML
+            self._client.annotate(
+                annotation.time, text, [TAG, f"run:{self._run_id}", annotation.kind]
+            )
             self._waiting.popleft()
 
     def _failed(self, error: Exception) -> None:

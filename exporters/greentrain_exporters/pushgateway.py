@@ -8,7 +8,7 @@ from greentrain.ledger.records import Header, Snapshot
 from greentrain.settings import Settings
 from greentrain_exporters.background import Repeater
 from greentrain_exporters.metrics.catalog import Level
-from greentrain_exporters.metrics.exposition import Latest, render
+from greentrain_exporters.metrics.exposition import LatestSnapshot, render
 from greentrain_exporters.metrics.samples import levels_of
 from greentrain_exporters.transport.gateway import Gateway
 
@@ -32,7 +32,7 @@ class PushExporter:
 
     def __init__(self, gateway: Gateway, settings: Settings, warn: Warn) -> None:
         self._gateway, self._detail, self._warn = gateway, settings.metrics_detail, warn
-        self._latest = Latest(settings)
+        self._latest = LatestSnapshot(settings)
         self._linger_seconds = settings.prometheus_linger
         self._repeater = Repeater(self._push, PUSH_SECONDS, self._failed)
 

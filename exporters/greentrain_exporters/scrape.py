@@ -10,8 +10,8 @@ from greentrain.agent.exporting import CLOSE_SECONDS, Exporter, Warn
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.export import Address
-from greentrain_exporters.metrics.exposition import Latest, render
-from greentrain_exporters.transport.discovery import Listing
+from greentrain_exporters.metrics.exposition import LatestSnapshot, render
+from greentrain_exporters.transport.discovery import DiscoveryFile
 from greentrain_exporters.transport.server import MetricsServer
 
 _FREE_WAIT_SECONDS = CLOSE_SECONDS - 0.2
@@ -31,10 +31,12 @@ def why_not_listening(address: Address, error: OSError) -> str:
 
 
 class ScrapeExporter:
+    """Owns the node's server, and keeps it up at the end for a scrape of the final totals."""
+
     def __init__(self, settings: Settings, warn: Warn) -> None:
         self._settings, self._warn = settings, warn
-        self._latest = Latest(settings)
-        self._listing: Listing | None = None
+        self._latest = LatestSnapshot(settings)
+        self._listing: DiscoveryFile | None = None
         self._final_page: bytes | None = None
         self._final_served = threading.Event()
         self._scrape_times: list[float] = []  # the last two
@@ -56,7 +58,7 @@ class ScrapeExporter:
         self._latest.put(snapshot)
         folder = self._settings.prometheus_sd_dir
         if folder and self.server and not self._listing:
-            self._listing = Listing(folder, snapshot.header, self.server.address, self._warn)
+            self._listing = DiscoveryFile(folder, snapshot.header, self.server.address, self._warn)
 
     def close(self) -> None:
         if self.server is None:

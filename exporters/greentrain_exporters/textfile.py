@@ -8,7 +8,7 @@ from greentrain.agent.exporting import Exporter, Warn
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
 from greentrain_exporters.background import Repeater
-from greentrain_exporters.metrics.exposition import Latest, render
+from greentrain_exporters.metrics.exposition import LatestSnapshot, render
 from greentrain_exporters.metrics.samples import levels_of
 from greentrain_exporters.transport import files
 
@@ -27,7 +27,7 @@ class TextfileExporter:
     def __init__(self, folder: Path, settings: Settings, warn: Warn) -> None:
         self._folder, self._warn = folder, warn
         self._node_levels = levels_of(settings.metrics_detail)[1:]
-        self._latest = Latest(settings)
+        self._latest = LatestSnapshot(settings)
         self._linger_seconds = settings.prometheus_linger
         self._repeater = Repeater(self._write, WRITE_SECONDS, self._failed)
         self._swept = False

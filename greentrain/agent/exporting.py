@@ -26,7 +26,7 @@ class Exporter(Protocol):
         """Take the newest snapshot. Called about once a second, so it must not block."""
 
     def close(self) -> None:
-        """Called after the final snapshot was published. It may take `close_seconds`."""
+        """Called after the final snapshot. It may take `CLOSE_SECONDS`, and `prometheus_linger`."""
 
 
 def open_exporters(settings: Settings, warn: Warn, guard: Guard) -> dict[str, Exporter]:
@@ -42,11 +42,6 @@ def open_exporters(settings: Settings, warn: Warn, guard: Guard) -> dict[str, Ex
     return exporters
 
 
-def close_seconds(settings: Settings) -> float:
-    """The longest that `close_exporters` takes."""
-    return CLOSE_SECONDS + 0.5 + settings.prometheus_linger
-
-
 def close_exporters(exporters: Mapping[str, Exporter], settings: Settings, guard: Guard) -> None:
     """Close them side by side, so that one that stalls costs the others nothing."""
 
@@ -55,7 +50,7 @@ def close_exporters(exporters: Mapping[str, Exporter], settings: Settings, guard
             exporters[name].close()
 
     threads = [threading.Thread(target=close, args=(name,), daemon=True) for name in exporters]
-    deadline = time.monotonic() + close_seconds(settings)
+    deadline = time.monotonic() + CLOSE_SECONDS + 0.5 + settings.prometheus_linger
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -80,19 +80,19 @@ class Agent:
         header = assignment.header
         path = assignment.node_file()
         predecessor = read_node(path, max_readings=1) if self._continues else None
+        if predecessor and assignment.takes_over:
+            notices.already_said.update(note.text for note in predecessor.of_type(Note))
         others = [msgspec.json.decode(text, type=NodeReport).node for text in assignment.reports]
         header = replace(
             header,
             time=predecessor.header.time if predecessor else self._now(),
-            ranks=tuple(sorted(rank.hello.rank for rank in ranks.all)),
+            ranks=ranks.numbers,
             nodes=(header.node, *dict.fromkeys(others)) if header.lead else (),
         )
         self._writer = LedgerWriter(path, notices.warn)
         self._writer.append(header)
         self._node = Node(header, assignment, settings, ranks, hardware, notices, predecessor)
-        self._recorder = Recorder(
-            self._run_dir, self._writer, self._node, notices, assignment.restarts, predecessor
-        )
+        self._recorder = Recorder(assignment, self._writer, self._node, notices, predecessor)
         self._lead = None
         if intensity is not None:
             last = predecessor.snapshot if predecessor else None

@@ -26,8 +26,7 @@ from greentrain.hardware.node import open_hardware
 from greentrain.hardware.threads import run_all
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
-from greentrain.ledger.reader import read_node
-from greentrain.ledger.records import MeterAdded, Note, Record, Snapshot
+from greentrain.ledger.records import MeterAdded, Record, Snapshot
 from greentrain.settings import Settings
 
 _HELLO_WAIT_SECONDS = 3.0
@@ -73,7 +72,7 @@ def _serve(ranks: Ranks) -> None:
     if assignment is None:
         return
     settings, header = Settings.parse(assignment.settings), assignment.header
-    notices = Notices(_said_before(assignment))
+    notices = Notices()
     with ExitStack() as cleanup:
         intensity = None
         if header.lead:
@@ -126,12 +125,6 @@ def _begin_with(prelude: Snapshot, assignment: Assignment) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     records: list[Record] = [header, *meters, turn]
     path.write_bytes(b"".join(map(encode_line, records)))
-
-
-def _said_before(assignment: Assignment) -> list[str]:
-    """The notices that the agents before this one gave in this attempt."""
-    ledger = read_node(assignment.node_file(), max_readings=1) if assignment.takes_over else None
-    return [note.text for note in ledger.of_type(Note)] if ledger else []
 
 
 def _remove_if_empty(path: Path) -> None:

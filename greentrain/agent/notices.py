@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from greentrain.control.types import Notice
@@ -15,9 +15,8 @@ MAX_KEYS = 500
 class Notices:
     """Owns the agent's notices until the loop passes them on, and counts each warning."""
 
-    def __init__(self, said: Iterable[str] = ()) -> None:
-        """`said` are the texts that the user has heard already."""
-        self._said = frozenset(said)
+    def __init__(self) -> None:
+        self.already_said: set[str] = set()  # the texts that an agent before this one passed on
         self._seen: set[str] = set()
         self._new: deque[Notice] = deque()
         self.faults: Counter[str] = Counter()
@@ -42,7 +41,7 @@ class Notices:
     def take_new(self) -> list[Notice]:
         new = [self._new.popleft() for _ in range(len(self._new))]
         self.latest_warnings.extend(notice for notice in new if notice.warning)
-        return [notice for notice in new if notice.text not in self._said]
+        return [notice for notice in new if notice.text not in self.already_said]
 
     @contextmanager
     def guard(self, part: str) -> Iterator[None]:

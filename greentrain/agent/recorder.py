@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from greentrain.agent.ipc.protocol import Assignment
 from greentrain.agent.lead.lead import Lead
 from greentrain.agent.measuring.node import Node
 from greentrain.agent.notices import Notices
@@ -25,19 +26,18 @@ class Recorder:
 
     def __init__(
         self,
-        run_dir: Path,
+        assignment: Assignment,
         writer: LedgerWriter,
         node: Node,
         notices: Notices,
-        restarts: int,
         predecessor: NodeLedger | None,
     ) -> None:
         self._writer = writer
         self._node = node
         self._notices = notices
-        self._restarts = restarts
+        self._restarts = assignment.restarts
         self._earlier_joules, self._earlier_energy = earlier_use(
-            run_dir, node.header.attempt, node.header.node
+            Path(assignment.run_dir), node.header.attempt, node.header.node
         )
         self._meters_written = len(predecessor.meters) if predecessor else 0
         self._methods: list[Method] = []
@@ -52,7 +52,7 @@ class Recorder:
 
     def snapshot(self, lead: Lead | None) -> Snapshot:
         node = self._node
-        ranks, nodes = node.rank_numbers, tuple(lead.totals.nodes) if lead else ()
+        ranks, nodes = node.ranks.numbers, tuple(lead.totals.nodes) if lead else ()
         if len(ranks) > len(node.header.ranks) or len(nodes) > len(node.header.nodes):
             node.header = replace(node.header, ranks=ranks, nodes=nodes or node.header.nodes)
             self._writer.append(node.header)  # some have joined late

@@ -19,13 +19,6 @@ from greentrain.ledger.records import Action, Header, JobState, Snapshot
 from greentrain.report.coverage import describe_coverage, partial_coverage
 from greentrain.settings import Settings
 
-_BASIS: dict[Method, str] = {
-    "counter": "measured",
-    "integrated": "measured",
-    "estimated": "estimated",
-    "simulated": "simulated",
-    "unmeasured": "unmeasured",
-}
 _ENDINGS = {
     "completed": "completed",
     "budget_exhausted": "stopped at its budget",
@@ -61,6 +54,8 @@ def describe(action: Action) -> str:
 
 def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path) -> str:
     """Energy and carbon are in the unit of a budget for them, where there is one."""
+    import shlex
+
     totals = job.totals
     formats = {state.budget.dimension: state.budget.format for state in job.budgets}
     energy, carbon = formats.get("joules", format_energy), formats.get("grams", format_carbon)
@@ -77,7 +72,7 @@ def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path
         lines.append(f"  budget  {_budget_outcome(job, settings)}: {_budgets(job, settings)}")
     if coverage := partial_coverage(snapshot.header, job):
         lines.append(f"  covers  {describe_coverage(coverage)}")
-    lines.append(f"  report  greentrain report {_quoted(run_dir)}")
+    lines.append(f"  report  greentrain report {shlex.quote(str(run_dir))}")
     return "\n".join(lines)
 
 
@@ -122,10 +117,5 @@ def _in_scope(budget: Amount, settings: Settings) -> str:
 
 
 def _basis(methods: tuple[Method, ...]) -> str:
-    return " and ".join(sorted({_BASIS[method] for method in methods})) or "unmeasured"
-
-
-def _quoted(path: Path) -> str:
-    import shlex
-
-    return shlex.quote(str(path))
+    bases = {"measured" if method in ("counter", "integrated") else method for method in methods}
+    return " and ".join(sorted(bases)) or "unmeasured"

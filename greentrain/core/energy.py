@@ -5,7 +5,7 @@ A figure that nothing measured or estimated is None, never zero.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -177,10 +177,16 @@ def own_joules(meters: Sequence[Meter], joules: Sequence[float | None]) -> list[
     ]
 
 
-def add_meters(meters: Sequence[Meter], joules: Sequence[float | None]) -> Energy:
-    """One node's energy. `joules` may be shorter than `meters` if some were found later."""
-    parts = list(zip(meters, own_joules(meters, joules), strict=False))
+def add_meters(
+    meters: Sequence[Meter], joules: Sequence[float | None], parts: Mapping[str, float] = {}
+) -> Energy:
+    """One node's energy. `joules` may be shorter than `meters` if some were found later.
+
+    `parts` has the share to count, by id, of each meter that other nodes read too.
+    """
+    own = zip(meters, own_joules(meters, joules), strict=False)
+    counted = [(meter, value and value * parts.get(meter.id, 1.0)) for meter, value in own]
     return Energy(
-        add_known(value for meter, value in parts if meter.covers == "gpu"),
-        add_known(value for meter, value in parts if meter.covers != "gpu"),
+        add_known(value for meter, value in counted if meter.covers == "gpu"),
+        add_known(value for meter, value in counted if meter.covers != "gpu"),
     )

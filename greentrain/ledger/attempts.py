@@ -8,9 +8,8 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from greentrain.core.energy import Energy, Totals
+from greentrain.core.energy import Energy, Totals, add_meters
 from greentrain.ledger import layout
-from greentrain.ledger.overlap import counted_energy
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, read_node, read_side_file
 from greentrain.ledger.recorded_overlap import read_twice
 from greentrain.ledger.records import Header, JobState, Snapshot, Status
@@ -59,7 +58,7 @@ def earlier_use(run_dir: Path, attempt: int, node: str) -> tuple[dict[str, float
             joules = dict(last.earlier_joules)
             for meter, state in zip(last.meters, last.states, strict=False):
                 joules[meter.id] = joules.get(meter.id, 0.0) + (state.joules or 0.0)
-            return joules, last.earlier_energy + counted_energy(
+            return joules, last.earlier_energy + add_meters(
                 last.meters, [s.joules for s in last.states], last.parts
             )
     return {}, Energy()
@@ -101,7 +100,7 @@ def _read_ends(run_dir: Path, number: int) -> Attempt:
 
 def _counted(node: NodeLedger) -> Energy:
     parts = node.snapshot.parts if node.snapshot else {}
-    return counted_energy(node.meters, node.last.joules, parts)
+    return add_meters(node.meters, node.last.joules, parts)
 
 
 def _read_end(path: Path) -> NodeLedger | None:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from greentrain.core.energy import OVERHEAD_SOURCE, Energy, Meter, add_known, own_joules
+from greentrain.core.energy import OVERHEAD_SOURCE, Meter, own_joules
 
 _WHOLE = 0.999  # shares are rounded fractions
 
@@ -77,18 +77,6 @@ def by_meter(meters: Sequence[Meter], parts: Sequence[float]) -> dict[str, float
     found = dict(zip(gpus, parts[1:], strict=False))
     found |= {meter.id: part for part in parts[:1] for meter in _of_host(meters)}
     return {key: part for key, part in found.items() if part < 1}
-
-
-def counted_energy(
-    meters: Sequence[Meter], joules: Sequence[float | None], parts: Mapping[str, float]
-) -> Energy:
-    """`add_meters`, without what other nodes count."""
-    own = zip(meters, own_joules(meters, joules), strict=False)
-    values = [(m.covers == "gpu", value and value * parts.get(m.id, 1.0)) for m, value in own]
-    return Energy(
-        add_known(value for is_gpu, value in values if is_gpu),
-        add_known(value for is_gpu, value in values if not is_gpu),
-    )
 
 
 class _Claim(NamedTuple):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from greentrain.core.energy import Energy
+from greentrain.core.energy import Energy, add_meters
 from greentrain.ledger.overlap import (
     Metering,
     by_meter,
-    counted_energy,
     devices_elsewhere,
     metering_of,
     share_out,
@@ -30,7 +29,7 @@ def read_twice(attempt: Attempt) -> tuple[Energy, float, float]:
     meterings = list(map(recorded_metering, nodes))
     for node, metering, spans in zip(nodes, meterings, share_out(meterings), strict=True):
         for start, end, parts in (span for span in spans if span.end > span.start):
-            kept = counted_energy(node.meters, node.last.joules, by_meter(node.meters, parts))
+            kept = add_meters(node.meters, node.last.joules, by_meter(node.meters, parts))
             energy += node.energy.minus(kept).times(
                 (end - start) / (node.last.time - metering.start)
             )

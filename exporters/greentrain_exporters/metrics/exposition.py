@@ -13,14 +13,14 @@ from greentrain.ledger.reader import STALE_SECONDS
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
 from greentrain_exporters.metrics.catalog import Level, Metric
-from greentrain_exporters.metrics.samples import Sample, levels_of, samples_of
+from greentrain_exporters.metrics.samples import MetricSample, levels_of, samples_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 Family = CounterMetricFamily | GaugeMetricFamily
 
 
 class _Samples(Collector):
-    def __init__(self, samples: Iterable[Sample]) -> None:
+    def __init__(self, samples: Iterable[MetricSample]) -> None:
         self._samples = samples
 
     def collect(self) -> Iterable[Family]:
@@ -33,13 +33,13 @@ class _Samples(Collector):
         return families.values()
 
 
-def render(samples: Iterable[Sample]) -> bytes:
+def render(samples: Iterable[MetricSample]) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Samples(samples))
     return generate_latest(registry)
 
 
-class Latest:
+class LatestSnapshot:
     """Taking a snapshot costs an assignment; the work is done when someone asks for samples."""
 
     def __init__(self, settings: Settings) -> None:
@@ -53,7 +53,7 @@ class Latest:
     def snapshot(self) -> Snapshot | None:
         return self._newest[0] if self._newest else None
 
-    def samples(self, levels: Iterable[Level] | None = None) -> list[Sample]:
+    def samples(self, levels: Iterable[Level] | None = None) -> list[MetricSample]:
         if self._newest is None:
             return []
         snapshot, received = self._newest

@@ -8,9 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from greentrain.core.energy import Meter, MeterState, add_known
+from greentrain.core.energy import Meter, MeterState, add_known, add_meters
 from greentrain.core.processes import machine_id
-from greentrain.ledger.overlap import counted_energy
 from greentrain.ledger.records import Snapshot
 from greentrain_exporters.metrics import catalog as m
 from greentrain_exporters.metrics.catalog import Values
@@ -46,10 +45,10 @@ def node_values(snapshot: Snapshot) -> Values:
     yield m.NODE_UPDATED, (), snapshot.time
     yield m.NODE_RUNNING, (), snapshot.status == "running"
     joules = [state.joules for state in snapshot.states]
-    energy = snapshot.earlier_energy + counted_energy(snapshot.meters, joules, snapshot.parts)
+    energy = snapshot.earlier_energy + add_meters(snapshot.meters, joules, snapshot.parts)
     yield m.NODE_GPU_JOULES, (), energy.gpu_joules
     yield m.NODE_HOST_JOULES, (), energy.host_joules
-    power = counted_energy(snapshot.meters, [s.watts for s in snapshot.states], snapshot.parts)
+    power = add_meters(snapshot.meters, [s.watts for s in snapshot.states], snapshot.parts)
     yield m.NODE_GPU_WATTS, (), power.gpu_joules
     yield m.NODE_HOST_WATTS, (), power.host_joules
     yield m.NODE_STEP_SECONDS, (), snapshot.step_seconds
@@ -94,7 +93,7 @@ def agent_values(snapshot: Snapshot) -> Values:
     yield m.RESTARTS, (), snapshot.agent_restarts
     yield m.FAILED_READS, (), sum(state.failed_reads for state in snapshot.states)
     filled = [state.filled_joules for state in snapshot.states]
-    yield m.FILLED_JOULES, (), counted_energy(snapshot.meters, filled, snapshot.parts).it_joules
+    yield m.FILLED_JOULES, (), add_meters(snapshot.meters, filled, snapshot.parts).it_joules
     if (snapshot.pid, snapshot.machine) == (os.getpid(), machine_id()):
         import psutil
 

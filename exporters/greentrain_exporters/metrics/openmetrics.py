@@ -12,7 +12,7 @@ from typing import IO
 
 from greentrain.core.io.system_text import without_surrogates
 from greentrain_exporters.metrics.catalog import METRICS, Metric
-from greentrain_exporters.metrics.samples import Sample
+from greentrain_exporters.metrics.samples import MetricSample
 
 
 def _escaped(text: str) -> str:
@@ -36,7 +36,7 @@ class OpenMetricsFile(ExitStack):
         self.samples = 0
         self._spools: dict[Metric, IO[bytes]] = {}
 
-    def add(self, timed: Iterable[tuple[float, Sample]]) -> None:
+    def add(self, timed: Iterable[tuple[float, MetricSample]]) -> None:
         """Each series must be whole within one call, and in order of time."""
         series: dict[tuple[Metric, tuple[str, ...]], tuple[array[int], array[float]]]
         series = defaultdict(lambda: (array("q"), array("d")))

@@ -6,7 +6,7 @@ throttling do not. The run's totals are the report's own rows, so they end at th
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -14,9 +14,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from greentrain.core.energy import Energy, MeterState, Totals, add_known
+from greentrain.core.energy import Energy, MeterState, Totals, add_known, add_meters
+from greentrain.core.numeric import interpolate
 from greentrain.ledger import layout
-from greentrain.ledger.overlap import counted_energy
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, read_node
 from greentrain.ledger.recorded_settings import recorded_settings
 from greentrain.ledger.records import Action, BudgetState, JobState, Reading, Snapshot, Status
@@ -24,12 +24,12 @@ from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.model import AttemptUse, Interval, Report
 from greentrain_exporters.metrics import catalog as m
 from greentrain_exporters.metrics.catalog import Level
-from greentrain_exporters.metrics.samples import Sample, samples_of
+from greentrain_exporters.metrics.samples import MetricSample, samples_of
 
 ROW_SECONDS = 60.0  # well inside the two minutes after which dashboards call a run silent
 _HEALTH = {m.FAULTS, m.RESTARTS, m.FAILED_READS, m.FILLED_JOULES}
 _NOT_RECORDED = {m.NODE_IN_PHASE, m.NODE_THROTTLED}
-Timed = Iterator[tuple[float, Sample]]
+Timed = Iterator[tuple[float, MetricSample]]
 
 
 class Replay:
@@ -70,7 +70,7 @@ class Replay:
                     if sample.metric not in unknown:
                         yield snapshot.time, sample
             parts = node.snapshot.parts if node.snapshot else {}
-            energy += counted_energy(node.meters, node.last.joules, parts)
+            energy += add_meters(node.meters, node.last.joules, parts)
             for meter, joules in zip(node.meters, node.last.joules, strict=False):
                 if joules is not None:
                     earlier[meter.id] = earlier.get(meter.id, 0.0) + joules
@@ -145,12 +145,10 @@ def _state_at(states: Sequence[JobState], times: Sequence[float], time: float) -
     """The lead's last recorded view, which can be minutes old; tokens are interpolated."""
     if not states:
         return JobState(time=time)
-    before = states[max(0, bisect_right(times, time) - 1)]
-    after = states[min(len(states) - 1, bisect_left(times, time))]
-    if after.time <= before.time:
-        return before
-    share = (time - before.time) / (after.time - before.time)
-    return replace(before, tokens=before.tokens + share * (after.tokens - before.tokens))
+    after = bisect_right(times, time)
+    around = states[max(0, after - 1) : after + 1]
+    tokens = interpolate(time, [state.time for state in around], [state.tokens for state in around])
+    return replace(around[0], tokens=tokens)
 
 
 def _node_snapshots(

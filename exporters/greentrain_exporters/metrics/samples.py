@@ -15,7 +15,7 @@ from greentrain_exporters.metrics.run_values import run_values
 LEVELS: tuple[Level, ...] = ("run", "node", "gpu")
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     metric: Metric
     labels: tuple[str, ...]  # in the order of `metric.label_names`
     value: float
@@ -28,12 +28,12 @@ def levels_of(detail: str) -> tuple[Level, ...]:
 
 def samples_of(
     snapshot: Snapshot, settings: Settings, levels: Iterable[Level] = LEVELS, live: bool = True
-) -> Iterator[Sample]:
+) -> Iterator[MetricSample]:
     """`live` is false if the snapshot is too old to say what is happening now."""
     live = live and snapshot.status == "running"
     for metric, labels, value in _values(snapshot, settings, set(levels)):
         if value is not None and math.isfinite(value) and (live or not metric.live):
-            yield Sample(metric, (snapshot.header.run_id, *labels), float(value))
+            yield MetricSample(metric, (snapshot.header.run_id, *labels), float(value))
 
 
 def _values(snapshot: Snapshot, settings: Settings, levels: set[Level]) -> Values:

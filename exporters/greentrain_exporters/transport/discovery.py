@@ -25,7 +25,7 @@ def target_file(header: Header, listening: Address) -> bytes:
     return json.dumps([{"targets": [str(target)], "labels": labels}]).encode() + b"\n"
 
 
-class Listing:
+class DiscoveryFile:
     """Lists the node while it runs. A killed agent stays listed, which is how alerts see it."""
 
     def __init__(self, folder: Path, header: Header, listening: Address, warn: Warn) -> None:

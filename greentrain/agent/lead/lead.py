@@ -28,14 +28,7 @@ from greentrain.control.guard.guard import Allocation
 from greentrain.control.types import Notice, Observation, Orders, Plan, StepMark
 from greentrain.core.formatting import listed
 from greentrain.core.gaps import NODE_SILENT_SECONDS
-from greentrain.ledger.records import (
-    BudgetState,
-    Header,
-    JobState,
-    Record,
-    Restored,
-    Snapshot,
-)
+from greentrain.ledger.records import BudgetState, Header, JobState, Record, Restored, Snapshot
 from greentrain.settings import Settings
 
 _HUNG_AFTER_SECONDS = 60.0

@@ -39,16 +39,8 @@ class RunSpending:
             from greentrain.carbon.prices import open_prices
 
             self._prices = open_prices(settings)
-        self._surcharge: float | None = None
+        self.grams_per_kwh = self.surcharge_per_joule = 0.0
         self.forecaster = Forecaster(intensity, self._prices.series if self._prices else None)
-
-    @property
-    def grams_per_kwh(self) -> float:
-        return self._intensity.grams_per_kwh if self._intensity else 0.0
-
-    @property
-    def surcharge_per_joule(self) -> float:
-        return self._surcharge or 0.0
 
     @property
     def carried(self) -> Totals | None:
@@ -66,7 +58,8 @@ class RunSpending:
     def charge(self, now: float, attempt_energy: Energy, nodes: int, devices: int) -> None:
         """Price what is new since the last call at the rates in force, then look the rates up."""
         if self._intensity is None:  # the first rates also price the time before this call
-            self._update_rates(now, since=self._time)
+            self._update_price(now, since=self._time, is_first=True)
+            self._update_intensity(now, since=self._time)
         seconds = max(0.0, now - self._time)
         new = attempt_energy.minus(self.attempt_energy)
         self._own += replace(
@@ -77,7 +70,8 @@ class RunSpending:
         )
         self._time += seconds
         self.attempt_energy += new
-        self._update_rates(now, since=now)
+        self._update_price(now, since=now)
+        self._update_intensity(now, since=now)
 
     def adopt(self, runs: dict[str, Totals]) -> None:
         """Count what a checkpoint knows and the ledger does not."""
@@ -96,12 +90,15 @@ class RunSpending:
     def per_second(self, nodes: int, devices: int) -> Usage:
         return self._usage(Totals(seconds=1.0, node_seconds=nodes, gpu_seconds=devices))
 
-    def _update_rates(self, now: float, since: float) -> None:
-        if self._prices and (surcharge := self._prices.surcharge(now)) != self._surcharge:
-            self._surcharge = surcharge
+    def _update_price(self, now: float, since: float, is_first: bool = False) -> None:
+        surcharge = self._prices.surcharge(now) if self._prices else 0.0
+        if self._prices and (is_first or surcharge != self.surcharge_per_joule):
+            self.surcharge_per_joule = surcharge
             self._record(PriceChanged(time=since, surcharge_per_joule=surcharge))
+
+    def _update_intensity(self, now: float, since: float) -> None:
         if (intensity := self._intensities.at(now)) != self._intensity:
-            self._intensity = intensity
+            self._intensity, self.grams_per_kwh = intensity, intensity.grams_per_kwh
             self._record(IntensityChanged(time=since, intensity=intensity))
 
     def _priced(self, energy: Energy) -> Totals:

@@ -61,7 +61,7 @@ class Node:
         if predecessor:  # it has counted the marks so far; only the phase in force is still needed
             now = self.time - clock_offset
             self.timeline.add(now, self.totals.energy, ranks.read_marks(now)[-1:])
-        self._ranks = ranks
+        self.ranks = ranks
         self._notices = notices
         self._replicas = settings.replicas
         self._clock_offset = clock_offset
@@ -72,13 +72,13 @@ class Node:
         self._devices = {device for rank in ranks.all for device in rank.hello.view.devices}
 
     def sample(self, final: bool = False) -> None:
-        ranks = self._ranks.all  # one may have joined late
+        ranks = self.ranks.all  # one may have joined late
         self._add_devices([d for r in ranks for d in (*r.hello.view.devices, *r.state.devices)])
         states = self.hardware.read(_FINAL_READ_WAIT_SECONDS if final else _READ_WAIT_SECONDS)
         now = time.monotonic()
         self.time = now + self._clock_offset
         self.totals.update(self.hardware.meters, states)
-        marks, until = self._ranks.read_marks(now, final), self._ranks.timing.marks.known_until
+        marks, until = self.ranks.read_marks(now, final), self.ranks.timing.marks.known_until
         self.timeline.add(now, self.totals.energy, marks, final, until)
         self._gpu_marks.add(now, self.hardware.meters, states, marks, until)
         self.collect_notices()
@@ -86,7 +86,7 @@ class Node:
     def collect_notices(self) -> None:
         for found in self.hardware.take_notices():
             self._notices.add(Notice(found.key, found.text, found.warning))
-        for rank in self._ranks.all:
+        for rank in self.ranks.all:
             for notice in rank.state.notices:
                 self._notices.add_once(notice)
 
@@ -100,12 +100,8 @@ class Node:
         """Once the hardware is closed, show each cap as it was left. Totals stay as they are."""
         self.totals.update_caps(self.hardware.meters, self.hardware.read(0.0))
 
-    @property
-    def rank_numbers(self) -> tuple[int, ...]:
-        return tuple(sorted(rank.hello.rank for rank in self._ranks.all))
-
     def reading(self) -> Reading:
-        timing, steps = self._ranks.timing, self._ranks.timing.marks.newest.step
+        timing, steps = self.ranks.timing, self.ranks.timing.marks.newest.step
         caps = [state.cap_watts for state in self.totals.states]
         while caps and caps[-1] is None:
             caps.pop()
@@ -113,13 +109,13 @@ class Node:
             time=round(self.time, 3),
             step=timing.state.progress(self.header.first_step, steps),
             executed_steps=steps,
-            tokens=self._ranks.tokens() / self._replicas,
+            tokens=self.ranks.tokens() / self._replicas,
             joules=[_short(state.joules) for state in self.totals.states],
             caps=[_short(cap) for cap in caps],
         )
 
     def report(self) -> NodeReport:
-        states = [rank.state for rank in self._ranks.all]
+        states = [rank.state for rank in self.ranks.all]
         mark, meters = self.timeline.mark, self.totals.meters
         end = None if self.status == "running" else self.time
         return NodeReport(
@@ -133,20 +129,20 @@ class Node:
             most_gpu_watts=self.totals.most_gpu_watts,
             metering=metering_of(machine_id(), self.header.time, end, meters),
             shared_joules=shared_joules(meters, [_short(s.joules) for s in self.totals.states]),
-            mark=replace(mark, tokens=self._ranks.tokens(mark.step) / self._replicas),
-            gpus=self._gpu_marks.report(self._ranks.all),
-            executed_steps=self._ranks.timing.marks.newest.step,
-            newest_step=max(rank.marks.newest.step for rank in self._ranks.all),
-            finished_step=max(rank.marks.finished.step for rank in self._ranks.all),
+            mark=replace(mark, tokens=self.ranks.tokens(mark.step) / self._replicas),
+            gpus=self._gpu_marks.report(self.ranks.all),
+            executed_steps=self.ranks.timing.marks.newest.step,
+            newest_step=max(rank.marks.newest.step for rank in self.ranks.all),
+            finished_step=max(rank.marks.finished.step for rank in self.ranks.all),
             waiting_at=max(
                 (s.waiting_at for s in states if s.waiting_at is not None), default=None
             ),
-            tokens=self._ranks.tokens() / self._replicas,
+            tokens=self.ranks.tokens() / self._replicas,
             phase=self.timeline.overhead_phase,
             phases=self.timeline.overheads,
             devices=sum(meter.devices for meter in self.totals.meters),
             ranks=len(states),
-            covered_ranks=max(len(states), self._ranks.on_node),
+            covered_ranks=max(len(states), self.ranks.on_node),
             methods=self.totals.methods(gpu=True),
             host_methods=self.totals.methods(gpu=False),
             lever=self.hardware.lever,

@@ -56,6 +56,10 @@ class Ranks:
         return self._by_channel.get(self.first, self.all[0])
 
     @property
+    def numbers(self) -> tuple[int, ...]:
+        return tuple(sorted(rank.hello.rank for rank in self.all))
+
+    @property
     def ended(self) -> bool:
         return all(rank.ended for rank in self.all)
 

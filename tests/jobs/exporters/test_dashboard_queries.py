@@ -14,7 +14,7 @@ from greentrain.settings import Settings
 from greentrain_exporters.bundled import NAMES, load_dashboard
 from greentrain_exporters.metrics import catalog as m
 from greentrain_exporters.metrics.openmetrics import series_name
-from greentrain_exporters.metrics.samples import Sample, samples_of
+from greentrain_exporters.metrics.samples import MetricSample, samples_of
 from tests.jobs.exporters import servers
 from tests.jobs.exporters.boards import View
 from tests.unit.exporters.snapshots import GPU, job_state, snapshot
@@ -65,7 +65,7 @@ def history():
         }
         for job, shots in served.items():
             samples = [s for shot in shots for s in samples_of(shot, Settings(total_steps=100))]
-            samples += [Sample(m.AGENT_MEMORY, ("run-1", "n0"), 4e7)] * (job == "scrape")
+            samples += [MetricSample(m.AGENT_MEMORY, ("run-1", "n0"), 4e7)] * (job == "scrape")
             for metric, labels, value in samples:
                 yield f'{series_name(metric, labels)[:-1]},job="{job}"}} {value} {when}\n'
 

@@ -9,7 +9,7 @@ import pytest
 from greentrain.settings import Settings
 from greentrain_exporters.metrics.catalog import METRICS
 from greentrain_exporters.metrics.exposition import render
-from greentrain_exporters.metrics.samples import Sample
+from greentrain_exporters.metrics.samples import MetricSample
 from greentrain_exporters.scrape import open_exporter
 from tests.jobs.exporters.servers import fetch, promtool
 from tests.tools import wait_until
@@ -115,6 +115,6 @@ def test_a_port_that_nobody_could_guess_is_said(serve):
 
 
 def test_every_metric_passes_promtool():
-    samples = [Sample(metric, ("x",) * len(metric.label_names), 1.0) for metric in METRICS]
+    samples = [MetricSample(metric, ("x",) * len(metric.label_names), 1.0) for metric in METRICS]
     assert len({metric.name for metric in METRICS}) == len(METRICS)
     assert promtool("check", "metrics", text=render(samples).decode()) == ""

@@ -10,7 +10,7 @@ from greentrain.core.energy import Energy, MeterState, Totals
 from greentrain.settings import Settings
 from greentrain_exporters.metrics import exposition
 from greentrain_exporters.metrics.catalog import METRICS
-from greentrain_exporters.metrics.exposition import Latest, render
+from greentrain_exporters.metrics.exposition import LatestSnapshot, render
 from greentrain_exporters.metrics.samples import samples_of
 from greentrain_exporters.reference import reference_page
 from tests.tools import ROOT
@@ -81,7 +81,7 @@ def test_spending_carried_from_another_run_counts_only_in_the_budget():
 
 
 def test_live_figures_go_when_the_run_ends_or_the_agent_stalls(monkeypatch):
-    latest = Latest(Settings())
+    latest = LatestSnapshot(Settings())
     latest.put(snapshot())
     running = Page(render(latest.samples())).names
     assert "greentrain_gpu_power_watts" in running & LIVE
@@ -102,7 +102,7 @@ def test_labels_stay_bounded_whatever_the_agent_has_seen():
 
 @pytest.mark.parametrize(("detail", "labels"), [("run", set()), ("node", {"node"})])
 def test_a_large_job_can_leave_out_detail(detail, labels):
-    latest = Latest(Settings.parse({"metrics_detail": detail}))
+    latest = LatestSnapshot(Settings.parse({"metrics_detail": detail}))
     latest.put(snapshot())
     seen = {name for sample in Page(render(latest.samples())).samples for name in sample.labels}
     assert seen & {"node", "gpu"} == labels
