@@ -15,8 +15,8 @@ from pathlib import Path
 from greentrain.carbon.intensity_files import read_series
 from greentrain.carbon.series import IntensitySeries
 from greentrain.control.cost import Cost
-from greentrain.control.policies.clean_hours.pauses import Pauser
-from greentrain.control.policies.clean_hours.schedule import Slot, best_schedule, gears_of
+from greentrain.control.policies.clean_hours.pauses import PauseSearch
+from greentrain.control.policies.clean_hours.schedule import Slot, best_schedule, speeds_of
 from greentrain.core.sweeps import Sweep
 from greentrain.core.units import DAY, HOUR, JOULES_PER_KWH
 from greentrain.settings import Settings
@@ -77,7 +77,7 @@ def one_case(
         "threshold": threshold(
             top, steps, slots, week[int(len(week) / (1 + slack))] / JOULES_PER_KWH
         ),
-        "restarting": Pauser(gears_of(points), steps, PLAIN.restart_time)
+        "restarting": PauseSearch(speeds_of(points), steps, PLAIN.restart_time)
         .best(slots)
         .schedule.price,
         "late": 0,
@@ -88,7 +88,7 @@ def one_case(
             Scenario(sweep=sweep, steps=steps, seed=seed, start=start, noise=noise), settings, grid
         )
         case["ours" + name] = ours.spent.grams
-        case["hindsight" + name] = best_schedule(gears_of(points, pause), slots, steps).price
+        case["hindsight" + name] = best_schedule(speeds_of(points, pause), slots, steps).price
         case["late"] += ours.seconds > allowed or ours.steps < steps
     return case | {"pauses": sum(action.kind == "pause" for action in ours.actions)}
 

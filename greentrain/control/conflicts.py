@@ -1,28 +1,36 @@
-"""Deciding when a conflict between the user's wishes is sure enough to act on, and to announce."""
+"""Whether the goal is out of reach, and whether that is sure enough to act on."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
-from greentrain.control import messages as wording
-from greentrain.control.estimator.curve import Curve
-from greentrain.control.forecast import Conflict, find_conflict
-from greentrain.control.mixing import Point
+from greentrain.control.cost import Budget, Cost
+from greentrain.control.estimator.estimator import Estimator
+from greentrain.control.mixing import Mix, OperatingPoint, best_mix
 from greentrain.control.outlook import Outlook
-from greentrain.control.types import Notice
-from greentrain.settings import Settings
 
 EARLY_SHARE = 0.025  # of the attempt: from here on, the user hears of a conflict without delay
-UNMEASURED_DOUBT = 0.1  # of the cost at a level that has not been tried
+UNMEASURED_DOUBT = 0.1  # as a share of the cost at a level that has not been tried
 SPARE_STEPS = 1.5  # a plan keeps about this many in hand beyond what the guard insists on
-MAX_ROUNDS = 3
+
+
+class Conflict(Struct, frozen=True):
+    """What cannot be met with a given set of levels. Amounts are zero where all is well."""
+
+    step: Cost  # of the best mix
+    budget: Budget | None  # the one that is shortest
+    shortfall: float
+    late_seconds: float
+    excess: float  # by what share the remaining steps are too dear or too slow
 
 
 class Assessment(Struct, frozen=True):
     outlook: Outlook
-    points: list[Point]  # those measured
+    points: list[OperatingPoint]  # those measured
     doubt: float
-    exploring: bool
+    exploring: bool  # a level is being tried for the first time
     measured: Conflict | None
     expected: Conflict | None  # counting on the levels that are still to be tried
 
@@ -40,69 +48,23 @@ class Assessment(Struct, frozen=True):
         return self.expected.excess > doubt + SPARE_STEPS / self.outlook.remaining
 
 
-def expected_points(curve: Curve) -> list[Point]:
-    return [Point(level, curve.cost(index)) for index, level in enumerate(curve.levels)]
-
-
-def assess(
-    outlook: Outlook, curve: Curve, points: list[Point], doubt: float, exploring: bool
-) -> Assessment:
+def assess(outlook: Outlook, estimate: Estimator, mix: Mix, exploring: bool) -> Assessment:
+    points, doubt = estimate.points(), outlook.doubt(estimate.curve.error_at(mix.spare.level))
     measured = expected = find_conflict(outlook, points)
     if exploring and measured is not None:
-        expected = find_conflict(outlook, expected_points(curve))
+        expected = find_conflict(outlook, estimate.expected_points())
     return Assessment(outlook, points, doubt, exploring, measured, expected)
 
 
-class Adviser:
-    """Announces each conflict once, and again only if it went away in between."""
+def find_conflict(outlook: Outlook, points: Sequence[OperatingPoint]) -> Conflict | None:
+    mix = best_mix(points, outlook.finishing_limits(), fastest=True)
+    work = mix.step * outlook.remaining
+    late = max(0.0, work.seconds - outlook.remaining_seconds_allowed())
+    if mix.feasible:
+        return Conflict(mix.step, None, 0.0, late, late / work.seconds) if late > 0 else None
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._announced: set[str] = set()
-        self._provisional = False
-        self._round = 0
+    def excess(budget: Budget) -> float:
+        return outlook.shortfall(budget, mix.step) / max(budget.rate.of(work), 1e-30)
 
-    def announce(self, state: Assessment, end_step: int) -> list[Notice]:
-        if state.measured is None or state.expected is None:
-            return []
-        outlook, conflict = state.outlook, state.measured
-        kind = "budget_short" if state.expected.budget else "deadline_missed"
-        if kind == "budget_short" and self._provisional and not state.exploring:
-            self._provisional = False
-            text = wording.closer_notice(self._settings, outlook, conflict, state.doubt, end_step)
-            return [Notice(self._key("budget_needed"), text)]
-        if kind in self._announced or (conflict.budget and not state.expected.budget):
-            return []
-        self._announced.add(kind)
-        if kind == "budget_short":
-            self._provisional = state.exploring
-            end = None if state.exploring else end_step
-            text = wording.budget_notice(self._settings, outlook, conflict, state.doubt, end)
-        else:
-            text = wording.deadline_notice(
-                self._settings, outlook, conflict, state.doubt, state.points
-            )
-        return [Notice(self._key(kind), text)]
-
-    def hint(self, state: Assessment) -> list[Notice]:
-        """Say that it is close, while there is time to do something about it."""
-        budget = state.measured and state.measured.budget
-        is_timely = not state.is_early and state.outlook.remaining > state.outlook.seen.mark.step
-        if not budget or not is_timely or state.exploring or self._announced:
-            return []
-        return [wording.tight_notice(budget)]
-
-    def withdraw(self, state: Assessment) -> list[Notice]:
-        if not self._announced or self._round >= MAX_ROUNDS:
-            return []
-        dearer = [Point(point.level, point.step * (1 + state.doubt)) for point in state.points]
-        if find_conflict(state.outlook, dearer):
-            return []
-        notice = Notice(self._key("fits_again"), "The run now fits after all.", warning=False)
-        self._announced.clear()
-        self._provisional = False
-        self._round += 1
-        return [notice]
-
-    def _key(self, kind: str) -> str:
-        return f"{kind}:{self._round + 1}" if self._round else kind
+    budget = max(outlook.budgets, key=excess)
+    return Conflict(mix.step, budget, outlook.shortfall(budget, mix.step), late, excess(budget))

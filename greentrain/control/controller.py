@@ -1,4 +1,4 @@
-"""The controller: learn from observations, and plan now and then."""
+"""The controller: one estimator, policies that propose, and the one place that picks the level."""
 
 from __future__ import annotations
 
@@ -7,196 +7,227 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.control.cost import Budget, Cost
-from greentrain.control.ending import steps_paid_for
-from greentrain.control.estimator.estimator import Learner
-from greentrain.control.estimator.memory import Memory, known_points, read_memory
+from greentrain.control import messages
+from greentrain.control.cadence import Cadence
+from greentrain.control.cost import Cost
+from greentrain.control.estimator.estimator import Estimator
+from greentrain.control.estimator.memory import Memory, read_memory
+from greentrain.control.estimator.slack import GroupLevels
+from greentrain.control.forecast import Forecasting
 from greentrain.control.guard.guard import Guard
-from greentrain.control.outlook import read_budgets, remaining_steps
-from greentrain.control.planner import Planner
-from greentrain.control.types import CurvePoint, Observation, Orders, Pause, Plan
-from greentrain.core.energy import RatesAhead
-from greentrain.settings import Settings
+from greentrain.control.mixing import only
+from greentrain.control.outlook import look_ahead
+from greentrain.control.policies.balancing.policy import Balancing
+from greentrain.control.policies.clean_hours.policy import CleanHours
+from greentrain.control.policies.pacing import Pacing
+from greentrain.control.policies.power_limit import UnderPowerLimit
+from greentrain.control.policies.precision import LowerPrecision
+from greentrain.control.policies.probing import Probing
+from greentrain.control.policy import Choice, Policy, Proposal, Round, Setting, State
+from greentrain.control.timing import LEVEL_TIMEOUT_SECONDS
+from greentrain.control.types import Balance, CurvePoint, Forecast, Notice, Observation, Pause
 
-CALM_SECONDS = 5.0  # between observations, and between checks, when the end is far away
-LOOKS = 40  # observations, at least, in the time that is left
-SAMPLES_PER_WINDOW = 6
+# The priority, lowest first. Policies are asked in this order, and each may replace the choice of
+# those before it. One that holds the level, to measure something, shuts out those before it.
+POLICIES: tuple[type[Policy], ...] = (
+    Pacing,  # the best mix of measured levels
+    CleanHours,  # knows that mix to be better at some hours than at others
+    Probing,  # a better level, once found, improves all later steps
+    LowerPrecision,  # is tried only when no level will do
+    Balancing,  # slack changes what every level costs
+    UnderPowerLimit,  # bounds all the others
+)
+
+
+class Decision(Struct, frozen=True, kw_only=True):
+    """What the controller wants. The guard has yet to rule on it."""
+
+    setting: Setting = Setting()
+    level_reason: str = ""
+    precision: str | None = None
+    precision_reason: str = ""
+    pause: Pause | None = None
+    dearest_step: Cost | None = None  # that it may lead to
+    affordable_steps: int | None = None
+    forecast: Forecast | None = None
+    observe_seconds: float = 1.0
+    check_steps: int = 1
+    notices: tuple[Notice, ...] = ()
 
 
 class Controller:
-    def __init__(
-        self,
-        settings: Settings,
-        deadline: float | None,
-        guard: Guard,
-        memory: Mapping[str, Any] | None,
-    ) -> None:
-        self._settings = settings
+    """Owns the level and the precision. Nothing else assigns them, or writes to the estimator."""
+
+    def __init__(self, guard: Guard, memory: Mapping[str, Any] | None) -> None:
+        self._guard = guard
         self._memory = read_memory(memory)
-        self._learner = Learner(guard.phases)
-        # Haste can fit a short run into its budget, but under a limit on time it breaks the limit.
-        self._learner.is_patient = not settings.budget
-        self._planner = Planner(settings, deadline, self._learner, guard)
-        self._seen: Observation | None = None  # the latest that was looked at closely
-        self._plan = Plan(orders=Orders())
-        self.dearest_step: Cost | None = None  # that the plan may lead to
-        self._window_steps = 0.0
-        self._replan_step = 0.0
-        self._replan_time = 0.0
-        self._ahead: RatesAhead | None = None
-        self._restful = Cost()  # how much may be spent before the plan needs another look
+        self._estimator = Estimator(guard.phases)
+        self._policies = [make() for make in POLICIES]
+        self._cadence = Cadence()
+        self._forecasting = Forecasting()
+        self._state: State | None = None
+        self._accepted: list[Proposal] = []  # in this decision
+        self._pause: Pause | None = None  # once ordered, it stands
+        self._level_since = 0.0  # when the chosen level was last new, or last seen in effect
 
-    def plan(self, observation: Observation) -> Plan:
-        if self._seen is None:
-            self._begin(observation)
-        elif self._is_uneventful(self._seen, observation):
-            return self._plan
-        self._seen = observation
-        budgets = read_budgets(self._settings, observation)
-        remaining = self._update(observation, budgets)
-        plan = self._make_plan(observation, budgets, remaining)
-        self._plan = replace(plan, notices=()) if plan.notices else plan
-        return plan
-
-    @property
-    def pause(self) -> Pause | None:
-        """The one that it proposes."""
-        return self._planner.shifter.pause
+    def decide(self, seen: Observation) -> Decision:
+        self._accepted = []
+        state = replace(self._state or self._begin(seen), seen=seen, round=None, timetable=None)
+        for policy in self._policies:
+            state = self._accept(state, policy.observe(state), policy)
+        held = state.choice.level if state.choice.by_group else None
+        is_news = self._cadence.is_news(seen, self._estimator.level_in(seen, held))
+        is_due = False
+        if is_news:
+            self._estimator.observe(seen, held)
+            state = self._check_level(state)
+            has_learned = self._estimator.learn(seen, state.choice.probe_steps)
+            is_due = (has_learned or self._cadence.is_due(seen)) and self._estimator.is_ready
+            if is_due:
+                state = self._begin_round(state, has_learned)
+        holder = state.choice.holder
+        for policy in self._policies[self._policies.index(holder) if holder else 0 :]:
+            state = self._accept(state, policy.propose(state), policy)
+        if is_due:
+            self._end_round(state)
+        if is_news:
+            self._cadence.update(state)
+        return self._conclude(state)
 
     def memory(self) -> dict[str, Any]:
-        learner, seen, memory = self._learner, self._seen, self._memory
-        if seen is not None:
-            memory = Memory(
-                spent_joules=seen.spent.joules,
-                gpus=seen.per_second.gpu_seconds or memory.gpus,
-                lever=learner.lever,
-                points=list(known_points(learner.curves[None])),
-                saved=learner.saved,
-                step_seconds=learner.savings.step_seconds,
-                step_tokens=learner.sampler.tokens.per_step or memory.step_tokens,
-                checkpoint=learner.phases.checkpoint,
-                checkpoint_step=learner.phases.checkpoint_step,
-                useless_precisions=sorted(self._planner.precision.useless),
-                precision_failed=self._planner.precision.failed,
-            )
+        """For the next attempt, as JSON."""
+        memory = self._memory
+        if self._state is not None:
+            memory = self._estimator.remember(self._state.seen, memory)
+            for policy in self._policies:
+                memory = policy.remember(memory)
         stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(memory))
         return stored
 
     def curve(self) -> tuple[CurvePoint, ...]:
-        seen = self._seen
-        first = next(iter(seen.precisions), seen.precision) if seen else None
-        return tuple(
-            CurvePoint(point.level, name or first, point.seconds, point.joules, point.steps)
-            for name, curve in self._learner.curves.items()
-            for point in known_points(curve)
-        )
+        return self._estimator.measured_curve(self._state.seen) if self._state else ()
 
-    def _begin(self, first: Observation) -> None:
+    def balance(self) -> Balance | None:
+        return next(one for one in self._policies if isinstance(one, Balancing)).summary()
+
+    def _begin(self, first: Observation) -> State:
         if not self._memory.belongs_to(first):
             self._memory = Memory()
-        self._learner.recall(self._memory, first)
-        self._planner.precision.useless = set(self._memory.useless_precisions)
-        self._planner.precision.failed = self._memory.precision_failed
+        self._estimator.recall(self._memory, first)
+        for policy in self._policies:
+            policy.recall(self._memory)
+        self._state = State(first, self._estimator)
+        return self._state
 
-    def _is_uneventful(self, was: Observation, now: Observation) -> bool:
-        """Far from any limit, a few more steps change nothing, and the plan in force is safe."""
-        return (
-            now.time - was.time < self._restful.seconds
-            and now.spent.joules - was.spent.joules <= self._restful.joules
-            and now.steps_done - now.mark.step == was.steps_done - was.mark.step
-            and now.newest_step < self._replan_step
-            and (now.level, now.lever, now.per_joule) == (was.level, was.lever, was.per_joule)
-            and (now.precision, now.precisions) == (was.precision, was.precisions)
-            and (now.loss == was.loss or len(now.precisions) < 2)
-            and now.phases == was.phases
-            and now.ahead is was.ahead
+    def _accept(self, state: State, proposal: Proposal | None, policy: Policy) -> State:
+        if proposal is None:
+            return state
+        self._accepted.append(proposal)
+        self._pause = self._pause or proposal.pause
+        estimator, choice, rank = self._estimator, state.choice, self._policies.index
+        if findings := proposal.findings:
+            estimator.savings.correct(findings.saved, findings.doubtful_seconds)
+            if findings.starts_over:
+                estimator.start_over(state.seen, estimator.top, findings.slack, findings.windows)
+        if (ceiling := proposal.ceiling) and ceiling.top != estimator.top:
+            estimator.start_over(state.seen, ceiling.top, estimator.slack)
+            choice = Choice(1.0, ceiling.reason)
+        if proposal.choice and (not choice.holder or rank(policy) >= rank(choice.holder)):
+            choice = proposal.choice
+        if proposal.precision and proposal.precision.name:
+            estimator.lowered.add(proposal.precision.name)
+        return replace(
+            state,
+            choice=choice,
+            ceiling=ceiling or state.ceiling,
+            precision=proposal.precision or state.precision,
+            timetable=proposal.timetable or state.timetable,
         )
 
-    def _update(self, seen: Observation, budgets: list[Budget]) -> float | None:
-        """Learn, and plan again if that is due. Returns the steps that remain."""
-        learner, planner = self._learner, self._planner
-        planner.precision.observe(seen, learner.phases.checkpoint_step)
-        learner.observe(seen, planner.precision.running(seen))
-        planner.watch_level(seen)
-        tokens = learner.sampler.tokens.per_step or self._memory.step_tokens
-        remaining = remaining_steps(self._settings, seen, tokens)
-        if not learner.curve.windows:
-            self._size_windows(seen, budgets, remaining)
-        window = learner.sampler.take_window(self._window_steps)
-        if window is not None:
-            learner.learn(window)
-        is_due = seen.mark.step >= self._replan_step or seen.time >= self._replan_time
-        is_due |= seen.ahead is not self._ahead
-        self._ahead = seen.ahead
-        if (window is not None or is_due) and (step := learner.step) is not None:
-            planner.replan(seen, remaining, step, learned=window is not None)
-            ahead = self._size_windows(seen, budgets, remaining)
-            steps = max(1.0, min(2 * self._window_steps, ahead / 25))
-            self._replan_step = seen.mark.step + steps
-            self._replan_time = seen.time + max(1.0, 2 * steps * step.seconds)
-        return remaining
+    def _check_level(self, state: State) -> State:
+        """Keep to the levels that the curve has, and give up one that the GPUs will not take."""
+        estimator, choice, seen = self._estimator, state.choice, state.seen
+        if (nearest := estimator.curve.nearest(choice.level)) != choice.level:
+            choice = Choice(nearest, choice.reason)  # the lever or the precision has changed
+        if choice.level == 1 or (estimator.is_settled and estimator.is_at(choice.level)):
+            self._level_since = seen.time
+        elif seen.time - self._level_since > LEVEL_TIMEOUT_SECONDS:
+            self._say(messages.level_refused(estimator.lever, choice.level))
+            estimator.refused.add(choice.level)
+            choice = Choice(1.0, "the level that was asked for did not take effect")
+        if choice.level < 1 and not (seen.goal.is_paced or choice.holder):
+            choice = Choice(1.0, "there is no longer a budget or a limit to pace the run by")
+        return replace(state, choice=choice)
 
-    def _size_windows(
-        self, seen: Observation, budgets: list[Budget], remaining: float | None
-    ) -> float:
-        """Returns how many steps lie ahead."""
-        learner, probe = self._learner, self._planner.pacer.probe
-        step = learner.step or learner.sampler.recent_step
-        if step is None:
-            return math.inf
-        ahead = min(self._steps_ahead(budgets, remaining, step), 1e9)
-        learner.run_steps = max(1.0, seen.mark.step + ahead)
-        shortest = learner.prospect(ahead).shortest
-        if probe is not None:
-            self._window_steps = probe.steps
-        elif not learner.curve.windows:
-            self._window_steps = max(shortest, min(learner.run_steps / 400, 20.0))
+    def _begin_round(self, state: State, has_learned: bool) -> State:
+        """Price the remaining work, and find the mix of levels that serves the goal."""
+        estimator, level = self._estimator, state.choice.level
+        dearest = estimator.dearest_step(level, state.precision.name)
+        outlook = look_ahead(state.seen, estimator, self._guard, dearest)
+        if not outlook.remaining:
+            self._say(*self._forecasting.without_work(outlook, estimator))
+            return replace(state, choice=Choice(level)) if state.choice.probe_steps else state
+        for policy in self._policies:
+            state = self._accept(state, policy.review(state, outlook, has_learned), policy)
+        outlook = outlook.under(state.timetable)
+        if state.seen.goal.is_paced:
+            mix = outlook.best_mix(estimator, level)
         else:
-            longest = max(72.0, 120 / step.seconds)
-            self._window_steps = max(shortest, min(learner.run_steps / 100, ahead / 20, longest))
-        return ahead
+            mix = only(estimator.level, estimator.step)
+        horizon = estimator.horizon(estimator.steps_ahead(outlook.seen, mix.step))
+        if has_learned and not state.choice.holder and horizon.is_long:
+            estimator.curve.refine_around(mix.tight.level)
+            estimator.curve.refine_around(mix.spare.level)
+        return replace(state, round=Round(outlook, mix, horizon, has_learned))
 
-    def _steps_ahead(self, budgets: list[Budget], remaining: float | None, step: Cost) -> float:
-        stops = self._settings.on_exhausted == "stop"
-        return min(remaining or math.inf, steps_paid_for(budgets, step) if stops else math.inf)
+    def _end_round(self, state: State) -> None:
+        self._cadence.planned(
+            state, self._estimator.size_windows(state.seen, state.choice.probe_steps)
+        )
+        if state.round is not None:
+            may_help = state.choice.is_trial or any(one.may_help for one in self._accepted)
+            self._say(*self._forecasting.update(state, state.round, may_help, self._guard))
 
-    def _make_plan(self, seen: Observation, budgets: list[Budget], remaining: float | None) -> Plan:
-        planner = self._planner
-        step = self.dearest_step = planner.dearest_step()
-        observe_seconds, check_steps = self._set_cadence(seen, budgets, remaining, step)
-        orders = Orders(
-            level=planner.pacer.level,
-            precision=planner.precision.order(seen),
-            affordable_steps=planner.affordable_steps,
-            check_steps=check_steps,
+    def _conclude(self, state: State) -> Decision:
+        seen, choice, estimator = state.seen, state.choice, self._estimator
+        if choice.level != state.ordered.level:
+            self._level_since = seen.time
+        setting = self._setting_for(state)
+        self._state = replace(state, ordered=choice, setting=setting)
+        precision = state.precision.name
+        if precision is None and estimator.lowered and seen.precisions:
+            precision = seen.precisions[0]  # to go back, the ranks need its name
+        observe_seconds, check_steps = self._cadence.wanted(self._accepted)
+        return Decision(
+            setting=setting,
+            level_reason=choice.reason + messages.sharing(seen.lever, setting.sharing),
+            precision=precision,
+            precision_reason=state.precision.reason,
+            pause=self._pause,
+            dearest_step=self._cadence.dearest_step,
+            affordable_steps=self._forecasting.affordable_steps,
+            forecast=self._forecasting.forecast,
             observe_seconds=observe_seconds,
-        )
-        return Plan(
-            orders=orders,
-            level_reason=planner.level_reason,
-            precision_reason=planner.precision.reason,
-            forecast=planner.forecast,
-            notices=tuple(planner.take_notices()),
+            check_steps=check_steps,
+            notices=tuple(notice for one in self._accepted for notice in one.notices),
         )
 
-    def _set_cadence(
-        self, seen: Observation, budgets: list[Budget], remaining: float | None, step: Cost | None
-    ) -> tuple[float, int]:
-        """The seconds between observations and the steps between checks. Both shrink at the end."""
-        planner, self._restful = self._planner, Cost()
-        if step is None:
-            return min(1.0, max(0.1, self._learner.sampler.since_mark.seconds / 100)), 1
-        steps = min(
-            self._steps_ahead(budgets, remaining, step) / LOOKS,
-            self._window_steps / SAMPLES_PER_WINDOW,
-        )
-        if planner.pacer.probe or planner.precision.trial or not self._learner.curve.windows:
-            steps /= 2
-        elif steps > 2:
-            self._restful = step * (0.95 * min(steps, steps_paid_for(budgets, step) / LOOKS))
-        seconds = min(CALM_SECONDS, steps * step.seconds)
-        wants_losses = planner.precision.lacks_baseline and len(seen.precisions) > 1
-        check_seconds = 0.05 if wants_losses else max(0.05, seconds)
-        return max(0.1, seconds), max(1, int(check_seconds / step.seconds))
+    def _setting_for(self, state: State) -> Setting:
+        """The choice under the ceiling, shared among the groups of GPUs."""
+        level, slack = state.choice.level * state.ceiling.top, self._estimator.slack
+        by_group: GroupLevels | None = state.choice.by_group
+        if by_group is not None:
+            level = by_group.mean
+        elif slack is not None and level < 1:
+            by_group = slack.share(level)
+        was = state.setting
+        levels = by_group.levels if by_group and by_group.is_uneven else ()
+        if math.isclose(level, was.level) and levels == (was.sharing.levels if was.sharing else ()):
+            return was
+        return Setting(level, by_group.sharing() if by_group and levels else None)
+
+    def _say(self, *notices: Notice) -> None:
+        self._accepted.append(Proposal(notices=notices))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from msgspec import Struct
 
+from greentrain.control.types import Observation
 from greentrain.core.units import Amount
 
 
@@ -27,6 +30,11 @@ class Cost(Struct, frozen=True):
     def lasting(self, seconds: float) -> Cost:
         """The same draw for another length of time."""
         return Cost(seconds, self.watts * seconds)
+
+    def scaled(self, now: Cost, then: Cost) -> Cost:
+        """Changed in time and in energy as another cost has changed."""
+        seconds, joules = self.seconds * now.seconds, self.joules * now.joules
+        return Cost(seconds / then.seconds, joules / then.joules)
 
     def at_least(self, other: Cost) -> Cost:
         return Cost(max(self.seconds, other.seconds), max(self.joules, other.joules))
@@ -52,11 +60,14 @@ TIME = Rate(1.0, 0.0)
 ENERGY = Rate(0.0, 1.0)
 
 
-class Limit(Struct, frozen=True):
+class StepLimit(Struct, frozen=True):
     """The most that an average step may cost from now on."""
 
     rate: Rate
     per_step: float
+
+    def allows(self, step: Cost) -> bool:
+        return self.rate.of(step) <= self.per_step
 
 
 class Budget(Struct, frozen=True):
@@ -66,3 +77,25 @@ class Budget(Struct, frozen=True):
     rate: Rate
     left: float
     given_reserve: float | None
+
+
+def read_budgets(seen: Observation) -> list[Budget]:
+    reserves = {reserve.dimension: reserve.value for reserve in seen.goal.reserve}
+    return [
+        Budget(
+            amount,
+            rate_of(seen, amount.dimension),
+            amount.value - getattr(seen.spent, amount.dimension),
+            reserves.get(amount.dimension),
+        )
+        for amount in seen.goal.budget
+    ]
+
+
+def rate_of(seen: Observation, dimension: str) -> Rate:
+    return Rate(getattr(seen.per_second, dimension), getattr(seen.per_joule, dimension))
+
+
+def steps_paid_for(budgets: list[Budget], step: Cost) -> float:
+    prices = ((max(0.0, budget.left), budget.rate.of(step)) for budget in budgets)
+    return min((left / price for left, price in prices if price > 0), default=math.inf)

@@ -1,53 +1,115 @@
-"""Where the run will end, and whether the user's wishes can all be met."""
+"""Where the run will end: in each budget's unit, in time, and in steps."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from greentrain.control.cost import NOTHING, Budget, Cost
-from greentrain.control.mixing import Mix, Point, best_mix
-from greentrain.control.outlook import Outlook, rate_of
-from greentrain.control.types import Forecast, Range
+from greentrain.control import messages
+from greentrain.control.conflicts import UNMEASURED_DOUBT, assess
+from greentrain.control.cost import NOTHING, Budget, Cost, rate_of
+from greentrain.control.estimator.estimator import Estimator
+from greentrain.control.guard.guard import MAX_STEP, Guard
+from greentrain.control.mixing import Mix, best_mix, only
+from greentrain.control.outlook import Outlook, Timetable
+from greentrain.control.policy import Round, State
+from greentrain.control.types import Forecast, Notice, Range
 
-UNSEEN_DRIFT = 0.01  # what a steady workload may still do, such as follow the room's temperature
-
-
-class Conflict(Struct, frozen=True):
-    """What cannot be met with a given set of levels. Amounts are zero where all is well."""
-
-    step: Cost  # of the best mix
-    budget: Budget | None  # the one that is shortest
-    shortfall: float
-    late_seconds: float
-    excess: float  # by what share the remaining steps are too dear or too slow
-
-
-def find_conflict(outlook: Outlook, points: Sequence[Point]) -> Conflict | None:
-    mix = best_mix(points, outlook.finishing_limits(), fastest=True)
-    step = mix.step
-    work = step * outlook.remaining
-    late = max(0.0, work.seconds - outlook.remaining_seconds_allowed())
-    if not mix.feasible:
-        budget = max(outlook.budgets, key=lambda one: _excess(outlook, one, step))
-        excess = _excess(outlook, budget, step)
-        return Conflict(step, budget, outlook.shortfall(budget, step), late, excess)
-    return Conflict(step, None, 0.0, late, late / work.seconds) if late > 0 else None
+UNSEEN_DRIFT = 0.01  # share by which a steady workload may still move, as with the room's heat
+OVERHEAD_DOUBT = 0.25  # share by which phases and stalls may differ from those seen so far
+MOST_SPREAD = 0.9  # of the remaining cost, so that a range's low end stays above zero
+SCHEDULE_SLACK = 0.005  # of the steps to come: how early a learning-rate schedule is made to end
 
 
-def _excess(outlook: Outlook, budget: Budget, step: Cost) -> float:
-    return outlook.shortfall(budget, step) / max(budget.rate.of(step) * outlook.remaining, 1e-30)
+class Forecasting:
+    """Keeps the forecast and the expected last step, and says when the goal is out of reach."""
+
+    def __init__(self) -> None:
+        self.forecast: Forecast | None = None
+        self.affordable_steps: int | None = None
+        self._announcer = messages.Announcer()
+
+    def update(self, state: State, round: Round, may_help: bool, guard: Guard) -> list[Notice]:
+        """`may_help` says that a policy has more to try before the goal is given up."""
+        estimate, outlook, mix = state.estimate, round.outlook, round.mix
+        found = assess(outlook, estimate, mix, state.choice.is_new)
+        doubt = found.doubt
+        if found.exploring and not mix.feasible:
+            mix = best_mix(estimate.expected_points(), mix.limits, fastest=bool(outlook.budgets))
+            doubt += UNMEASURED_DOUBT
+        short = outlook.budgets if found.expected and found.expected.budget else []
+        forecast = _forecast(outlook, estimate, mix, doubt, is_cut_off=bool(short))
+        self._expect_end(
+            outlook, {one: outlook.shortfall(one, mix.step) for one in short}, mix.step
+        )
+        notices = []
+        if found.measured is None:
+            if not guard.recent.is_in_dip:
+                notices += self._announcer.withdraw(found)
+            if not (state.choice.probe_steps and found.is_early):
+                notices += messages.too_slow(found, estimate, mix.step)
+        elif estimate.curve.windows and not may_help:
+            seen = outlook.seen
+            end_step = seen.steps_done - seen.mark.step + (self.affordable_steps or 0)
+            notices += self._announcer.announce(found, end_step)
+        self.forecast = _as_scheduled(forecast, state.timetable)
+        return notices
+
+    def without_work(self, outlook: Outlook, estimate: Estimator) -> list[Notice]:
+        """For a run that has no total, or has reached it."""
+        seen, step = outlook.seen, estimate.step
+        has_total = estimate.remaining_steps(seen) is not None
+        if not has_total or seen.steps_done > (seen.goal.total_steps or math.inf):
+            self._expect_end(outlook, dict.fromkeys(outlook.budgets), step)
+        if has_total:
+            self.forecast = _forecast(outlook, estimate, only(estimate.level, step), 0.0, False)
+        elif seen.goal.is_paced and seen.newest_step:  # before a step, a Trainer may bring a total
+            return [messages.NO_TOTAL if seen.goal.total_tokens is None else messages.NO_TOKENS]
+        return []
+
+    def _expect_end(
+        self, outlook: Outlook, shortfalls: Mapping[Budget, float | None], step: Cost
+    ) -> None:
+        """A learning-rate schedule aims at it, so it errs early and holds still through jitter.
+
+        `shortfalls` has the budgets that will cut the run off, with None if its end is unknown.
+        """
+        now, remaining = outlook.seen.mark.step, outlook.remaining or math.inf
+        cuts = (_steps_until_stop(outlook, one, step, lack) for one, lack in shortfalls.items())
+        cut, held = min(cuts, default=math.inf), self.affordable_steps
+        if cut >= remaining:
+            self.affordable_steps = (
+                None if cut == remaining == math.inf else now + math.ceil(remaining - 1e-6)
+            )
+            return
+        slack = SCHEDULE_SLACK * cut + outlook.step_noise * math.sqrt(cut)
+        if held is None or not now + cut - 2 * slack - 2 <= held <= now + cut:
+            self.affordable_steps = int(min(MAX_STEP, max(now, now + cut - slack)))
 
 
-def make_forecast(
-    outlook: Outlook, mix: Mix, doubt: float, fits: bool, plain: Cost, saved: Cost
+def _steps_until_stop(
+    outlook: Outlook, budget: Budget, step: Cost, shortfall: float | None
+) -> float:
+    rate, reserve = budget.rate, outlook.reserve
+    if rate.of(step) <= 0:
+        return math.inf
+    kept = reserve.to_stop(budget, shortfall) + rate.of(step) / 2
+    room = max(0.0, budget.left + rate.of(outlook.begun) - kept)
+    most = room / rate.of(step)
+    overhead = rate.of(reserve.phases.within(most))
+    return most * room / (room + overhead) if overhead else most
+
+
+def _forecast(
+    outlook: Outlook, estimate: Estimator, mix: Mix, doubt: float, is_cut_off: bool
 ) -> Forecast:
-    seen = outlook.seen
+    seen, is_mixed = outlook.seen, mix.tight != mix.spare
     middle = outlook.still_to_spend(mix.step)
-    spread = middle * min(0.9, doubt + UNSEEN_DRIFT) + outlook.overhead * 0.25
-    if mix.keen != mix.spare:
-        # Under pacing, an error in what is limited is made up for, and shows in the other.
+    spread = middle * min(MOST_SPREAD, doubt + UNSEEN_DRIFT) + outlook.overhead * OVERHEAD_DOUBT
+    if is_mixed:
+        # Pacing makes up for an error in what is limited, and the error shows in the other.
         rate = mix.exchange
         if outlook.budgets:
             made_up = Cost(spread.joules * rate.per_joule / max(rate.per_second, 1e-30), 0.0)
@@ -56,20 +118,34 @@ def make_forecast(
         spread += made_up.at_most(spread * 2)
     warming = middle * max(0.0, outlook.warming - UNSEEN_DRIFT)
     ends = (middle - spread).at_least(NOTHING), middle, middle + spread + warming
-    ceilings = {one.amount.dimension: one.amount.value for one in outlook.budgets}
+    amounts = {one.amount.dimension: one.amount.value for one in outlook.budgets}
     spent: dict[str, Range] = {}
-    for dimension in ("joules", "grams", *ceilings):
+    for dimension in ("joules", "grams", *amounts):
         so_far, rate = getattr(seen.spent, dimension), rate_of(seen, dimension)
         low, mid, high = (so_far + rate.of(end) for end in ends)
-        if mix.keen != mix.spare:
-            high = max(mid, min(high, ceilings.get(dimension, high)))
+        if is_mixed:
+            high = max(mid, min(high, amounts.get(dimension, high)))
         spent[dimension] = Range(low, mid, high)
-    uncontrolled = outlook.still_to_spend(plain) + saved
+    uncontrolled = outlook.still_to_spend(estimate.uncontrolled(mix.tight.level)) + estimate.saved
     run_seconds = seen.spent.node_seconds / (seen.per_second.node_seconds or 1.0)
     return Forecast(
         spent,
         Range(*(seen.time + end.seconds for end in ends)),
-        fits,
+        not is_cut_off and all(budget.left >= 0 for budget in outlook.budgets),
         seen.spent.joules + uncontrolled.joules,
         run_seconds + uncontrolled.seconds,
+    )
+
+
+def _as_scheduled(forecast: Forecast, timetable: Timetable | None) -> Forecast:
+    """With the timetable's pauses, and its doubt about the grid."""
+    if timetable is None or timetable.dimension not in forecast.spent:
+        return forecast
+    end, total = forecast.end_time, forecast.spent[timetable.dimension]
+    later = timetable.end_time - end.mid
+    wider = Range(total.low - timetable.doubt, total.mid, total.high + timetable.doubt)
+    return replace(
+        forecast,
+        spent=forecast.spent | {timetable.dimension: wider},
+        end_time=Range(end.low + min(0.0, later), end.mid + later, end.high + max(0.0, later)),
     )

@@ -12,25 +12,26 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.control.cost import ENERGY, TIME, Cost, Limit, Rate
+from greentrain.control.cost import ENERGY, TIME, Cost, Rate, StepLimit
+from greentrain.core.numeric import lower_hull
 
-_SHARES = 16
+COMPROMISE_STEPS = 16  # mixes of two points that are compared, where no mix meets all limits
 
 
-class Point(Struct, frozen=True):
+class OperatingPoint(Struct, frozen=True):
     level: float
     step: Cost
 
 
 class Mix(Struct, frozen=True):
-    """Two neighbours on the hull. `spare` is the one that leaves more room under the limits."""
+    """Two neighbours on the hull. `spare` leaves more room under the limits than `tight`."""
 
-    keen: Point
-    spare: Point
+    tight: OperatingPoint
+    spare: OperatingPoint
     spare_share: float
     exchange: Rate  # a point that scores lower by this rate would improve the mix
     feasible: bool
-    limits: Sequence[Limit]
+    limits: Sequence[StepLimit]
 
     @property
     def excess(self) -> float:
@@ -41,24 +42,16 @@ class Mix(Struct, frozen=True):
 
     @property
     def step(self) -> Cost:
-        return self.keen.step * (1 - self.spare_share) + self.spare.step * self.spare_share
+        return self.tight.step * (1 - self.spare_share) + self.spare.step * self.spare_share
+
+    @property
+    def main(self) -> OperatingPoint:
+        """The one that has most of the steps."""
+        return self.spare if self.spare_share >= 1 / 2 else self.tight
 
 
-def hull(points: Sequence[Point]) -> list[Point]:
-    """From the fastest to the most frugal."""
-    kept: list[Point] = []
-    for point in sorted(points, key=lambda point: (point.step.seconds, point.step.joules)):
-        if kept and point.step.joules >= kept[-1].step.joules:
-            continue
-        while len(kept) >= 2 and not _bends(kept[-2].step, kept[-1].step, point.step):
-            kept.pop()
-        kept.append(point)
-    return kept
-
-
-def _bends(first: Cost, middle: Cost, last: Cost) -> bool:
-    rate = _exchange(first, last)
-    return rate.of(middle) < rate.of(first)
+def only(level: float, step: Cost) -> Mix:
+    return best_mix([OperatingPoint(level, step)], [], fastest=True)
 
 
 def _exchange(first: Cost, second: Cost) -> Rate:
@@ -66,41 +59,43 @@ def _exchange(first: Cost, second: Cost) -> Rate:
     return Rate(abs(first.joules - second.joules), abs(first.seconds - second.seconds))
 
 
-def best_mix(points: Sequence[Point], limits: Sequence[Limit], fastest: bool) -> Mix:
+def best_mix(points: Sequence[OperatingPoint], limits: Sequence[StepLimit], fastest: bool) -> Mix:
     """The fastest, or most frugal, mix inside the limits; failing that, the nearest."""
-    path = hull(points) if fastest else hull(points)[::-1]
-    if all(limit.rate.of(path[0].step) <= limit.per_step for limit in limits):
+    path = lower_hull(points, lambda one: (one.step.seconds, one.step.joules))[
+        :: 1 if fastest else -1
+    ]
+    if all(limit.allows(path[0].step) for limit in limits):
         return Mix(path[0], path[0], 1.0, TIME if fastest else ENERGY, True, limits)
-    for keen, spare in pairwise(path):
-        share = _least_share(keen.step, spare.step, limits)
+    for tight, spare in pairwise(path):
+        share = _least_share(tight.step, spare.step, limits)
         if share is not None:
-            return Mix(keen, spare, share, _exchange(keen.step, spare.step), True, limits)
+            return Mix(tight, spare, share, _exchange(tight.step, spare.step), True, limits)
     candidates = [Mix(point, point, 1.0, TIME, False, limits) for point in path]
     if len(limits) > 1:  # they may pull opposite ways, and be nearest to met between two points
-        shares = [n / _SHARES for n in range(1, _SHARES)]
+        shares = [n / COMPROMISE_STEPS for n in range(1, COMPROMISE_STEPS)]
         candidates += [
             Mix(*edge, s, TIME, False, limits) for edge in pairwise(path) for s in shares
         ]
     nearest = min(candidates, key=lambda mix: max(_load(limit, mix.step) for limit in limits))
     tightest = max(limits, key=lambda limit: _load(limit, nearest.step))
-    is_between = nearest.keen != nearest.spare
-    exchange = _exchange(nearest.keen.step, nearest.spare.step) if is_between else tightest.rate
+    is_between = nearest.tight != nearest.spare
+    exchange = _exchange(nearest.tight.step, nearest.spare.step) if is_between else tightest.rate
     return replace(nearest, exchange=exchange)
 
 
-def _load(limit: Limit, step: Cost) -> float:
+def _load(limit: StepLimit, step: Cost) -> float:
     return limit.rate.of(step) / max(limit.per_step, 1e-30)
 
 
-def _least_share(keen: Cost, spare: Cost, limits: Sequence[Limit]) -> float | None:
+def _least_share(tight: Cost, spare: Cost, limits: Sequence[StepLimit]) -> float | None:
     low, high = 0.0, 1.0
     for limit in limits:
-        at_keen = limit.rate.of(keen) - limit.per_step
+        at_tight = limit.rate.of(tight) - limit.per_step
         at_spare = limit.rate.of(spare) - limit.per_step
-        if at_keen > 0 and at_spare > 0:
+        if at_tight > 0 and at_spare > 0:
             return None
-        if at_keen > 0:
-            low = max(low, at_keen / (at_keen - at_spare))
+        if at_tight > 0:
+            low = max(low, at_tight / (at_tight - at_spare))
         elif at_spare > 0:
-            high = min(high, at_keen / (at_keen - at_spare))
+            high = min(high, at_tight / (at_tight - at_spare))
     return low if low <= high else None

@@ -6,16 +6,77 @@ the budget's scope. Times are Unix seconds that never step back.
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from greentrain.core.energy import Lever, RatesAhead, Usage
+from greentrain.control.timing import SHORTEST_OBSERVE_SECONDS
+from greentrain.core.energy import Lever, RatesAhead, Scope, Usage
+from greentrain.core.units import Amount
+
+if TYPE_CHECKING:
+    from greentrain.settings import Settings
 
 ActionKind = Literal["power_cap", "clock", "precision", "pause", "stop"]
 # "no_answer": the ranks reached the last step known to be affordable, and could not ask for more.
 StopReason = Literal["budget", "time_limit", "pause", "no_answer"]
+# The guard has more to say of a budget and of a pause, unless its agent was restarted meanwhile.
+STOP_REASONS: dict[StopReason, str] = {
+    "budget": "another step could cross the budget",
+    "time_limit": "the scheduler's time limit is near, and a checkpoint must fit before it",
+    "pause": "a better hour is near",
+    "no_answer": "no further step was known to be affordable, and the lead did not answer",
+}
 CHECKPOINT_PHASE = "checkpoint"
+NEVER_SECONDS = 1e9  # JSON has no infinity
+
+
+class Goal(Struct, frozen=True, kw_only=True):
+    """What the user wants now. Fields are named as settings are, and may change in mid-run."""
+
+    budget: tuple[Amount, ...]
+    reserve: tuple[Amount, ...]
+    stops: bool  # at the end of a budget
+    deadline: float | None
+    deadline_from: float | None  # the run's start, if the deadline was given as a duration
+    max_slowdown: float | None
+    power_limit: float | None
+    total_steps: int | None
+    total_tokens: float | None
+    pause: bool
+    restart_time: float
+    scope: Scope
+    pue: float
+    currency: str
+
+    @classmethod
+    def of(cls, settings: Settings, run_started: float) -> Goal:
+        deadline = settings.deadline
+        return cls(
+            budget=settings.budget,
+            reserve=settings.reserve,
+            stops=settings.on_exhausted == "stop",
+            deadline=deadline.unix_time(run_started) if deadline else None,
+            deadline_from=run_started if deadline and deadline.relative else None,
+            max_slowdown=settings.max_slowdown,
+            power_limit=settings.power_limit,
+            total_steps=settings.total_steps,
+            total_tokens=settings.total_tokens,
+            pause=settings.pause,
+            restart_time=settings.restart_time,
+            scope=settings.scope,
+            pue=settings.pue,
+            currency=settings.price.currency if settings.price else "",
+        )
+
+    @property
+    def is_paced(self) -> bool:
+        return bool(self.budget) or self.deadline is not None or self.max_slowdown is not None
+
+    @property
+    def paced_slowdown(self) -> float | None:
+        """A budget outranks max_slowdown, which is then only warned of."""
+        return None if self.budget else self.max_slowdown
 
 
 class StepMark(Struct, frozen=True):
@@ -66,6 +127,9 @@ class LossSample(Struct, frozen=True):
 
 
 class Observation(Struct, frozen=True, kw_only=True):
+    """The whole job at one moment, and the goal. It is all that the controller is ever told."""
+
+    goal: Goal
     time: float
     spent: Usage  # by the whole run, over all attempts, up to `time`
     mark: StepMark  # the latest step that every node has ended and measured
@@ -95,6 +159,15 @@ class Observation(Struct, frozen=True, kw_only=True):
     @property
     def finished_step(self) -> int:
         return self.newest_step - self.queued_steps
+
+    def steps_to_total(self, step_tokens: float) -> float | None:
+        """After the mark, by whichever total comes first. None if there is no telling."""
+        counts = []
+        if self.goal.total_steps is not None:
+            counts.append(float(self.goal.total_steps - self.steps_done))
+        if self.goal.total_tokens is not None and step_tokens > 0:
+            counts.append((self.goal.total_tokens - self.tokens_done) / step_tokens)
+        return min(counts, default=None)
 
 
 class Range(Struct, frozen=True):
@@ -157,11 +230,13 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     precision: str | None = None  # None: as the run began
     last_step: int | None = None  # after which ranks wait for newer orders; None: they never do
     stop: StopReason | None = None
-    seconds_left: float = 1e9  # until a stop, at the present draw
+    seconds_left: float = NEVER_SECONDS  # until a stop, at the present draw
     affordable_steps: int | None = None  # the step at which the run is expected to end
     resume_time: float | None = None  # set if the stop is a pause
     check_steps: int = 1  # steps between two verdicts
-    observe_seconds: float = 0.1  # how soon the controller wants its next observation
+    observe_seconds: float = (
+        SHORTEST_OBSERVE_SECONDS  # how soon the controller wants its next observation
+    )
 
 
 class Pause(Struct, frozen=True):
@@ -178,6 +253,8 @@ class Notice(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """The answer to one observation."""
+
     orders: Orders
     # Why each order is what it is. An action is recorded with its reason once it takes effect.
     level_reason: str = ""

@@ -11,6 +11,9 @@ from msgspec import Struct
 
 from greentrain.control.types import Orders, StopReason
 
+LONGEST_SHARE = 0.25  # of the way to the last step, that a verdict may cover: it is irrevocable
+NEAR_STEPS = 8  # from the last step, where a higher one is always followed, so that none waits
+
 
 class Verdict(Struct, frozen=True):
     """Carries the whole state, so a rank that hears nothing more can keep following it."""
@@ -42,7 +45,9 @@ def next_verdict(previous: Verdict, orders: Orders) -> Verdict:
     # At most doubling keeps a few fast steps from committing the ranks to a long stretch.
     span = max(1, min(orders.check_steps, 2 * (previous.next_step - previous.step)))
     if last_step is not None:
-        span = 0 if last_step <= step else max(1, min(span, (last_step - step) // 4))
+        span = (
+            0 if last_step <= step else max(1, min(span, int(LONGEST_SHARE * (last_step - step))))
+        )
     return Verdict(
         index=previous.index + 1,
         step=step,
@@ -70,4 +75,4 @@ def _last_step(current: int | None, offered: int | None, step: int) -> int | Non
     """
     if offered is None or current is None or offered <= current:
         return offered
-    return offered if current - step <= max(8, (offered - step) // 2) else current
+    return offered if current - step <= max(NEAR_STEPS, (offered - step) // 2) else current

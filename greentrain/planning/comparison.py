@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from greentrain.control.policies.power_limit import AIM
+from greentrain.control.policies.power_limit import HEADROOM
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
 from greentrain.core.units import DAY
@@ -114,7 +114,9 @@ class ChoiceComparison:
         for percent in range(100, 0, -1):
             with suppress(SettingError):  # outside what the predictor knows
                 pace = self._predictor.pace(replace(choice, level=percent / 100))
-                if scoped_watts(pace, choice.place) <= limit * (AIM if percent < 100 else 1):
+                if scoped_watts(pace, choice.place) <= limit * (
+                    1 - HEADROOM if percent < 100 else 1
+                ):
                     return percent / 100
         return 1.0
 

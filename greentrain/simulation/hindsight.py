@@ -7,9 +7,14 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from greentrain.carbon.intensity import IntensitySource
-from greentrain.control.cost import ENERGY, TIME, Cost, Limit, Rate
-from greentrain.control.mixing import Point, best_mix
-from greentrain.control.policies.clean_hours.schedule import Schedule, Slot, best_schedule, gears_of
+from greentrain.control.cost import ENERGY, TIME, Cost, Rate, StepLimit
+from greentrain.control.mixing import OperatingPoint, best_mix
+from greentrain.control.policies.clean_hours.schedule import (
+    Schedule,
+    Slot,
+    best_schedule,
+    speeds_of,
+)
 from greentrain.core.numeric import interpolate
 from greentrain.core.sweeps import Sweep
 from greentrain.core.units import JOULES_PER_KWH
@@ -21,16 +26,18 @@ SLOT_SECONDS = 900.0
 MAX_SLOTS = 2000
 
 
-def measured_points(sweep: Sweep, host_watts: float, settings: Settings) -> list[Point]:
+def measured_points(sweep: Sweep, host_watts: float, settings: Settings) -> list[OperatingPoint]:
     """By rising cap, so the last is the uncapped one."""
     found = sweep.top.cap_watts
     return [
-        Point(point.cap_watts / found, step_cost(sweep, point.cap_watts, host_watts, settings))
+        OperatingPoint(
+            point.cap_watts / found, step_cost(sweep, point.cap_watts, host_watts, settings)
+        )
         for point in sweep.points
     ]
 
 
-def under_limit(points: Sequence[Point], watts: float) -> list[Point]:
+def under_limit(points: Sequence[OperatingPoint], watts: float) -> list[OperatingPoint]:
     """The points within a power limit, and the caps between two points that just meet it."""
     kept = [point for point in points if point.step.watts <= watts]
     for low, high in pairwise(points):
@@ -38,17 +45,17 @@ def under_limit(points: Sequence[Point], watts: float) -> list[Point]:
             draws = (low.step.watts, high.step.watts)
             seconds = interpolate(watts, draws, (low.step.seconds, high.step.seconds))
             level = interpolate(watts, draws, (low.level, high.level))
-            kept.append(Point(level, Cost(seconds, seconds * watts)))
+            kept.append(OperatingPoint(level, Cost(seconds, seconds * watts)))
     return kept
 
 
-def fastest_within(points: Sequence[Point], step_joules: float) -> Cost | None:
-    mix = best_mix(points, [Limit(ENERGY, step_joules)], fastest=True)
+def fastest_within(points: Sequence[OperatingPoint], step_joules: float) -> Cost | None:
+    mix = best_mix(points, [StepLimit(ENERGY, step_joules)], fastest=True)
     return mix.step if mix.feasible else None
 
 
-def most_frugal_within(points: Sequence[Point], step_seconds: float) -> Cost | None:
-    mix = best_mix(points, [Limit(TIME, step_seconds)], fastest=False)
+def most_frugal_within(points: Sequence[OperatingPoint], step_seconds: float) -> Cost | None:
+    mix = best_mix(points, [StepLimit(TIME, step_seconds)], fastest=False)
     return mix.step if mix.feasible else None
 
 
@@ -67,7 +74,10 @@ def grams_per_joule(intensity: IntensitySource) -> Callable[[float], float]:
 
 
 def clean_hindsight(
-    scenario: Scenario, settings: Settings, intensity: IntensitySource, points: Sequence[Point]
+    scenario: Scenario,
+    settings: Settings,
+    intensity: IntensitySource,
+    points: Sequence[OperatingPoint],
 ) -> Schedule | None:
     """The best schedule for a lone CO2e budget or a limit on time, with free pauses.
 
@@ -89,7 +99,7 @@ def clean_hindsight(
     slots = true_slots(grams_per_joule(intensity), scenario.start, seconds)
     if len({slot.rate for slot in slots}) < 2:
         return None
-    best = best_schedule(gears_of(points, may_pause), slots, steps, room)
+    best = best_schedule(speeds_of(points, may_pause), slots, steps, room)
     return best if best and (room < 0 or best.price <= room) else None
 
 
@@ -101,7 +111,7 @@ def sampled_rates(intensity: IntensitySource, start: float, seconds: float) -> l
 
 
 def steady_hindsight(
-    scenario: Scenario, settings: Settings, intensity: IntensitySource, points: list[Point]
+    scenario: Scenario, settings: Settings, intensity: IntensitySource, points: list[OperatingPoint]
 ) -> Cost | None:
     """The best mix of caps. None if none meets the goal, or if the best depends on the hour."""
     if not settings.steers or not scenario.can_cap:
@@ -117,12 +127,12 @@ def steady_hindsight(
             return None
         rate = Rate(getattr(machine.per_second, kind), getattr(machine.per_joule, kind))
         reserve = sum(one.value for one in settings.reserve if one.dimension == kind)
-        limits.append(Limit(rate, (budget.value - reserve) / scenario.steps))
+        limits.append(StepLimit(rate, (budget.value - reserve) / scenario.steps))
     if not settings.budget and settings.deadline is not None:
         seconds = settings.deadline.unix_time(scenario.start) - scenario.start
-        limits.append(Limit(TIME, seconds / scenario.steps))
+        limits.append(StepLimit(TIME, seconds / scenario.steps))
     if not settings.budget and settings.max_slowdown is not None:
-        limits.append(Limit(TIME, top.seconds * (1 + settings.max_slowdown)))
+        limits.append(StepLimit(TIME, top.seconds * (1 + settings.max_slowdown)))
     if settings.power_limit is not None:
         points = under_limit(points, settings.power_limit)
     if not points:

@@ -12,10 +12,11 @@ from typing import Any
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.core import Core
 from greentrain.control.guard.guard import Allocation
-from greentrain.control.messages import STOP_REASONS
 from greentrain.control.types import (
+    STOP_REASONS,
     ActionKind,
     ExpectedPhase,
+    Goal,
     LossSample,
     Observation,
     PhaseCost,
@@ -110,11 +111,10 @@ class Job:
 class Attempt:
     def __init__(self, job: Job, memory: dict[str, Any] | None, catch: Catch) -> None:
         self._job, self._scenario, self._machine = job, job.scenario, job.machine
-        goal = job.settings.deadline
-        deadline = None if goal is None else goal.unix_time(job.scenario.start)
+        self._goal = Goal.of(job.settings, job.scenario.start)
         now, limit = job.scenario.start + job.machine.seconds, job.scenario.time_limit
         allocation = Allocation(now, limit and now + limit, job.scenario.sweep.gpus)
-        self._core = Core(job.settings, deadline, memory, allocation, catch)
+        self._core = Core(memory, allocation, catch)
         self.controller = self._core.controller
         self._expected = tuple(
             ExpectedPhase(phase.name, phase.every_steps, phase.announced_steps)
@@ -294,6 +294,7 @@ class Attempt:
     def _observe(self) -> None:
         job, machine, mark = self._job, self._machine, self._shown_mark
         seen = Observation(
+            goal=self._goal,
             time=self._scenario.start + machine.seconds,
             spent=machine.usage(machine.counter_joules),
             mark=mark,

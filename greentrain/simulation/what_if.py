@@ -12,7 +12,7 @@ import msgspec
 
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.carbon.sources import load_series, names_service, open_intensity, site_of
-from greentrain.control.mixing import Point
+from greentrain.control.mixing import OperatingPoint
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
 from greentrain.core.gpus import SPEEDUPS
@@ -51,7 +51,7 @@ class WhatIf:
     scenario: Scenario
     settings: Settings
     outcome: Outcome
-    points: list[Point]
+    points: list[OperatingPoint]
     alternatives: list[Alternative]  # the first is the run with no control
     intensity_source: str
 
@@ -141,7 +141,7 @@ def open_clock(settings: Settings, start: float | None) -> tuple[IntensitySource
 
 def what_if(scenario: Scenario, settings: Settings, intensity: IntensitySource) -> WhatIf:
     points = measured_points(mean_sweep(scenario), scenario.host_watts, settings)
-    points = [Point(one.level, warmed(one.step, scenario)) for one in points]
+    points = [OperatingPoint(one.level, warmed(one.step, scenario)) for one in points]
     frugal = min(points, key=lambda point: point.step.joules)
     cap_watts = frugal.level * scenario.sweep.top.cap_watts
     steps = [("uncontrolled", "No control", points[-1].step)]

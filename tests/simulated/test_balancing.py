@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from greentrain.agent.ipc.gpu_levels import node_levels, pack
 from greentrain.carbon.sources import open_intensity
 from greentrain.cli.commands.simulate import command
-from greentrain.control.estimator.slack import Shares, drag_at, level_at, mean_level
-from greentrain.control.policies.balancing.gpu_power import Draws
+from greentrain.control.estimator.slack import Slack, drag_at, level_at
+from greentrain.control.policies.balancing.gpu_power import GpuPower
 from greentrain.control.policies.balancing.stage_detection import stages_by_layout
 from greentrain.control.types import Sharing
 from greentrain.core.energy import Lever
@@ -218,7 +218,7 @@ def test_a_light_stage_that_draws_like_the_busiest_is_split_from_it():
 
     job = redrawn(pipeline(), hungry)
     watts = job.step([300.0] * 4)[1]
-    assert len(Draws(watts, [None] * 4, 0.0).groups()[-1]) == 2
+    assert len(GpuPower(watts, [None] * 4, 0.0).groups()[-1]) == 2
     assert train({"max_slowdown": "2%"}, job, steps=800, draw_spread=0).balance.busiest == (1,)
 
 
@@ -260,10 +260,10 @@ def test_a_power_limit_out_of_reach_is_announced_at_once(can_cap, enough):
 def test_shares_have_the_mean_that_was_asked_for(kind):
     lever, groups = Lever(kind, 300.0, 0.4), [[0, 1, 2], [3]]
     assert level_at(lever, drag_at(lever, 0.7)) == pytest.approx(0.7)
-    shares = Shares(lever, groups, [0.2, 0.0])
+    shares = Slack(lever, groups, [0.2, 0.0])
     for mean in (1.0, 0.95, shares.knee, 0.6, 0.4):
-        light, busy = levels = shares.levels(mean)
-        assert mean_level(groups, levels) == pytest.approx(mean)
+        light, busy = shares.share(mean).levels
+        assert shares.share(mean).mean == pytest.approx(mean)
         assert 0.4 <= light <= busy <= 1
         assert (busy == pytest.approx(1)) == (mean >= shares.knee)
 
@@ -271,9 +271,9 @@ def test_shares_have_the_mean_that_was_asked_for(kind):
 def test_one_straggler_shows_among_thousands():
     chance = random.Random(1)
     watts = [chance.gauss(270, 1.0) for _ in range(3072)]
-    assert len(Draws(watts, [None] * 3072, 0.002).groups()) == 1
+    assert len(GpuPower(watts, [None] * 3072, 0.002).groups()) == 1
     watts[1234] = 290
-    assert Draws(watts, [None] * 3072, 0.002).groups()[-1] == [1234]
+    assert GpuPower(watts, [None] * 3072, 0.002).groups()[-1] == [1234]
 
 
 @pytest.mark.parametrize("row", [1, 8, 96])
@@ -288,7 +288,7 @@ def test_stages_are_told_from_the_order_of_the_gpus(row):
 
 def test_stage_numbers_keep_peers_together_despite_their_meters():
     watts, stages = [250, 256, 262, 260, 266, 272], [0, 0, 0, 1, 1, 1]
-    assert [sorted(one) for one in Draws(watts, stages, 0.0).groups()] == [[0, 1, 2], [3, 4, 5]]
+    assert [sorted(one) for one in GpuPower(watts, stages, 0.0).groups()] == [[0, 1, 2], [3, 4, 5]]
 
 
 @pytest.mark.parametrize(("shuffled", "most_bytes"), [(False, 250), (True, 2600)])

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from greentrain.carbon.sources import open_intensity
-from greentrain.control.steering import Steering
+from greentrain.control.controller import Controller
 from greentrain.settings import Settings
 from greentrain.simulation.run import Attempt, simulate
 from greentrain.simulation.scenario import Phase, Scenario
@@ -110,9 +110,11 @@ def test_a_phase_that_came_once_is_not_reserved_for_ever(monkeypatch, step, tota
 
 @pytest.mark.parametrize("reserve", [None, 20_000])
 def test_a_controller_that_fails_costs_neither_the_budget_nor_the_reserve(monkeypatch, reserve):
-    plan = Steering.plan
+    decide = Controller.decide
     monkeypatch.setattr(
-        Steering, "plan", lambda self, seen: plan(self, seen) if seen.mark.step < 300 else 1 / 0
+        Controller,
+        "decide",
+        lambda self, seen: decide(self, seen) if seen.mark.step < 300 else 1 / 0,
     )
     budget = 0.5 * uncapped_joules(sweep(), 2000)
     given = {"budget": f"{budget} J", "total_steps": 2000}

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 
 from greentrain.agent.ipc.protocol import RankState
-from greentrain.control.messages import STOP_REASONS
-from greentrain.control.types import ActionKind, Observation, Plan, StopReason
+from greentrain.control.types import STOP_REASONS, ActionKind, Observation, Plan, StopReason
 from greentrain.core.energy import Lever
 from greentrain.ledger.records import Action, Snapshot
 

@@ -12,10 +12,15 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-TIME, ENERGY = 0, 1
+LOG_TIME, LOG_ENERGY = 0, 1
 # How far a level may lie off the smooth curve, as a ratio.
 TIME_ROUGHNESS = 0.02
 POWER_ROUGHNESS = 0.015
+ROUGHNESS_LEVELS = 0.04  # levels that are closer than this lie off it to the same side
+# How far the curve's slope and its bend may differ from the typical curve's, in logs per level.
+TIME_DOUBT = (0.15, 1.2)
+POWER_DOUBT = (0.2, 0.5)
+DRIFT_CORRELATION = 0.7  # between time and energy: most drift is in the work, some in the heat
 
 Pair = tuple[float, float]  # for time, and for energy
 
@@ -37,18 +42,24 @@ class Scatter(Struct, frozen=True):
         return self.time_variance, shared, self.follow * shared + self.own_variance
 
 
+EXACT = Scatter(1e-10, 1.0, 1e-10)
+
+
 def shape_covariance(x: float, y: float, roughness: float = 1.0) -> Pair:
     """Of log time and of log power, at two depths below level 1."""
-    rough = roughness**2 * math.exp(-abs(x - y) / 0.04)
-    near, far = min(x, y), max(x, y)
-    power = 0.2**2 * x * y + 0.5**2 * near**2 * (3 * far - near) / 6
-    # Time bends more the deeper it goes, so depth is stretched for it.
-    near, far = near + 2 * near**2, far + 2 * far**2
-    time = 0.15**2 * x * y + 1.2**2 * near**2 * (3 * far - near) / 6
+    rough = roughness**2 * math.exp(-abs(x - y) / ROUGHNESS_LEVELS)
+    power = _spline(POWER_DOUBT, x * y, x, y)
+    time = _spline(TIME_DOUBT, x * y, x + 2 * x**2, y + 2 * y**2)  # it bends more further down
     return time + TIME_ROUGHNESS**2 * rough, power + POWER_ROUGHNESS**2 * rough
 
 
-class Belief:
+def _spline(doubt: Pair, product: float, x: float, y: float) -> float:
+    """The covariance of a line with a random slope, plus that of an integrated random walk."""
+    near, far = min(x, y), max(x, y)
+    return doubt[0] ** 2 * product + doubt[1] ** 2 * near**2 * (3 * far - near) / 6
+
+
+class KalmanFilter:
     """Entry 2i is the log time at level i, and entry 2i + 1 its log energy."""
 
     def __init__(
@@ -112,7 +123,8 @@ class Belief:
     def widen(self, common: float, own: float = 0.0) -> None:
         """Add variance that moves all levels together, and variance of each level by itself."""
         levels = len(self._mean) // 2
-        added = [common, 0.7 * common] * levels, [0.7 * common, common] * levels
+        shared = DRIFT_CORRELATION * common
+        added = [common, shared] * levels, [shared, common] * levels
         self._rows = [
             [entry + more for entry, more in zip(row, added[place % 2], strict=True)]
             for place, row in enumerate(self._rows)
@@ -154,9 +166,9 @@ class Belief:
     def _innovation(self, index: int, scatter: Scatter) -> tuple[float, float, float]:
         time, shared, energy = scatter.covariance
         return (
-            time + self.variance(index, TIME),
+            time + self.variance(index, LOG_TIME),
             shared + self._rows[2 * index][2 * index + 1],
-            energy + self.variance(index, ENERGY),
+            energy + self.variance(index, LOG_ENERGY),
         )
 
     def _whitening(self, index: int, scatter: Scatter) -> tuple[float, float, float]:

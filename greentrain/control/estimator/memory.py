@@ -11,12 +11,16 @@ from msgspec import Meta, Struct
 
 from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.estimator.curve import MAX_LEVELS, Curve
-from greentrain.control.estimator.kalman import ENERGY, TIME, Scatter
+from greentrain.control.estimator.kalman import LOG_ENERGY, LOG_TIME, Scatter
 from greentrain.control.estimator.sampling import Window
 from greentrain.control.types import Observation
 from greentrain.core.energy import Lever
 
 VERSION = 1
+LEAST_SPENT_SHARE = 0.5  # of the memory's spending, that the ledger must show for it to be its own
+# The shares by which a level, and all levels together, may have moved since they were measured.
+RECALL_ERROR, RECALL_DRIFT = 0.002, 0.01
+RECALL_FOLLOW = 0.5  # how far an error in energy follows one in time, which is not stored
 Positive = Annotated[float, Meta(gt=1e-12, lt=1e30)]
 
 
@@ -29,6 +33,8 @@ class KnownPoint(Struct, frozen=True, array_like=True):
 
 
 class Memory(Struct, frozen=True, kw_only=True):
+    """Run directories and checkpoints store it, so its fields keep their names."""
+
     version: int = VERSION
     spent_joules: float = 0.0
     gpus: float = 0.0
@@ -47,7 +53,7 @@ class Memory(Struct, frozen=True, kw_only=True):
     def belongs_to(self, first: Observation) -> bool:
         """The ledger may have lost its last minutes, but another run's memory is far off."""
         dearest = max((point.joules for point in self.points), default=0.0)
-        return first.spent.joules >= max(0.5 * self.spent_joules, dearest)
+        return first.spent.joules >= max(LEAST_SPENT_SHARE * self.spent_joules, dearest)
 
     def describes(self, seen: Observation) -> bool:
         """The job's GPUs may not be known before its first step."""
@@ -72,7 +78,7 @@ def known_points(curve: Curve) -> Iterator[KnownPoint]:
     surest = min(curve.measured, key=curve.error, default=0)
     for index in curve.measured:
         step = curve.cost(index)
-        error = max(curve.gap_error(index, surest, part) for part in (TIME, ENERGY))
+        error = max(curve.gap_error(index, surest, part) for part in (LOG_TIME, LOG_ENERGY))
         yield KnownPoint(curve.levels[index], curve.steps[index], step.seconds, step.joules, error)
 
 
@@ -81,8 +87,10 @@ def recalled_curve(points: list[KnownPoint], was: Lever | None, lever: Lever | N
     curve = Curve(lever)
     for point in sorted(points, key=lambda point: -point.level):
         if point.level == 1 or lever == was:
-            variance = point.error**2 + 0.002**2
+            variance = point.error**2 + RECALL_ERROR**2
             step = Cost(point.seconds, point.joules)
-            curve.recall(Window(point.level, point.steps, step, Scatter(variance, 0.5, variance)))
-    curve.belief.widen(common=0.01**2)
+            curve.recall(
+                Window(point.level, point.steps, step, Scatter(variance, RECALL_FOLLOW, variance))
+            )
+    curve.filter.widen(common=RECALL_DRIFT**2)
     return curve

@@ -9,25 +9,21 @@ from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.estimator.kalman import Pair, Scatter
+from greentrain.control.estimator.noise import Average, Noise, Slope, StepSample
+from greentrain.control.timing import WARM_UP_STEPS
 from greentrain.control.types import Observation, StepMark
 
-WARM_UP_STEPS = 2  # compilation and allocation land in these, also after a change of precision
-TICK_SECONDS = 0.1  # an energy counter may be this stale
-STALE_VARIANCE = TICK_SECONDS**2 / 12
-MAX_SAMPLES = 64
-SMALLEST = Cost(1e-9, 1e-9)  # keeps logarithms finite where nothing is measured
-
-
-class Sample(Struct, frozen=True):
-    """The steps between two marks."""
-
-    steps: int
-    work: float  # in average steps, allowing for their tokens
-    cost: Cost
-
-    @property
-    def step(self) -> Cost:
-        return self.cost * (1 / self.work)
+SPEEDING_RATIO = 0.7  # of the first step's time: while steps get this much quicker, they warm up
+FIRST_SAMPLES = 3  # in the first window, so that a stall can be told from the rest
+MAX_SAMPLES = 64  # in any window, to bound the memory
+SETTLING_SHARE = 0.05  # of a step, that may lie in a cap's settling: clocks are no more exact
+# A sample that is slower by this share, and by so many standard deviations, holds a stall. So
+# many in a row, slower or quicker, show another workload.
+STALL_SHARE, STALL_SIGMAS, SHIFT_SAMPLES = 0.1, 6, 3
+TOKEN_MEMORY_STEPS = 500  # over which tokens per step are averaged
+FIRST_TOKEN_WEIGHT = 0.001  # in squared logs, of the guess that a step's cost follows its tokens
+CLOCK_DRIFT = 0.0001  # seconds per second, by which the clocks of nodes may run apart
+_SMALLEST = Cost(1e-9, 1e-9)  # keeps logarithms finite where nothing is measured
 
 
 class Window(Struct, frozen=True):
@@ -43,75 +39,13 @@ class Window(Struct, frozen=True):
         return math.log(self.step.seconds), math.log(self.step.joules)
 
 
-class Average:
-    """A mean that starts from a guess, and later forgets slowly."""
-
-    def __init__(self, guess: float, weight: float, memory: float) -> None:
-        self.value = guess
-        self._weight = weight
-        self._memory = memory
-
-    def add(self, value: float, weight: float = 1.0) -> None:
-        self._weight = min(self._weight + weight, max(self._memory, weight))
-        self.value += (value - self.value) * weight / self._weight
-
-
-class Noise:
-    """How much steps differ by chance, judged from neighbouring samples, so drift is left out."""
-
-    def __init__(self) -> None:
-        self._time = Average(0.015**2, weight=2, memory=100)
-        self._slope = (0.0, 0.0)  # the sums of a weighted regression of energy on time
-        self._own = Average(0.005**2, weight=2, memory=100)  # of energy, apart from time
-        self._edge = Average(STALE_VARIANCE, weight=2, memory=100)
-        self._hides_staleness = False
-        self.step_ratio = 0.015  # the relative standard deviation of one step
-
-    @property
-    def _follow(self) -> float:
-        """1 if a slow step is a busy one, and less if the GPUs only wait."""
-        return min(
-            1.0, max(0.0, (self._slope[0] + 25) / (self._slope[1] + 25))
-        )  # 1 +- 0.2 at first
-
-    def compare(self, first: Sample, second: Sample) -> None:
-        a, b = first.cost.seconds, second.cost.seconds
-        # Samples of a tick or two are each about as stale as the last, so they seem to agree.
-        self._hides_staleness = a + b < 5 * TICK_SECONDS
-        per_step = 1 / first.steps + 1 / second.steps
-        # A stale counter shifts three edges, of which the samples share one.
-        per_edge = 2 * (1 / a**2 + 1 / b**2 + 1 / (a * b))
-        one, other = first.step, second.step
-        time = _relative_gap(one.seconds, other.seconds)
-        energy = _relative_gap(one.joules, other.joules)
-        rest = (energy - self._follow * time) ** 2
-        edges = min(rest, TICK_SECONDS**2 * per_edge)
-        # An outlier counts as four standard deviations.
-        scale = min(1 / per_step, 16 * max(self._time.value, 1e-5) / max(time**2, 1e-12))
-        self._time.add(scale * time**2)
-        weight = (
-            scale * per_step / (self._own.value * per_step + self._edge.value * per_edge + 1e-8)
-        )
-        product, square = self._slope
-        self._slope = 0.99 * product + weight * time * energy, 0.99 * square + weight * time**2
-        self._own.add(min((rest - edges) / per_step, 16 * max(self._own.value, 1e-5)))
-        self._edge.add(edges / per_edge)
-        self.step_ratio = math.sqrt(self._time.value + self._own.value)
-
-    def scatter(self, steps: float, seconds: float) -> Scatter:
-        floor = 0.0002**2
-        edge = max(self._edge.value, STALE_VARIANCE * self._hides_staleness)
-        own = self._own.value / steps + 2 * edge / seconds**2
-        return Scatter(self._time.value / steps + floor, self._follow, own + floor)
-
-
 class Tokens:
     """How many tokens a step has, and how far its cost follows them (with padding, not at all)."""
 
     def __init__(self) -> None:
-        self._per_step = Average(0.0, weight=0, memory=500)
+        self._per_step = Average(0.0, weight=0, memory=TOKEN_MEMORY_STEPS)
         self._previous: tuple[float, float] | None = None
-        self._spread = self._following = 1e-3
+        self._following = Slope(first=FIRST_TOKEN_WEIGHT)
 
     @property
     def per_step(self) -> float:
@@ -123,15 +57,14 @@ class Tokens:
             return steps
         logs = math.log(tokens / steps), math.log(seconds / steps)
         if comparable and self._previous:
-            change = logs[0] - self._previous[0]
-            self._spread = 0.99 * self._spread + change**2 + 1e-9
-            self._following = 0.99 * self._following + change * (logs[1] - self._previous[1])
+            self._following.add(logs[0] - self._previous[0], logs[1] - self._previous[1])
         self._previous = logs
-        following = min(1.0, max(0.0, self._following / self._spread))
-        return steps * (1 + following * (tokens / steps / self.per_step - 1))
+        return steps * (1 + self._following.value * (tokens / steps / self.per_step - 1))
 
 
-class Sampler:
+class StepSampler:
+    """Collects the steps between observations as samples, and hands them out as windows."""
+
     def __init__(self) -> None:
         self.noise = Noise()
         self.tokens = Tokens()
@@ -139,11 +72,11 @@ class Sampler:
         self.since_mark = NOTHING  # what steps have spent after the mark
         self.stalls: list[Cost] = []  # the excess of slow samples, for the caller to take
         self._recent: deque[Cost] = deque(maxlen=2)
-        self._samples: list[Sample] = []
+        self._samples: list[StepSample] = []
         self._window_steps = 0
         self._shifted = False
         self._warm = False
-        self._level: float | None = 1.0
+        self.level: float | None = 1.0
         self._precision: str | None = None
         self._clean_from_step = WARM_UP_STEPS
         self._clean_from_seconds = 0.0
@@ -166,8 +99,8 @@ class Sampler:
             self._precision, self._warm = seen.precision, False
             self._clean_from_step = seen.precision_step + WARM_UP_STEPS
             self._restart([])
-        if level != self._level or level is None:
-            self._level = level
+        if level != self.level or level is None:
+            self.level = level
             self._clean_from_seconds = seen.mark.seconds + self.since_mark.seconds + settle_seconds
             self._restart([])
         before, mark = self.mark, seen.mark
@@ -175,23 +108,29 @@ class Sampler:
         if steps <= 0:
             return NOTHING
         self.mark = mark
-        cost = Cost(mark.seconds - before.seconds, mark.joules - before.joules).at_least(SMALLEST)
-        clean = (
-            before.step >= self._clean_from_step
-            and before.seconds >= self._clean_from_seconds - 0.05 * cost.seconds / steps
-        )
+        cost = Cost(mark.seconds - before.seconds, mark.joules - before.joules).at_least(_SMALLEST)
+        clean = self.is_clean_from(before, SETTLING_SHARE * cost.seconds / steps)
         comparable = clean and self._warm and bool(self._samples)
         work = self.tokens.work(steps, mark.tokens - before.tokens, cost.seconds, comparable)
-        sample = Sample(steps, work, cost)
+        sample = StepSample(steps, work, cost)
         self._recent.append(sample.step)
         if clean:
             self._add(sample)
         return cost
 
+    def is_clean_from(self, mark: StepMark, spare_seconds: float = 0.0) -> bool:
+        """Whether the steps after it are past warm-up, and under a level that has settled."""
+        is_settled = mark.seconds >= self._clean_from_seconds - spare_seconds
+        return is_settled and mark.step >= self._clean_from_step
+
     def take_window(self, steps: float) -> Window | None:
         """The clean samples so far, once they hold this many steps or the workload has shifted."""
         full = self._window_steps >= steps or len(self._samples) >= MAX_SAMPLES or self._shifted
-        if not full or len(self._samples) < (1 if self._warm else 3) or self._level is None:
+        if (
+            not full
+            or len(self._samples) < (1 if self._warm else FIRST_SAMPLES)
+            or self.level is None
+        ):
             return None
         samples = self._without_stalls()
         self._restart([])
@@ -199,7 +138,7 @@ class Sampler:
         cost = sum((sample.cost for sample in samples), NOTHING)
         count = sum(sample.steps for sample in samples)
         step = cost * (1 / sum(sample.work for sample in samples))
-        return Window(self._level, count, step, self.noise.scatter(count, cost.seconds))
+        return Window(self.level, count, step, self.noise.scatter(count, cost.seconds))
 
     def _place_mark(self, seen: Observation) -> None:
         """Marks carry no time of day. The least lag ever seen ties them to the clock."""
@@ -207,46 +146,46 @@ class Sampler:
         for phase in seen.phases.values():
             lag -= Cost(phase.seconds, phase.joules)
         origin = self._origin or lag
-        creep = Cost(1e-4 * (seen.time - self._time), 0.0)  # clocks of nodes drift apart
+        creep = Cost(CLOCK_DRIFT * (seen.time - self._time), 0.0)
         self._origin = (origin + creep).at_most(lag)
         self._time = seen.time
         self.since_mark = lag - self._origin
 
-    def _restart(self, samples: list[Sample]) -> None:
+    def _restart(self, samples: list[StepSample]) -> None:
         self._samples, self._shifted = samples, False
         self._window_steps = sum(sample.steps for sample in samples)
 
-    def _add(self, sample: Sample) -> None:
+    def _add(self, sample: StepSample) -> None:
         samples = self._samples
-        if samples and not self._warm and sample.step.seconds < 0.7 * samples[0].step.seconds:
-            self._restart(samples[1:])  # still speeding up
+        if (
+            samples
+            and not self._warm
+            and sample.step.seconds < SPEEDING_RATIO * samples[0].step.seconds
+        ):
+            self._restart(samples[1:])
             self._add(sample)
             return
         if samples:
             self.noise.compare(samples[-1], sample)
         samples.append(sample)
         self._window_steps += sample.steps
-        if len(samples) >= 6 and self._has_shifted():
-            self._restart(samples[-3:])
+        if len(samples) >= 2 * SHIFT_SAMPLES and self._has_shifted():
+            self._restart(samples[-SHIFT_SAMPLES:])
             self._shifted = self._warm
 
-    def _tolerance(self, sample: Sample) -> float:
-        return 1 + max(0.1, 6 * self.noise.step_ratio / math.sqrt(sample.steps))
+    def _tolerance(self, sample: StepSample) -> float:
+        return 1 + max(STALL_SHARE, STALL_SIGMAS * self.noise.step_ratio / math.sqrt(sample.steps))
 
     def _has_shifted(self) -> bool:
-        """Whether the last three samples all lie to one side of the three before them."""
+        """Whether the last few samples all lie to one side of those before them."""
         tolerance = self._tolerance(self._samples[-1])
-        if (
-            1 / tolerance
-            < self._samples[-1].step.seconds / self._samples[-4].step.seconds
-            < tolerance
-        ):
-            return False
-        times = [sample.step.seconds for sample in self._samples[-6:]]
-        old, new = times[:3], times[3:]
+        times = [
+            sample.cost.seconds / sample.work for sample in self._samples[-2 * SHIFT_SAMPLES :]
+        ]
+        old, new = times[:SHIFT_SAMPLES], times[SHIFT_SAMPLES:]
         return min(new) > tolerance * max(old) or min(old) > tolerance * max(new)
 
-    def _without_stalls(self) -> list[Sample]:
+    def _without_stalls(self) -> list[StepSample]:
         """A checkpoint outside any phase says nothing of the level, but is still a cost."""
         ordered = sorted(self._samples, key=lambda sample: sample.step.seconds)
         usual = ordered[(len(ordered) - 1) // 2].step
@@ -257,7 +196,3 @@ class Sampler:
             else:
                 kept.append(sample)
         return kept
-
-
-def _relative_gap(first: float, second: float) -> float:
-    return 2 * (first - second) / (first + second)

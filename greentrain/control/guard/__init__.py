@@ -1,0 +1,1 @@
+"""Decides every stop. It has its own measure of a step, so it outlives a failed controller."""

@@ -7,9 +7,11 @@ import math
 from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.types import CHECKPOINT_PHASE, ExpectedPhase, Observation, PhaseCost
 
-MAX_PHASES = 32
-PHASE_MARGIN = 1.25  # times a phase's cost
-OVERDUE_RATIO = 1.25  # of a phase's period
+MAX_PHASES = 32  # names; a loop that makes up a new one in each step must not fill the memory
+PHASE_MARGIN = 1.25  # times a phase's usual cost, for a visit that is dearer
+OVERDUE_RATIO = 1.25  # of a phase's period; after that it is no longer counted on
+MOST_JITTER = 0.25  # of its period, by which a visit is expected to be early or late
+START_STEPS = 10  # a lone visit in these is a sanity check, and sets no rhythm
 LONG_STALL_SECONDS = 2.0  # shorter ones are jitter, which the margin on each step covers
 
 
@@ -28,7 +30,7 @@ class Recurring:
         if total.count > self._count:
             if self.visits:
                 due = self.last_step + self.period * (total.count - self._count)
-                self._slack = max(self._slack, min(abs(step - due), self.period / 4))
+                self._slack = max(self._slack, min(abs(step - due), MOST_JITTER * self.period))
             self._first_step = self._first_step or step
             self.visits += total.count - self._count
             if step == self._first_step:
@@ -47,7 +49,7 @@ class Recurring:
 
     def keeps_rhythm(self, step: int) -> bool:
         """Not if it is long overdue, or was one visit at the start, as a sanity check is."""
-        if not self.visits or (self.visits == 1 and self.last_step < 10):
+        if not self.visits or (self.visits == 1 and self.last_step < START_STEPS):
             return False
         return step - self.last_step <= OVERDUE_RATIO * self.period + self._slack
 
@@ -58,11 +60,13 @@ class Recurring:
         due = max(0.0, self.last_step + self.period + (1 if surely else -1) * self._slack - step)
         if steps < due:
             return 0.0
-        visits = 1.0 + math.floor((steps - due) / max(self.period, 1e-3))
+        visits = 1.0 + math.floor((steps - due) / max(self.period, 1e-6))
         return min(visits, 1.0) if surely and self.visits == 1 else visits
 
 
 class Phases:
+    """Predicts what phases and stalls will add to the steps ahead."""
+
     def __init__(self) -> None:
         self.checkpoint: Cost | None = None  # the dearest mean that a checkpoint has had
         self.checkpoint_step: int | None = None  # of the latest, over all attempts

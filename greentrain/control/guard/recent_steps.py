@@ -7,15 +7,17 @@ from collections import deque
 from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.types import Observation, StepMark
 
-SPAN_SECONDS = 0.2  # two ticks of an energy counter
+SPAN_SECONDS = 0.2  # the shortest that is priced: two ticks of an energy counter
 SURE_SECONDS = 2.0  # of steps, by when a GPU is at its full draw and its counter shows that
 STALL_RATIO = 1.2  # a span this much slower than the steps before it holds a stall
-USUAL_SPANS = 9
+USUAL_SPANS = 9  # whose median is the usual step; a few odd ones do not move it
 RETURN_RATIO = 5  # how far above the usual step a dearer time of the past is expected back
 STALL_SPANS = 6  # more slow spans in a row are a new workload
 
 
 class RecentSteps:
+    """Prices a step by spans: the steps between two marks that are far enough apart."""
+
     def __init__(self) -> None:
         self.step: Cost | None = None  # the cheaper of two spans, so that one stall does not count
         self.longest_stall = NOTHING

@@ -9,23 +9,23 @@ from __future__ import annotations
 from msgspec import Struct
 
 from greentrain.control.cost import NOTHING, Budget, Cost
-from greentrain.control.estimator.sampling import TICK_SECONDS
 from greentrain.control.guard.phases import Phases
+from greentrain.control.timing import TICK_SECONDS
 
-WORST_CASE = 2.05  # times a step's cost
+WORST_CASE = 2.05  # times a step's cost: what steps that are already allowed may turn out to take
 FINISH_SHARE = 0.04  # the largest margin for which a run that might finish is stopped
 LARGEST_SHARE = 0.08  # the largest that a plan leaves, or a run that will be cut off anyway
 # A checkpoint that nobody has timed, in seconds at the draw of training:
-SAVE_SECONDS = 4.0
+SAVE_SECONDS = 4.0  # for any model, however small
 COMMAND_SAVE_SECONDS = 60.0  # a command that is sent a signal may also be slow to notice it
 LEAST_EXIT_SECONDS = 2.0  # for Python to unload torch; no guess, so no share limits it
 SAVE_BYTES_PER_PARAMETER = 14  # weights, and Adam's two moments
-SAVE_BYTES_PER_SECOND = 5e8
+SAVE_BYTES_PER_SECOND = 5e8  # a slow shared file system
 LONGEST_WRITING_SECONDS = 600.0  # a larger model is written by many nodes at once
 SAVE_DRAW_RATIO = 0.5  # the GPUs wait meanwhile
 # A large budget can afford a safer guess: a share of it, but no more than this many seconds.
-FINISH_GUESS = (0.0005, 30.0)
-CUT_OFF_GUESS = (0.01, 300.0)
+FINISH_GUESS = (0.0005, 30.0)  # for a run that might finish
+CUT_OFF_GUESS = (0.01, 300.0)  # for one that will be cut off, whose checkpoint is all it has
 
 
 def writing_seconds(parameters: int | None) -> float:
@@ -34,6 +34,8 @@ def writing_seconds(parameters: int | None) -> float:
 
 
 class Reserve(Struct, frozen=True, kw_only=True):
+    """How much of a budget must stay unspent, given what is known at one moment."""
+
     step: Cost
     phases: Phases
     lag_seconds: float  # in which the job spends on, beyond what an observation shows
@@ -57,7 +59,7 @@ class Reserve(Struct, frozen=True, kw_only=True):
 
     def to_plan(self, budget: Budget) -> float:
         """What a plan leaves, which is a little more."""
-        return self._kept(budget, FINISH_GUESS, LARGEST_SHARE, self.step * 0.5)
+        return self._kept(budget, FINISH_GUESS, LARGEST_SHARE, self.step * (1 / 2))
 
     def to_stop(self, budget: Budget, shortfall: float | None) -> float:
         """For a run that lacks this much to finish, or whose end is unknown."""

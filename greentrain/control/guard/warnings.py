@@ -1,33 +1,75 @@
-"""What the user must hear about a budget, whatever the controller plans."""
+"""What the user must hear about a budget, whatever the controller decides."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from greentrain.control.cost import Budget, read_budgets
+from greentrain.control.guard.guard import Guard, at_present_draw
+from greentrain.control.guard.reserve import LARGEST_SHARE, SAVE_DRAW_RATIO, writing_seconds
+from greentrain.control.timing import TICK_SECONDS
 from greentrain.control.types import Notice, Observation
-from greentrain.settings import Settings
+
+ALARM_SECONDS = 1.0  # of warning, before a budget is crossed
 
 
-def alarms(settings: Settings, seen: Observation) -> Iterator[Notice]:
-    for budget in settings.budget:
-        spent = getattr(seen.spent, budget.dimension)
-        if spent >= budget.value and settings.on_exhausted == "warn":
-            yield Notice(
-                f"budget_exhausted:{budget.dimension}",
-                f"The budget of {budget} is used up. The run goes on, as on_exhausted is 'warn'.",
-            )
-        counts_gpus_only = budget.dimension == "gpu_seconds" or (
-            settings.scope == "gpu" and budget.dimension in ("joules", "grams")
+def warnings(seen: Observation, guard: Guard, observe_seconds: float) -> Iterator[Notice]:
+    goal = seen.goal
+    for budget in read_budgets(seen):
+        amount, dimension = budget.amount, budget.amount.dimension
+        if not goal.stops and budget.left <= 0:
+            text = f"The budget of {amount} is used up. The run goes on, as on_exhausted is 'warn'."
+            yield Notice(f"budget_exhausted:{dimension}", text)
+        # `greentrain run` knows better what a command is doing, and tells the user itself.
+        if goal.stops and not guard.allocation.is_command:
+            yield from _beyond_a_stop(seen, guard, budget, observe_seconds)
+        counts_gpus_only = dimension == "gpu_seconds" or (
+            goal.scope == "gpu" and dimension in ("joules", "grams")
         )
-        if counts_gpus_only and spent == 0 and seen.mark.step > 2 and seen.mark.seconds > 2:
+        is_unspent = getattr(seen.spent, dimension) == 0
+        if counts_gpus_only and is_unspent and seen.mark.step > 2 and seen.mark.seconds > 2:
             yield Notice(
                 "budget-unmeasured",
-                f"The budget of {budget} counts GPUs only, and none is measured, so it will never "
+                f"The budget of {amount} counts GPUs only, and none is measured, so it will never "
                 "be reached. Set scope to 'it', or run `greentrain doctor`.",
             )
-    if settings.has_goal and settings.total_steps and seen.steps_done > settings.total_steps:
+    if goal.is_paced and goal.total_steps and seen.steps_done > goal.total_steps:
         yield Notice(
             "past-total",
-            f"The run has passed its total_steps of {settings.total_steps:,}, which counts all "
+            f"The run has passed its total_steps of {goal.total_steps:,}, which counts all "
             "attempts, so it can no longer be paced. To start afresh, use a new run_dir.",
+        )
+
+
+def _beyond_a_stop(
+    seen: Observation, guard: Guard, budget: Budget, observe_seconds: float
+) -> Iterator[Notice]:
+    """What no stop can prevent: a phase or a checkpoint that outlasts the reserve."""
+    amount, step = budget.amount, guard.recent.step or at_present_draw(seen)
+    reserve, draw = guard.reserve(seen, step), budget.rate.of(step.lasting(1.0))
+    if budget.left < 0:
+        yield Notice(
+            f"budget_exhausted:{amount.dimension}",
+            f"The budget of {amount} is spent. Training stops at the next step that all ranks "
+            "can agree on, provided that the loop looks at should_stop.",
+        )
+    elif budget.left < draw * (ALARM_SECONDS + 2 * observe_seconds):
+        # In a phase, half of a small reserve can go between two observations.
+        unseen = draw * 2 * (observe_seconds + TICK_SECONDS) if seen.phase else 0.0
+        if budget.left < max(reserve.to_finish(budget) / 2, unseen):
+            doing = (
+                f"the phase {seen.phase!r}" if seen.phase else "what the job does between its steps"
+            )
+            yield Notice(
+                f"budget_crossing:{amount.dimension}",
+                f"The budget of {amount} is about to be crossed, unless {doing} ends now. It has "
+                "taken most of the reserve. Next time, set reserve or call expect_phase.",
+            )
+    save = draw * SAVE_DRAW_RATIO * writing_seconds(seen.parameters)
+    if save > LARGEST_SHARE * amount.value and reserve.checkpoint(budget) is None:
+        yield Notice(
+            "checkpoint_dear",
+            f"A full checkpoint of this model may take {amount.format(save)}, which is more than "
+            f"is kept back from the budget of {amount} on a guess. If yours is that large, set "
+            "reserve.",
         )

@@ -1,0 +1,1 @@
+"""One module or folder for each policy. None imports another; `controller` ranks them."""

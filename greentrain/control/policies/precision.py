@@ -1,35 +1,40 @@
-"""When to lower the precision, whether to keep it, and the guard on the loss."""
+"""When to lower the precision, whether to keep it, and the check on the loss."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from greentrain.control.cost import Cost
-from greentrain.control.estimator.curve import Curve
+from greentrain.control.conflicts import Conflict, assess
+from greentrain.control.estimator.memory import Memory
+from greentrain.control.outlook import Outlook
+from greentrain.control.policy import Choice, Policy, PrecisionChoice, Proposal, State
 from greentrain.control.types import Notice, Observation
+from greentrain.core.formatting import format_duration
 
-SMALLEST_SAVING = 0.02
+SMALLEST_SAVING = 0.02  # of a step's energy; less does not justify a change of numerics
 TRIAL_WINDOWS = 5  # a saving that has not shown by then is not a measurable one
-SWITCH_TIMEOUT_SECONDS = 120.0
-BASELINE_LOSSES = 5
-JUMP_RATIO = 0.15
-JUMP_SIGMAS = 5.0
+SWITCH_TIMEOUT = (20, 120.0)  # steps and seconds, after both of which the ranks will not switch
+BASELINE_LOSSES, RECENT_LOSSES = 5, 15  # samples: the fewest and the most that say what is usual
+# A loss has jumped if it is above the usual one by this share and so many standard deviations.
+JUMP_RATIO, JUMP_SIGMAS = 0.15, 5.0
+CREEP_SHARE = 0.01  # of a rise that each sample lets the limit follow, so a creeping loss shows
 
 
-class LossGuard:
-    """Sees a jump in two samples running that lie well above the best recent median."""
+class LossCheck:
+    """Two samples in a row that lie well above the best recent median count as a jump."""
 
     def __init__(self) -> None:
         self.samples = 0
-        self.losses: deque[float] = deque(maxlen=15)
+        self._losses: deque[float] = deque(maxlen=RECENT_LOSSES)
         self._step = -1
-        self._ceiling = math.inf
-        self._high = 0
+        self._limit = math.inf
+        self._was_high = False
 
     def observe(self, seen: Observation, lowered: bool) -> str | None:
         """What went wrong with the loss, if the precision is lowered and something did."""
@@ -41,138 +46,149 @@ class LossGuard:
         watched = lowered and loss.step > seen.precision_step
         if loss.value is None or not math.isfinite(loss.value):
             return "the loss was not finite" if watched else None
-        if watched and loss.value > self._ceiling:
-            self._high += 1
-            usual = median(self.losses)
-            return (
-                f"the loss jumped from {usual:.4g} to {loss.value:.4g}" if self._high > 1 else None
-            )
-        self._high = 0
-        self.losses.append(loss.value)
-        if len(self.losses) >= BASELINE_LOSSES:
-            # Under a lowered precision it only rises slowly, so that a creeping loss shows too.
-            ceiling = self._usual_ceiling()
-            rise = 0.01 * (ceiling - self._ceiling)
-            self._ceiling = self._ceiling + rise if watched and rise > 0 else ceiling
+        was_high, self._was_high = self._was_high, watched and loss.value > self._limit
+        if self._was_high:
+            usual = median(self._losses)
+            return f"the loss jumped from {usual:.4g} to {loss.value:.4g}" if was_high else None
+        self._losses.append(loss.value)
+        if len(self._losses) >= BASELINE_LOSSES:
+            # Two normal samples lie 2 / sqrt(pi) standard deviations apart on average.
+            gap = fmean(abs(after - before) for before, after in pairwise(self._losses))
+            usual = median(self._losses)
+            limit = usual + max(JUMP_RATIO * abs(usual), JUMP_SIGMAS * gap * math.sqrt(math.pi) / 2)
+            rise = CREEP_SHARE * (limit - self._limit)
+            self._limit = self._limit + rise if watched and rise > 0 else limit
         return None
 
-    def _usual_ceiling(self) -> float:
-        losses = list(self.losses)
-        steps = [abs(after - before) for before, after in pairwise(losses)]
-        sigma = sum(steps) / len(steps) / 1.13  # the mean gap between two normal samples
-        usual = median(losses)
-        return usual + max(JUMP_RATIO * abs(usual), JUMP_SIGMAS * sigma)
 
-
-class Trial(Struct, frozen=True):
+class PrecisionTrial(Struct, frozen=True):
     name: str
     before: str | None  # None: as the run began
     step: int
     time: float
 
 
-class PrecisionPolicy:
-    """Goes down the allowed precisions one at a time, and never back except to undo a step."""
+class LowerPrecision(Policy):
+    """Goes down the allowed precisions one at a time, when no level can keep the goal.
+
+    It holds the level while it compares two of them, and goes back up only to undo a step.
+    """
 
     def __init__(self) -> None:
-        self.ordered: str | None = None  # a lowered precision, or None for the first
-        self.reason = ""
-        self.trial: Trial | None = None
-        self.useless: set[str] = set()
-        self.failed = False  # the loss went wrong, so nothing is lowered again
-        self.notices: list[Notice] = []
-        self._loss = LossGuard()
-        self._ever_ordered: set[str] = set()
+        self._trial: PrecisionTrial | None = None
+        self._useless: set[str] = set()
+        self._has_failed = False  # the loss went wrong, so nothing is lowered again
+        self._loss = LossCheck()
         self._switch: tuple[int, int | None] | None = None  # its step, and the checkpoint before
 
-    def running(self, seen: Observation) -> str | None:
-        return seen.precision if seen.precision in self._ever_ordered else None
+    def recall(self, memory: Memory) -> None:
+        self._useless, self._has_failed = set(memory.useless_precisions), memory.precision_failed
 
-    def order(self, seen: Observation) -> str | None:
-        if self.ordered is None and self._ever_ordered and seen.precisions:
-            return seen.precisions[0]
-        return self.ordered
+    def remember(self, memory: Memory) -> Memory:
+        useless = sorted(self._useless)
+        return replace(memory, useless_precisions=useless, precision_failed=self._has_failed)
 
-    def next_step(self, seen: Observation) -> str | None:
-        """The precision that would be tried next."""
-        names = seen.precisions
-        start = names.index(self.ordered) if self.ordered in names else 0
-        untried = (name for name in names[start + 1 :] if name not in self.useless)
-        return None if self.failed else next(untried, None)
-
-    @property
-    def lacks_baseline(self) -> bool:
-        return 0 < self._loss.samples < BASELINE_LOSSES
-
-    def observe(self, seen: Observation, checkpoint_step: int | None) -> None:
-        lowered = self.running(seen) is not None
+    def observe(self, state: State) -> Proposal | None:
+        seen, trial, ordered = state.seen, self._trial, state.precision.name
+        lowered = state.estimate.lowered_in(seen) is not None
         if lowered and self._switch is None:
             step = seen.steps_done - seen.mark.step + seen.precision_step
-            earlier = checkpoint_step is not None and checkpoint_step <= step
-            self._switch = step, checkpoint_step if earlier else None
-        problem = self._loss.observe(seen, lowered)
-        if problem and not self.failed:
-            self._undo_for_good(seen, problem)
-        if self.ordered is not None and self.ordered not in seen.precisions:
-            self.ordered = self.trial = None  # the ranks can no longer switch
-            self.reason = "the ranks can no longer run in the lower precision"
-        elif self.trial is not None and self.trial.name != seen.precision:
-            self._give_up_waiting(seen, self.trial)
-
-    def _give_up_waiting(self, seen: Observation, trial: Trial) -> None:
-        if seen.newest_step > trial.step + 20 and seen.time > trial.time + SWITCH_TIMEOUT_SECONDS:
-            self.useless.add(trial.name)
-            self.ordered, self.trial = trial.before, None
-            text = f"The ranks were asked to switch to {trial.name} and did not, so it is not used."
-            self.notices.append(Notice(f"precision_useless:{trial.name}", text))
-
-    def lower(self, seen: Observation, why: str) -> None:
-        name = self.next_step(seen)
-        if name is None or self.trial is not None or self.lacks_baseline:
-            return
-        self.trial = Trial(name, self.ordered, seen.newest_step, seen.time)
-        self.ordered, self.reason = name, why
-        self._ever_ordered.add(name)
-        if not self._loss.samples:
-            text = (
-                f"No loss is passed to step(), so nothing guards the switch to {name}. "
-                "Pass loss= to have it undone if the loss jumps or stops being finite."
+            saved = state.estimate.phases.checkpoint_step
+            self._switch = step, saved if saved is not None and saved <= step else None
+        if (problem := self._loss.observe(seen, lowered)) and not self._has_failed:
+            return self._undo_for_good(state, problem)
+        if ordered is not None and ordered not in seen.precisions:
+            reason = "the ranks can no longer run in the lower precision"
+            return self._end_trial(state, PrecisionChoice(None, reason))
+        if trial is None:
+            return None
+        steps, seconds = SWITCH_TIMEOUT
+        is_late = seen.newest_step > trial.step + steps and seen.time > trial.time + seconds
+        if is_late and trial.name != seen.precision:
+            reason = (
+                f"The ranks were asked to switch to {trial.name} and did not, so it is not used"
             )
-            self.notices.append(Notice("precision_unguarded", text))
+            return self._reject(state, trial, reason)
+        return Proposal(choice=Choice(state.choice.level, state.choice.reason, self))
 
-    def judge(self, old: Curve, new: Curve, level: float) -> None:
+    def review(self, state: State, outlook: Outlook, has_learned: bool) -> Proposal | None:
         """End the trial once the saving, or the lack of one, is beyond doubt."""
-        if self.trial is None:
-            return
-        was, now = old.index(level), new.index(level)
-        saving = math.log(old.cost(was).joules / new.cost(now).joules)
-        doubt = 2 * math.hypot(old.error(was), new.error(now))
-        name = self.trial.name
+        trial, estimate = self._trial, state.estimate
+        if trial is None or not has_learned or estimate.precision != trial.name:
+            return None
+        old, new, level = estimate.curves[trial.before], estimate.curve, estimate.level
+        was, now = old.cost_at(level), new.cost_at(level)
+        saving = math.log(was.joules / now.joules)
+        doubt = 2 * math.hypot(old.error_at(level), new.error_at(level))
+        change = f"a step's energy changed by {now.joules / was.joules - 1:+.0%} "
+        change += f"and its time by {now.seconds / was.seconds - 1:+.0%}"
         if saving > max(SMALLEST_SAVING, doubt):
-            text = f"{name} is kept: {_change(old.cost(was), new.cost(now))}."
-            self.notices.append(Notice(f"precision_kept:{name}", text, warning=False))
-            self.trial = None
-        elif saving + doubt < SMALLEST_SAVING or new.windows >= TRIAL_WINDOWS:
-            self.useless.add(name)
-            self.reason = (
-                f"{name} saved no measurable energy: {_change(old.cost(was), new.cost(now))}"
-            )
-            self.notices.append(Notice(f"precision_useless:{name}", f"{self.reason}."))
-            self.ordered, self.trial = self.trial.before, None
+            kept = Notice(f"precision_kept:{trial.name}", f"{trial.name} is kept: {change}.", False)
+            return self._end_trial(state, state.precision, kept)
+        if saving + doubt < SMALLEST_SAVING or new.windows >= TRIAL_WINDOWS:
+            return self._reject(state, trial, f"{trial.name} saved no measurable energy: {change}")
+        return None
 
-    def _undo_for_good(self, seen: Observation, problem: str) -> None:
+    def propose(self, state: State) -> Proposal | None:
+        seen, estimate, round, names = (
+            state.seen,
+            state.estimate,
+            state.round,
+            state.seen.precisions,
+        )
+        if len(names) < 2:
+            return None
+        lacks_baseline = 0 < self._loss.samples < BASELINE_LOSSES
+        start = names.index(state.precision.name) if state.precision.name in names else 0
+        name = next((name for name in names[start + 1 :] if name not in self._useless), None)
+        name = None if self._has_failed else name
+        waiting = Proposal(may_help=bool(name), check_seconds=0.0 if lacks_baseline else math.inf)
+        if not (name and round and estimate.curve.windows) or self._trial or lacks_baseline:
+            return waiting
+        found = assess(round.outlook, estimate, round.mix, state.choice.is_new)
+        if found.expected is None or not found.is_sure:
+            return waiting
+        self._trial = PrecisionTrial(name, state.precision.name, seen.newest_step, seen.time)
+        choice = Choice(state.choice.level, state.choice.reason, self)
+        if state.choice.probe_steps:
+            reason = "the best level so far, held while a precision is tried"
+            choice = Choice(round.mix.main.level, reason, self)
+        text = (
+            f"No loss is passed to step(), so nothing guards the switch to {name}. "
+            "Pass loss= to have it undone if the loss jumps or stops being finite."
+        )
+        return Proposal(
+            choice=choice,
+            precision=PrecisionChoice(name, _reason(found.expected, seen)),
+            notices=() if self._loss.samples else (Notice("precision_unguarded", text),),
+        )
+
+    def _end_trial(self, state: State, precision: PrecisionChoice, *notices: Notice) -> Proposal:
+        self._trial, choice = None, state.choice
+        released = Choice(choice.level, choice.reason) if choice.holder is self else None
+        return Proposal(choice=released, precision=precision, notices=notices)
+
+    def _reject(self, state: State, trial: PrecisionTrial, reason: str) -> Proposal:
+        self._useless.add(trial.name)
+        notice = Notice(f"precision_useless:{trial.name}", f"{reason}.")
+        return self._end_trial(state, PrecisionChoice(trial.before, reason), notice)
+
+    def _undo_for_good(self, state: State, problem: str) -> Proposal:
         step, checkpoint = self._switch or (0, None)
-        self.failed, self.ordered, self.trial = True, None, None
-        self.reason = f"{problem} after the switch to {seen.precision} at step {step}"
+        self._has_failed = True
+        reason = f"{problem} after the switch to {state.seen.precision} at step {step}"
         advice = (
             f"The last checkpoint before the switch is that of step {checkpoint}."
             if checkpoint is not None
             else f"No checkpoint phase was seen before it; use a checkpoint up to step {step}."
         )
-        text = f"Precision goes back for good: {self.reason}. {advice}"
-        self.notices.append(Notice("precision_undone", text))
+        notice = Notice("precision_undone", f"Precision goes back for good: {reason}. {advice}")
+        return self._end_trial(state, PrecisionChoice(None, reason), notice)
 
 
-def _change(old: Cost, new: Cost) -> str:
-    energy, time = new.joules / old.joules - 1, new.seconds / old.seconds - 1
-    return f"a step's energy changed by {energy:+.0%} and its time by {time:+.0%}"
+def _reason(conflict: Conflict, seen: Observation) -> str:
+    means = "even at the best cap" if seen.lever else "with no way to cap"
+    if conflict.budget is not None:
+        over = conflict.budget.amount.format(conflict.shortfall)
+        return f"{means}, the run would be {over} over its budget of {conflict.budget.amount}"
+    return f"{means}, the run would miss its deadline by {format_duration(conflict.late_seconds)}"

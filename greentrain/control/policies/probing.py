@@ -1,57 +1,136 @@
-"""Which level to measure next: one whose expected gain over the remaining steps repays the try."""
+"""Probing: measure another level, if the expected gain over the remaining steps repays the try."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
-
-from msgspec import Struct
 
 from greentrain.control.cost import Cost, Rate
 from greentrain.control.estimator.curve import Curve
-from greentrain.control.estimator.kalman import Scatter
-from greentrain.control.estimator.sampling import Noise
-from greentrain.control.mixing import Mix
+from greentrain.control.estimator.estimator import Estimator, Horizon
+from greentrain.control.estimator.kalman import EXACT, LOG_TIME
+from greentrain.control.estimator.savings import SLOWDOWN_SIGMAS
+from greentrain.control.messages import name_level
+from greentrain.control.mixing import Mix, best_mix
+from greentrain.control.outlook import Outlook
+from greentrain.control.policy import Choice, Policy, Proposal, State
 
-FIRST_STRIDE = 0.26  # how far below the lowest measured level a probe may go
-STRIDE = 0.17
-PROBE_RISK = 0.1  # added to its regret: in a short run, a few poor probes lose the budget
-BENEFIT_OF_DOUBT = 1.01
-PATIENCE_SHARE = 0.1
+# While a cap hardly slows the step or lowers its draw, the next probe may go this much lower:
+FIRST_STRIDE, STRIDE = 0.26, 0.17  # in levels: from level 1, and from any other
+MILD_SLOWDOWN = 0.08  # as a share; past it, probes go down one level at a time
+SEVERE_SLOWDOWN = 0.3  # past it, a cap that does not lower the draw is not pursued
+IDLE_CAP_RATIO = 0.9  # of the uncapped draw: a cap that leaves more has hardly begun to act
+BENEFIT_OF_DOUBT = 0.01  # share by which a lower level's best case may fall short, and be tried
+HOPELESS_SIGMAS = 4  # a level that is expected to be this much worse is not weighed at all
+# A share added to a probe's regret, since in a short run a few poor ones lose the budget. It
+# fades in runs of more than so many windows.
+PROBE_RISK, SHORT_RUN_WINDOWS = 0.1, 50
+LONGEST_PROBE_SHARE = 0.05  # of the remaining steps
 ROOM_SHARE = 0.2  # the most that one probe may take of the room under a limit
-SMALLEST_GAIN = 2e-4  # of the remaining run; a change of cap for less is only noise in the log
-EXACT = Scatter(1e-10, 1.0, 1e-10)
+SURPLUS_DISCOUNT = 0.8  # share off a gain that goes beyond making the run fit: it only buys time
+SMALLEST_GAIN = 0.0002  # of the remaining run; a change of cap for less is only noise in the log
+# Where probes go on and on, the noise is not what the filter takes it for. So once they have had
+# this share of the run, the payback that is asked of them grows with this power.
+PATIENCE_SHARE, PATIENCE_POWER = 0.1, 4
+BASELINE_SHARE = 0.01  # of the remaining steps, for measuring level 1 again
+LEAST_FREED = 0.0001  # share of the run's time that a surer baseline must free
+
+_Probe = tuple[int, float]  # the index of a level, and the steps to measure there
 
 
-class Probe(Struct, frozen=True):
-    level: float
-    steps: float
-    is_new: bool
+class Probing(Policy):
+    """Holds a level for one window of steps, to learn what it costs."""
+
+    def __init__(self) -> None:
+        self._has_checked_top = False
+        self._probed_steps = 0.0
+
+    def review(self, state: State, outlook: Outlook, has_learned: bool) -> Proposal | None:
+        choice = state.choice
+        if choice.holder is self and has_learned and state.estimate.is_at(choice.level):
+            return Proposal(choice=Choice(choice.level, choice.reason))
+        return None
+
+    def propose(self, state: State) -> Proposal | None:
+        estimate, round = state.estimate, state.round
+        if not (round and round.has_learned and estimate.lever and state.seen.goal.is_paced):
+            return None
+        if state.choice.holder or state.precision.name != estimate.precision:
+            return None
+        mix, curve, horizon = round.mix, estimate.curve, round.horizon
+        if round.outlook.budgets and state.timetable and state.timetable.has_pauses:
+            mix = best_mix(estimate.points(), [], fastest=False)  # a better cap would spare some
+        if mix.exchange.per_joule == 0 and (curve.measured == [0] or not mix.feasible):
+            return None  # only time counts, so nothing is touched
+        least_payback = (
+            1 + (self._probed_steps / horizon.run_steps / PATIENCE_SHARE) ** PATIENCE_POWER
+        )
+        probe = _best_probe(estimate, mix, horizon, least_payback)
+        if probe is None and not mix.feasible:
+            probe = _deeper_probe(estimate, horizon)
+        elif probe is None and horizon.is_long and not self._has_checked_top:
+            # Level 1 was measured first, when a slow warm-up may not have been over.
+            probe, self._has_checked_top = (0, horizon.shortest), True
+        elif probe is None and state.seen.goal.paced_slowdown is not None:
+            probe = _baseline_probe(estimate, mix, horizon)
+        if probe is None:
+            return None
+        self._probed_steps += horizon.shortest + horizon.settling
+        index, steps = probe
+        level, is_new = curve.levels[index], not curve.steps[index]
+        reason = f"measuring what a step costs at {name_level(estimate.lever, level)}"
+        choice = Choice(level, reason + " again" * (not is_new), self, steps, is_new)
+        return Proposal(choice=choice)
 
 
-class Prospect(Struct, frozen=True):
-    """What a probe must pay for, in steps."""
+def _best_probe(
+    estimate: Estimator, mix: Mix, horizon: Horizon, least_payback: float
+) -> _Probe | None:
+    curve, noise = estimate.curve, estimate.sampler.noise
+    main = curve.index(mix.main.level)
+    in_mix = (curve.index(mix.tight.level), curve.index(mix.spare.level))
+    # Shared levels lie close together, and a limit on time leaves little room beyond their knee.
+    is_narrow = curve.is_shared and not any(limit.rate.per_joule for limit in mix.limits)
+    rate = _measured_exchange(curve, mix) if is_narrow else mix.exchange
+    baseline = min(rate.of(curve.cost(index)) for index in in_mix)
+    risk = PROBE_RISK * min(1.0, SHORT_RUN_WINDOWS * horizon.shortest / horizon.run_steps)
+    best, best_payback = None, least_payback
+    for index in _reachable(curve, rate, baseline):
+        if index in in_mix or curve.levels[index] in estimate.refused or baseline <= 0:
+            continue
+        step = curve.cost(index)
+        regret = rate.of(step) / baseline - 1
+        weights = rate.per_second * step.seconds / baseline, rate.per_joule * step.joules / baseline
+        doubt = curve.filter.shift(index, main, weights, EXACT)
+        if doubt <= max(1e-9, regret / HOPELESS_SIGMAS):
+            continue
+        # Measuring for less than it takes to match the doubt would not change any choice.
+        steps = min((noise.step_ratio / doubt) ** 2, LONGEST_PROBE_SHARE * horizon.remaining)
+        steps = max(horizon.shortest, steps)
+        shift = curve.filter.shift(index, main, weights, noise.scatter(steps, steps * step.seconds))
+        gain = _expected_gain(regret, shift + 1e-9)
+        if not mix.feasible:
+            gain -= SURPLUS_DISCOUNT * _expected_gain(regret + mix.excess, shift + 1e-9)
+        spent = steps + horizon.settling
+        most = _most_share(curve, mix, step) if mix.feasible else math.inf
+        if spent / horizon.remaining > ROOM_SHARE * most:
+            continue
+        gain *= min(1.0, most) if is_narrow else 1.0
+        price = spent * (max(regret, 0.0) + risk) + SMALLEST_GAIN * horizon.remaining
+        payback = gain * (horizon.remaining - 2 * spent) / price
+        if payback > best_payback:
+            best, best_payback = (index, steps), payback
+    return best
 
-    remaining: float
-    shortest: float
-    settling: float
-    run_steps: float
-    probed_share: float = 0.0  # of the run, spent on probes so far
 
-    @property
-    def is_long(self) -> bool:
-        return self.remaining > 100 * self.shortest
-
-
-def reachable(curve: Curve, exchange: Rate, baseline: float) -> list[int]:
+def _reachable(curve: Curve, exchange: Rate, baseline: float) -> list[int]:
     """Levels are tried a stride at a time, and only while one further down could be better."""
     measured = curve.measured
     lowest = measured[-1]
     floor, step = curve.levels[lowest], curve.cost(lowest)
     slowdown = step.seconds / min(curve.cost(index).seconds for index in measured) - 1
-    if slowdown < 0.08 or step.watts > 0.9 * curve.cost(0).watts:
-        stride = max(STRIDE if lowest else FIRST_STRIDE, curve.stride * 1.01)
-        floor -= stride if slowdown < 0.3 else 0.0
+    if slowdown < MILD_SLOWDOWN or step.watts > IDLE_CAP_RATIO * curve.cost(0).watts:
+        stride = max(STRIDE if lowest else FIRST_STRIDE, curve.stride + 1e-6)
+        floor -= stride if slowdown < SEVERE_SLOWDOWN else 0.0
     elif lowest + 1 < len(curve.levels):
         above = max((i for i in measured if curve.levels[i] >= floor + curve.stride / 2), default=0)
         depth = math.log(curve.levels[above] / floor)
@@ -60,67 +139,43 @@ def reachable(curve: Curve, exchange: Rate, baseline: float) -> list[int]:
         deeper = floor / curve.levels[lowest + 1]
         seconds = step.seconds * deeper ** max(0.0, slope)
         at_best = Cost(seconds, seconds * step.watts / deeper**curve.power_slope)
-        if exchange.of(at_best) < BENEFIT_OF_DOUBT * baseline:
-            floor -= curve.stride * 1.51
-    levels = curve.levels[: lowest + curve.reach + 1]
+        if exchange.of(at_best) < (1 + BENEFIT_OF_DOUBT) * baseline:
+            floor -= curve.stride + curve.stride / 2 + 1e-6  # the last gap may be that wide
+    levels = curve.levels[: lowest + 2] if curve.is_shared else curve.levels
     return [index for index, level in enumerate(levels) if level >= floor]
 
 
-def best_probe(
-    curve: Curve, mix: Mix, noise: Noise, prospect: Prospect, barred: Collection[float]
-) -> Probe | None:
-    main = curve.index((mix.spare if mix.spare_share >= 0.5 else mix.keen).level)
-    in_mix = (curve.index(mix.keen.level), curve.index(mix.spare.level))
-    # Shared levels lie close together, and a limit on time leaves little room beyond their knee.
-    is_narrow = curve.is_shared and not any(limit.rate.per_joule for limit in mix.limits)
-    rate = _measured_exchange(curve, mix) if is_narrow else mix.exchange
-    baseline = min(rate.of(curve.cost(index)) for index in in_mix)
-    risk = PROBE_RISK * min(1.0, 50 * prospect.shortest / prospect.run_steps)
-    # Where probes go on and on, the noise is not what the filter takes it for.
-    best, best_return = None, 1 + (prospect.probed_share / PATIENCE_SHARE) ** 4
-    for index in reachable(curve, rate, baseline):
-        level = curve.levels[index]
-        if index in in_mix or level in barred or baseline <= 0:
-            continue
-        step = curve.cost(index)
-        regret = rate.of(step) / baseline - 1
-        weights = rate.per_second * step.seconds / baseline, rate.per_joule * step.joules / baseline
-        doubt = curve.belief.shift(index, main, weights, EXACT)
-        if doubt <= max(1e-9, regret / 4):
-            continue
-        # Measuring for less than it takes to match the doubt would not change any choice.
-        steps = max(
-            prospect.shortest, min((noise.step_ratio / doubt) ** 2, prospect.remaining / 20)
-        )
-        shift = curve.belief.shift(index, main, weights, noise.scatter(steps, steps * step.seconds))
-        gain = _expected_gain(regret, shift + 1e-9)
-        if not mix.feasible:  # what goes beyond making the run fit only buys time
-            gain -= 0.8 * _expected_gain(regret + mix.excess, shift + 1e-9)
-        spent = steps + prospect.settling
-        most = _most_share(curve, mix, step) if mix.feasible else math.inf
-        if spent / prospect.remaining > ROOM_SHARE * most:
-            continue
-        gain *= min(1.0, most) if is_narrow else 1.0
-        price = spent * (max(regret, 0.0) + risk) + SMALLEST_GAIN * prospect.remaining
-        payback = gain * (prospect.remaining - 2 * spent) / price
-        if payback > best_return:
-            best, best_return = Probe(level, steps, is_new=not curve.steps[index]), payback
-    return best
-
-
-def deeper_probe(curve: Curve, prospect: Prospect, barred: Collection[float]) -> Probe | None:
+def _deeper_probe(estimate: Estimator, horizon: Horizon) -> _Probe | None:
     """Before a budget is given up: go on down while the caps so far hardly lower the draw."""
+    curve = estimate.curve
     lowest = curve.measured[-1]
-    if lowest + 1 == len(curve.levels) or curve.levels[lowest + 1] in barred:
+    if lowest + 1 == len(curve.levels) or curve.levels[lowest + 1] in estimate.refused:
         return None
-    if not prospect.is_long or curve.cost(lowest).watts < 0.9 * curve.cost(0).watts:
+    if not horizon.is_long or curve.cost(lowest).watts < IDLE_CAP_RATIO * curve.cost(0).watts:
         return None
-    return Probe(curve.levels[lowest + 1], prospect.shortest, is_new=True)
+    return lowest + 1, horizon.shortest
+
+
+def _baseline_probe(estimate: Estimator, mix: Mix, horizon: Horizon) -> _Probe | None:
+    """A surer time at level 1 frees some of the margin on the slowdown, which is worth energy."""
+    curve = estimate.curve
+    main = curve.index(mix.main.level)
+    gap = curve.filter.gap_variance(main, 0, LOG_TIME)
+    if gap <= 0 or mix.exchange.per_second <= 0:
+        return None
+    steps = max(horizon.shortest, BASELINE_SHARE * horizon.remaining)
+    scatter = estimate.sampler.noise.scatter(steps, steps * mix.step.seconds)
+    learned = curve.filter.shift(0, main, (1.0, 0.0), scatter) ** 2
+    freed = SLOWDOWN_SIGMAS * (math.sqrt(gap) - math.sqrt(max(0.0, gap - learned)))
+    gain = freed * mix.step.seconds * mix.exchange.per_second * horizon.remaining
+    regret = mix.exchange.of(curve.cost(0)) - mix.exchange.of(mix.step)
+    pays = gain > (steps + horizon.settling) * max(regret, 0.0) and freed > LEAST_FREED
+    return (0, steps) if pays else None
 
 
 def _measured_exchange(curve: Curve, mix: Mix) -> Rate:
     """Without the margins on its two levels, by which any level between them would look poor."""
-    more = curve.cost_at(mix.keen.level) - curve.cost_at(mix.spare.level)
+    more = curve.cost_at(mix.tight.level) - curve.cost_at(mix.spare.level)
     is_trade = more.seconds * more.joules < 0
     return Rate(abs(more.joules), abs(more.seconds)) if is_trade else mix.exchange
 

@@ -3,7 +3,7 @@
 import json
 
 from greentrain import load_run
-from greentrain.control.messages import STOP_REASONS
+from greentrain.control.types import STOP_REASONS
 from greentrain.ledger.reader import read_node
 from greentrain.ledger.records import JobState
 from greentrain.training.agreement.verdicts import ANSWER_SECONDS, LATE_VERDICT_SECONDS

@@ -59,7 +59,7 @@ def test_a_paced_run_has_room_for_its_only_save(tmp_path, start_job):
 
 
 def test_a_broken_controller_keeps_the_budget_and_the_reserve(tmp_path, start_job):
-    sabotage = "import greentrain.control.steering as s; s.Steering.plan = lambda *_: 1 / 0"
+    sabotage = "import greentrain.control.controller as c; c.Controller.decide = lambda *_: 1 / 0"
     (tmp_path / "sitecustomize.py").write_text(sabotage)
     job, env = replace(PLAIN, steps=1000, budget_ratio=0.5), {0: {"PYTHONPATH": str(tmp_path)}}
     process, _, budget = start(start_job, tmp_path, job, reserve="600 J", rank_env=env)

@@ -4,15 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from greentrain.control.cost import ENERGY, Cost, Limit
-from greentrain.control.mixing import Point, best_mix
+from greentrain.control.cost import ENERGY, Cost, StepLimit
+from greentrain.control.mixing import OperatingPoint, best_mix
 
 amounts = st.integers(50, 300).map(float)
 
 
 @given(st.lists(st.builds(Cost, amounts, amounts), min_size=1, max_size=8), amounts)
 def test_the_mix_is_the_fastest_that_any_pair_of_points_gives(costs, joules):
-    mix = best_mix([Point(1.0, cost) for cost in costs], [Limit(ENERGY, joules)], fastest=True)
+    mix = best_mix(
+        [OperatingPoint(1.0, cost) for cost in costs], [StepLimit(ENERGY, joules)], fastest=True
+    )
     times = [cost.seconds for cost in costs if cost.joules <= joules]
     for one, other in combinations_with_replacement(costs, 2):
         if (one.joules - joules) * (other.joules - joules) < 0:

@@ -1,10 +1,10 @@
 from greentrain.control.cost import Cost
-from greentrain.control.estimator.sampling import Noise, Sample
+from greentrain.control.estimator.noise import Noise, StepSample
 
 
 def test_samples_that_beat_against_the_counters_tick_are_not_taken_for_exact():
     """Read every 106 ms, a counter that ticks every 100 ms gives a long row of equal errors."""
-    noise, sample = Noise(), Sample(5, 5, Cost(0.106, 0.1 * 300))
+    noise, sample = Noise(), StepSample(5, 5, Cost(0.106, 0.1 * 300))
     for _ in range(15):
         noise.compare(sample, sample)
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
-from greentrain.control.policies.clean_hours.pauses import Pauser
-from greentrain.control.policies.clean_hours.schedule import Slot, best_schedule, gears_of
+from greentrain.control.policies.clean_hours.pauses import PauseSearch
+from greentrain.control.policies.clean_hours.schedule import Slot, best_schedule, speeds_of
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import measured_points
 from tests.simulated.jobs import sweep
 
 POINTS = measured_points(sweep(), 0, Settings())
-GEARS = gears_of(POINTS)
+GEARS = speeds_of(POINTS)
 
 
 def cheapest_by(slots, end, steps, may_pause):
@@ -68,7 +68,7 @@ def days(seed, hours=30):
 @pytest.mark.parametrize("seed", range(12))
 def test_no_end_is_cheaper_than_the_schedules(seed):
     (slots, steps), may_pause = random_case(seed), seed % 2 == 0
-    best = best_schedule(gears_of(POINTS, may_pause), slots, steps)
+    best = best_schedule(speeds_of(POINTS, may_pause), slots, steps)
 
     assert best.price == pytest.approx(cheapest_by(slots, best.seconds, steps, may_pause))
     for end in np.linspace(steps, sum(slot.seconds for slot in slots), 8):
@@ -92,17 +92,17 @@ def test_with_room_it_is_the_earliest_that_fits(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_pauses_are_next_to_the_best_that_pay_for_restarts(seed):
     slots, steps = days(seed), 1000
-    found = Pauser(GEARS, steps, 10.0).best(slots).schedule
+    found = PauseSearch(GEARS, steps, 10.0).best(slots).schedule
 
     assert found.paused_seconds > 0
     assert found.price == pytest.approx(cheapest_with_restarts(slots, steps, 10.0), rel=0.003)
     finer = [Slot(15, slot.rate) for slot in slots for _ in range(4)]
-    assert Pauser(GEARS, steps, 10.0).best(finer).schedule.price < 1.003 * found.price
+    assert PauseSearch(GEARS, steps, 10.0).best(finer).schedule.price < 1.003 * found.price
 
 
 def test_a_pause_that_begins_now_is_no_longer_than_allowed():
     slots = [Slot(60, 9.0)] * 10 + [Slot(60, 1.0)] * 10
 
-    waits = [Pauser(GEARS, 300, 10.0, most).best(slots).wait_seconds for most in (900, 200, 0)]
+    waits = [PauseSearch(GEARS, 300, 10.0, most).best(slots).wait_seconds for most in (900, 200, 0)]
 
     assert waits == [600, 180, 0]

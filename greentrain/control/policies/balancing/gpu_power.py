@@ -12,18 +12,21 @@ from statistics import fmean, median
 
 from msgspec import Struct
 
-from greentrain.control.estimator.sampling import TICK_SECONDS
 from greentrain.control.policies.balancing.stage_detection import stages_by_layout
+from greentrain.control.timing import TICK_SECONDS
 from greentrain.control.types import GpuMark
 
-MAX_GROUPS = 8
-RESOLUTION = (0.004, 0.015)  # groups differ by a sixth of the draws' spread, within these ratios
+MAX_GROUPS = 8  # a search takes longer with each
+RESOLUTION_SHARE = 1 / 6  # of the spread of all GPUs' power: groups differ by more than this,
+RESOLUTION = (0.004, 0.015)  # but it is held between these ratios
 UNLIKE = 0.012  # below this spread, there is no slack worth looking for
-CHANGE = 0.03  # of one GPU's draw against the others'
+GROUPS_UNLIKE = 0.009  # the same between the means of groups, which are more exact
+CHANGE_SHARE = 0.03  # of one GPU's draw against the others'; more is a change of load
+MOST_WAITING = 0.9  # share of a step; a GPU that seems to wait longer is misread
 WAITING_SHARE = 0.25  # of its busy draw, for a GPU that waits: 23% on an A40, 28% on an A100
 
 
-class Draws(Struct, frozen=True):
+class GpuPower(Struct, frozen=True):
     """Mean watts of each GPU, over whole steps under one setting."""
 
     watts: list[float]
@@ -44,11 +47,11 @@ class Draws(Struct, frozen=True):
             return [ordered]
         level = self._evened()
         ordered.sort(key=level.__getitem__)
-        sixth = (level[ordered[-1]] / level[ordered[0]] - 1) / 6
-        resolution = min(RESOLUTION[1], max(RESOLUTION[0], sixth))
+        resolution = RESOLUTION_SHARE * (level[ordered[-1]] / level[ordered[0]] - 1)
+        resolution = min(RESOLUTION[1], max(RESOLUTION[0], resolution))
         groups = _cut([ordered], level, (resolution + self.error) * level[ordered[-1]])
         spread = self._load(groups[-1]) / self._load(groups[0]) - 1
-        return groups if spread > 0.75 * UNLIKE + self.error else [ordered]
+        return groups if spread > GROUPS_UNLIKE + self.error else [ordered]
 
     def parts(self, groups: list[list[int]]) -> list[list[int]]:
         """The groups, cut as finely as may be: some GPUs have more slack than they show."""
@@ -60,9 +63,9 @@ class Draws(Struct, frozen=True):
     def waiting(self, group: Sequence[int], busiest: Sequence[int]) -> float:
         """The share of a step in which the group waits while the busiest works."""
         less = 1 - self._load(group) / self._load(busiest)
-        return min(0.9, max(0.0, less / (1 - WAITING_SHARE)))
+        return min(MOST_WAITING, max(0.0, less / (1 - WAITING_SHARE)))
 
-    def shift(self, earlier: Draws, group: Sequence[int]) -> float:
+    def shift(self, earlier: GpuPower, group: Sequence[int]) -> float:
         """The most that one GPU's draw has moved against its group's, beyond the error."""
         is_timed = self.timed and earlier.timed
         now, then = (self.loads, earlier.loads) if is_timed else (self.watts, earlier.watts)
@@ -84,12 +87,14 @@ class Draws(Struct, frozen=True):
             by_stage.setdefault(stage, []).append(watts)
         usual = {stage: median(values) for stage, values in by_stage.items()}
         return [
-            watts if stage is None or abs(watts / usual[stage] - 1) > 2 * CHANGE else usual[stage]
+            watts
+            if stage is None or abs(watts / usual[stage] - 1) > 2 * CHANGE_SHARE
+            else usual[stage]
             for stage, watts in zip(stages, self.loads, strict=True)
         ]
 
 
-def draws_between(first: Sequence[GpuMark], last: Sequence[GpuMark]) -> Draws | None:
+def power_between(first: Sequence[GpuMark], last: Sequence[GpuMark]) -> GpuPower | None:
     """None until every GPU has gone on, and drawn something."""
     if len(first) != len(last) or not last:
         return None
@@ -101,7 +106,7 @@ def draws_between(first: Sequence[GpuMark], last: Sequence[GpuMark]) -> Draws | 
         watts.append((now.joules - then.joules) / seconds)
         shortest = min(shortest, seconds)
     stages = [mark.stage for mark in last]
-    return Draws(watts, stages, TICK_SECONDS / shortest, _timed(first, last, max(watts)))
+    return GpuPower(watts, stages, TICK_SECONDS / shortest, _timed(first, last, max(watts)))
 
 
 def _timed(first: Sequence[GpuMark], last: Sequence[GpuMark], watts: float) -> list[float] | None:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-MAX_STAGES = 64
+MAX_STAGES = 64  # more than any published pipeline has
 LEAST_PEERS = 4  # in a stage; among fewer GPUs, some pattern always seems to fit
 LEAST_EVIDENCE = 6.0  # twice the log of the odds against chance
 

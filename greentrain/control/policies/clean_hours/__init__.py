@@ -1,0 +1,1 @@
+"""Moving work into the hours when electricity is clean or cheap."""

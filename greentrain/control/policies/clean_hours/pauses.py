@@ -14,20 +14,21 @@ from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
 from greentrain.control.policies.clean_hours.schedule import (
-    Gear,
     Schedule,
     Slot,
+    Speed,
     best_schedule,
     slopes_of,
 )
 
+# How many rounds each search gets; more would cost the lead time and change little.
 WORTH_BISECTIONS = 11
 END_BISECTIONS = 6
 PATTERNS_BETWEEN = 8
 GROWTH_SHARE = 0.015  # of the work: from one of those to the next
 
 
-class Paused(NamedTuple):
+class PausedSchedule(NamedTuple):
     schedule: Schedule
     slots: list[Slot]
 
@@ -37,18 +38,18 @@ class Paused(NamedTuple):
         return sum(slot.seconds for slot in takewhile(lambda one: one.is_paused, self.slots))
 
 
-class Pauser(NamedTuple):
-    gears: Sequence[Gear]
+class PauseSearch(NamedTuple):
+    speeds: Sequence[Speed]
     steps: float
     restart_seconds: float
     longest_wait: float = math.inf  # for a pause that begins now
 
-    def best(self, slots: Sequence[Slot], room: float = -math.inf) -> Paused | None:
+    def best(self, slots: Sequence[Slot], room: float = -math.inf) -> PausedSchedule | None:
         """The earliest whose price is within `room`; failing that, the cheapest."""
         best = self._cheapest(slots, room)
         if best is None or best.schedule.price > room:
             return best
-        early = self.steps / self.gears[-1].speed
+        early = self.steps / self.speeds[-1].steps_per_second
         for _ in range(END_BISECTIONS):
             middle = (early + best.schedule.seconds) / 2
             found = self._cheapest(_until(slots, middle), room)
@@ -58,12 +59,12 @@ class Pauser(NamedTuple):
                 early = middle
         return best
 
-    def _cheapest(self, slots: Sequence[Slot], room: float) -> Paused | None:
+    def _cheapest(self, slots: Sequence[Slot], room: float) -> PausedSchedule | None:
         found = []
         for pattern in dict.fromkeys(map(_open_ended, self._patterns(slots))):
             marked = self._marked(slots, pattern)
-            if one := best_schedule(self.gears, marked, self.steps, room, self.restart_seconds):
-                found.append(Paused(one, marked))
+            if one := best_schedule(self.speeds, marked, self.steps, room, self.restart_seconds):
+                found.append(PausedSchedule(one, marked))
         return min(
             found,
             key=lambda one: (max(one.schedule.price, room), one.schedule.seconds),
@@ -81,10 +82,10 @@ class Pauser(NamedTuple):
 
     def _patterns(self, slots: Sequence[Slot]) -> Iterator[list[bool]]:
         """Each says which slots run. The first has no pause."""
-        top = self.gears[-1]
+        top = self.speeds[-1]
         too_few, enough = [False] * len(slots), [True] * len(slots)
         yield enough
-        dearest_joules = max([top.watts / top.speed, *slopes_of(self.gears)])
+        dearest_joules = max([top.watts / top.steps_per_second, *slopes_of(self.speeds)])
         low, high = 0.0, 2 * dearest_joules * max((slot.rate for slot in slots), default=0.0)
         for _ in range(WORTH_BISECTIONS):
             worth = (low + high) / 2
@@ -99,12 +100,12 @@ class Pauser(NamedTuple):
 
     def _most_worthwhile(self, slots: Sequence[Slot], worth: float) -> tuple[float, list[bool]]:
         """The steps done, and the slots that run, for the most gain if a step is worth so much."""
-        gears, slopes, restart = self.gears, slopes_of(self.gears), self.restart_seconds
+        speeds, slopes, restart = self.speeds, slopes_of(self.speeds), self.restart_seconds
         gain = steps = paused_gain = paused_steps = 0.0  # of the best ways to run, and to be paused
         ran_before: list[tuple[bool, bool]] = []  # on the way to a paused slot, and a running one
         for seconds, rate, _ in slots:
-            speed, watts, _ = gears[bisect_right(slopes, worth / rate) if rate else -1]
-            restarted = paused_gain - restart * (worth * speed + rate * (gears[-1].watts - watts))
+            speed, watts, _ = speeds[bisect_right(slopes, worth / rate) if rate else -1]
+            restarted = paused_gain - restart * (worth * speed + rate * (speeds[-1].watts - watts))
             ran_before.append((gain >= paused_gain, gain >= restarted))
             if gain >= paused_gain:
                 paused_gain, paused_steps = gain, steps
@@ -121,7 +122,7 @@ class Pauser(NamedTuple):
 
     def _grown(self, slots: Sequence[Slot], running: list[bool]) -> Iterator[list[bool]]:
         """Pauses give up their cheapest end, slot by slot. Yields once the work might fit."""
-        running, needed = list(running), self.steps / self.gears[-1].speed
+        running, needed = list(running), self.steps / self.speeds[-1].steps_per_second
         seconds = sum(slot.seconds for slot, runs in zip(slots, running, strict=True) if runs)
         while not all(running):
             if seconds >= needed:

@@ -16,14 +16,17 @@ from itertools import pairwise
 from operator import mul
 from typing import NamedTuple
 
-from greentrain.control.mixing import Point
+from greentrain.control.mixing import OperatingPoint
 from greentrain.core.energy import RatesAhead
+from greentrain.core.numeric import lower_hull
 
-DAY_SLOTS = 24
+DAY_SLOTS = 24  # hours, after which a grid roughly repeats itself
 
 
-class Gear(NamedTuple):
-    speed: float  # steps per second
+class Speed(NamedTuple):
+    """An operating point as a rate of work and a draw."""
+
+    steps_per_second: float
     watts: float
     level: float | None  # None: paused, at no cost
 
@@ -39,32 +42,24 @@ class Schedule(NamedTuple):
     paused_seconds: float  # of those
     joules: float
     price: float  # of all the work and the restarts, in the slots' unit
-    faster: Gear  # of the two that the first running slot mixes; often they are one
-    slower: Gear
+    faster: Speed  # of the two that the first running slot mixes; often they are one
+    slower: Speed
 
 
-def gears_of(points: Sequence[Point], pauses_for_free: bool = False) -> list[Gear]:
+def speeds_of(points: Sequence[OperatingPoint], pauses_for_free: bool = False) -> list[Speed]:
     """The hull, slowest first. It can go below the most efficient cap, to sit out a dear hour."""
-    gears = [Gear(1 / point.step.seconds, point.step.watts, point.level) for point in points]
-    kept: list[Gear] = []
-    for gear in sorted(gears + [Gear(0.0, 0.0, None)] * pauses_for_free, key=lambda one: one[:2]):
-        if kept and gear.speed <= kept[-1].speed:
-            continue
-        while kept and gear.watts <= kept[-1].watts:
-            kept.pop()
-        while len(kept) >= 2 and _slope(kept[-2], kept[-1]) >= _slope(kept[-1], gear):
-            kept.pop()
-        kept.append(gear)
-    return kept
+    speeds = [Speed(1 / point.step.seconds, point.step.watts, point.level) for point in points]
+    speeds += [Speed(0.0, 0.0, None)] * pauses_for_free
+    return lower_hull(speeds, lambda one: (-one.steps_per_second, one.watts))[::-1]
 
 
-def slopes_of(gears: Sequence[Gear]) -> list[float]:
-    """The joules of a step that is gained by moving up from each gear."""
-    return [_slope(slow, fast) for slow, fast in pairwise(gears)]
+def slopes_of(speeds: Sequence[Speed]) -> list[float]:
+    """The joules of a step that is gained by moving up from each speed."""
+    return [_slope(slow, fast) for slow, fast in pairwise(speeds)]
 
 
-def _slope(slow: Gear, fast: Gear) -> float:
-    return (fast.watts - slow.watts) / (fast.speed - slow.speed)
+def _slope(slow: Speed, fast: Speed) -> float:
+    return (fast.watts - slow.watts) / (fast.steps_per_second - slow.steps_per_second)
 
 
 def slots_of(ahead: RatesAhead, dimension: str, now: float, seconds: float) -> list[Slot]:
@@ -82,7 +77,7 @@ def slots_of(ahead: RatesAhead, dimension: str, now: float, seconds: float) -> l
 
 
 def best_schedule(
-    gears: Sequence[Gear],
+    speeds: Sequence[Speed],
     slots: Sequence[Slot],
     steps: float,
     room: float = -math.inf,
@@ -94,7 +89,7 @@ def best_schedule(
     """
     best: _Corner | None = None
     before: _Corner | None = None
-    for corner in _corners(gears, slots, steps, restart_seconds):
+    for corner in _corners(speeds, slots, steps, restart_seconds):
         if corner[0] <= room:
             best = corner if before is None else _between(before, corner, room)
             break
@@ -104,10 +99,10 @@ def best_schedule(
     if best is None:
         return None
     price, joules, seconds, paused_seconds, faster, slower = best
-    return Schedule(seconds, paused_seconds, joules, price, gears[faster], gears[slower])
+    return Schedule(seconds, paused_seconds, joules, price, speeds[faster], speeds[slower])
 
 
-# Price, joules, seconds, paused seconds, and the first slot's two gears. Plain, for speed.
+# Price, joules, seconds, paused seconds, and the first slot's two speeds. Plain, for speed.
 _Corner = tuple[float, float, float, float, int, int]
 
 
@@ -118,13 +113,15 @@ def _between(before: _Corner, after: _Corner, price: float) -> _Corner:
 
 
 def _corners(
-    gears: Sequence[Gear], slots: Sequence[Slot], steps: float, restart_seconds: float
+    speeds: Sequence[Speed], slots: Sequence[Slot], steps: float, restart_seconds: float
 ) -> Iterator[_Corner]:
     """The cheapest schedule for each end in turn. Between two of these, all changes linearly."""
-    slopes, top = slopes_of(gears), gears[-1]
+    slopes, top = slopes_of(speeds), speeds[-1]
     price = joules = seconds = paused = restarting = 0.0
     faster = slower = len(slopes)
-    filling = steps / top.speed  # the seconds still missing before all the work is placed
+    filling = (
+        steps / top.steps_per_second
+    )  # the seconds still missing before all the work is placed
     dearest: list[tuple[float, int, int]] = []  # a heap of each slot's dearest steps, negated
     used: list[float] = []  # seconds, by running slot
     rates: list[float] = []
@@ -145,7 +142,7 @@ def _corners(
             rank = bisect_left(slopes, -dearest[0][0], key=partial(mul, rate))
         if rank:
             heappush(dearest, (-slopes[rank - 1] * rate, -index, rank - 1))
-        if filling > 1e-9 * steps / top.speed:
+        if filling > 1e-9 * steps / top.steps_per_second:
             continue
         filling = 0.0
         yield price, joules, seconds, paused, faster, slower
@@ -153,8 +150,10 @@ def _corners(
             offer, giver, lower = -dearest[0][0], -dearest[0][1], dearest[0][2]
             rank = lower if giver == index else rank
             if to_replace < 0:
-                to_replace = used[giver] * (gears[lower + 1].speed - gears[lower].speed)
-            speed, watts, _ = gears[rank]
+                to_replace = used[giver] * (
+                    speeds[lower + 1].steps_per_second - speeds[lower].steps_per_second
+                )
+            speed, watts, _ = speeds[rank]
             is_all = to_replace <= left * speed
             taken = (to_replace / speed if speed else 0.0) if is_all else left
             left, seconds, to_replace = left - taken, seconds + taken, to_replace - taken * speed
