@@ -152,7 +152,8 @@ class Controller:
         estimator, choice, seen = self._estimator, state.choice, state.seen
         if (nearest := estimator.curve.nearest(choice.level)) != choice.level:
             choice = Choice(nearest, choice.reason)  # the lever or the precision has changed
-        if choice.level == 1 or (estimator.is_settled and estimator.is_at(choice.level)):
+        is_in_effect = estimator.is_settled and estimator.is_at(choice.level)
+        if is_in_effect or choice.level == 1 or state.choice.level != state.ordered.level:
             self._level_since = seen.time
         elif seen.time - self._level_since > LEVEL_TIMEOUT_SECONDS:
             self._say(messages.level_refused(estimator.lever, choice.level))

@@ -6,23 +6,28 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from greentrain.control.core import Core
-from greentrain.control.cost import Cost
+from greentrain.control.cost import Cost, read_budgets
 from greentrain.control.estimator.curve import first_levels
 from greentrain.control.guard.guard import Allocation, Guard
-from greentrain.control.outlook import read_budgets
-from greentrain.control.types import Observation, PhaseCost, StepMark
+from greentrain.control.types import Goal, Observation, PhaseCost, StepMark
 from greentrain.core.energy import Lever, Usage
 from greentrain.settings import Settings
 
 CAP = Lever("power_cap", 400.0, 0.25)
 
 
+def goal(**given):
+    return Goal.of(Settings.parse({"total_steps": 1000, **given}), 1e9)
+
+
 def seen(step, earlier_steps=0, seconds=None, **more):
     """Steps take 1 s and 100 J."""
     seconds = step if seconds is None else seconds
     fields = {
+        "goal": None,
         "time": 1e9 + seconds,
         "spent": Usage(100.0 * (earlier_steps + seconds), 0, seconds, seconds),
         "mark": StepMark(step, 0, step, 100.0 * step),
@@ -35,19 +40,26 @@ def seen(step, earlier_steps=0, seconds=None, **more):
     return Observation(**fields | more)
 
 
-def controller(memory=None, **given):
-    return Core(Settings.parse({"total_steps": 1000, **given}), None, memory)
+class Steered(Core):
+    """The lead's core, with one goal for all observations."""
+
+    def __init__(self, memory=None, **given):
+        super().__init__(memory)
+        self.goal = goal(**given)
+
+    def plan(self, observation):
+        return super().plan(replace(observation, goal=self.goal))
 
 
 def trained(steps=200):
-    learner = controller(budget="200 kJ")
+    core = Steered(budget="200 kJ")
     for step in range(steps + 1):
-        plan = learner.plan(seen(step, lever=CAP))
-    return learner, plan
+        plan = core.plan(seen(step, lever=CAP))
+    return core, plan
 
 
 def test_the_first_plan_changes_nothing():
-    orders = controller(budget="50 kJ").plan(seen(0, lever=CAP)).orders
+    orders = Steered(budget="50 kJ").plan(seen(0, lever=CAP)).orders
     assert (orders.level, orders.precision, orders.last_step) == (1, None, 3)
 
 
@@ -57,21 +69,19 @@ def test_last_step_is_safe_at_twice_the_draw():
 
 
 def test_a_resume_with_the_budget_gone_takes_no_step():
-    plan = controller(budget="20 kJ").plan(seen(0, earlier_steps=200, is_waiting=True))
+    plan = Steered(budget="20 kJ").plan(seen(0, earlier_steps=200, is_waiting=True))
     assert (plan.orders.last_step, plan.orders.stop) == (0, "budget")
     assert "used up" in plan.stop_reason
-    assert (
-        controller(budget="20 kJ", on_exhausted="warn").plan(seen(0, 200)).orders.last_step is None
-    )
+    assert Steered(budget="20 kJ", on_exhausted="warn").plan(seen(0, 200)).orders.last_step is None
 
 
 def test_a_resume_knows_that_the_rest_of_a_budget_pays_for_no_step():
     memory = json.loads(json.dumps(trained()[0].controller.memory()))
-    assert controller(memory, budget="20.15 kJ").plan(seen(0, 200, lever=CAP)).orders.last_step == 0
+    assert Steered(memory, budget="20.15 kJ").plan(seen(0, 200, lever=CAP)).orders.last_step == 0
 
 
 def test_a_resume_whose_gpus_are_found_late_keeps_its_curve():
-    resumed = controller(trained()[0].controller.memory(), budget="200 kJ")
+    resumed = Steered(trained()[0].controller.memory(), budget="200 kJ")
     resumed.plan(seen(0, 200, per_second=Usage(0, 0, 1, 0)))
     resumed.plan(seen(1, 200, lever=CAP))
     (point,) = resumed.controller.curve()
@@ -91,13 +101,13 @@ def test_a_resume_whose_gpus_are_found_late_keeps_its_curve():
     ],
 )
 def test_a_damaged_or_foreign_memory_is_dropped(damage):
-    resumed = controller(trained()[0].controller.memory() | damage, budget="200 kJ")
+    resumed = Steered(trained()[0].controller.memory() | damage, budget="200 kJ")
     assert resumed.plan(seen(0, 200, lever=CAP)).orders.last_step == 3
     assert resumed.controller.curve() == ()
 
 
 def test_a_controller_that_takes_over_in_mid_run():
-    successor = controller(trained()[0].controller.memory(), budget="200 kJ")
+    successor = Steered(trained()[0].controller.memory(), budget="200 kJ")
     phases = {"eval": PhaseCost(4, 0.4, 40.0)}
     plan = successor.plan(seen(200, seconds=200.4, lever=CAP, phases=phases))
     assert plan.orders.last_step > 1000 and plan.forecast.fits
@@ -105,44 +115,44 @@ def test_a_controller_that_takes_over_in_mid_run():
 
 
 def test_a_step_that_hangs_uses_up_the_budget():
-    learner, _ = trained()
-    assert learner.plan(seen(200, seconds=1999, lever=CAP)).orders.last_step == 200
+    core, _ = trained()
+    assert core.plan(seen(200, seconds=1999, lever=CAP)).orders.last_step == 200
 
 
 def test_spending_that_a_checkpoint_brings_in_is_acted_on_at_once():
-    learner, _ = trained()
-    plan = learner.plan(seen(200, lever=CAP, spent=Usage(300_000.0, 0, 200, 200)))
+    core, _ = trained()
+    plan = core.plan(seen(200, lever=CAP, spent=Usage(300_000.0, 0, 200, 200)))
     assert plan.orders.last_step == 200
 
 
 def test_a_budget_of_a_few_slow_steps_holds():
-    slow = controller(budget="35 kJ")  # steps of 100 s and 10 kJ
+    slow = Steered(budget="35 kJ")  # steps of 100 s and 10 kJ
     slow.plan(seen(0))
     plan = slow.plan(seen(1, seconds=199, mark=StepMark(1, 0, 100.0, 10_000.0)))
     assert plan.orders.last_step == 2
 
 
 def test_steps_that_draw_nothing_measurable():
-    learner = controller(budget="1 kJ")
+    core = Steered(budget="1 kJ")
     for step in range(100):
-        plan = learner.plan(seen(step, lever=CAP, spent=Usage(), mark=StepMark(step, 0, step, 0)))
+        plan = core.plan(seen(step, lever=CAP, spent=Usage(), mark=StepMark(step, 0, step, 0)))
     assert plan.orders.last_step > 1000 and plan.orders.level == 1 and plan.forecast.fits
 
 
 def test_a_clock_lever_is_named_in_megahertz():
-    learner, clock = controller(budget="90 kJ"), Lever("clock", 1.41e9, 0.3)
-    plans = [learner.plan(seen(step, lever=clock)) for step in range(20)]
+    core, clock = Steered(budget="90 kJ"), Lever("clock", 1.41e9, 0.3)
+    plans = [core.plan(seen(step, lever=clock)) for step in range(20)]
     assert plans[-1].orders.level < 1 and plans[-1].level_reason.endswith(" MHz")
 
 
 def test_its_state_does_not_grow():
-    learner = controller(budget="1 MWh", total_steps=10**6)
+    core = Steered(budget="1 MWh", total_steps=10**6)
     sizes = []
     for step in range(0, 30_001, 5):
-        learner.plan(seen(step, lever=CAP, level=1 - step % 7 * 1e-4))
+        core.plan(seen(step, lever=CAP, level=1 - step % 7 * 1e-4))
         if step in (3000, 30_000):
-            sizes.append(len(pickle.dumps(learner)))
-    assert sizes[1] < sizes[0] + 3000 and len(json.dumps(learner.controller.memory())) < 3000
+            sizes.append(len(pickle.dumps(core)))
+    assert sizes[1] < sizes[0] + 3000 and len(json.dumps(core.controller.memory())) < 3000
 
 
 @pytest.mark.parametrize("found", [72, 250, 400, 560, 700, 1000, 1.41e9])
@@ -163,12 +173,11 @@ def test_what_ranks_import_stays_light():
 )
 def test_a_monitor_in_a_command_keeps_back_the_scripts_exit(given, more_joules):
     """A small budget keeps a tick and 2 s, where its share would be 80 J."""
-    settings = Settings.parse({"budget": "100 kJ", **given})
-    observation = seen(10)
-    [budget] = read_budgets(settings, observation)
+    observation = seen(10, goal=goal(**{"budget": "100 kJ", **given}))
+    [budget] = read_budgets(observation)
 
     def kept(in_command):
-        guard = Guard(settings, Allocation(in_command=in_command))
+        guard = Guard(Allocation(in_command=in_command))
         return guard.reserve(observation, Cost(1, 100)).to_finish(budget)
 
     assert kept(True) - kept(False) == pytest.approx(more_joules)

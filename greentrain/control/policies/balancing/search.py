@@ -278,7 +278,7 @@ class Search:
         if move.is_joint and move.may_grow:
             self._moves.appendleft(Move(halves, may_grow=False, is_joint=True))
         elif not move.is_joint and slowdown > MILD:
-            if max(halves.values()) >= smallest and not is_busiest:
+            if max(halves.values()) + 1e-9 >= smallest and not is_busiest:
                 self._moves.append(Move(halves, may_grow=False))
             else:
                 self._try_a_part(move)
