@@ -25,7 +25,7 @@ from greentrain.agent.notices import Notices
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.core import Core
 from greentrain.control.guard.guard import Allocation
-from greentrain.control.types import Notice, Observation, Orders, Plan, StepMark
+from greentrain.control.types import Goal, Notice, Observation, Orders, Plan, StepMark
 from greentrain.core.formatting import listed
 from greentrain.core.gaps import NODE_SILENT_SECONDS
 from greentrain.ledger.records import BudgetState, Header, JobState, Record, Restored, Snapshot
@@ -57,9 +57,7 @@ class Lead:
         self._header = header
         self._notices = notices
         self._record = record
-        self._deadline = (
-            settings.deadline.unix_time(header.run_started) if settings.deadline else None
-        )
+        self._goal = Goal.of(settings, header.run_started)
         self._time = header.time
         self._own = NodeReport(node=header.node)
         self._state = RankState()
@@ -86,7 +84,7 @@ class Lead:
         allocation = Allocation(
             header.time, header.time_limit, header.world_size, header.wrapper, in_command
         )
-        self._core = Core(settings, self._deadline, memory or None, allocation, notices.guard)
+        self._core = Core(memory or None, allocation, notices.guard)
         self.controller = self._core.controller
 
     @property
@@ -209,7 +207,7 @@ class Lead:
                 BudgetState(budget, getattr(spent, budget.dimension))
                 for budget in self._settings.budget
             ),
-            deadline=self._deadline,
+            deadline=self._goal.deadline,
             forecast=self._plan.forecast,
             grams_per_kwh=spending.grams_per_kwh,
             surcharge_per_joule=spending.surcharge_per_joule,
@@ -230,6 +228,7 @@ class Lead:
         is_waiting = any(report.waiting_at == newest_step for report in heard)
         finished_step = newest_step if is_waiting else max(one.finished_step for one in heard)
         return Observation(
+            goal=self._goal,
             time=now,
             spent=self._spending.spent(totals.most_unreported(now)),
             mark=mark,
