@@ -65,7 +65,7 @@ class Cadence:
         self._planned, self._due_step = seen, seen.mark.step + steps
         self._due_time = seen.time + max(1.0, 2 * steps * estimate.step.seconds)
 
-    def update(self, state: State) -> None:
+    def update(self, state: State, is_probing: bool) -> None:
         estimate, choice, self._quiet = state.estimate, state.choice, NOTHING
         step = self.dearest_step = estimate.dearest_step(choice.level, state.precision.name)
         if step is None:
@@ -75,7 +75,7 @@ class Cadence:
             estimate.steps_ahead(state.seen, step) / OBSERVATIONS_LEFT,
             estimate.window_steps / SAMPLES_PER_WINDOW,
         )
-        if (choice.holder and not choice.by_group) or not estimate.curve.windows:
+        if is_probing or (choice.is_trial and not choice.by_group) or not estimate.curve.windows:
             steps /= 2  # a measurement is awaited
         elif steps > 2:
             paid_for = steps_paid_for(read_budgets(state.seen), step)

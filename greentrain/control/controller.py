@@ -88,13 +88,15 @@ class Controller:
             is_due = (has_learned or self._cadence.is_due(seen)) and self._estimator.is_ready
             if is_due:
                 state = self._begin_round(state, has_learned)
-        holder = state.choice.holder
+        # Windows stay short while a probe is wanted, even if a later policy makes it wait.
+        holder, probe_steps = state.choice.holder, 0.0
         for policy in self._policies[self._policies.index(holder) if holder else 0 :]:
             state = self._accept(state, policy.propose(state), policy)
+            probe_steps = state.choice.probe_steps or probe_steps
         if is_due:
-            self._end_round(state)
+            self._end_round(state, probe_steps)
         if is_news:
-            self._cadence.update(state)
+            self._cadence.update(state, is_probing=probe_steps > 0)
         return self._conclude(state)
 
     def memory(self) -> dict[str, Any]:
@@ -184,10 +186,8 @@ class Controller:
             estimator.curve.refine_around(mix.spare.level)
         return replace(state, round=Round(outlook, mix, horizon, has_learned))
 
-    def _end_round(self, state: State) -> None:
-        self._cadence.planned(
-            state, self._estimator.size_windows(state.seen, state.choice.probe_steps)
-        )
+    def _end_round(self, state: State, probe_steps: float) -> None:
+        self._cadence.planned(state, self._estimator.size_windows(state.seen, probe_steps))
         if state.round is not None:
             may_help = state.choice.is_trial or any(one.may_help for one in self._accepted)
             self._say(*self._forecasting.update(state, state.round, may_help, self._guard))

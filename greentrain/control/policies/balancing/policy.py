@@ -95,8 +95,7 @@ class Balancing(Policy):
         if (ahead := _steps_ahead(state)) < LEAST_WINDOWS * shortest:
             return None
         if not survey or len(survey.groups) < 2 or survey.power.error > SURVEY_ERROR:
-            waiting = Proposal(choice=Choice(), observe_seconds=self._observe_seconds)
-            return waiting if self._awaits_first_survey(state) else None
+            return Proposal(choice=Choice()) if self._awaits_first_survey(state) else None
         if not self._is_due(state) or (loss := _steps_to_lose(state, ahead)) < LEAST_LOSS:
             return None
         self._searches += 1
