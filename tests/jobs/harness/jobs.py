@@ -63,9 +63,10 @@ def snapshots(run_dir, attempt="*"):
     return [snapshot for ledger in ledgers if (snapshot := read_side_file(ledger))]
 
 
-def wait_for_agents(run_dir):
+def wait_for_agents(run_dir, from_attempt=1):
     for snapshot in snapshots(run_dir):
-        wait_until(lambda pid=snapshot.pid: not is_running(pid), "the agent to exit")
+        if snapshot.header.attempt >= from_attempt:
+            wait_until(lambda pid=snapshot.pid: not is_running(pid), "the agent to exit")
 
 
 class Job:

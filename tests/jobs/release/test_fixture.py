@@ -66,7 +66,8 @@ def test_its_checkpoint_resumes(folder):
     with Monitor(sensors="simulated:a100@5ms") as monitor:
         checkpoint.load({"monitor": monitor}, checkpoint_id="saved")  # fails on any new key
         monitor.step(tokens=100)
-    wait_for_agents(monitor.run_dir)
+    # The fixture's own pids may be any process's on this machine.
+    wait_for_agents(monitor.run_dir, from_attempt=3 if folder != "elsewhere" else 1)
 
     run, found = load_run(monitor.run_dir), folder != "elsewhere"
     assert (monitor.run_dir == Path(folder).absolute(), run.region) == (
