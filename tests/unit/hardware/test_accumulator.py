@@ -93,8 +93,8 @@ def test_silence_is_charged_at_the_recent_mean_and_not_at_a_lull(has_counter):
 
     counter = (lambda t: 300 * t if t <= 10 else None) if has_counter else None
     total = simulate(110, counter, power)[-1][1]
-    assert sum(total.parts) == pytest.approx(300 * 110, rel=0.15)
-    assert total.watts == pytest.approx(300, rel=0.15)
+    assert sum(total.parts) == pytest.approx(300 * 110, rel=0.05)
+    assert total.watts == pytest.approx(300, rel=0.05)
 
 
 def test_no_reading_at_all_is_unmeasured():

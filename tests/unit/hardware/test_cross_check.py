@@ -64,7 +64,7 @@ def test_a_low_counter_gives_way_to_power_since_it_went_wrong(load, ratio, since
     assert total.method == "integrated"
     assert sum(total.parts) == pytest.approx(load.joules(600), rel=0.01)
     lacking = load.joules(600) - (counter(600) - counter(0))
-    assert accumulator.check.disputed_joules == pytest.approx(lacking, rel=0.1)
+    assert accumulator.check.disputed_joules == pytest.approx(lacking, rel=0.04)
     assert accumulator.counter_zero_at(600) is None  # or the next agent would believe it
     assert since < statuses.index("low") <= since + (5 if since == 0 else 120)
 

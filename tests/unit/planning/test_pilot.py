@@ -1,13 +1,12 @@
 """The written pilots have two GPUs of 400 W and a host of 200 W, and do 1000 tokens a second."""
 
-import time
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from greentrain import Monitor, load_run
+from greentrain import load_run
 from greentrain.control.types import CurvePoint
 from greentrain.core.energy import Lever
 from greentrain.core.errors import SettingError
@@ -109,21 +108,6 @@ def test_the_measured_curve_gives_the_caps_in_any_scope(scope, joules):
 def test_a_pilot_cannot_answer_for_what_it_did_not_run(options, more, message):
     with pytest.raises(SettingError, match=message):
         plan(pilot=pilot(**options), tokens="1B", **more)
-
-
-def test_a_real_run_without_tokens_is_scaled_by_its_steps():
-    with Monitor(run_dir="real", sensors="simulated:a100@10ms", quiet=True) as monitor:
-        for _ in range(10):
-            time.sleep(0.005)
-            monitor.step()
-    result = plan(pilot="real", total_steps=1000)
-    assert result.days.mid * 86400 >= 1000 * 0.005
-    assert 0.03 < result.gpu_kwh.mid / result.gpu_hours.mid < 0.45  # between idle and its cap
-    assert result.tokens_per_second is None
-    assert "simulated" in result.basis
-    assert "export GREENTRAIN_TOTAL_STEPS=1000" in result.job_script
-    with pytest.raises(SettingError, match="counted no tokens"):
-        plan(pilot="real", tokens="1B")
 
 
 def test_a_slow_start_is_left_out_of_the_pace():

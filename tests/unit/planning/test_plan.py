@@ -27,6 +27,11 @@ def pasted(result):
     return resolve_settings(environ=dict(word.split("=", 1) for _, word in words))
 
 
+def drawn_share(result):
+    """Of the GPU's limit: 92% while it computes, and 30% while it waits."""
+    return 0.3 + (0.92 - 0.3) * result.time_shares["compute"]
+
+
 def write_series(clean_hours, hours=72):
     rows = [
         f"{MIDNIGHT + timedelta(hours=hour):%Y-%m-%dT%H:%MZ},{50 if hour in clean_hours else 500}"
@@ -42,7 +47,7 @@ def test_the_figures_follow_from_each_other():
     assert result.days.mid == approx(hours / 24)
     assert result.days.high == approx(100e9 / result.tokens_per_second.low / 86400)
     assert (result.gpu_hours.mid, result.node_hours.mid) == approx((64 * hours, 8 * hours))
-    assert 0.3 < result.gpu_kwh.mid / result.gpu_hours.mid < 0.4
+    assert result.gpu_kwh.mid / result.gpu_hours.mid == approx(0.4 * drawn_share(result))
     assert result.facility_kwh.mid == approx(1.5 * (result.gpu_kwh.mid + 8 * hours))
     assert astuple(result.kg_co2e) == approx([0.2 * x for x in astuple(result.facility_kwh)])
     assert (result.cost.mid, result.currency) == (approx(2 * 64 * hours), "EUR")
@@ -57,7 +62,8 @@ def test_a_site_brings_its_nodes_grid_and_pue():
         1.05,
         376,
     )
-    assert result.gpu_kwh.mid / result.gpu_hours.mid < 0.28  # a die is half a package
+    die_kilowatts = 0.56 / 2 * drawn_share(result)
+    assert result.gpu_kwh.mid / result.gpu_hours.mid == approx(die_kilowatts)
     assert plan(parameters="20B", tokens="100B", site="frontier", nodes=16, pue=2).pue == 2
 
 
