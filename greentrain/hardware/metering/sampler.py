@@ -158,7 +158,7 @@ class MeterSampler:
             )
         elif not total.silent and self._sum.frozen:
             key = "counter"
-            text = "has an energy counter that stands still, so its power readings are used"
+            text = "has an energy counter that stands still, so its power is integrated"
         else:
             return
         self._notices.add(f"meter-{key}-{sensor.id}", f"{sensor} {text}.")
