@@ -182,8 +182,7 @@ class Controller:
             mix = only(estimator.level, estimator.step)
         horizon = estimator.horizon(estimator.steps_ahead(outlook.seen, mix.step))
         if has_learned and not state.choice.holder and horizon.is_long:
-            estimator.curve.refine_around(mix.tight.level)
-            estimator.curve.refine_around(mix.spare.level)
+            estimator.refine(mix)
         return replace(state, round=Round(outlook, mix, horizon, has_learned))
 
     def _end_round(self, state: State, probe_steps: float) -> None:

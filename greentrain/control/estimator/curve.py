@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import combinations
 
 from greentrain.control.cost import Cost
 from greentrain.control.estimator.kalman import LOG_ENERGY, LOG_TIME, KalmanFilter, Pair
@@ -75,6 +76,21 @@ class Curve:
     @property
     def measured(self) -> list[int]:
         return [index for index, steps in enumerate(self.steps) if steps]
+
+    @property
+    def jaggedness(self) -> float:
+        """In logs, the most that a lower level was surely quicker than a higher one.
+
+        No cap makes a step quicker, so this shows how far an untried level may lie off the curve.
+        """
+        return max(
+            (
+                math.log(self.cost(upper).seconds / self.cost(lower).seconds)
+                - 2 * self.gap_error(upper, lower, LOG_TIME)
+                for upper, lower in combinations(self.measured, 2)
+            ),
+            default=0.0,
+        )
 
     def index(self, level: float) -> int:
         """Of the nearest level."""

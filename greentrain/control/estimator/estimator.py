@@ -17,7 +17,7 @@ from greentrain.control.estimator.savings import Savings, slowdown_margin, uncon
 from greentrain.control.estimator.slack import SharedCurve, Slack
 from greentrain.control.guard.phases import Phases
 from greentrain.control.guard.reserve import WORST_CASE
-from greentrain.control.mixing import OperatingPoint
+from greentrain.control.mixing import Mix, OperatingPoint
 from greentrain.control.timing import LEVEL_TOLERANCE, SETTLE_SECONDS, TICK_SECONDS
 from greentrain.control.types import CurvePoint, Observation
 from greentrain.core.energy import Lever
@@ -274,6 +274,14 @@ class Estimator:
             steps = min(FIRST_WINDOW[0] * self.run_steps, FIRST_WINDOW[1])
         self.window_steps = probe_steps or max(self.horizon(ahead).shortest, steps)
         return ahead
+
+    def refine(self, mix: Mix) -> None:
+        """Add levels beside those in use. On a jagged curve, a run may fit at any other too."""
+        points = [mix.tight, mix.spare]
+        if not mix.feasible and self.curve.jaggedness > 0:
+            points += sorted(self.points(), key=lambda point: mix.exchange.of(point.step))
+        for point in points:
+            self.curve.refine_around(point.level)
 
     def start_over(
         self, seen: Observation, top: float, slack: Slack | None, known: Sequence[Window] = ()

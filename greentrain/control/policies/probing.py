@@ -31,6 +31,7 @@ SMALLEST_GAIN = 0.0002  # of the remaining run; a change of cap for less is only
 # Where probes go on and on, the noise is not what the filter takes it for. So once they have had
 # this share of the run, the payback that is asked of them grows with this power.
 PATIENCE_SHARE, PATIENCE_POWER = 0.1, 4
+JAGGED_REACH = 3.0  # times the jaggedness seen so far: how deep a dip an untried level may hide
 BASELINE_SHARE = 0.01  # of the remaining steps, for measuring level 1 again
 LEAST_FREED = 0.0001  # share of the run's time that a surer baseline must free
 
@@ -66,7 +67,7 @@ class Probing(Policy):
         )
         probe = _best_probe(estimate, mix, horizon, least_payback)
         if probe is None and not mix.feasible:
-            probe = _deeper_probe(estimate, horizon)
+            probe = _last_resort(estimate, mix, horizon)
         elif probe is None and horizon.is_long and not self._has_checked_top:
             # Level 1 was measured first, when a slow warm-up may not have been over.
             probe, self._has_checked_top = (0, horizon.shortest), True
@@ -145,15 +146,22 @@ def _reachable(curve: Curve, exchange: Rate, baseline: float) -> list[int]:
     return [index for index, level in enumerate(levels) if level >= floor]
 
 
-def _deeper_probe(estimate: Estimator, horizon: Horizon) -> _Probe | None:
-    """Before a budget is given up: go on down while the caps so far hardly lower the draw."""
-    curve = estimate.curve
+def _last_resort(estimate: Estimator, mix: Mix, horizon: Horizon) -> _Probe | None:
+    """Before a budget is given up, try the levels at which a smooth curve may be wrong."""
+    curve, rate = estimate.curve, mix.exchange
+    untried = [
+        index
+        for index, level in enumerate(curve.levels)
+        if not curve.steps[index] and level not in estimate.refused
+    ]
+    if not horizon.is_long or not untried:
+        return None
     lowest = curve.measured[-1]
-    if lowest + 1 == len(curve.levels) or curve.levels[lowest + 1] in estimate.refused:
-        return None
-    if not horizon.is_long or curve.cost(lowest).watts < IDLE_CAP_RATIO * curve.cost(0).watts:
-        return None
-    return lowest + 1, horizon.shortest
+    if lowest + 1 in untried and curve.cost(lowest).watts >= IDLE_CAP_RATIO * curve.cost(0).watts:
+        return lowest + 1, horizon.shortest  # the caps so far have hardly begun to act
+    best = min(untried, key=lambda index: rate.of(curve.cost(index)))
+    lacking = rate.of(curve.cost(best)) / rate.of(mix.step) - 1 + mix.excess
+    return (best, horizon.shortest) if 0 < lacking < JAGGED_REACH * curve.jaggedness else None
 
 
 def _baseline_probe(estimate: Estimator, mix: Mix, horizon: Horizon) -> _Probe | None:
