@@ -7,10 +7,13 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 HAS_GPU := $(wildcard /dev/nvidiactl /dev/kfd)
 
-.PHONY: demo test lint bench faults ordinary installs tables clean
+.PHONY: demo quick test lint bench tuning faults ordinary installs tables clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/greentrain demo $(ARGS)
+
+quick: $(VENV)/.dev
+	tests/offline $(BIN)/python -m pytest tests/unit $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q greentrain exporters  # the tests start hundreds of processes
@@ -24,6 +27,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+tuning: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.tuning $(ARGS)
 
 faults: $(VENV)/.dev
 	tests/offline $(BIN)/python -m tests.jobs.faults.campaign $(ARGS)
@@ -49,7 +55,7 @@ $(VENV)/.torch:
 	touch $@
 
 $(VENV)/.runtime: $(VENV)/.torch pyproject.toml
-	$(PIP) --editable .
+	$(PIP) --editable ".[torch]"
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml

@@ -6,17 +6,16 @@ a seed of its own. Exits with 1 if a target is missed.
 """
 
 import argparse
+import random
 import sys
 import time
 from pathlib import Path
 from statistics import median, quantiles
 
-from controller_gpus import rescaled, synthetic_sweeps
-
 from greentrain.carbon.sources import open_intensity
 from greentrain.control.cost import NOTHING, Cost
 from greentrain.core.servers import usual_server
-from greentrain.core.sweeps import Sweep
+from greentrain.core.sweeps import Measured, Sweep
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import fastest_within, measured_points, most_frugal_within
 from greentrain.simulation.machine import step_cost
@@ -29,11 +28,58 @@ PLAIN = Settings()
 INTENSITY = open_intensity(PLAIN)
 BUDGET_SHARES = (0.25, 0.5, 0.75)
 # By steps: the share of cases that finish, and the median and 90th percentile over hindsight.
-TARGETS = {2000: (0.98, 0.007, 0.02), 20000: (0.99, 0.0025, 0.0075)}
+TARGETS = {2000: (0.99, 0.007, 0.02), 20000: (0.99, 0.0025, 0.0075)}
 # Zeus's defaults: 10 + 40 steps at every 25 W, then the least 0.5 energy + 0.5 top power x time.
 ZEUS_STEPS, ZEUS_STRIDE_WATTS, ZEUS_ETA = 50, 25, 0.5
 OPTIONS = argparse.Namespace(host=False, queue=0)  # the flags that shape each scenario
 PARTS = ("measured", "synthetic", "rescaled", "slowdown", "stop")
+# Factors on watts. The controller was never tuned on the first four.
+FACTORS = (0.61, 1.19, 1.73, 2.9, 1.37)
+# Of synthetic GPUs: the highest and lowest cap, and idle power.
+LIMITS = {
+    "700 W": (700, 200, 75),
+    "560 W": (560, 100, 90),
+    "450 W": (450, 150, 20),
+    "1000 W": (1000, 200, 140),
+    "350 W": (350, 100, 35),
+    "72 W": (72, 40, 12),
+}
+
+
+def synthetic_sweeps(per_gpu: int = 6) -> list[Sweep]:
+    """From a model of voltage and frequency, at caps that are no round numbers."""
+    rng = random.Random(0)
+    return [_sweep(rng, name, f"workload {i}") for name in LIMITS for i in range(per_gpu)]
+
+
+def _sweep(rng: random.Random, name: str, workload: str) -> Sweep:
+    top, lowest, idle = LIMITS[name]
+    demand = top * rng.uniform(0.7, 1.15)  # at the full clock, if no cap were in the way
+    static = min(idle + rng.uniform(0.02, 0.15) * top, 0.9 * lowest + 0.1 * idle)
+    floor_voltage, knee = rng.uniform(0.65, 0.8), rng.uniform(0.55, 0.8)
+    compute_share = rng.uniform(0.5, 1.0)
+    step_seconds = 10 ** rng.uniform(-0.7, 1.2)
+
+    def watts(clock: float) -> float:
+        voltage = floor_voltage + (1 - floor_voltage) * max(0.0, clock - knee) / (1 - knee)
+        return static + (demand - static) * clock * voltage**2
+
+    count, points = rng.randint(6, 12), []
+    for index in range(count):
+        cap = lowest + (top - lowest) * index / (count - 1)
+        clock = max((c / 1000 for c in range(100, 1001) if watts(c / 1000) <= cap), default=0.1)
+        slowdown = 1 - compute_share + compute_share / clock
+        seconds = step_seconds * slowdown * rng.lognormvariate(0, 0.003)
+        points.append(Measured(cap, seconds, watts(clock) * rng.lognormvariate(0, 0.005)))
+    return Sweep(name, workload, 8, tuple(points))
+
+
+def rescaled(sweep: Sweep, factor: float) -> Sweep:
+    """The same curve on a larger GPU, so that its caps miss the controller's first levels."""
+    points = (
+        Measured(p.cap_watts * factor, p.step_seconds, p.watts * factor) for p in sweep.points
+    )
+    return Sweep(sweep.gpu, sweep.workload, sweep.gpus, tuple(points))
 
 
 def host_watts(sweep: Sweep) -> float:
@@ -158,6 +204,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, nargs="+", default=list(TARGETS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--every", type=int, default=1, help="take only every Nth case")
+    parser.add_argument("--factors", type=float, nargs="+", default=FACTORS, help="on watts")
     parser.add_argument("--queue", type=int, default=0, help="steps that the CPU runs ahead")
     parser.add_argument("--host", action="store_true", help="count each GPU's usual host")
     options = parser.parse_args(namespace=OPTIONS)
@@ -165,7 +212,10 @@ def main() -> int:
     parts = {
         "measured": lambda n: budgets("Measured sweeps", measured, n, every),
         "synthetic": lambda n: budgets("Synthetic GPUs", can_save(synthetic_sweeps()), n, every),
-        "rescaled": lambda n: budgets("Watts x 1.37", list(map(rescaled, measured)), n, every),
+        "rescaled": lambda n: min(
+            budgets(f"Watts x {factor}", [rescaled(one, factor) for one in measured], n, every)
+            for factor in options.factors
+        ),
         "slowdown": lambda n: slowdown(measured, n, every),
         "stop": lambda n: must_stop(measured, n, every),
     }

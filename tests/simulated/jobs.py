@@ -4,6 +4,7 @@ from greentrain.carbon.sources import open_intensity
 from greentrain.core.sweeps import Measured, Sweep
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import fastest_within, measured_points
+from greentrain.simulation.pipeline import Pass, Pipeline
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
 
@@ -23,6 +24,14 @@ FLAT = ((100, 1.0, 1.0), (250, 1.0, 1.0))
 def sweep(shape=DEEP, step_seconds=1.0, watts=220.0, gpus=1):
     points = (Measured(cap, step_seconds * t, watts * e / t) for cap, t, e in shape)
     return Sweep("gpu", "model", gpus, tuple(points))
+
+
+def pipeline(work=(0.8, 1.0, 0.8, 0.7), replicas=1, microbatches=32):
+    stages = tuple(
+        tuple(Pass(cap, 0.04 * size * t, 0.08 * size * t, cap, 75.0) for cap, t, _ in SHALLOW)
+        for size in work
+    )
+    return Pipeline("gpu", "model", microbatches, stages, replicas)
 
 
 def uncapped_joules(of, steps):

@@ -146,13 +146,21 @@ def scenario_of(job):
     )
 
 
+def budget_of(job):
+    plain = Settings()
+    return job.budget_ratio * simulate(scenario_of(job), plain, open_intensity(plain)).spent.joules
+
+
+def under_budget(job, budget):
+    given = {"budget": f"{budget} J"} | ({"total_steps": job.steps} if job.tells_total else {})
+    settings = Settings.parse(given)
+    return simulate(scenario_of(job), settings, open_intensity(settings))
+
+
 def simulated(job):
     """The judgement, the share of the budget used, and the outcome."""
-    scenario, plain = scenario_of(job), Settings()
-    grid = open_intensity(plain)
-    budget = job.budget_ratio * simulate(scenario, plain, grid).spent.joules
-    given = {"budget": f"{budget} J"} | ({"total_steps": job.steps} if job.tells_total else {})
-    outcome = simulate(scenario, Settings.parse(given), grid)
+    budget = budget_of(job)
+    outcome = under_budget(job, budget)
     used = outcome.spent.joules / budget
     told = any(
         notice.key.startswith("budget_crossing") and notice.joules <= budget

@@ -22,25 +22,15 @@ from greentrain.core.errors import SettingError
 from greentrain.settings import Settings
 from greentrain.simulation.machine import Machine
 from greentrain.simulation.pipeline import (
-    Pass,
-    Pipeline,
     Straggler,
     read_pipelines,
     schedule_seconds,
 )
 from greentrain.simulation.run import Attempt, Job
 from greentrain.simulation.scenario import Scenario
-from tests.simulated.jobs import SHALLOW, run, said, sweep
+from tests.simulated.jobs import pipeline, run, said, sweep
 
 STEPS = 2000
-
-
-def pipeline(work=(0.8, 1.0, 0.8, 0.7), replicas=1, microbatches=32):
-    stages = tuple(
-        tuple(Pass(cap, 0.04 * size * t, 0.08 * size * t, cap, 75.0) for cap, t, _ in SHALLOW)
-        for size in work
-    )
-    return Pipeline("gpu", "model", microbatches, stages, replicas)
 
 
 def train(goal, job=None, steps=STEPS, **scenario):
