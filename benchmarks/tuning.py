@@ -125,9 +125,10 @@ def names_read(job: Callable[[], Result]) -> tuple[Result, set[str]]:
     called = set()
     sys.setprofile(lambda frame, *_: called.add(frame.f_code))
     try:
-        return job(), {name for code in called for name in code.co_names}
+        result = job()
     finally:
         sys.setprofile(None)
+    return result, {name for code in called for name in code.co_names}
 
 
 def attempt(what: str, job: Callable[[], Result]) -> Result:

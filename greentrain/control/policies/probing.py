@@ -55,7 +55,8 @@ class Probing(Policy):
         estimate, round = state.estimate, state.round
         if not (round and round.has_learned and estimate.lever and state.seen.goal.is_paced):
             return None
-        if state.choice.holder or state.precision.name != estimate.precision:
+        is_switching = state.precision.name != estimate.precision
+        if state.choice.holder or is_switching or not round.horizon.remaining:
             return None
         mix, curve, horizon = round.mix, estimate.curve, round.horizon
         if round.outlook.budgets and state.timetable and state.timetable.has_pauses:
