@@ -13,12 +13,14 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as distributed
+from torch.nn.parallel import DistributedDataParallel
 
 from greentrain.core.errors import GreentrainError, StartError
 from greentrain.core.formatting import format_energy
 from greentrain.core.units import parse_count
+from greentrain.demo.model import TinyTransformer, next_character_loss
 from greentrain.demo.screen import Screen
-from greentrain.demo.trainer import Trainer
+from greentrain.demo.text import Corpus
 from greentrain.ledger.records import JobState
 from greentrain.report.build import load_run
 from greentrain.training.monitor import Monitor
@@ -31,6 +33,33 @@ _PILOT_SECONDS = 3.5
 _SIMULATED_STEP_OVER_CPU_STEP = 3
 _RUN_SECONDS = 20.0
 _PILOT_SETTINGS = ("sensors", "devices", "pue", "node_name")
+
+
+class Trainer:
+    """One rank's model, data and optimizer. A model that suits a CPU would leave a GPU idle."""
+
+    def __init__(self, rank: int, device: str) -> None:
+        torch.manual_seed(0)
+        on_cpu = device == "cpu"
+        self.model = (TinyTransformer() if on_cpu else TinyTransformer(384, 4, 256)).to(device)
+        self._rows = 12 if on_cpu else 48
+        self._parallel = DistributedDataParallel(self.model)
+        self._optimizer = torch.optim.AdamW(
+            self.model.parameters(), lr=6e-3 if on_cpu else 1e-3, fused=True
+        )
+        self._corpus = Corpus(seed=rank, device=device)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self._rows * self.model.context
+
+    def step(self) -> torch.Tensor:
+        inputs, targets = self._corpus.batch(self._rows, self.model.context)
+        loss = next_character_loss(self._parallel(inputs), targets)
+        torch.autograd.backward(loss)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.detach()
 
 
 def main(rank: int, world_size: int, rendezvous: str, given: dict[str, Any]) -> None:

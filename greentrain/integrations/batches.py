@@ -12,7 +12,11 @@ _ID_TYPES = ("torch.int64", "torch.int32")
 def token_shape(batch: Any) -> tuple[int, ...] | None:
     """The shape of the batch's input tokens, with the sequence last. None if it has none."""
     if isinstance(batch, Mapping):
-        return _named_shape(batch)
+        for key in _ID_KEYS:
+            if shape := getattr(batch.get(key), "shape", None):
+                return tuple(shape)
+        embedded = getattr(batch.get("inputs_embeds"), "shape", None)
+        return tuple(embedded[:-1]) if embedded else None
     if isinstance(batch, tuple | list):
         return token_shape(batch[0]) if batch else None
     is_ids = str(getattr(batch, "dtype", "")) in _ID_TYPES and batch.ndim == 2
@@ -23,11 +27,3 @@ def unpadded_tokens(batch: Mapping[str, Any]) -> Any:
     """A tensor with their number, or None if the batch has no mask with one entry a token."""
     mask: Any = batch.get("attention_mask")
     return mask.count_nonzero() if getattr(mask, "shape", ()) == token_shape(batch) else None
-
-
-def _named_shape(batch: Mapping[str, Any]) -> tuple[int, ...] | None:
-    for key in _ID_KEYS:
-        if shape := getattr(batch.get(key), "shape", None):
-            return tuple(shape)
-    embedded = getattr(batch.get("inputs_embeds"), "shape", None)
-    return tuple(embedded[:-1]) if embedded else None

@@ -44,9 +44,6 @@ class LoopMonitor(TrainerMonitor):
             self._started()
         return self
 
-    def __enter__(self: Self) -> Self:
-        return self.start()
-
     def step(self, tokens: Any = None, loss: Any = None, *, batch: Any = None) -> None:
         """Call after each micro-batch, with the batch or its tokens. Optimizer steps are seen."""
         if self._counts_by_itself and (tokens is not None or batch is not None):

@@ -11,12 +11,13 @@ from typing import Any
 
 from greentrain.carbon.sources import check_carbon_settings
 from greentrain.core.errors import SettingError
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.integrations.batches import token_shape
-from greentrain.integrations.metrics import job_metrics
+from greentrain.ledger.records import Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import given_arguments
 from greentrain.training.flops import model_workload
-from greentrain.training.monitor import Model, Monitor
+from greentrain.training.monitor import Monitor
 from greentrain.training.resume.checkpoint_state import from_state
 
 STATE_KEY = "greentrain"  # the name of our state in a framework's checkpoint
@@ -43,7 +44,6 @@ class TrainerMonitor(Monitor):
         self._model: Any = None
         self._model_parts = 1
         self._described_length = 0.0
-        self._described_by_user = False
         self._clear_step()
         self._positions = self._position_pairs = 0
 
@@ -52,8 +52,26 @@ class TrainerMonitor(Monitor):
         return self._token_counter is not None
 
     def metrics(self) -> dict[str, float]:
-        """Energy and carbon so far, for a logger. A few seconds old at most; it never waits."""
-        return job_metrics(self.live)
+        """The whole run's figures, for a logger. A few seconds old at most; it never waits."""
+        job = self.live
+        if job is None or job.totals.energy.it_joules is None:
+            return {}
+        gpu_joules = job.totals.energy.gpu_joules
+        methods = {*job.methods, *job.host_methods}
+        used = [state.spent / state.budget.value for state in job.budgets]
+        values = {
+            "facility_kwh": job.totals.facility_joules / JOULES_PER_KWH,
+            # A counter that has yet to tick has measured nothing.
+            "gpu_kwh": gpu_joules / JOULES_PER_KWH if gpu_joules else None,
+            "kg_co2e": job.totals.facility_grams / 1000,
+            "it_watts": job.it_watts,
+            "tokens_per_second": job.tokens_per_second,
+            "budget_used": max(used, default=None),
+            # Loggers take only numbers, so this is how a chart says what it rests on.
+            "estimated": "estimated" in methods or bool(job.silent_nodes),
+            "simulated": "simulated" in methods,
+        }
+        return {f"greentrain/{k}": float(v) for k, v in values.items() if v is not None}
 
     def saved_state(self) -> dict[str, Any]:
         """`state_dict`, or nothing if that fails: a checkpoint matters more than our part of it."""
@@ -136,18 +154,6 @@ class TrainerMonitor(Monitor):
         self._positions = self._position_pairs = 0
         self._describe(0.0)
 
-    def wrap(self, model: Model) -> Model:
-        by_user = self._described_by_user
-        try:
-            return super().wrap(model)
-        finally:
-            self._described_by_user = by_user  # `wrap` calls `describe_model` too
-
-    def describe_model(self, flops_per_token: float | None, parameters: int | None = None) -> None:
-        """These figures stand from here on, in place of any derived from the model."""
-        self._described_by_user = True
-        super().describe_model(flops_per_token, parameters)
-
     def add_micro_batch(
         self, batch: Any = None, tokens: Any = None, loss: Any = None, copies: int = 1
     ) -> None:
@@ -216,12 +222,9 @@ class TrainerMonitor(Monitor):
         if self._described_by_user:
             return
         self._described_length = seq_len
-        workload = model_workload(self._model, seq_len, self._model_parts)
+        workload = model_workload(self._model, seq_len, self._model_parts) or Workload()
         with self.guard("Describing the model"):
-            super().describe_model(
-                workload.flops_per_token if workload else None,
-                workload.parameters if workload else None,
-            )
+            self._set_workload(workload.flops_per_token, workload.parameters)
 
 
 def with_flags(args: Namespace, settings: dict[str, Any]) -> dict[str, Any]:

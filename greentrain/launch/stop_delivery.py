@@ -6,16 +6,17 @@ A program that has trained and steps no more is finishing, and is left alone.
 
 from __future__ import annotations
 
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from greentrain.core.processes import is_running
 from greentrain.launch.child import Child
 from greentrain.launch.injected import shared
-from greentrain.launch.options import Options
 from greentrain.launch.step_file import StepFile, Worker
 from greentrain.training.cluster.store import Board
 from greentrain.training.cluster.world import World
@@ -25,6 +26,17 @@ _LATE_TASK_SECONDS = 10.0
 _SAVING_TASK_SECONDS = 600.0
 _SILENT_HANDLER_SECONDS = 30.0
 _TIDYING_SECONDS = 0.5  # for what ends with the training, such as a `tee`
+
+
+class Options(NamedTuple):
+    """The flags of `greentrain run` that are not settings."""
+
+    stop_signal: signal.Signals
+    signal_workers: bool
+    grace_seconds: float | None
+    kill_at_budget: bool
+    count_steps: bool
+    task: str | None
 
 
 class StopDelivery:
@@ -69,6 +81,21 @@ class StopDelivery:
     @property
     def is_asked_elsewhere(self) -> bool:
         return self._world.size > 1 and self._board.peek(f"{self._round}/begun") is not None
+
+    @property
+    def overrun_warning(self) -> str:
+        if self._options.kill_at_budget:
+            return "The budget is spent and the command has not ended, so it is killed."
+        if self.cut_off:
+            name = self._options.stop_signal.name
+            return (
+                f"The budget is spent, but the command still runs after {name}. "
+                "Next time raise --grace, choose another --stop-signal, or pass --kill-at-budget."
+            )
+        return (
+            "The budget is spent. The command may be saving its work, so it is stopped only if it "
+            "begins another step. Next time raise --grace, or pass --kill-at-budget."
+        )
 
     def track_programs(self, monitors: tuple[int, ...] = ()) -> None:
         """Keep track of which programs train. `monitors` are the pids of those that have one."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 
 from greentrain.core.errors import SettingError
 from greentrain.ledger import layout
@@ -54,7 +53,3 @@ def task_world(settings: Settings, rank: int, size: int) -> World:
         "on a shared file system, or use a Monitor in the script, which needs none"
     )
     return World(rank, size, store, advice=advice, wrapper=True)
-
-
-def clear_exchange(settings: Settings) -> None:
-    shutil.rmtree(rendezvous_folder(settings, layout.EXCHANGE), ignore_errors=True)

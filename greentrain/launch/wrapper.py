@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import signal
 import time
 from collections.abc import Sequence
@@ -12,13 +13,12 @@ from pathlib import Path
 
 from greentrain.agent.status_lines import closing as closing_summary
 from greentrain.control.types import StopReason
-from greentrain.launch import messages, pausing
+from greentrain.launch import pausing
 from greentrain.launch.child import Child, check_command
 from greentrain.launch.injected.shared import HAS_NO_WAY
-from greentrain.launch.options import Options
 from greentrain.launch.step_file import StepFile
-from greentrain.launch.stop_delivery import StopDelivery
-from greentrain.launch.tasks import clear_exchange, find_task, task_world
+from greentrain.launch.stop_delivery import Options, StopDelivery
+from greentrain.launch.tasks import find_task, task_world
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.lineage import read_lineage
@@ -27,7 +27,7 @@ from greentrain.ledger.records import JobState, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training.agreement.verdicts import ANSWER_SECONDS
-from greentrain.training.cluster.world import World
+from greentrain.training.cluster.world import World, rendezvous_folder
 from greentrain.training.log import inform, warn
 from greentrain.training.monitor import Monitor
 from greentrain.training.resume import kept_settings
@@ -59,9 +59,6 @@ class CommandMonitor(Monitor):
     def session(self) -> Session | None:
         return self._session
 
-    def _find_world(self, settings: Settings) -> World:
-        return self._world
-
     def note_stop(self, stop: StopReason, resume_time: float | None) -> None:
         """Record that the command was stopped. An order that never reached it is no stop."""
         if self._session:
@@ -86,13 +83,16 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
         start = _CommandRun(settings, options, task_world(settings, rank, size))
         code = start.run(command)
         if rank == 0 and size > 1:
-            clear_exchange(settings)
+            shutil.rmtree(rendezvous_folder(settings, layout.EXCHANGE), ignore_errors=True)
         if rank or start.attempt == 0 or start.child.told_to_end:
             return code
         until = pausing.resume_time(start.run_dir, start.attempt)
         again = Settings.parse({**settings.given, "run_dir": str(start.run_dir)})
         if settings.run_dir is None and _spent_settings(again) and _only_loaded(start.run_dir):
-            warn(messages.started_in_vain(start.run_dir))
+            warn(
+                "The checkpoint's budget was already used up, so the command started for nothing. "
+                f"Pass --run-dir {start.run_dir} to have that checked before it starts."
+            )
         if until is None or start.child.told_to_end:  # a signal may have come during that wait
             return code
         if not pausing.should_restart(until, start.can_resume(code), size, settings.quiet):
@@ -121,6 +121,19 @@ def _only_loaded(run_dir: Path) -> bool:
         attempts = read_lineage(run_dir).attempts
         return len(attempts) > 1 and not attempts[-1].done_steps
     return False
+
+
+def _how_to_resume(folder: Path, run_dir: Path) -> str:
+    files = sorted(folder.glob("state*.pt"))
+    where = f"{len(files)} files, {folder}/state*.pt; each process loads its own"
+    path = files[0] if files else folder / "state.pt"
+    return (
+        f"The training state was saved in {where if len(files) > 1 else path}. "
+        f"To go on, with --run-dir {run_dir}:\n"
+        f"  state = torch.load({str(path)!r}, weights_only=False)\n"
+        '  model.load_state_dict(state["models"][0])\n'
+        '  optimizer.load_state_dict(state["optimizers"][0])'
+    )
 
 
 def _ordered_stop(session: Session, age_seconds: float) -> StopReason | None:
@@ -184,9 +197,9 @@ class _CommandRun:
             self._was_refused = self._steps.was_refused
         code = self.child.wait()
         if self._delivery.lost_work:
-            warn(messages.NOTHING_SAVED)
+            warn("stopped, nothing saved")
         elif self._delivery.saved_in and self._world.rank == 0:
-            warn(messages.saved(self._delivery.saved_in, self.run_dir))
+            warn(_how_to_resume(self._delivery.saved_in, self.run_dir))
         return code
 
     def can_resume(self, code: int) -> bool:
@@ -239,31 +252,25 @@ class _CommandRun:
                 delivery.track_programs()
                 if job.time != newest.time:
                     newest, arrived = job, now
-                if session.state.grace_seconds != self._grace_seconds:
-                    session.announce(grace_seconds=self._grace_seconds)
+                grace = self._options.grace_seconds
+                if grace is None and delivery.is_past_training:
+                    grace = 0.0  # what follows the training saves nothing, and may use the reserve
+                if session.state.grace_seconds != grace:
+                    session.announce(grace_seconds=grace)
                 if reason is None or not delivery.is_under_way:
                     reason = _ordered_stop(session, now - arrived)
                     reason = reason or ("no_answer" if delivery.is_asked_elsewhere else None)
                 self._warn_if_unprotected(session, first, now - began)
                 if reason is not None and any(s.spent > s.budget.value for s in job.budgets):
-                    self._overrun(session)
+                    session.notice("overrun", delivery.overrun_warning)
+                    if self._options.kill_at_budget:
+                        delivery.kill()
             if reason is not None and not delivery.cut_off:
                 delivery.advance(folder, monitor.steps == session.settings.total_steps)
             if delivery.cut_off and reason is not None:
                 orders = session.relay.lead_update.orders
                 monitor.note_stop(orders.stop or reason, orders.resume_time)
             time.sleep(_POLL_SECONDS)
-
-    @property
-    def _grace_seconds(self) -> float | None:
-        """What follows the training has no checkpoint to write, and may use the reserve."""
-        given = self._options.grace_seconds
-        return 0.0 if given is None and self._delivery.is_past_training else given
-
-    def _overrun(self, session: Session) -> None:
-        session.notice("overrun", messages.overrun(self._options, self._delivery.cut_off))
-        if self._options.kill_at_budget:
-            self._delivery.kill()
 
     def _warn_if_unprotected(self, session: Session, first: JobState, seconds: float) -> None:
         settings, steps, job = session.settings, self._steps, session.job
@@ -284,7 +291,10 @@ class _CommandRun:
             return
         self._has_warned = True
         if self._world.rank == 0 and not self.child.handles(self._options.stop_signal):
-            warn(messages.unprotected(seen, self._options))
+            warn(
+                f"So far, a stop would save nothing: {seen}, and the command does not handle "
+                f"{self._options.stop_signal.name}. Make it save on that signal, or add a Monitor."
+            )
 
     def _wait_for_turn(self) -> bool:
         """While Monitors in the command have the run. False if there is no more to record."""
@@ -295,9 +305,7 @@ class _CommandRun:
         ledger = layout.node_file(self.run_dir, self.attempt, self._node, layout.LEDGER_SUFFIX)
         while time.monotonic() < needed_at + patience and self._turns.folder.exists():
             code, requests = self.child.exit_code(), self._turns.requests()
-            self._delivery.track_programs(
-                tuple(request.pid * request.is_local for request in requests)
-            )
+            self._delivery.track_programs(tuple(note.pid * note.is_local for note in requests))
             if code is None or (requests and not is_first):
                 needed_at = time.monotonic()
             if code is not None and self.child.told_to_end and not is_alone:

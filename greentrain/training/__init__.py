@@ -1,4 +1,1 @@
-"""What runs inside a rank, with `monitor.Monitor` as its entry point.
-
-It stays light: no numerics, no GPU driver, and no disk after the start.
-"""
+"""What runs inside a rank, behind `Monitor`. It has no numerics and no GPU driver."""

@@ -49,7 +49,7 @@ class AgentSupervisor:
         self.job: JobState | None = None
         self.pid: int | None = None
         self.born: float | None = None
-        self._listener = listener
+        self.listener = listener
         self._log_path = log_path
         self._cwd = "/"
         with suppress(OSError):  # it may have been deleted
@@ -62,7 +62,7 @@ class AgentSupervisor:
             self._log = Path(os.devnull).open("ab")  # noqa: SIM115
 
     def spawn(self) -> Channel:
-        return spawn_agent(self._listener, self._log.fileno(), self._cwd)
+        return spawn_agent(self.listener, self._log.fileno(), self._cwd)
 
     def next_assignment(self) -> Assignment | None:
         """The assignment for a replacement agent, or None if agents keep dying."""
@@ -94,11 +94,8 @@ class AgentSupervisor:
         return ""
 
     def close(self) -> None:
-        close_listener(self._listener)
+        close_listener(self.listener)
         self._log.close()
-
-    def close_in_child(self) -> None:
-        self._listener.close()
 
 
 class AgentLink:
@@ -173,7 +170,7 @@ class AgentLink:
         """Drop a forked child's copies, without closing the parent's connection."""
         self._channel.close()
         if self.supervisor:
-            self.supervisor.close_in_child()
+            self.supervisor.listener.close()
 
     def _listen_to_one_agent(self, deliver: Callable[[AnyMessage], None]) -> None:
         # Counted in waits, not by the clock, so that a job that was suspended kills nothing.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,25 +29,21 @@ def default_parent(resumable: str | None) -> Path:
     return _in_working_folder() or Path("/", DEFAULT_PARENT)
 
 
-def default_places() -> list[Path]:
-    return [place for place in _places() if _is_safe(place)]
-
-
 def _in_working_folder() -> Path | None:
     with suppress(OSError):  # it may have been deleted
         return Path(DEFAULT_PARENT).absolute()
     return None
 
 
-def _places() -> Iterator[Path]:
-    if here := _in_working_folder():
-        yield here
+def default_places() -> list[Path]:
+    places = [here] if (here := _in_working_folder()) else []
     with suppress(RuntimeError):  # a container's user may have no home
         if (home := Path.home()).is_absolute() and os.path.isdir(home):  # noqa: PTH112
-            yield home / DEFAULT_PARENT
+            places.append(home / DEFAULT_PARENT)
     for shared in (os.environ.get("TMPDIR", ""), "/var/tmp", "/tmp", "/dev/shm"):
         if shared.startswith("/") and os.path.isdir(shared):  # noqa: PTH112
-            yield Path(shared, f"{DEFAULT_PARENT}-{os.geteuid()}")
+            places.append(Path(shared, f"{DEFAULT_PARENT}-{os.geteuid()}"))
+    return list(filter(_is_safe, places))
 
 
 def _is_safe(place: Path) -> bool:

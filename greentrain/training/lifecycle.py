@@ -106,14 +106,11 @@ def _in_child() -> None:
         unregister(session)
         session.link.close_in_child()
         if owner:
-            _never_free((session, copy.copy(session.counters), dict(vars(owner))))
+            # These may hold CUDA events, and freeing one in a forked child aborts the child.
+            never_freed = (session, copy.copy(session.counters), dict(vars(owner)))
+            if ctypes := sys.modules.get("ctypes"):  # torch has imported it
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(never_freed))
             owner._detach()
-
-
-def _never_free(objects: object) -> None:
-    """They may hold CUDA events, and freeing one in a forked child aborts the child."""
-    if ctypes := sys.modules.get("ctypes"):  # torch has imported it
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
 atexit.register(_at_exit)

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     import argparse
 
 Model = TypeVar("Model")
+Self = TypeVar("Self", bound="Monitor")
 _CHECKPOINT = CHECKPOINT_PHASE.encode()
 _write_mark, _MARK_BYTES = MARK.pack_into, MARK.size
 
@@ -93,9 +94,10 @@ class Monitor:
         self._switch = PrecisionSwitch()
         self._workload = Workload(settings.flops_per_token)
         self._expected: dict[str, ExpectedPhase] = {}
-        self._expects_start = True
+        self._expects_start, self._described_by_user = True, False
+        self._world: World | None = None  # given by `greentrain run`; else found at each start
 
-    def start(self) -> Monitor:
+    def start(self: Self) -> Self:
         """Meet the other ranks and begin to measure. After a `stop`, it resumes the run."""
         if self.running:
             return self
@@ -105,7 +107,7 @@ class Monitor:
         lifecycle.end_run_in(settings.run_dir)
         with measuring_is_optional(settings):
             fill_standard_descriptors()
-            rendezvous = Rendezvous(self._find_world(settings), settings.start_timeout)
+            rendezvous = self._rendezvous(settings)
             if settings.steers or not rendezvous.goes_ahead():
                 self._open_session(settings, rendezvous)
                 return self
@@ -120,7 +122,7 @@ class Monitor:
         if self.running:
             self._end(lifecycle.outcome_of(sys.exc_info()[1]))  # it may be in a `finally` block
 
-    def __enter__(self) -> Monitor:
+    def __enter__(self: Self) -> Self:
         return self.start()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -195,9 +197,8 @@ class Monitor:
             from greentrain.training.flops import model_workload
 
             if workload := model_workload(model, replicas=self.settings.replicas):
-                self.describe_model(
-                    self._workload.flops_per_token or workload.flops_per_token, workload.parameters
-                )
+                flops = self._workload.flops_per_token or workload.flops_per_token
+                self._set_workload(flops, workload.parameters)
         if self._session:
             self._session.inspect_again()
         return model
@@ -221,12 +222,8 @@ class Monitor:
 
     def describe_model(self, flops_per_token: float | None, parameters: int | None = None) -> None:
         """Give the whole model's training cost, for MFU. The `flops_per_token` setting wins."""
-        flops = self.settings.flops_per_token or flops_per_token
-        self._workload = Workload(
-            None if flops is None else float(flops), None if parameters is None else int(parameters)
-        )
-        if self._session:
-            self._session.announce(workload=self._workload)
+        self._described_by_user = True
+        self._set_workload(flops_per_token, parameters)
 
     @property
     def running(self) -> bool:
@@ -301,8 +298,16 @@ class Monitor:
         """A copy, as a spawned DataLoader worker gets, has the settings and nothing running."""
         return _from_given, (dict(self.settings.given),)
 
-    def _find_world(self, settings: Settings) -> World:
-        return find_world(settings)
+    def _set_workload(self, flops_per_token: float | None, parameters: int | None) -> None:
+        flops = self.settings.flops_per_token or flops_per_token
+        self._workload = Workload(
+            None if flops is None else float(flops), None if parameters is None else int(parameters)
+        )
+        if self._session:
+            self._session.announce(workload=self._workload)
+
+    def _rendezvous(self, settings: Settings) -> Rendezvous:
+        return Rendezvous(self._world or find_world(settings), settings.start_timeout)
 
     def _open_session(
         self, settings: Settings, rendezvous: Rendezvous, reopened: Reopened | None = None
@@ -359,8 +364,7 @@ class Monitor:
         self._progress.load_at_start(saved)
         self._progress.session, settings = None, self._start_settings
         with self._counters.preserved(), measuring_is_optional(settings):
-            rendezvous = Rendezvous(self._find_world(settings), settings.start_timeout)
-            self._open_session(settings, rendezvous, reopened)
+            self._open_session(settings, self._rendezvous(settings), reopened)
 
     def _count_tokens(self, tokens: Any) -> None:
         self._finish_start()

@@ -11,6 +11,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from greentrain.core.errors import SettingError
@@ -180,7 +181,10 @@ class PrecisionSwitch:
         if torch.cuda.get_device_capability()[0] < 8:
             return "this GPU is older than Ampere"
         matmul = torch.backends.cuda.matmul
-        on = matmul.fp32_precision == "tf32" if _has_fp32_precision(matmul) else matmul.allow_tf32
+        mode = None
+        with suppress(AttributeError, AssertionError):  # older releases raise either
+            mode = matmul.fp32_precision
+        on = mode == "tf32" if mode else matmul.allow_tf32
         return "it is on already" if on else None
 
     def _bf16_refusal(self) -> str | None:
@@ -227,10 +231,3 @@ def _has_pipeline_stage() -> bool:
 def _device_type(model: Any) -> str:
     kind = next((parameter.device.type for parameter in model.parameters()), "cpu")
     return "cpu" if kind == "meta" else kind
-
-
-def _has_fp32_precision(matmul: Any) -> bool:
-    try:
-        return bool(matmul.fp32_precision)
-    except (AttributeError, AssertionError):  # older releases raise either
-        return False

@@ -99,9 +99,10 @@ class Session:
         self._heard_from_agent = time.monotonic()
         self._summary = ""
         self._recorded = threading.Event()
+        start = Startup(settings, rendezvous, resume)
         descriptor, ring = create_ring()
         try:
-            started = Startup(settings, rendezvous, resume).run(descriptor, self._make_hello)
+            start.run(descriptor, self._make_hello)
         except BaseException:
             wrapper_turns.give_back(world)
             if self._simulated_gpu:
@@ -109,8 +110,8 @@ class Session:
             raise
         finally:
             os.close(descriptor)
-        self.settings, self.run_dir, self.header = started.settings, started.run_dir, started.header
-        self.link, self.carryover, self._abandon = started.link, started.carryover, started.abandon
+        self.settings, self.run_dir, self.header = start.settings, start.run_dir, start.header
+        self.link, self.carryover, self._attempt = start.link, start.carryover, start.attempt
         if world.rank == 0:
             self.update(grace_seconds=wrapper_turns.grace_seconds(self.run_dir))
         may_stop = self.settings.steers or self.header.time_limit is not None
@@ -118,19 +119,19 @@ class Session:
         try:
             self.relay = relay = Relay(
                 rendezvous.board,
-                started.verdict,
-                started.lead_update,
-                node_index=started.node_index,
-                node_count=started.node_count,
+                start.verdict,
+                start.lead_update,
+                node_index=start.node_index,
+                node_count=start.node_count,
                 follows_verdicts=self._follows_verdicts and world.size > 1,
                 to_agent=self.link.send,
                 at_check=self._tell_agent,
                 on_lost=self._store_lost,
             )
             self.follower: Follower | LoneFollower = (
-                Follower(started.verdict, relay.verdicts, relay.ask)
+                Follower(start.verdict, relay.verdicts, relay.ask)
                 if world.size > 1
-                else LoneFollower(started.verdict, lambda: relay.lead_update.orders, relay.ask)
+                else LoneFollower(start.verdict, lambda: relay.lead_update.orders, relay.ask)
             )
             threading.Thread(
                 target=self.link.listen, args=(self._deliver,), name="greentrain-link", daemon=True
@@ -307,8 +308,8 @@ class Session:
         for suffix in (layout.LEDGER_SUFFIX, layout.LATEST_SUFFIX, layout.LOG_SUFFIX):
             with suppress(OSError):
                 self.ledger.with_suffix(suffix).unlink()
-        if self._abandon:
-            self._abandon()
+        if self._attempt:
+            self._attempt.abandon()
         for folder in (self.ledger.parent, *[self.run_dir] * self.carryover.may_move):
             with suppress(OSError):  # the last node to leave it empty removes it
                 folder.rmdir()

@@ -9,7 +9,7 @@ import click
 from greentrain.cli.options import parse_flag, setting_options, settings_from
 from greentrain.core.units import parse_seconds
 from greentrain.launch.child import parse_signal
-from greentrain.launch.options import Options
+from greentrain.launch.stop_delivery import Options
 from greentrain.launch.wrapper import run_command
 
 

@@ -21,12 +21,7 @@ class BatchJob(Struct, frozen=True):
     id: str | None = None
     restart_count: int | None = None  # None where the scheduler does not tell
     task: int | None = None
-    find_end: Callable[[], float | None] = lambda: None
-
-    @property
-    def end_time(self) -> float | None:
-        """Flux and LSF have no variable for it, so this may run their command."""
-        return self.find_end()
+    end_time: Callable[[], float | None] = lambda: None  # Flux and LSF run a command for it
 
 
 def batch_job() -> BatchJob:
@@ -34,16 +29,12 @@ def batch_job() -> BatchJob:
     if job_id := _flux_id():
         return BatchJob(job_id, 0, env_int("FLUX_TASK_RANK"), _flux_end)
     if job_id := os.environ.get("SLURM_JOB_ID", ""):
-        restart_count = env_int("SLURM_RESTART_COUNT") or 0
-        return BatchJob(job_id, restart_count, env_int("SLURM_PROCID"), _slurm_end)
+        restart_count, end = env_int("SLURM_RESTART_COUNT") or 0, env_int("SLURM_JOB_END_TIME")
+        return BatchJob(job_id, restart_count, env_int("SLURM_PROCID"), lambda: end)
     if job_id := _lsf_id():
         task = env_int("JSM_NAMESPACE_RANK")
         return BatchJob(job_id, None, env_int("LSF_PM_TASKID") if task is None else task, _lsf_end)
     return BatchJob(os.environ.get("PBS_JOBID"), task=env_int("PALS_RANKID"))
-
-
-def _slurm_end() -> float | None:
-    return env_int("SLURM_JOB_END_TIME")
 
 
 def _flux_id() -> str:

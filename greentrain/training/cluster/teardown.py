@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from greentrain.training.cluster.group_store import BACKEND_KEYS, GLOO_ADDRESSES, GroupStore
 from greentrain.training.cluster.store import Board, poll
@@ -31,15 +32,14 @@ class Teardown:
 
     def watch_group(self, ranks_ahead: int) -> None:
         if isinstance(store := self._world.store, GroupStore):
-            store.on_destroy(
-                lambda: self._within(2 * _STORE_SECONDS, self._after_destroy, store, ranks_ahead)
-            )
+            clean_up = partial(self._after_destroy, store, ranks_ahead)
+            store.on_destroy(lambda: self._within(2 * _STORE_SECONDS, clean_up))
 
     def leave(self, together: bool) -> None:
         """`together` waits a few seconds for the other ranks to leave too."""
         try:
             seconds = _OTHERS_SECONDS + _STORE_SECONDS if together else _STORE_SECONDS / 4
-            self._within(seconds, self._leave, together)
+            self._within(seconds, partial(self._leave, together))
         finally:
             if isinstance(store := self._world.store, GroupStore):
                 store.release()
@@ -89,12 +89,12 @@ class Teardown:
         else:
             poll(lambda: group.peek("cleared"), self._world.size, _STORE_SECONDS)
 
-    def _within(self, seconds: float, work: Callable[..., None], *arguments: object) -> None:
+    def _within(self, seconds: float, work: Callable[[], None]) -> None:
         """A store that stalls or is lost must not hold up the user's thread."""
 
         def quietly() -> None:
             with suppress(Exception):
-                work(*arguments)
+                work()
 
         if os.getpid() != self._pid:  # a forked child shares the parent's connection
             return

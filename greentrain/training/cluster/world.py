@@ -77,14 +77,10 @@ def rendezvous_folder(settings: Settings, name: str) -> Path:
     """A place that the processes of one launch can all name before they have spoken."""
     if settings.run_dir:
         return settings.run_dir / name
-    launch = launch_name() or f"{socket.gethostname()}.{os.getppid()}"
-    return Path(DEFAULT_PARENT).absolute() / f"{name}-{layout.file_stem(launch)}"
-
-
-def launch_name() -> str:
-    """The same on every node of this launch, or empty if nothing names it."""
     names = ("SLURM_STEP_ID", "PMIX_NAMESPACE", "PALS_APID", "PET_MASTER_ADDR")
-    return ".".join(filter(None, (batch_job().id, *map(os.environ.get, names))))
+    launch = ".".join(filter(None, (batch_job().id, *map(os.environ.get, names))))
+    launch = launch or f"{socket.gethostname()}.{os.getppid()}"
+    return Path(DEFAULT_PARENT).absolute() / f"{name}-{layout.file_stem(launch)}"
 
 
 def initialised_torch() -> Any:

@@ -48,12 +48,10 @@ class Carryover(Struct, frozen=True):
 def recorded_lineage(run_dir: Path, history: History | None, is_command: bool) -> Lineage:
     """The folder's past, with only those settings that a script, or else a command, may keep."""
     lineage = read_lineage(run_dir) if history else Lineage(time=0.0)
-    settings = lineage.settings
     if is_command:  # the script may have raised a budget that it set itself
-        settings = (lineage.command_settings, *map(kept_settings.without_budget, settings))
-    if not checkpoint_run.is_ours(run_dir):
-        settings = tuple(map(kept_settings.without_service, settings))
-    return replace(lineage, settings=settings)
+        others = map(kept_settings.without_budget, lineage.settings)
+        lineage = replace(lineage, settings=(lineage.command_settings, *others))
+    return lineage if checkpoint_run.is_ours(run_dir) else kept_settings.without_services(lineage)
 
 
 def inherit(

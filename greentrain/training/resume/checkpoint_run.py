@@ -19,7 +19,7 @@ from greentrain.ledger.records import Header, Lineage
 from greentrain.settings import Settings
 from greentrain.training.default_dirs import default_places
 from greentrain.training.resume.checkpoint_state import Origin
-from greentrain.training.resume.kept_settings import without_service
+from greentrain.training.resume.kept_settings import without_services
 from greentrain.training.resume.new_run import branches_off
 
 _MOST_SEARCHED = 200  # of the newest runs in a default folder, for a checkpoint that names none
@@ -33,12 +33,12 @@ class FoundRun(Struct, frozen=True):
 
 def find_run(origin: Origin, steps: int, settings: Settings) -> FoundRun:
     """`steps` is the checkpoint's. A job that branches off takes over only what led up to it."""
-    saved = replace(origin.lineage, settings=tuple(map(without_service, origin.lineage.settings)))
+    saved = without_services(origin.lineage)
     if (found := _find(origin)) is None:
         return FoundRun(saved)
     run_dir, history, recorded = found
     if not is_ours(run_dir):
-        recorded = replace(recorded, settings=tuple(map(without_service, recorded.settings)))
+        recorded = without_services(recorded)
     is_branch = branches_off(run_dir, history, steps, settings)
     home = run_dir if is_ours(run_dir) and not is_branch else None
     if is_branch or any(map(is_live, history.snapshots)):

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from greentrain.carbon.sources import check_carbon_settings, load_series, names_service
 from greentrain.core.errors import GreentrainError
+from greentrain.ledger.records import Lineage
 from greentrain.settings import Settings
 from greentrain.training.log import warn
 
@@ -30,12 +33,14 @@ def without_budget(settings: Given) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in _BUDGET}
 
 
-def without_service(settings: Given) -> dict[str, Any]:
+def without_services(lineage: Lineage) -> Lineage:
     """For settings that someone else may have written, which must not turn on network use."""
-    source = {name: str(settings[name]) for name in ("intensity",) if name in settings}
-    if names_service(Settings.parse(source)):
-        return {name: value for name, value in settings.items() if name != "intensity"}
-    return dict(settings)
+    settings = tuple(map(dict, lineage.settings))
+    for one in settings:
+        source = {"intensity": str(one["intensity"])} if "intensity" in one else {}
+        if names_service(Settings.parse(source)):
+            del one["intensity"]
+    return replace(lineage, settings=settings)
 
 
 def with_kept(settings: Settings, earlier: Iterable[Given], warns: bool = True) -> Settings:

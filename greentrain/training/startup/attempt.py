@@ -106,7 +106,8 @@ def _open(
             lock = StartLock(run_dir, node, _PREVIOUS_JOB_SECONDS, waits=wrapper is not None)
             undo.callback(lock.release)
         with _recording_to(run_dir, is_given):
-            if _snapshots(read_history(run_dir)) != _snapshots(history):
+            now = read_history(run_dir)
+            if (now and now.snapshots) != (history and history.snapshots):
                 history = _settled_history(run_dir)
             # An attempt has one lead node, so it can only be carried on from the same one.
             takes_over = wrapper is not None and wrapper.node == node
@@ -117,7 +118,7 @@ def _open(
         if lock:
             ledger = layout.node_file(run_dir, number, node, layout.LEDGER_SUFFIX)
             before = read_side_file(ledger)
-            lock.release_when(lambda: read_side_file(ledger) != before)
+            lock.is_recorded = lambda: read_side_file(ledger) != before
         last = history.header if history else None
         same = last if takes_over else reopened.header if reopened else None
         header = Header(
@@ -185,7 +186,7 @@ def _remove_file(path: Path) -> None:
 
 def _time_limit(settings: Settings, job: BatchJob, begun: Header | None) -> float | None:
     if settings.time_limit is None:
-        return job.end_time
+        return job.end_time()
     return settings.time_limit.unix_time(begun.time if begun else time.time())
 
 
@@ -238,10 +239,6 @@ def _was_requeued(history: History, settings: Settings, job: BatchJob) -> bool:
     if job.restart_count is None:
         return history.status == "interrupted" and history.header.settings == settings.public()
     return (history.header.restart_count or 0) < job.restart_count
-
-
-def _snapshots(history: History | None) -> list[Snapshot] | None:
-    return history.snapshots if history else None
 
 
 def _agent_surely_runs(snapshot: Snapshot) -> bool:

@@ -269,7 +269,8 @@ class Rendezvous:
         board, size = self.board, self.world.size
 
         def all_ask() -> bool:
-            return board.count("loading") >= (size if self._awaits_ranks else self._present())
+            with_monitor = max(board.count("joined"), 1 + self._count_ahead())
+            return board.count("loading") >= (size if self._awaits_ranks else with_monitor)
 
         with suppress(Exception):  # the relay deals with a lost store
             board.count("loading", 1)
@@ -329,10 +330,6 @@ class Rendezvous:
 
     def _is_full(self) -> bool:
         return self.board.count("joined") >= self.world.size
-
-    def _present(self) -> int:
-        """The ranks that are known to have a Monitor."""
-        return max(self.board.count("joined"), 1 + self._count_ahead())
 
     def _vacant_seconds(self) -> float:
         """For how long no rank has been seen to lead. Negative while one does."""

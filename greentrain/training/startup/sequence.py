@@ -16,12 +16,11 @@ from msgspec.structs import replace
 
 from greentrain.agent.ipc.channel import close_listener, listen
 from greentrain.agent.ipc.protocol import Assignment, Hello, LeadUpdate, NodeReport, Ready, Refused
-from greentrain.control.verdict import BEFORE_FIRST, Verdict, next_verdict
+from greentrain.control.verdict import BEFORE_FIRST, next_verdict
 from greentrain.core.energy import Totals
 from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.hardware.interface import RankView
 from greentrain.ledger import layout
-from greentrain.ledger.records import Header
 from greentrain.settings import Settings
 from greentrain.settings.goal import GoalSettings
 from greentrain.training.agent_link import AgentLink, AgentSupervisor
@@ -29,7 +28,7 @@ from greentrain.training.agreement.relay import read_lead_update, report_keys
 from greentrain.training.cluster.group_store import GroupStore
 from greentrain.training.cluster.store import Board
 from greentrain.training.log import warn
-from greentrain.training.resume.carryover import Carryover, ResumeRequest
+from greentrain.training.resume.carryover import ResumeRequest
 from greentrain.training.resume.checkpoint_run import carried_runs
 from greentrain.training.resume.kept_settings import spent_message
 from greentrain.training.startup import wrapper_turns
@@ -47,19 +46,6 @@ _AGENT_START_SECONDS = 120.0
 HelloMaker = Callable[[Settings, dict[str, Totals]], Callable[[], Hello]]
 
 
-class Started(msgspec.Struct, frozen=True):
-    settings: Settings
-    run_dir: Path
-    header: Header
-    link: AgentLink
-    node_index: int | None  # set on the rank that supervises its node's agent
-    node_count: int  # on the lead: the nodes that have reported so far
-    verdict: Verdict
-    lead_update: LeadUpdate
-    carryover: Carryover
-    abandon: Callable[[], None] | None  # on the lead
-
-
 class Startup:
     """Takes one rank through a start, and undoes all of it on a failure.
 
@@ -68,17 +54,19 @@ class Startup:
 
     def __init__(self, settings: Settings, rendezvous: Rendezvous, resume: ResumeRequest) -> None:
         self.settings, self._resume = settings, resume
+        self.attempt: OpenAttempt | None = None  # on the lead
+        self.node_count = 0  # on the lead: the nodes that have reported so far
         self._world, self._rendezvous = rendezvous.world, rendezvous
         self._node = settings.node_name or socket.gethostname()
         self._undo = ExitStack()
-        self._attempt: OpenAttempt | None = None
 
-    def run(self, ring: int, make_hello: HelloMaker) -> Started:
+    def run(self, ring: int, make_hello: HelloMaker) -> None:
+        """Sets the public attributes, from which a Session is made."""
         with ExitStack() as on_failure:
             on_failure.callback(self._rendezvous.leave, together=False)
             try:
                 with self._undo:
-                    started = self._start(ring, make_hello)
+                    self._start(ring, make_hello)
                     self._undo.pop_all()
             except Exception as cause:
                 error = cause if isinstance(cause, GreentrainError) else Unavailable(repr(cause))
@@ -88,63 +76,30 @@ class Startup:
                     error = error.for_goal()
                 raise error from (None if error is cause else cause)
             on_failure.pop_all()
-            return started
 
-    def _start(self, ring: int, make_hello: HelloMaker) -> Started:
+    def _start(self, ring: int, make_hello: HelloMaker) -> None:
         rendezvous = self._rendezvous
         if offer := rendezvous.accept(self.settings.steers):
             self._adopt_settings(offer)
         else:
             offer = self._open_as_lead()
         self.settings.check_exports()
-        run_dir = Path(json.loads(offer.run_dir))
-        header = replace(offer.header, node=self._node, lead=rendezvous.leads)
-        carryover, reopened = offer.carryover, self._resume.reopened
-        prelude = reopened.last if reopened else None
-        hello = make_hello(self.settings, carried_runs(carryover.earlier, header.run_id))
-        link = self._connect(run_dir, header, ring, hello)
-        board = rendezvous.board
-        node_index = board.count("nodes", 1) - 1 if link.supervisor else None
+        self.run_dir, self.carryover = Path(json.loads(offer.run_dir)), offer.carryover
+        self.header = replace(offer.header, node=self._node, lead=rendezvous.leads)
+        hello = make_hello(self.settings, carried_runs(self.carryover.earlier, self.header.run_id))
+        self.link, board = self._connect(ring, hello), rendezvous.board
+        self.node_index = board.count("nodes", 1) - 1 if self.link.supervisor else None
         board.count(f"size/{self._node}", 1)
         board.count("joined", 1)
         if rendezvous.leads:  # only now, so that it starts its node's agent, and that node is first
             board.post("offer", msgspec.json.encode(offer))
-        node_count = 0
-        if link.supervisor:
-            neighbours = (
-                () if rendezvous.gather(self.settings.steers) else self._neighbours(hello())
-            )
-            node_count = board.count("nodes") if rendezvous.leads else 0
-            assignment = Assignment(
-                run_dir=str(run_dir),
-                header=header,
-                settings=dict(self.settings.given),
-                local_ranks=board.count(f"size/{self._node}"),
-                neighbours=(*neighbours, *wrapper_turns.wrapper_views(run_dir, self._node)),
-                clock_offset=time.time() - time.monotonic(),
-                node_index=node_index or 0,
-                takes_over=carryover.takes_over or prelude is not None,
-                prelude=prelude,
-            )
-            self._assign_agent(link, link.supervisor, assignment, node_count)
-        verdict = rendezvous.wait_for_verdict()
-        lead_update = read_lead_update(board)
-        if node_index:
-            link.send(lead_update)
+        if self.link.supervisor:
+            has_all = rendezvous.gather(self.settings.steers)
+            self._assign_agent(self.link.supervisor, () if has_all else self._neighbours(hello()))
+        self.verdict, self.lead_update = rendezvous.wait_for_verdict(), read_lead_update(board)
+        if self.node_index:
+            self.link.send(self.lead_update)
         rendezvous.begin(self.settings.steers)
-        abandon = self._attempt.abandon if self._attempt else None
-        return Started(
-            self.settings,
-            run_dir,
-            header,
-            link,
-            node_index,
-            node_count,
-            verdict,
-            lead_update,
-            carryover,
-            abandon,
-        )
 
     def _open_as_lead(self) -> Offer:
         root, name = Board(self._world.store), self._rendezvous.lead.name
@@ -158,7 +113,7 @@ class Startup:
         except StartError as error:
             # The folder may be in use by ranks of this job that could not be reached.
             raise (Unavailable(str(error)) if self._world.rank else error) from None
-        self._attempt, self.settings = attempt, attempt.settings
+        self.attempt, self.settings = attempt, attempt.settings
         self._undo.callback(attempt.abandon)
         run_dir = json.dumps(str(attempt.run_dir))  # a path need not be UTF-8
         root.post("last-run", f"{name} {run_dir}".encode())
@@ -190,17 +145,15 @@ class Startup:
         port = store.port if isinstance(store, GroupStore) else None
         return () if self._world.wrapper else find_neighbours(hello.view, port)
 
-    def _connect(
-        self, run_dir: Path, header: Header, ring: int, hello: Callable[[], Hello]
-    ) -> AgentLink:
+    def _connect(self, ring: int, hello: Callable[[], Hello]) -> AgentLink:
         """Connect to the node's agent. The first rank to ask starts it, and the lead asks first."""
         listener, address = listen()
         self._undo.callback(close_listener, listener)
         claim = self._rendezvous.claim_node(self._node, address)
         supervisor = None
         if claim.rank == self._world.rank:
-            log_path = layout.node_file(run_dir, header.attempt, self._node, layout.LOG_SUFFIX)
-            supervisor = AgentSupervisor(listener, log_path)
+            log = layout.node_file(self.run_dir, self.header.attempt, self._node, layout.LOG_SUFFIX)
+            supervisor = AgentSupervisor(listener, log)
             self._undo.callback(supervisor.take_log)
         else:
             close_listener(listener)
@@ -214,44 +167,52 @@ class Startup:
         self._undo.callback(link.close)
         return link
 
-    def _assign_agent(
-        self, link: AgentLink, supervisor: AgentSupervisor, assignment: Assignment, node_count: int
-    ) -> None:
+    def _assign_agent(self, supervisor: AgentSupervisor, neighbours: tuple[RankView, ...]) -> None:
+        """Tell the node's agent its job. The lead's then gives the first verdict."""
         rendezvous, board = self._rendezvous, self._rendezvous.board
-        if self._attempt:
-            keys = report_keys(node_count)
+        self.node_count = board.count("nodes") if rendezvous.leads else 0
+        prelude = self._resume.reopened.last if self._resume.reopened else None
+        assignment = Assignment(
+            run_dir=str(self.run_dir),
+            header=self.header,
+            settings=dict(self.settings.given),
+            local_ranks=board.count(f"size/{self._node}"),
+            neighbours=(*neighbours, *wrapper_turns.wrapper_views(self.run_dir, self._node)),
+            clock_offset=time.time() - time.monotonic(),
+            node_index=self.node_index or 0,
+            takes_over=self.carryover.takes_over or prelude is not None,
+            prelude=prelude,
+        )
+        if self.attempt:
+            keys, earlier = report_keys(self.node_count), self.attempt.earlier
             for key in keys:
                 rendezvous.wait(partial(board.peek, key), "the other nodes")
-            earlier = self._attempt.earlier
             assignment = replace(assignment, earlier=earlier, reports=board.read_posted(keys))
         supervisor.assignment = assignment
-        link.send(assignment)
-        first = self._first_message(link, supervisor)
-        if isinstance(first, LeadUpdate):
-            board.post("lead-update", msgspec.json.encode(first))
-            orders = first.orders
-            if self._attempt and self._attempt.carryover.is_spent:
-                warn(spent_message(self.settings, "it takes no further step"))
-                orders = replace(orders, stop="budget")
-            rendezvous.conclude(next_verdict(BEFORE_FIRST, orders))
-        else:
+        self.link.send(assignment)
+        first = self._first_message(supervisor)
+        if isinstance(first, NodeReport):
             board.post(f"report/{assignment.node_index}", msgspec.json.encode(first))
+            return
+        board.post("lead-update", msgspec.json.encode(first))
+        orders = first.orders
+        if self.carryover.is_spent:
+            warn(spent_message(self.settings, "it takes no further step"))
+            orders = replace(orders, stop="budget")
+        rendezvous.conclude(next_verdict(BEFORE_FIRST, orders))
 
-    def _first_message(
-        self, link: AgentLink, supervisor: AgentSupervisor
-    ) -> LeadUpdate | NodeReport:
+    def _first_message(self, supervisor: AgentSupervisor) -> LeadUpdate | NodeReport:
         give_up = time.monotonic() + _AGENT_START_SECONDS
         first = None
         while time.monotonic() < give_up:
             try:
-                message = link.receive(1.0)
+                message = self.link.receive(1.0)
             except EOFError:
                 from greentrain.hardware.capping.leases import warn_of_stale_leases
 
                 warn_of_stale_leases(warn)
-                raise Unavailable(
-                    f"its agent ended at the start: {supervisor.take_log()}"
-                ) from None
+                cause = supervisor.take_log()
+                raise Unavailable(f"its agent ended at the start: {cause}") from None
             if isinstance(message, Refused):
                 kind = SettingError if message.setting else StartError
                 raise (kind if message.bad_input else Unavailable)(message.text)

@@ -47,7 +47,7 @@ class StartLock:
         """Raises StartError if another job holds it: at once, or after a while if it `waits`."""
         self._guard = threading.Lock()
         self._released = threading.Event()
-        self._is_recorded: Callable[[], bool] = lambda: False
+        self.is_recorded: Callable[[], bool] = lambda: False  # once true, it is released
         self._path = _create(run_dir, patience_seconds, waits)
         self._append(to_json(_Owner(node, machine_id(), os.getpid(), birth(os.getpid()))))
         try:
@@ -58,9 +58,6 @@ class StartLock:
             self.release()
             raise
 
-    def release_when(self, is_recorded: Callable[[], bool]) -> None:
-        self._is_recorded = is_recorded
-
     def release(self) -> None:
         with self._guard, suppress(OSError):
             if not self._released.is_set():
@@ -70,7 +67,7 @@ class StartLock:
     def _heartbeat(self) -> None:
         """A job on another machine knows that this one lives only because the file grows."""
         for polls in count(1):
-            if self._released.wait(_POLL_SECONDS) or self._is_recorded():
+            if self._released.wait(_POLL_SECONDS) or self.is_recorded():
                 break
             if polls % _POLLS_PER_HEARTBEAT == 0:
                 self._append(b" ")

@@ -134,7 +134,7 @@ def test_flux_and_lsf_tell_the_job_and_its_end(monkeypatch, text, answer, job_id
     set_variables(monkeypatch, text)
 
     job, before = batch_job(), time.time()
-    end = job.end_time
+    end = job.end_time()
 
     assert job.id == job_id
     assert end is None if seconds is None else before <= end - seconds <= time.time()

@@ -80,7 +80,7 @@ def totals_by_format(run_dir):
     series, rows = (list(csv.DictReader(io.StringIO(text[n]))) for n in ("csv", "codecarbon"))
     joules = {
         **{n: amount(r"Facility[\s|&]+#", text[n]) for n in ("table", "html", "markdown", "latex")},
-        "paragraph": amount(r"or # at a PUE", text["markdown"]),
+        "paragraph": amount(r"or # with data-centre overhead", text["markdown"]),
         "sci": amount(r"E, energy \| #", text["sci"]),
         "eu": amount(r"Energy used for training \| #", text["eu"]),
         "json": whole["energy"]["facility_joules"],
@@ -89,7 +89,7 @@ def totals_by_format(run_dir):
         "codecarbon": sum(float(row["energy_consumed"]) for row in rows) * JOULES_PER_KWH,
     }
     grams = {
-        "paragraph": amount(r"operational emissions are #", text["markdown"]),
+        "paragraph": amount(r"operational emissions of #", text["markdown"]),
         "sci": amount(r"O = E x I \| #", text["sci"]),
         "json": whole["emissions"]["operational_grams"],
         "card": card["emissions"],
@@ -378,7 +378,7 @@ def test_a_fine_tune_with_less_than_the_finished_run_spent_has_a_budget_of_its_o
 
     run = load_run(again.run_dir)
     assert (default_runs(), load_run("base")) == ([tune.run_dir], before)
-    assert (run.steps, run.carried, str(run.budgets[0].budget)) == (7, None, "500 Wh")
+    assert (run.steps, run.carried, str(run.budgets[0].budget)) == (7, None, "0.5 kWh")
     assert run.budgets[0].spent == approx(again.live.budgets[0].spent, rel=1e-3)
     assert compare_runs([Path()]).total.steps == 7
 
@@ -401,7 +401,7 @@ with monitor:
     result = greentrain("run", *flags, "--", sys.executable, "-c", script)
 
     (folder,) = default_runs()
-    assert f"With --run-dir {folder}, it is not started" in result.stderr
+    assert f"Pass --run-dir {folder} to have that checked" in result.stderr
     again = greentrain("run", *flags, "--run-dir", folder, "--", "touch", "started")
     assert (again.returncode, Path("started").exists()) == (143, False)
 
