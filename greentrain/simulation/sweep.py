@@ -6,14 +6,11 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.io.csv_files import Row, Table, read_table
 from greentrain.core.sweeps import Measured, Sweep
-
-if TYPE_CHECKING:
-    from greentrain.simulation.pipeline import Pipeline
 
 COLUMNS = ("power_limit_w", "step_seconds", "power_w")
 MAX_SWEEP_BYTES = 4 << 20
@@ -30,7 +27,7 @@ _RANGES = {
     "busy_power_w": (1e-3, 1e6),
     "wait_power_w": (0.0, 1e6),
 }
-Picked = TypeVar("Picked", Sweep, "Pipeline")
+Picked = TypeVar("Picked")  # a Sweep or a Pipeline
 
 
 def read_sweeps(path: Path) -> list[Sweep]:

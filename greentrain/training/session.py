@@ -65,6 +65,7 @@ _OTHER_RANK_END_SECONDS = 2.0
 _INTERRUPTED_END_SECONDS = 1.5
 _PAGE_SECONDS = 3.0  # for the lead's agent to write the report's page
 _RECORD_SECONDS = 2.0
+_LATE_NODE_SECONDS = 3.0  # for the first report of a node that joined just before the end
 _TOO_SHORT_TO_KEEP_SECONDS = 1.0  # a discarded attempt this short has seen no counter tick
 _BRIEF_VISIT_SECONDS = 5.0  # for a job to find its budget spent, and leave
 # At its last affordable step, a rank asks for more this often.
@@ -285,6 +286,8 @@ class Session:
         self.find_devices()
         if wrapper_turns.wrapper_takes_back(self.world):
             self.update(handed_over=True)
+        if outcome == "completed" and self.header.lead and self.job.ranks < self.world.size:
+            self.relay.wait_for_late_nodes(_LATE_NODE_SECONDS)
         self.announce(outcome=outcome)
         try:
             self._wait_for_agent(outcome)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 import msgspec
 
@@ -13,8 +15,9 @@ from greentrain.agent.ipc.protocol import LeadUpdate, Message, NodeReport, Repor
 from greentrain.control.types import Orders
 from greentrain.control.verdict import Verdict
 from greentrain.training.agreement.verdicts import VerdictChain
-from greentrain.training.cluster.store import Board
+from greentrain.training.cluster.store import Board, poll
 
+T = TypeVar("T")
 # A rank that does not supervise an agent wants the lead update only for `Monitor.live`.
 _READING_SECONDS_PER_NODE = 0.1
 
@@ -77,13 +80,11 @@ class Relay:
 
     def raise_count(self, key: str, count: int, wait_seconds: float) -> int:
         """The highest count that any rank has given for `key`, or this one if the store is late."""
-        answer: SimpleQueue[int] = SimpleQueue()
-        self._task = lambda: answer.put(self._board.raise_to(key, count))
-        self._wake_up()
-        try:
-            return answer.get(timeout=0.0 if self._lost else wait_seconds)
-        except Empty:
-            return count
+        return self._call(lambda: self._board.raise_to(key, count), wait_seconds) or count
+
+    def wait_for_late_nodes(self, seconds: float) -> None:
+        """On the lead: give its agent a report of every node that has joined."""
+        self._call(lambda: poll(self._forward_reports, 1, seconds), seconds)
 
     def refresh(self) -> None:
         """Fetch the newest lead update, for a rank that may go long without a step."""
@@ -103,6 +104,15 @@ class Relay:
         self._wake.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join(wait_seconds)
+
+    def _call(self, task: Callable[[], T], wait_seconds: float) -> T | None:
+        """Run it on the relay's thread. None if the store is late or lost."""
+        answer: SimpleQueue[T] = SimpleQueue()
+        self._task = lambda: answer.put(task())
+        self._wake_up()
+        with suppress(Empty):
+            return answer.get(timeout=0.0 if self._lost else wait_seconds)
+        return None
 
     def _wake_up(self) -> None:
         if self._wake.empty():
@@ -160,12 +170,16 @@ class Relay:
 
     def _publish(self, lead_update: LeadUpdate) -> None:
         self._board.post("lead-update", msgspec.json.encode(lead_update))
+        self._forward_reports()
+        self._chain.prune(lead_update.verdict_index)
+
+    def _forward_reports(self) -> bool:
+        """Returns whether every node has posted one. A node may join late."""
         keys, known = report_keys(self._board.count("nodes")), set(self._report_keys)
-        # A node may join late.
         self._report_keys += [key for key in keys if key not in known and self._board.peek(key)]
         if self._report_keys:
             self._to_agent(Reports(encoded=self._board.read_posted(self._report_keys)))
-        self._chain.prune(lead_update.verdict_index)
+        return len(self._report_keys) >= len(keys)
 
     def _report(self, report: NodeReport) -> None:
         self._board.post(f"report/{self._node_index}", msgspec.json.encode(report))

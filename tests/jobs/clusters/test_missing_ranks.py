@@ -13,7 +13,7 @@ from greentrain import Monitor, StartError, load_run
 from greentrain.cli.main import main
 from greentrain.integrations.monitor import TrainerMonitor
 from greentrain.training.cluster.world import find_world
-from greentrain.training.startup import rendezvous
+from greentrain.training.startup import rendezvous, sequence
 from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, wait_for_agents
 from tests.jobs.harness.scripted import hear, init, run_ranks, tell, train
 from tests.standins import StandInNode
@@ -117,6 +117,9 @@ def rank_0_is_late(rank, settings, nodes, collectives=True, group_first=True, us
     rendezvous._RANK_0_SECONDS = 0.0
     rendezvous._GATHER_FOR_GOAL_SECONDS = 100.0
     os.environ["GREENTRAIN_NODE_NAME"] = nodes[rank]
+    if rank and use == "no step":  # its node first reports when rank 0 is already ending
+        connect = sequence.Startup._connect
+        sequence.Startup._connect = lambda *arguments: (time.sleep(1), connect(*arguments))[1]
     if group_first:
         init()
     for other in () if rank else range(1, len(nodes)):
