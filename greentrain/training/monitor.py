@@ -76,10 +76,8 @@ class Monitor:
     @classmethod
     def from_args(cls, args: argparse.Namespace, **settings: Any) -> Monitor:
         """From the flags that `Monitor.add_arguments(parser)` added. Keywords win over them."""
-        monitor = cls.__new__(cls)
-        monitor._prepare(
-            resolve_settings(settings, given_arguments(args), check=check_carbon_settings)
-        )
+        monitor, flags = cls.__new__(cls), given_arguments(args)
+        monitor._prepare(resolve_settings(settings, flags, check=check_carbon_settings))
         return monitor
 
     def _prepare(self, settings: Settings) -> None:

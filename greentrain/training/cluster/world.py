@@ -29,9 +29,8 @@ class World(Struct, frozen=True):
     rank: int
     size: int
     store: Store
-    advice: str = (  # for when the others do not come
-        "Every rank must start a Monitor, with no `if rank == 0` around it"
-    )
+    # For when the others do not come:
+    advice: str = "Every rank must start a Monitor, with no `if rank == 0` around it"
     wrapper: bool = False  # the ranks are tasks of `greentrain run`
     folder: Path | None = None  # of the store, if the last rank to leave should remove it
 

@@ -60,12 +60,8 @@ def includes(lineage: Lineage, run_id: str, origin: Origin) -> bool:
 def joined(own: Lineage, other: Lineage, header: Header) -> Lineage:
     """`own`, the past of the attempt with this header, with what `other` knows beyond it."""
     known = {item.id: item.totals.seconds + _RECORD_LAG_SECONDS for item in own.attempts}
-    new = (
-        item
-        for item in other.attempts
-        if item.id not in (header.run_id, header.identity)
-        and item.totals.seconds > known.get(item.id, -1.0)
-    )
+    others = (item for item in other.attempts if item.id not in (header.run_id, header.identity))
+    new = (item for item in others if item.totals.seconds > known.get(item.id, -1.0))
     return replace(own, attempts=merged(own.attempts, new))
 
 

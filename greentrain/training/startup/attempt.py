@@ -71,7 +71,7 @@ def open_attempt(
     if found and found.home:
         with suppress(StartError):  # another job has gone on with the run, so this one branches off
             attempt = _open(found.home, settings, world, node, resume, found)
-            _remove_if_empty(run_dir)
+            _quietly(run_dir.rmdir)
     if attempt is None:
         attempt = _open(run_dir, settings, world, node, resume, found)
         attempt = replace(attempt, carryover=replace(attempt.carryover, may_move=is_free))
@@ -141,7 +141,7 @@ def _open(
             first_tokens=history.tokens if history else 0.0,
         )
         if not takes_over:
-            undo.callback(_remove_file, layout.earlier_file(run_dir, number))
+            undo.callback(_quietly, layout.earlier_file(run_dir, number).unlink)
         settings, carryover = inherit(
             settings, run_dir, header, history, resume.saved, found, takes_over
         )
@@ -170,18 +170,13 @@ def _recording_to(run_dir: Path, is_given: bool) -> Iterator[None]:
 def _make_folder(folder: Path, undo: ExitStack) -> None:
     for path in reversed((folder, *folder.parents)):
         if not path.exists():
-            undo.callback(_remove_if_empty, path)
+            undo.callback(_quietly, path.rmdir)
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def _remove_if_empty(folder: Path) -> None:
+def _quietly(remove: Callable[[], None]) -> None:
     with suppress(OSError):
-        folder.rmdir()
-
-
-def _remove_file(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
+        remove()
 
 
 def _time_limit(settings: Settings, job: BatchJob, begun: Header | None) -> float | None:
@@ -213,9 +208,8 @@ def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | No
         return restarted_run
     stem = layout.file_stem(settings.name or "run")
     if job.id is None:
-        return (
-            default_parent(None) / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        )
+        started = time.strftime("%Y%m%d-%H%M%S")
+        return default_parent(None) / f"{stem}-{started}-{os.urandom(2).hex()}"
     stem += f"-job{layout.file_stem(job.id)}"
     if settings.standalone and job.task is not None:
         stem += f"-task{job.task}"

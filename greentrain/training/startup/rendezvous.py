@@ -296,11 +296,8 @@ class Rendezvous:
         if not self.lead.name:
             return
         text = str(error) if self.leads else f"{error} (on rank {self.world.rank})"
-        outcome = StartResult(
-            error=text,
-            is_setting=isinstance(error, SettingError),
-            is_ours=isinstance(error, Unavailable),
-        )
+        is_setting, is_ours = isinstance(error, SettingError), isinstance(error, Unavailable)
+        outcome = StartResult(error=text, is_setting=is_setting, is_ours=is_ours)
         self.board.post_once("outcome", msgspec.json.encode(outcome))
         self.board.count("failed", 1)
         if self.leads:

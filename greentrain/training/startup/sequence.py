@@ -105,11 +105,9 @@ class Startup:
         root, name = Board(self._world.store), self._rendezvous.lead.name
         last_name, _, last_run = (root.peek("last-run") or b"").decode().partition(" ")
         is_restart = last_run and last_name not in joined_names
-        restarted_run = Path(json.loads(last_run)) if is_restart else None
+        restarted = Path(json.loads(last_run)) if is_restart else None
         try:
-            attempt = open_attempt(
-                self.settings, self._world, self._node, restarted_run, self._resume
-            )
+            attempt = open_attempt(self.settings, self._world, self._node, restarted, self._resume)
         except StartError as error:
             # The folder may be in use by ranks of this job that could not be reached.
             raise (Unavailable(str(error)) if self._world.rank else error) from None
