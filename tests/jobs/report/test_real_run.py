@@ -12,8 +12,8 @@ from greentrain.ledger.reader import read_run
 from greentrain.report.build import load_run
 from greentrain.report.render.formats import render
 from tests.jobs.carbon.conftest import server  # noqa: F401
+from tests.jobs.carbon.test_services import TOKEN, iso
 from tests.tools import greentrain, wait_until
-from tests.unit.carbon.test_services import TOKEN, iso
 
 LOOP = """
 import time, greentrain
