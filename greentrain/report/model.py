@@ -356,3 +356,22 @@ class Report(Section, frozen=True, kw_only=True):
             return None
         parts = (self.devices[0].torch_devices if self.devices else 1) or 1
         return row.gpu_joules / seconds * parts
+
+
+class RunLine(Section, frozen=True, kw_only=True):
+    """One line of a comparison: a run, or a total."""
+
+    name: str
+    project: str | None = None
+    run_id: str = ""
+    path: str = ""
+    status: str = ""
+    basis: str
+    duration_seconds: float | None
+    gpu_hours: float | None
+    steps: float | None = None
+    tokens: float | None = None
+    facility_joules: float | None
+    operational_grams: float | None
+    it_joules_per_token: float | None = None
+    covers: str | None = None  # where some of the job's ranks were not measured

@@ -17,30 +17,11 @@ from greentrain.core.energy import Totals
 from greentrain.core.units import HOUR
 from greentrain.ledger.recorded_settings import recorded_settings
 from greentrain.ledger.records import Note
-from greentrain.report.analysis import footprint
+from greentrain.report.analysis import checkpoint_attempts, footprint, meters, pricing
 from greentrain.report.analysis.attempts import AttemptReader, AttemptSummary
 from greentrain.report.analysis.balance import BalanceTotals
 from greentrain.report.analysis.budgets import budget_uses
-from greentrain.report.analysis.checkpoint_attempts import (
-    carried_meters,
-    carried_part,
-    carried_summary,
-    find_carried,
-    price_carried,
-)
-from greentrain.report.analysis.meters import (
-    EnergyBreakdown,
-    describe_hardware,
-    energy_use,
-    find_outliers,
-)
-from greentrain.report.analysis.pricing import (
-    PricedAttempt,
-    Pricer,
-    merge_sources,
-    series_row,
-    spent_by_budget,
-)
+from greentrain.report.analysis.pricing import PricedAttempt
 from greentrain.report.analysis.rates import Rates, repriced_settings, repricing
 from greentrain.report.analysis.work import WorkTotals, saving_of
 from greentrain.report.model import AttemptUse, Interval, Report, Share
@@ -76,15 +57,15 @@ def analyse_run(
         return repricing(settings, asked, start, last.summary.end) if asked else None
 
     first = next(recorded)
-    pricer = Pricer(rows, as_run, reprice_from(first.summary.start))
-    meters, work, balance = EnergyBreakdown(), WorkTotals(), BalanceTotals()
+    pricer = pricing.Pricer(rows, as_run, reprice_from(first.summary.start))
+    breakdown, work, balance = meters.EnergyBreakdown(), WorkTotals(), BalanceTotals()
     summaries: list[AttemptSummary] = []
     intensities: list[Intensity] = []
     warnings: dict[str, tuple[int, str]] = {}
     for attempt in chain([first], recorded):
         summaries.append(attempt.summary)
         pricer.add(attempt.curves, attempt.rates)
-        for totals in (meters, work, balance):
+        for totals in (breakdown, work, balance):
             totals.add(attempt)
         intensities += islice(attempt.rates.intensities, _INTENSITIES_KEPT - len(intensities))
         notes = (note for node in attempt.ledger.nodes for note in node.of_type(Note))
@@ -92,22 +73,25 @@ def analyse_run(
     own = list(zip(summaries, pricer.finish(), strict=True))
     own_now, own_then = _totals(own)
 
-    spendings = find_carried(run_dir, summaries, job, own_then)
+    spendings = checkpoint_attempts.find_carried(run_dir, summaries, job, own_then)
     reprice = reprice_from(spendings[0].start) if spendings else None
     intensities.append(world().intensity)
     carried = [
-        (carried_summary(item), price_carried(item, intensities, as_run, reprice))
+        (
+            checkpoint_attempts.carried_summary(item),
+            checkpoint_attempts.price_carried(item, intensities, as_run, reprice),
+        )
         for item in spendings
     ]
     carried_now, carried_then = _totals(carried)
 
     now, then = own_now + carried_now, own_then + carried_then
     every = [summary for summary, _ in (*carried, *own)]
-    own_meters = meters.meters()
+    own_meters = breakdown.meters()
     gpus = [meter for meter in own_meters if meter.covers == "gpu"]
-    all_meters = [*carried_meters(spendings, job, gpus), *own_meters]
-    energy = energy_use(every, all_meters, now, settings)
-    sources = merge_sources(priced for _, priced in (*own, *carried))
+    all_meters = [*checkpoint_attempts.carried_meters(spendings, job, gpus), *own_meters]
+    energy = meters.energy_use(every, all_meters, now, settings)
+    sources = pricing.merge_sources(priced for _, priced in (*own, *carried))
     is_steered = any(action.kind not in ("stop", "pause") for action in work.actions)
     listed = [_as_one(carried, as_run), *own] if carried else own
     steps, tokens = last.summary.last
@@ -129,7 +113,7 @@ def analyse_run(
         gpus=last.gpu_count,
         gpu_hours=now.gpu_seconds / HOUR,
         node_hours=now.node_seconds / HOUR,
-        hardware=describe_hardware(last),
+        hardware=meters.describe_hardware(last),
         coverage=next((item.coverage for item in reversed(summaries) if item.coverage), None),
         site=settings.site,
         region=settings.region,
@@ -142,16 +126,18 @@ def analyse_run(
         emissions=footprint.emissions_of(energy, now, sources, all_meters, settings),
         water=footprint.water_of(energy, settings),
         cost=footprint.cost_of(now, settings),
-        carried=carried_part(spendings, carried_now, header.run_id) if carried else None,
+        carried=checkpoint_attempts.carried_part(spendings, carried_now, header.run_id)
+        if carried
+        else None,
         repeated=work.repeated,
         throughput=work.throughput(every, now, gpus, settings),
         saving=saving_of(last, then, now, settings.scope, work.curve) if is_steered else None,
         balance=balance.use(gpus),
         devices=gpus,
         host_meters=[meter for meter in own_meters if meter.covers != "gpu"],
-        outliers=find_outliers(gpus),
-        nodes=meters.nodes(),
-        phases=meters.phases(now),
+        outliers=meters.find_outliers(gpus),
+        nodes=breakdown.nodes(),
+        phases=breakdown.phases(now),
         attempt_list=[_attempt_use(*pair) for pair in listed],
         shares=list(_shares([*carried, *own])),
         actions=work.actions,
@@ -176,7 +162,7 @@ def _as_one(carried: _Attempts, as_run: Settings) -> tuple[AttemptSummary, Price
     (now, then), (first, priced), last = _totals(carried), carried[0], carried[-1][0].last
     end, source = first.start + now.seconds, priced.sources[0]
     nodes = round(now.node_seconds / now.seconds) if now.seconds else 1
-    row = series_row(
+    row = pricing.series_row(
         now,
         source.lowest_grams_per_kwh,
         attempt=0,
@@ -186,7 +172,7 @@ def _as_one(carried: _Attempts, as_run: Settings) -> tuple[AttemptSummary, Price
         intensity_filled=bool(source.filled),
         gpus=round(now.gpu_seconds / now.seconds) if now.seconds else 0,
         cap_watts=None,
-        spent=spent_by_budget(then, as_run),
+        spent=pricing.spent_by_budget(then, as_run),
     )
     whole = replace(
         first, id="", end=end, nodes=nodes, energy=now.energy, first=(0, 0.0), last=last

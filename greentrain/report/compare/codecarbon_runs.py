@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from greentrain.core.energy import add_known
 from greentrain.core.errors import LedgerError
 from greentrain.core.formatting import listed, plural
 from greentrain.core.io.csv_files import Row, Table, read_table
 from greentrain.core.units import HOUR, JOULES_PER_KWH
+from greentrain.report.model import RunLine
 from greentrain.report.render.codecarbon import NEEDED_COLUMNS
 
+CODECARBON = "CodeCarbon"  # the status of such a run
 NO_ID = "no id:"
-_SUMMED = ("seconds", "gpu_hours", "joules", "grams")
+_SUMMED = ("duration_seconds", "gpu_hours", "facility_joules", "operational_grams")
 
 
-class CodeCarbonRun(NamedTuple):
-    name: str
-    project: str | None
-    run_id: str
-    basis: str
-    seconds: float | None
-    gpu_hours: float | None
-    joules: float | None
-    grams: float | None
-
-
-def read_codecarbon(path: Path) -> tuple[list[CodeCarbonRun], list[str]]:
+def read_codecarbon(path: Path) -> tuple[list[RunLine], list[str]]:
     """Its records of runs, of which several may be of one run, and notes on them."""
     table = read_table(path, NEEDED_COLUMNS)
     if not table.rows:
@@ -42,22 +34,22 @@ def read_codecarbon(path: Path) -> tuple[list[CodeCarbonRun], list[str]]:
         return runs, notes
     tasks = {(run, table.text(row, "task_name"), table.text(row, "timestamp")): run
              for run, row in zip(runs, table.rows, strict=True)}  # fmt: skip
-    by_run: dict[str, list[CodeCarbonRun]] = {}
+    by_run: dict[str, list[RunLine]] = {}
     for task in tasks.values():
         by_run.setdefault(task.run_id, []).append(task)
     notes.append(f"Added up {plural(len(tasks), 'task')} of {path}.")
-    if blank := sum(None in (task.joules, task.grams) for task in tasks.values()):
+    if blank := sum(None in (t.facility_joules, t.operational_grams) for t in tasks.values()):
         notes.append(f"The total is too low: figures are missing for {plural(blank, 'task')}.")
     return list(map(_sum, by_run.values())), notes
 
 
-def _sum(tasks: list[CodeCarbonRun]) -> CodeCarbonRun:
+def _sum(tasks: list[RunLine]) -> RunLine:
     sums = {key: add_known(getattr(task, key) for task in tasks) for key in _SUMMED}
-    known = next((task for task in tasks if task.joules is not None), tasks[0])
-    return known._replace(**sums)  # type: ignore[arg-type]
+    known = next((task for task in tasks if task.facility_joules is not None), tasks[0])
+    return replace(known, **sums)
 
 
-def _run(table: Table, row: Row) -> CodeCarbonRun:
+def _run(table: Table, row: Row) -> RunLine:
     # Older releases left the empty cells out of a row, which moved all that follow the energies.
     gpus = None if row.is_short else table.number(row, "gpu_count")
     seconds, kilograms, kwh = values = [table.number(row, name) for name in NEEDED_COLUMNS]
@@ -69,13 +61,15 @@ def _run(table: Table, row: Row) -> CodeCarbonRun:
     model = table.text(row, "gpu_model")
     basis = "simulated" if "simulated" in model else "estimated"
     basis += " + unmeasured" * ("unmeasured" in model)
-    return CodeCarbonRun(
+    return RunLine(
         name=f"{project or table.path.stem} {run_id[:8] or f'line {row.line}'}",
         project=project or None,
         run_id=run_id or f"{NO_ID} {table.text(row, 'timestamp')} {project} {seconds} {kwh}",
         basis="unmeasured" if kwh is None else basis,
-        seconds=seconds,
+        path=str(table.path),
+        status=CODECARBON,
+        duration_seconds=seconds,
         gpu_hours=gpus * seconds / HOUR if gpus and seconds else None,
-        joules=kwh and kwh * JOULES_PER_KWH,
-        grams=kilograms and kilograms * 1e3,
+        facility_joules=kwh and kwh * JOULES_PER_KWH,
+        operational_grams=kilograms and kilograms * 1e3,
     )

@@ -18,7 +18,8 @@ from greentrain.core.formatting import (
     percent,
 )
 from greentrain.core.terminal import plain, table
-from greentrain.report.compare.runs import Comparison, RunLine
+from greentrain.report.compare.runs import Comparison
+from greentrain.report.model import RunLine
 from greentrain.report.render.csv_export import csv_text
 from greentrain.report.render.latex import latex_table
 from greentrain.report.render.markdown import markdown_document, markdown_list, markdown_table

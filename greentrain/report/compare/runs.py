@@ -18,13 +18,12 @@ from greentrain.core.formatting import (
 )
 from greentrain.report.analysis.meters import UNMEASURED, join_bases, lacking
 from greentrain.report.build import SERIES_ROWS, load_run
-from greentrain.report.compare.codecarbon_runs import NO_ID, CodeCarbonRun, read_codecarbon
+from greentrain.report.compare.codecarbon_runs import CODECARBON, NO_ID, read_codecarbon
 from greentrain.report.compare.concurrent_runs import ConcurrentRuns, CountedTwice, LocatedAttempt
 from greentrain.report.compare.discovery import find_runs
 from greentrain.report.compare.distinct_attempts import count_once
-from greentrain.report.model import Report, Share, share_sum
+from greentrain.report.model import Report, RunLine, Share, share_sum
 
-CODECARBON = "CodeCarbon"
 _ROUNDING = 1.001
 _SUMMED = (
     "duration_seconds",
@@ -34,25 +33,6 @@ _SUMMED = (
     "facility_joules",
     "operational_grams",
 )
-
-
-class RunLine(Struct, frozen=True, kw_only=True):
-    """One line of a comparison: a run, or a total."""
-
-    name: str
-    project: str | None = None
-    run_id: str = ""
-    path: str = ""
-    status: str = ""
-    basis: str
-    duration_seconds: float | None
-    gpu_hours: float | None
-    steps: float | None = None
-    tokens: float | None = None
-    facility_joules: float | None
-    operational_grams: float | None
-    it_joules_per_token: float | None = None
-    covers: str | None = None  # where some of the job's ranks were not measured
 
 
 class Comparison(Struct, frozen=True):
@@ -120,7 +100,7 @@ def _read(
             raise LedgerError(f"{path} does not exist. Give run directories or emissions.csv files")
         if not path.is_dir():
             found, remarks = read_codecarbon(path)
-            rows += [_codecarbon_line(run, path) for run in found]
+            rows += found
             notes += remarks
             continue
         run_dirs, unread = find_runs(path)
@@ -162,21 +142,6 @@ def _named_apart(runs: list[RunLine]) -> list[RunLine]:
     """Runs with one name, as in a sweep's folders, go by their paths."""
     names = Counter(run.name for run in runs)
     return [replace(run, name=run.path) if names[run.name] > 1 else run for run in runs]
-
-
-def _codecarbon_line(run: CodeCarbonRun, path: Path) -> RunLine:
-    return RunLine(
-        name=run.name,
-        project=run.project,
-        run_id=run.run_id,
-        path=str(path),
-        status=CODECARBON,
-        basis=run.basis,
-        duration_seconds=run.seconds,
-        gpu_hours=run.gpu_hours,
-        facility_joules=run.joules,
-        operational_grams=run.grams,
-    )
 
 
 def _fullest(rows: Iterable[RunLine]) -> list[RunLine]:
