@@ -209,7 +209,7 @@ class Throughput(Section, frozen=True, kw_only=True):
     mfu_precision: str
 
 
-class OperatingPoint(Section, frozen=True, kw_only=True):
+class SettingUse(Section, frozen=True, kw_only=True):
     level: float
     setting: str
     cap_watts: float | None  # None unless the lever is a power cap
@@ -330,7 +330,7 @@ class Report(Section, frozen=True, kw_only=True):
     attempt_list: list[AttemptUse]
     shares: list[Share] = []
     actions: list[ActionTaken]
-    curve: list[OperatingPoint]
+    curve: list[SettingUse]
     series: list[Interval]
 
     def to_dict(self) -> dict[str, Any]:

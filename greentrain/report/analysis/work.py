@@ -19,9 +19,9 @@ from greentrain.report.analysis.restores import caught_up
 from greentrain.report.model import (
     ActionTaken,
     MeterUse,
-    OperatingPoint,
     Repeated,
     Saving,
+    SettingUse,
     Throughput,
 )
 from greentrain.settings import Settings
@@ -34,7 +34,7 @@ class WorkTotals:
 
     def __init__(self) -> None:
         self.actions: list[ActionTaken] = []
-        self.curve: list[OperatingPoint] = []  # the latest that the controller measured
+        self.curve: list[SettingUse] = []  # the latest that the controller measured
         self._repeated = Repeated(steps=0, it_joules=0.0, seconds=0.0)
         self._furthest_step = 0
         self._workload = Workload()
@@ -135,10 +135,10 @@ def _mean_peak(seconds: dict[str, float], gpus: Sequence[MeterUse]) -> tuple[flo
     return _ratio(weighted, sum(weight for _, weight in terms)), " and ".join(seconds)
 
 
-def _operating_points(curve: Sequence[CurvePoint], lever: Lever | None) -> list[OperatingPoint]:
+def _operating_points(curve: Sequence[CurvePoint], lever: Lever | None) -> list[SettingUse]:
     """The one with nothing changed comes first."""
     points = [
-        OperatingPoint(
+        SettingUse(
             level=point.level,
             setting=_setting(lever, point.level),
             cap_watts=point.level * lever.found if lever and lever.kind == "power_cap" else None,
@@ -160,7 +160,7 @@ def _setting(lever: Lever | None, level: float) -> str:
     return format_lever(lever.kind, level * lever.found)
 
 
-def is_noisy(curve: Sequence[OperatingPoint]) -> bool:
+def is_noisy(curve: Sequence[SettingUse]) -> bool:
     """A lower cap cannot speed a step up. If it seems to, something else moved the step time."""
     highest = {point.precision: point for point in reversed(curve)}
     return any(
@@ -182,7 +182,7 @@ def saving_of(
     as_run: Totals,
     priced: Totals,
     scope: Scope,
-    curve: Sequence[OperatingPoint],
+    curve: Sequence[SettingUse],
 ) -> Saving | None:
     """`as_run` is the whole run at the rates of the time, `priced` at those of the report."""
     spent, now, seconds = as_run.usage(scope, None), priced.usage(scope, None), as_run.seconds

@@ -16,7 +16,7 @@ from greentrain.core.formatting import (
 )
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.analysis.work import is_noisy
-from greentrain.report.model import Interval, OperatingPoint, Report
+from greentrain.report.model import Interval, Report, SettingUse
 from greentrain.report.text.scheduler_cap import submission_advice
 from greentrain.settings import Settings
 
@@ -35,7 +35,7 @@ def list_advice(report: Report, settings: Settings) -> list[str]:
     ]
 
 
-def point_name(point: OperatingPoint) -> str:
+def point_name(point: SettingUse) -> str:
     return f"{point.setting}, {point.precision}" if point.precision else point.setting
 
 
