@@ -81,7 +81,7 @@ class Check(Struct):
     figures: dict[str, float] = {}
 
 
-class Findings(Struct):
+class Diagnosis(Struct):
     versions: dict[str, str]
     root: bool
     variables: dict[str, str]
@@ -178,7 +178,7 @@ def _control(gpus: Sequence[GpuStatus], settings: Settings, probed: HardwareNoti
     return f"Capping will probably be refused. {advice} {how}"
 
 
-def examine(settings: Settings, *, probe: bool = False) -> Findings:
+def examine(settings: Settings, *, probe: bool = False) -> Diagnosis:
     environ = {name: value for name, value in os.environ.items() if describes_hardware(name)}
     gpu = simulated.attach(settings, 0)
     surveys = [] if gpu else discovery.survey(settings.sensors)
@@ -208,7 +208,7 @@ def examine(settings: Settings, *, probe: bool = False) -> Findings:
     notices.pop("no-gpu", None)
     control = _control(gpus, settings, notices.pop("lever", None))
     advice += [n.text for key, n in notices.items() if not key.startswith(("stale", "lease-"))]
-    return Findings(
+    return Diagnosis(
         versions,
         os.geteuid() == 0,
         {

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from greentrain.core.formatting import format_power
 from greentrain.core.terminal import table
-from greentrain.doctor.findings import Check, Findings, GpuStatus, MeterStatus
+from greentrain.doctor.findings import Check, Diagnosis, GpuStatus, MeterStatus
 
 _STYLES = {"ok": "green", "failed": "red", "absent": "dim", "skipped": "dim"}
 
@@ -42,7 +42,7 @@ def _meter_row(counted: MeterStatus) -> list[str]:
     return ["\n".join(filter(None, (name, meter.note))), meter.source, state.method, watts]
 
 
-def render_findings(findings: Findings) -> Iterator[RenderableType]:
+def render_findings(findings: Diagnosis) -> Iterator[RenderableType]:
     yield Text(", ".join(f"{name} {version}" for name, version in findings.versions.items()))
     for name, value in findings.variables.items():
         yield Text(f"{name}={value!r}")

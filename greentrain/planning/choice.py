@@ -40,7 +40,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Choice:
+class RunChoice:
     """One way to run the job."""
 
     place: Placement
@@ -69,20 +69,20 @@ class Predictor(Protocol):
     shape: Shape | None
     place_settings: dict[str, object]  # where the job runs, unless the user says otherwise
 
-    def asked(self, place: Placement) -> list[Choice]:
+    def asked(self, place: Placement) -> list[RunChoice]:
         """Every combination of the values that the request lists."""
 
-    def pace(self, choice: Choice) -> Pace: ...
+    def pace(self, choice: RunChoice) -> Pace: ...
 
-    def levels(self, choice: Choice) -> list[float]:
+    def levels(self, choice: RunChoice) -> list[float]:
         """Caps worth a look."""
 
-    def precisions(self, choice: Choice) -> list[str]:
+    def precisions(self, choice: RunChoice) -> list[str]:
         """Other precisions worth a look."""
 
-    def layouts(self, choice: Choice) -> list[ParallelLayout]:
+    def layouts(self, choice: RunChoice) -> list[ParallelLayout]:
         """Other layouts worth a look."""
 
-    def assumptions(self, choice: Choice) -> list[str]: ...
+    def assumptions(self, choice: RunChoice) -> list[str]: ...
 
-    def warnings(self, choice: Choice) -> list[str]: ...
+    def warnings(self, choice: RunChoice) -> list[str]: ...

@@ -12,7 +12,7 @@ from greentrain.control.policies.power_limit import HEADROOM
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
 from greentrain.core.units import DAY
-from greentrain.planning.choice import Choice, Predictor
+from greentrain.planning.choice import Predictor, RunChoice
 from greentrain.planning.model.layout import ParallelLayout
 from greentrain.planning.pricing import price, scoped_watts
 from greentrain.planning.request import MAX_CHOICES, Request
@@ -27,18 +27,18 @@ TRIED_FACTORS = ((0.5, 2.0), (0.25, 4.0), (0.125, 8.0))
 class ChoiceComparison:
     """`estimates` holds what was asked for, and then variations of the first, one change each."""
 
-    def __init__(self, request: Request, predictor: Predictor, asked: Sequence[Choice]) -> None:
+    def __init__(self, request: Request, predictor: Predictor, asked: Sequence[RunChoice]) -> None:
         if len(asked) > MAX_CHOICES:
             raise SettingError(f"the lists make {len(asked)} choices; the limit is {MAX_CHOICES}")
         self._request, self._predictor = request, predictor
-        self.estimates: dict[Choice, RunEstimate] = {}
+        self.estimates: dict[RunChoice, RunEstimate] = {}
         self.refusals: list[str] = []
         self._asked = self._possible(asked)
         self.first = self._asked[0]
         self._first_setup = predictor.pace(self.first).setup
         self.estimates |= self._priced([*self._asked, *self._variations()])
 
-    def best(self) -> Choice | None:
+    def best(self) -> RunChoice | None:
         """Ranked by surest fit, then nearest GPU count, then earliest end or least energy."""
         settings = self.first.place.settings
         if not settings.steers:
@@ -54,7 +54,7 @@ class ChoiceComparison:
         self.estimates.setdefault(best, found[best])
         return best
 
-    def delayed(self, choice: Choice, start: float) -> tuple[Choice, bool]:
+    def delayed(self, choice: RunChoice, start: float) -> tuple[RunChoice, bool]:
         """Add `choice` with a later, cleaner start, and say whether the wait is advisable."""
         later = replace(choice, place=replace(choice.place, start=start))
         now = self.estimates[choice]
@@ -65,7 +65,7 @@ class ChoiceComparison:
         surer = after < before or (after == before and _saves_energy(choice.place.settings))
         return later, surer and after < FITS.index("no")
 
-    def _possible(self, asked: Sequence[Choice]) -> list[Choice]:
+    def _possible(self, asked: Sequence[RunChoice]) -> list[RunChoice]:
         possible, errors = [], []
         for choice in asked:
             try:
@@ -78,7 +78,7 @@ class ChoiceComparison:
         self.refusals = list(dict.fromkeys(f"Left out: {error}." for error in errors))
         return possible
 
-    def _variations(self) -> Iterator[Choice]:
+    def _variations(self) -> Iterator[RunChoice]:
         first, predictor = self.first, self._predictor
         yield from (replace(first, layout=layout) for layout in self._other_layouts(first))
         if len(self._asked) == 1:
@@ -87,18 +87,20 @@ class ChoiceComparison:
             yield from (replace(first, precision=precision) for precision in others)
             yield from self._capped(first)
 
-    def _other_layouts(self, choice: Choice) -> Iterator[ParallelLayout]:
+    def _other_layouts(self, choice: RunChoice) -> Iterator[ParallelLayout]:
         if len(self._asked) == 1 or not self._first_setup.fits_memory:
             with suppress(SettingError):
                 layouts = self._predictor.layouts(choice)
                 yield from (layout for layout in layouts if layout != self._first_setup.layout)
 
-    def _resized(self, choices: Iterable[Choice], factors: Iterable[float]) -> Iterator[Choice]:
+    def _resized(
+        self, choices: Iterable[RunChoice], factors: Iterable[float]
+    ) -> Iterator[RunChoice]:
         for choice, factor in product(choices, factors):
             if (choice.gpus * factor).is_integer():
                 yield replace(choice, gpus=round(choice.gpus * factor))
 
-    def _capped(self, choice: Choice) -> Iterator[Choice]:
+    def _capped(self, choice: RunChoice) -> Iterator[RunChoice]:
         if choice.place.may_cap and not self._request.cap:
             with suppress(SettingError):
                 levels = self._predictor.levels(choice)
@@ -106,7 +108,7 @@ class ChoiceComparison:
                     levels = [top, *(level for level in levels if level < top)]
                 yield from (replace(choice, level=level) for level in levels)
 
-    def _top_level(self, choice: Choice) -> float:
+    def _top_level(self, choice: RunChoice) -> float:
         """The highest cap that keeps the power limit; 1 if none is needed, or none does."""
         limit = choice.place.settings.power_limit
         if limit is None or not choice.place.may_cap:
@@ -120,7 +122,7 @@ class ChoiceComparison:
                     return percent / 100
         return 1.0
 
-    def _tunings(self, choices: Iterable[Choice]) -> Iterator[Choice]:
+    def _tunings(self, choices: Iterable[RunChoice]) -> Iterator[RunChoice]:
         """Each choice under every layout, cap and precision that the user left open or allowed."""
         for choice in choices:
             allowed = () if self._request.precision else choice.place.settings.precisions
@@ -131,7 +133,7 @@ class ChoiceComparison:
                 tuned = replace(choice, precision=precision, layout=layout)
                 yield from (tuned, *self._capped(tuned))
 
-    def _priced(self, choices: Iterable[Choice]) -> dict[Choice, RunEstimate]:
+    def _priced(self, choices: Iterable[RunChoice]) -> dict[RunChoice, RunEstimate]:
         estimates = {}
         for choice in dict.fromkeys(choices):
             with suppress(SettingError):  # a variation that nobody asked for may be impossible
@@ -139,7 +141,7 @@ class ChoiceComparison:
                 estimates[choice] = price(pace, choice.place, self._label(choice, pace.setup))
         return estimates
 
-    def _rank(self, choice: Choice, estimate: RunEstimate) -> tuple[int, float, float]:
+    def _rank(self, choice: RunChoice, estimate: RunEstimate) -> tuple[int, float, float]:
         settings = choice.place.settings
         fits = estimate.fits or ("yes" if estimate.fits_memory else "no")
         if settings.max_slowdown is not None and choice.level < 1:
@@ -151,7 +153,7 @@ class ChoiceComparison:
         aim = getattr(estimate, f"{settings.scope}_kwh" if _saves_energy(settings) else "days")
         return FITS.index(fits), distance, aim.mid
 
-    def _label(self, choice: Choice, setup: Setup) -> str:
+    def _label(self, choice: RunChoice, setup: Setup) -> str:
         """What sets this choice apart from the others."""
 
         def differs(name: str) -> bool:

@@ -13,7 +13,7 @@ MAX_NODE_WATTS = 20_000.0
 WHOLE_NODE, WITHOUT_GPUS = "node", "host"
 
 
-class Counters(Sensor):
+class CrayCounter(Sensor):
     """One counter, less some others. Each file holds `<integer> <unit> <time> us`."""
 
     def __init__(self, id: str, name: str, covers: Covers, plus: str, minus: Sequence[str]) -> None:
@@ -50,15 +50,17 @@ def discover() -> Found:
     if not folder.is_dir():
         raise Unsupported("not an HPE Cray node")
     accelerators = sorted(path.name.removesuffix("energy") for path in folder.glob("accel*_energy"))
-    found = Found([Counters(WHOLE_NODE, "Whole node", "node", "", ())])
+    found = Found([CrayCounter(WHOLE_NODE, "Whole node", "node", "", ())])
     try:
         found.sensors[0].read_joules()
     except SensorError as error:
         raise SensorError(f"Cray's counters cannot be read: {explain(error)}") from None
     if accelerators:
-        found.sensors.append(Counters(WITHOUT_GPUS, "Node without GPUs", "node", "", accelerators))
+        found.sensors.append(
+            CrayCounter(WITHOUT_GPUS, "Node without GPUs", "node", "", accelerators)
+        )
     parts: tuple[tuple[Covers, str], ...] = (("cpu", "CPU"), ("memory", "Memory"))
     for covers, name in parts:
         if (folder / f"{covers}_energy").exists():
-            found.sensors.append(Counters(covers, name, covers, f"{covers}_", ()))
+            found.sensors.append(CrayCounter(covers, name, covers, f"{covers}_", ()))
     return found

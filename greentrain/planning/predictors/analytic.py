@@ -12,7 +12,7 @@ from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, Gpu
 from greentrain.core.servers import site_with
 from greentrain.core.sweeps import LOWEST_LEVEL, OFFERED_LEVELS, TYPICAL, slowdown_range
-from greentrain.planning.choice import TUNED, Choice, Pace, Placement
+from greentrain.planning.choice import TUNED, Pace, Placement, RunChoice
 from greentrain.planning.model.constants import fitted, kernel_family
 from greentrain.planning.model.layout import (
     GIB,
@@ -45,12 +45,12 @@ class Analytic:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._shape = inputs.requested_shape(request)
-        self._rated: Choice | None = None  # what --tflops-per-gpu and --total-steps describe
+        self._rated: RunChoice | None = None  # what --tflops-per-gpu and --total-steps describe
         self.shape: Shape | None = self._shape
         self.place_settings: dict[str, object] = {}
         self.basis = "estimated from the given TFLOP/s" if request.tflops_per_gpu else "estimated"
 
-    def asked(self, place: Placement) -> list[Choice]:
+    def asked(self, place: Placement) -> list[RunChoice]:
         request, choices = self._request, []
         for gpu in request.gpu or [inputs.site_gpu(place)]:
             if gpu is None:
@@ -62,11 +62,11 @@ class Analytic:
             usual = place.settings.precisions[:1] or (_sixteen_bits(gpu),)
             levels = [watts / gpu.limit_watts for watts in request.cap] or [1.0]
             combinations = product(counts, request.precision or usual, levels)
-            choices += [Choice(place, gpu, *values) for values in combinations]
+            choices += [RunChoice(place, gpu, *values) for values in combinations]
         self._rated = self._rated or replace(choices[0], level=1.0)
         return choices
 
-    def pace(self, choice: Choice) -> Pace:
+    def pace(self, choice: RunChoice) -> Pace:
         job, layout = self._arrange(choice)
         gpu, step = job.gpu, step_time(job, layout, fitted())
         _check_level(gpu, choice.level)
@@ -104,17 +104,17 @@ class Analytic:
         host_watts = job.server.job_host_watts(job.gpus)
         return Pace(setup, seconds, gpu_watts, host_watts, LOW_POWER_RATIO)
 
-    def levels(self, choice: Choice) -> list[float]:
+    def levels(self, choice: RunChoice) -> list[float]:
         gpu = self._job(choice).gpu
         caps = (round(level * gpu.limit_watts, -1) for level in OFFERED_LEVELS)
         return [watts / gpu.limit_watts for watts in caps if watts >= gpu.lowest_cap_watts]
 
-    def precisions(self, choice: Choice) -> list[str]:
+    def precisions(self, choice: RunChoice) -> list[str]:
         job = self._job(choice)
         faster = ["fp8"] if job.value_bytes == 2 else [_sixteen_bits(job.gpu)]
         return [*choice.place.settings.precisions, *faster]
 
-    def layouts(self, choice: Choice) -> list[ParallelLayout]:
+    def layouts(self, choice: RunChoice) -> list[ParallelLayout]:
         """The planner's own pick, and the fastest with full sharding and with a pipeline."""
         job = self._job(choice)
         ranked = ranked_layouts(job, PartialLayout(), fitted())
@@ -123,7 +123,7 @@ class Analytic:
         found = [choose_layout(job, PartialLayout(), fitted()), *sharded[:1], *piped[:1]]
         return [layout for layout in found if fits_memory(job, layout)]
 
-    def assumptions(self, choice: Choice) -> list[str]:
+    def assumptions(self, choice: RunChoice) -> list[str]:
         request, (job, _) = self._request, self._arrange(choice)
         shape, server = job.shape, job.server
         known = request.config is not None
@@ -154,7 +154,7 @@ class Analytic:
             )
         return texts
 
-    def warnings(self, choice: Choice) -> list[str]:
+    def warnings(self, choice: RunChoice) -> list[str]:
         job, layout = self._arrange(choice)
         gpu, site, texts = job.gpu, choice.place.site, []
         if not fits_memory(job, layout):
@@ -191,7 +191,7 @@ class Analytic:
         usual = default_batch(gpus, self._shape.seq_len)
         return request.global_batch or unit * math.ceil(usual / unit)
 
-    def _job(self, choice: Choice) -> TrainingJob:
+    def _job(self, choice: RunChoice) -> TrainingJob:
         assert choice.gpu and choice.precision
         _peak(choice.gpu, choice.precision)
         server = inputs.requested_server(self._request, choice.place, choice.gpu)
@@ -200,7 +200,7 @@ class Analytic:
             self._shape, choice.gpu, server, choice.gpus, self._batch(choice.gpus), choice.precision
         )
 
-    def _arrange(self, choice: Choice) -> tuple[TrainingJob, ParallelLayout]:
+    def _arrange(self, choice: RunChoice) -> tuple[TrainingJob, ParallelLayout]:
         job, fixed_layout = self._job(choice), self._request.fixed_layout
         layout = choice.layout or choose_layout(job, fixed_layout, fitted())
         if fixed_layout == PartialLayout() and not fits_memory(job, layout):
@@ -211,7 +211,7 @@ class Analytic:
             )
         return job, layout
 
-    def _room_hint(self, choice: Choice) -> str:
+    def _room_hint(self, choice: RunChoice) -> str:
         for doublings in range(1, 14):
             try:
                 job = self._job(replace(choice, gpus=choice.gpus << doublings))
@@ -221,7 +221,7 @@ class Analytic:
                 break
         return "Use a smaller model, shorter sequences, or far more GPU memory"
 
-    def _speed(self, choice: Choice) -> tuple[float, Range]:
+    def _speed(self, choice: RunChoice) -> tuple[float, Range]:
         """Tokens per second without a cap, and the spread of the time around that."""
         speed, rated, tflops = self._model_speed(choice), self._rated, self._request.tflops_per_gpu
         assert choice.gpu and rated and rated.gpu and rated.precision
@@ -235,7 +235,7 @@ class Analytic:
         flops = self._shape.flops_per_token(bool(self._request.recompute))
         return speed / self._model_speed(rated) * tflops * 1e12 * rated.gpus / flops, GIVEN_RATE
 
-    def _model_speed(self, choice: Choice) -> float:
+    def _model_speed(self, choice: RunChoice) -> float:
         job, layout = self._arrange(choice)
         return job.step_tokens / step_time(job, layout, fitted()).seconds
 

@@ -14,7 +14,7 @@ from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, find_gpu
 from greentrain.core.numeric import interpolate
 from greentrain.core.servers import describe_node, site_with, usual_server
-from greentrain.planning.choice import TUNED, Choice, Pace, Placement
+from greentrain.planning.choice import TUNED, Pace, Placement, RunChoice
 from greentrain.planning.model.constants import fitted
 from greentrain.planning.model.layout import (
     GIB,
@@ -70,7 +70,7 @@ class Pilot:
         kind = "simulated" if run.simulated else run.energy.gpu_basis
         self.basis = f"estimated from a {kind} pilot run"
 
-    def asked(self, place: Placement) -> list[Choice]:
+    def asked(self, place: Placement) -> list[RunChoice]:
         request = self._request
         counts = inputs.requested_counts(request, self._node_gpus(place)) or (self._run.gpus,)
         if request.cap and not self._limit_watts:
@@ -78,12 +78,12 @@ class Pilot:
         levels = [watts / (self._limit_watts or 1) for watts in request.cap]
         precisions = request.precision or (self._points[0].precision,)
         return [
-            Choice(place, self._gpu, gpus, precision, level)
+            RunChoice(place, self._gpu, gpus, precision, level)
             for gpus, precision in product(counts, precisions)
             for level in levels or [self._measured(precision)[-1].level]
         ]
 
-    def pace(self, choice: Choice) -> Pace:
+    def pace(self, choice: RunChoice) -> Pace:
         point, gpus, run = self._point(choice), choice.gpus, self._run
         setup, steps = self._setup(choice, point)
         seconds = steps * point.step_seconds * self._step_growth(choice) * run.gpus / gpus
@@ -105,17 +105,17 @@ class Pilot:
         span = Range(low * seconds, seconds, high * seconds)
         return Pace(setup, span, point.gpu_watts * gpus, self._host_watts(choice), LOW_POWER_RATIO)
 
-    def levels(self, choice: Choice) -> list[float]:
+    def levels(self, choice: RunChoice) -> list[float]:
         points = self._measured(choice.precision)[:-1]
         return [point.level for point in reversed(points[:: 1 + len(points) // 7])]
 
-    def precisions(self, choice: Choice) -> list[str]:
+    def precisions(self, choice: RunChoice) -> list[str]:
         return list(dict.fromkeys(filter(None, (point.precision for point in self._points))))
 
-    def layouts(self, choice: Choice) -> list[ParallelLayout]:
+    def layouts(self, choice: RunChoice) -> list[ParallelLayout]:
         return []
 
-    def assumptions(self, choice: Choice) -> list[str]:
+    def assumptions(self, choice: RunChoice) -> list[str]:
         run = self._run
         steps = plural(run.throughput.processed_steps, "step")
         texts = [
@@ -133,7 +133,7 @@ class Pilot:
             texts.append("Each GPU keeps the pilot's work per step, so the global batch changes.")
         return texts
 
-    def warnings(self, choice: Choice) -> list[str]:
+    def warnings(self, choice: RunChoice) -> list[str]:
         texts = []
         if self._run.simulated:
             texts.append("The pilot's GPUs were simulated, so these figures describe no real ones.")
@@ -155,7 +155,7 @@ class Pilot:
             texts.append("The model does not fit in the memory of these GPUs; use more of them.")
         return texts
 
-    def _setup(self, choice: Choice, point: PilotPoint) -> tuple[Setup, float]:
+    def _setup(self, choice: RunChoice, point: PilotPoint) -> tuple[Setup, float]:
         """Also returns the number of steps before rounding."""
         nodes = math.ceil(choice.gpus / self._node_gpus(choice.place))
         inputs.check_size(choice.place, choice.gpus, nodes)
@@ -171,7 +171,7 @@ class Pilot:
             steps=math.ceil(steps),
         ), steps
 
-    def _host_watts(self, choice: Choice) -> float:
+    def _host_watts(self, choice: RunChoice) -> float:
         """The pilot's host, unless it was only partly counted, or a setting or site gives it."""
         run, settings = self._run, choice.place.settings
         site, given = site_with(choice.place.site, self._gpu_name), settings.host_watts
@@ -198,7 +198,7 @@ class Pilot:
             raise SettingError(f"the pilot did not run in {precision}, only in: {tried}")
         return sorted(points, key=lambda point: point.level)
 
-    def _point(self, choice: Choice) -> PilotPoint:
+    def _point(self, choice: RunChoice) -> PilotPoint:
         points, level = self._measured(choice.precision), choice.level
         if exact := [point for point in points if math.isclose(point.level, level, rel_tol=2e-3)]:
             return exact[0]
@@ -213,7 +213,7 @@ class Pilot:
     def _cap_watts(self, level: float) -> float | None:
         return round(level * self._limit_watts) if self._limit_watts else None
 
-    def _step_growth(self, choice: Choice) -> float:
+    def _step_growth(self, choice: RunChoice) -> float:
         """The work of a step, over the pilot's."""
         request = self._request
         if not request.global_batch:
@@ -224,7 +224,7 @@ class Pilot:
             )
         return request.global_batch * request.seq_len / self._step_tokens
 
-    def _work(self, choice: Choice, growth: float) -> tuple[float | None, float]:
+    def _work(self, choice: RunChoice, growth: float) -> tuple[float | None, float]:
         """Tokens, if the pilot counted them, and steps."""
         settings, step_tokens = choice.place.settings, self._step_tokens * growth
         if step_tokens:
@@ -277,7 +277,7 @@ class Pilot:
             )
         return own, target or own
 
-    def _jobs(self, choice: Choice) -> tuple[TrainingJob, TrainingJob] | None:
+    def _jobs(self, choice: RunChoice) -> tuple[TrainingJob, TrainingJob] | None:
         """The pilot and the job as the model sees them, if they differ and it can."""
         own_shape, shape, gpu, own_gpus = self._own_shape, self.shape, self._gpu, self._run.gpus
         if not (own_shape and shape and gpu and self._step_tokens):
