@@ -47,11 +47,8 @@ def energy_method(report: Report) -> Iterator[str]:
     """Sentences on how the energy was obtained, and on what the result lacks."""
     covered = {meter.covers for meter in report.host_meters if meter.joules is not None}
     parts = listed([name for key, name in _HOST_PARTS.items() if key in covered])
-    host = (
-        "the energy of the rest of each node"
-        if "node" in covered
-        else f"host energy ({parts} only)"
-    )
+    node = "the energy of the rest of each node" if report.devices else "each node's energy"
+    host = node if "node" in covered else f"host energy ({parts} only)"
     clauses = [f"GPU energy was {how}"] if (how := _how(report.devices)) else []
     how = _how(report.host_meters)
     clauses.append(f"{host} was {how}" if how else "host energy was not recorded")

@@ -26,6 +26,7 @@ def test_the_paragraph_of_an_ordinary_run(tmp_path):
         ({"method": "simulated"}, "GPU energy was simulated, not measured"),
         ({"method": "estimated"}, "GPU energy was estimated"),
         ({}, "host energy (CPU only)"),
+        ({"gpu_watts": (), "host_covers": "node"}, ": each node's energy was estimated"),
         ({}, "used 1 kWh, without data-centre overhead"),
         ({"status": None}, "had not finished"),
         ({"gpu_watts": (400, None)}, "leave out 1 GPU that could not be read"),
