@@ -11,7 +11,7 @@ _INTRODUCTION = """\
 
 <!-- Generated: python -m greentrain_exporters.reference > docs/reference/metrics.md -->
 
-Every route of [Prometheus](../guides/monitoring.md) gives these names, in base units. A figure
+Every route of [Prometheus](../guides/prometheus.md) gives these names, in base units. A figure
 that is not known is left out, never zero. The run's own metrics come from its lead node alone.
 
 - A **counter** covers all attempts, so its last value is the report's total, unless its

@@ -1,4 +1,4 @@
-# Recording and alert rules for greentrain. docs/guides/monitoring.md explains each alert.
+# Recording and alert rules for greentrain. docs/guides/prometheus.md explains each alert.
 # Test them with: promtool test rules rules_test.yml
 #
 # A Pushgateway or a textfile keeps serving the last figures of a killed job, so whatever says

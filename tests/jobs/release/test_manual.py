@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import socket
+import subprocess
 from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import click
 import pytest
 import torch
+import yaml
 from click.testing import CliRunner
 
 from greentrain import Monitor, load_run
@@ -20,10 +22,10 @@ from greentrain.cli.main import main
 from greentrain.cli.options import settings_from
 from greentrain.ledger.attempts import read_history
 from greentrain.settings import Settings
-from tests.jobs.faults.test_faults import SHAPES
-from tests.tools import ROOT
+from greentrain_exporters.metrics.catalog import METRICS
+from tests.tools import ROOT, need_program
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TRAINERS = ROOT / "docs/guides/trainers.md"  # its Python runs in tests/jobs/integrations
 
 
@@ -32,11 +34,12 @@ def samples(language, pages=PAGES):
     return [(page.stem, code) for page in pages for code in pattern.findall(page.read_text())]
 
 
-def commands():
+def commands(pages=PAGES):
     """The arguments of each greentrain command in the manual's shell samples."""
-    for _, code in samples("sh|console"):
+    for _, code in samples("sh|console", pages):
+        start = r"\$ " if code.startswith("$ ") else "(?:srun .*?)?"  # the rest is output
         for line in code.replace("\\\n", " ").splitlines():
-            if match := re.match(r"(?:\$ |srun .*?)?greentrain (.*)", line):
+            if match := re.match(rf"{start}greentrain (.*)", line):
                 yield shlex.split(match[1], comments=True)
 
 
@@ -53,6 +56,7 @@ def test_a_sample_runs(page, code):
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.0),
         "loader": [torch.ones(2, 4)] * 200,
         "train_step": lambda batch: model(batch).sum(),
+        "evaluate": lambda model: None,
         "save_checkpoint": pytest.fail,
         "turn_fp8_on": pytest.fail,
         "turn_fp8_off": pytest.fail,
@@ -76,7 +80,7 @@ def test_a_sample_leaves_only_the_users_own_objects_undefined():
     """Also on the lines that run only at a stop. Megatron-LM's is checked in a host of its own."""
     own = {"model", "module", "optimizer", "engine", "fabric", "accelerator", "args"}
     own |= {"data", "dataset", "loader", "train_step", "loss_of", "save_checkpoint"}
-    own |= {"turn_fp8_on", "turn_fp8_off"}
+    own |= {"evaluate", "turn_fp8_on", "turn_fp8_off"}
     for page, code in samples("python"):
         used, bound = set(), set(vars(builtins))
         for node in ast.walk(ast.parse(code)):
@@ -98,11 +102,11 @@ def test_each_trainers_sample_has_its_check():
 
 @pytest.mark.parametrize("arguments", list(commands()), ids=lambda arguments: arguments[0])
 def test_a_command_runs_or_at_least_has_valid_flags(arguments):
-    """The tests of `plan` and `simulate` run their pages. The rest need a cluster or a server."""
-    for name in ("gpt", "bert"):
+    """`plan`, `simulate` and the tutorial have their own tests. The rest need a cluster."""
+    for name in ("gpt", "gpt2", "bert"):
         shutil.copytree(ROOT / "tests/fixtures/format-1", f"runs/{name}")
     for name in ("DE_2024_hourly.csv", "US-CAL-CISO_2024_hourly.csv", "sweep.csv"):
-        Path(name).write_text(dict(samples("csv"))["carbon"])
+        Path(name).write_text(dict(samples("csv"))["input-files"])
     if "emissions.csv" in arguments:
         CliRunner().invoke(main, "report runs/gpt --format codecarbon -o emissions.csv")
 
@@ -123,19 +127,35 @@ def test_the_sample_files_are_read():
     files = dict(samples("toml"))
     Path("ours.toml").write_text(files.pop("sites"))
     assert Monitor(site="ours.toml").settings.pue == 1.25
-    Path("prices.csv").write_text("time,price (EUR/kWh)\n2024-03-01 14:00Z,0.2\n")
+    Path("prices.csv").write_text(dict(samples("csv"))["clean-hours"])
     for text in files.values():
         Path("greentrain.toml").write_text(text)
-        assert Monitor().settings.given
+        with Monitor() as monitor:
+            assert monitor.settings.given
 
 
-def test_every_test_that_the_manual_names_exists():
+def test_prometheus_accepts_the_sample_job_and_queries():
+    promtool, queries = need_program("promtool"), dict(samples("promql"))["prometheus"]
+    rules = [{"record": f"sample{n}", "expr": text} for n, text in enumerate(queries.split("\n\n"))]
+    Path("rules.yml").write_text(yaml.safe_dump({"groups": [{"name": "manual", "rules": rules}]}))
+    jobs = yaml.safe_load(dict(samples("yaml"))["prometheus"])
+    config = {"rule_files": ["rules.yml"], "scrape_configs": jobs}
+    Path("prometheus.yml").write_text(yaml.safe_dump(config))
+
+    subprocess.run([promtool, "check", "config", "prometheus.yml"], check=True)
+
+    assert set(re.findall(r"greentrain_\w+", queries)) <= {metric.name for metric in METRICS}
+
+
+def test_every_path_that_the_manual_names_exists():
     manual = "\n".join(page.read_text() for page in PAGES)
-    named = re.findall(r"`(test_\w+)(?:\[(\w+)\])?`", manual)
-    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    assert len(named) > 50
-    assert [name for name, _ in named if f"def {name}(" not in sources] == []
-    assert {case for _, case in named} <= {"", *SHAPES}
+    folders = "benchmarks|dashboards|docs|examples|greentrain/data|tests"
+    named = set(re.findall(rf"[` ]((?:{folders})/[\w/.-]*\w)", manual))
+    named |= {
+        f"{name.replace('.', '/')}.py" for name in re.findall(r"-m (benchmarks\.\w+)", manual)
+    }
+    assert len(named) > 20
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def anchors(page):
@@ -154,7 +174,7 @@ def test_links(page):
 
 def test_the_readme_leads_to_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_the_help_cuts_no_sentence_and_a_misspelt_command_gets_a_suggestion():

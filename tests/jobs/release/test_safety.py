@@ -130,7 +130,7 @@ def test_a_file_past_its_stated_limit_is_refused(name, read, limit):
         read(name)
 
     Path(name).unlink()
-    assert limit in (ROOT / "docs/reference/failures.md").read_text()
+    assert limit in (ROOT / "docs/reference/input-files.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["budget", "deadline", "name", "pushgateway", "cap_command"])
