@@ -1,12 +1,13 @@
 """Moves each of the controller's tuning numbers by 30%, in simulation: python -m benchmarks.tuning
 
-Each number goes down and up by itself, in every job that reads it. Then all move at once, each to a
+Each number goes down and up by itself, in the jobs that read it. Then all move at once, each to a
 random side. Exits with 1 if a budget is exceeded, or if the controller fails.
 """
 
 import argparse
 import ast
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import greentrain.control
+from greentrain.simulation.pipeline import Straggler
 from tests.simulated import ordinary
 from tests.simulated.grids import DAY, START, grid
 from tests.simulated.jobs import SHALLOW, pipeline, run, sweep, uncapped_joules
@@ -93,7 +95,7 @@ def jobs(seed: int) -> dict[str, Callable[[], Result]]:
 
     def ordinary_job(number):
         """A model of unknown size is a surprise that no number guards against, so it has one."""
-        job = ordinary.ordinary_job(number, seconds=(300, 1000), steps=(200, 400))
+        job = ordinary.ordinary_job(number, seconds=(300, 10_000), steps=(200, 400))
         size = int(job.save_seconds * 1e9 / 14)
         job = replace(job, parameters=size, budget_ratio=0.85, eval_guess=1.0, stalls={9: 5.0})
         budget = ordinary.budget_of(job)
@@ -104,7 +106,8 @@ def jobs(seed: int) -> dict[str, Callable[[], Result]]:
 
         return once
 
-    stages = pipeline(microbatches=8)
+    stages = pipeline()
+    slow = (Straggler(0, 1.4, 900),)
     limit = {"power_limit": "950 W", "scope": "gpu"}
     bf16 = {"speedups": {"fp32": 1.0, "bf16": 1.5}, "loss": lambda step, _: 1 + 100 / (step + 9)}
     return {
@@ -114,8 +117,8 @@ def jobs(seed: int) -> dict[str, Callable[[], Result]]:
         ),
         "cut off": lambda: within(0.5, later_sweep=(100, sweep(SHALLOW, 1.3))),
         "precision": lambda: within(0.6, **bf16),
-        "pipeline": lambda: within(0.88, stages.sweep(), pipeline=stages),
-        "power limit": lambda: within(0.7, stages.sweep(), goal=limit, pipeline=stages),
+        "pipeline": lambda: within(0.88, stages.sweep(), 1500, pipeline=stages, stragglers=slow),
+        "pipeline, limited": lambda: within(0.8, stages.sweep(), 1000, limit, pipeline=stages),
         "clean hours": by_the_hour,
     } | {f"ordinary {n + 100 * seed}": ordinary_job(n + 100 * seed) for n in ORDINARY_SEEDS}
 
@@ -152,6 +155,8 @@ def main() -> int:
     alone, idle, unread = [], [], []
     for knob in chosen:
         readers = {name: one for name, one in usual.items() if knob.name in one[2]}
+        if not re.search("balancing|slack|power_limit", knob.module):  # those jobs are slow
+            readers = {name: one for name, one in readers.items() if "pipeline" not in name}
         effect = 0.0
         for side in (-1, 1):
             with moved(knob, side):

@@ -35,37 +35,29 @@ class Announcer:
     def __init__(self) -> None:
         self._goal: Goal | None = None
         self._announced: set[str] = set()
-        self._is_provisional = False  # caps were still being tried
         self._withdrawn = 0
         self._round = 1
 
     def announce(self, found: Assessment, end_step: int) -> list[Notice]:
-        outlook, conflict = found.outlook, found.measured
-        if self._announced and outlook.seen.goal != self._goal:
+        seen, conflict = found.outlook.seen, found.measured
+        if self._announced and seen.goal != self._goal:
             self._start_again()
         if conflict is None or found.expected is None or not found.is_sure:
             return self._hint(found)
-        kind = "budget_short" if found.expected.budget else "deadline_missed"
-        ending = "stop" if outlook.seen.goal.stops else "use up its budget"
-        ending += f" near step {end_step} of {round(outlook.seen.steps_done + outlook.remaining)}"
-        if kind == "budget_short" and self._is_provisional and not found.exploring:
-            self._is_provisional = False
-            text = f"At the best cap, the run will {ending}. "
-            text += f"A budget of {_budgets_for(found, conflict.step)} would do."
-            return [Notice(self._key("budget_needed"), text)]
-        if kind in self._announced or (conflict.budget and not found.expected.budget):
-            return []
-        self._goal = outlook.seen.goal
-        self._announced.add(kind)
-        if not conflict.budget:
-            return [Notice(self._key(kind), _too_late(found, conflict))]
-        self._is_provisional = found.exploring
-        means = "even at the best cap" if outlook.seen.lever else "and nothing can be capped here"
-        text = f"The run will not fit its budget of {conflict.budget.amount}, {means}"
-        text += "." if found.exploring else f": it will {ending}."
-        text += f" A budget of {_budgets_for(found, conflict.step)} would do"
-        text += "; caps that need less are still being tried." if found.exploring else "."
-        return [Notice(self._key(kind), text)]
+        texts = {} if conflict.budget else {"deadline_missed": _too_late(found, conflict)}
+        if conflict.budget and found.expected.budget:
+            means = "even at the best cap" if seen.lever else "and nothing can be capped here"
+            budget = conflict.budget.amount
+            texts["budget_short"] = f"The run will not fit its budget of {budget}, {means}."
+            if not found.exploring:  # only one figure is named, so it waits for the last probe
+                texts["budget_needed"] = (
+                    f"The run will {'stop' if seen.goal.stops else 'use up its budget'} near step "
+                    f"{end_step} of {round(seen.steps_done + found.outlook.remaining)}. "
+                    f"A budget of {_budgets_for(found, conflict.step)} would do."
+                )
+        new = [Notice(self._key(key), texts[key]) for key in texts if key not in self._announced]
+        self._goal, self._announced = seen.goal, self._announced | texts.keys()
+        return new
 
     def withdraw(self, found: Assessment) -> list[Notice]:
         if not self._announced or self._withdrawn >= MAX_ROUNDS:
@@ -90,7 +82,7 @@ class Announcer:
         return [Notice("budget_tight", text)]
 
     def _start_again(self) -> None:
-        self._announced, self._is_provisional, self._round = set(), False, self._round + 1
+        self._announced, self._round = set(), self._round + 1
 
     def _key(self, kind: str) -> str:
         return f"{kind}:{self._round}" if self._round > 1 else kind

@@ -69,7 +69,8 @@ def test_a_run_that_must_stop_is_told_early_and_uses_its_budget(can_cap):
     assert outcome.status == "budget_exhausted" and 0.98 <= used(outcome) / 0.5 <= 1
     assert said(outcome, "budget_short").step <= 100
     assert "budget of 220000 J" in changes(outcome, "stop")[0].reason
-    advice = (said(outcome, "budget_needed") or said(outcome, "budget_short")).text
+    advice = said(outcome, "budget_needed").text
+    assert sum("would do" in notice.text for notice in outcome.notices) == 1
     assert int(re.search(r"near step (\d+)", advice)[1]) == pytest.approx(outcome.steps, rel=0.03)
     enough = re.search(r"A budget of (.+) would do", advice)[1]
     second = run({"budget": enough}, can_cap=can_cap, seed=1, drift=0.03)

@@ -19,7 +19,6 @@ SPLIT_ROUGHNESS = 0.25  # of a level's usual roughness, for one between two that
 SURPRISE_SIGMAS, SMALLEST_SURPRISE = 4.0, 0.02
 LARGEST_SURPRISE = 0.3  # in logs; after it, nothing is left of what was known of the curve's shape
 DRIFT_PER_RUN = 0.005  # share by which all levels move together, until the run shows more
-OWN_DRIFT_SHARE = 0.005  # of that variance, by which each level moves by itself
 # The drift that is assumed grows while errors keep their sign, and shrinks while they do not:
 DRIFT_GAIN = 0.4  # in logs, for each unit of the product of two errors in a row
 DRIFT_NEUTRAL = 0.4  # the product at which it stays, so that chance does not raise it
@@ -200,4 +199,4 @@ class Curve:
             self._drift = min(MOST_DRIFT, max(1.0, self._drift * change))
         self._errors = errors
         variance = self._drift * DRIFT_PER_RUN**2 * min(1.0, window.steps / run_steps)
-        self.filter.widen(common=variance, own=OWN_DRIFT_SHARE * variance)
+        self.filter.widen(common=variance)

@@ -20,7 +20,6 @@ VERSION = 1
 LEAST_SPENT_SHARE = 0.5  # of the memory's spending, that the ledger must show for it to be its own
 # The shares by which a level, and all levels together, may have moved since they were measured.
 RECALL_ERROR, RECALL_DRIFT = 0.002, 0.01
-RECALL_FOLLOW = 0.5  # how far an error in energy follows one in time, which is not stored
 Positive = Annotated[float, Meta(gt=1e-12, lt=1e30)]
 
 
@@ -89,8 +88,6 @@ def recalled_curve(points: list[KnownPoint], was: Lever | None, lever: Lever | N
         if point.level == 1 or lever == was:
             variance = point.error**2 + RECALL_ERROR**2
             step = Cost(point.seconds, point.joules)
-            curve.recall(
-                Window(point.level, point.steps, step, Scatter(variance, RECALL_FOLLOW, variance))
-            )
+            curve.recall(Window(point.level, point.steps, step, Scatter(variance, 0.0, variance)))
     curve.filter.widen(common=RECALL_DRIFT**2)
     return curve

@@ -17,16 +17,13 @@ from greentrain.control.policy import Choice, Policy, Proposal, State
 # While a cap hardly slows the step or lowers its draw, the next probe may go this much lower:
 FIRST_STRIDE, STRIDE = 0.26, 0.17  # in levels: from level 1, and from any other
 MILD_SLOWDOWN = 0.08  # as a share; past it, probes go down one level at a time
-SEVERE_SLOWDOWN = 0.3  # past it, a cap that does not lower the draw is not pursued
 IDLE_CAP_RATIO = 0.9  # of the uncapped draw: a cap that leaves more has hardly begun to act
-BENEFIT_OF_DOUBT = 0.01  # share by which a lower level's best case may fall short, and be tried
 HOPELESS_SIGMAS = 4  # a level that is expected to be this much worse is not weighed at all
 # A share added to a probe's regret, since in a short run a few poor ones lose the budget. It
 # fades in runs of more than so many windows.
 PROBE_RISK, SHORT_RUN_WINDOWS = 0.1, 50
 LONGEST_PROBE_SHARE = 0.05  # of the remaining steps
 ROOM_SHARE = 0.2  # the most that one probe may take of the room under a limit
-SURPLUS_DISCOUNT = 0.8  # share off a gain that goes beyond making the run fit: it only buys time
 SMALLEST_GAIN = 0.0002  # of the remaining run; a change of cap for less is only noise in the log
 # Where probes go on and on, the noise is not what the filter takes it for. So once they have had
 # this share of the run, the payback that is asked of them grows with this power.
@@ -110,8 +107,6 @@ def _best_probe(
         steps = max(horizon.shortest, steps)
         shift = curve.filter.shift(index, main, weights, noise.scatter(steps, steps * step.seconds))
         gain = _expected_gain(regret, shift + 1e-9)
-        if not mix.feasible:
-            gain -= SURPLUS_DISCOUNT * _expected_gain(regret + mix.excess, shift + 1e-9)
         spent = steps + horizon.settling
         most = _most_share(curve, mix, step) if mix.feasible else math.inf
         if spent / horizon.remaining > ROOM_SHARE * most:
@@ -131,8 +126,7 @@ def _reachable(curve: Curve, exchange: Rate, baseline: float) -> list[int]:
     floor, step = curve.levels[lowest], curve.cost(lowest)
     slowdown = step.seconds / min(curve.cost(index).seconds for index in measured) - 1
     if slowdown < MILD_SLOWDOWN or step.watts > IDLE_CAP_RATIO * curve.cost(0).watts:
-        stride = max(STRIDE if lowest else FIRST_STRIDE, curve.stride + 1e-6)
-        floor -= stride if slowdown < SEVERE_SLOWDOWN else 0.0
+        floor -= max(STRIDE if lowest else FIRST_STRIDE, curve.stride + 1e-6)
     elif lowest + 1 < len(curve.levels):
         above = max((i for i in measured if curve.levels[i] >= floor + curve.stride / 2), default=0)
         depth = math.log(curve.levels[above] / floor)
@@ -141,7 +135,7 @@ def _reachable(curve: Curve, exchange: Rate, baseline: float) -> list[int]:
         deeper = floor / curve.levels[lowest + 1]
         seconds = step.seconds * deeper ** max(0.0, slope)
         at_best = Cost(seconds, seconds * step.watts / deeper**curve.power_slope)
-        if exchange.of(at_best) < (1 + BENEFIT_OF_DOUBT) * baseline:
+        if exchange.of(at_best) < baseline:
             floor -= curve.stride + curve.stride / 2 + 1e-6  # the last gap may be that wide
     levels = curve.levels[: lowest + 2] if curve.is_shared else curve.levels
     return [index for index, level in enumerate(levels) if level >= floor]

@@ -41,15 +41,14 @@ def point_name(point: SettingUse) -> str:
 
 def _budget(report: Report) -> Iterator[str]:
     for use in report.budgets:
-        need, amount = use.forecast, use.budget.format
+        need = use.forecast
         if report.status != "completed" and need and need.mid > use.budget.value:
             # What the run had to leave unspent, it will have to leave again.
             stopped = report.status == "budget_exhausted"
             enough = need.high + (max(0.0, use.budget.value - use.spent) if stopped else 0.0)
             yield (
-                f"All the work needs about {amount(need.mid)}. To finish it, run again with the "
-                f"same run_dir and a budget of {_rounded_up(enough, use.budget.unit)}, plus the "
-                "cost of starting up."
+                "To finish the work, run again with the same run_dir and a budget of "
+                f"{_rounded_up(enough, use.budget.unit)}, plus the cost of starting up."
             )
 
 

@@ -21,7 +21,7 @@ from greentrain.report.text.methods import left_out
 from greentrain.settings import Settings
 
 # The caveats and the advice say these, and only while they hold for the way that the run is priced.
-_SAID_ELSEWHERE = ("region-code", "intensity-gap")
+_SAID_ELSEWHERE = ("region-code", "intensity-gap", "budget_needed")
 
 
 def list_warnings(run: RunAnalysis) -> list[str]:
@@ -29,7 +29,7 @@ def list_warnings(run: RunAnalysis) -> list[str]:
     texts = (
         text if number == run.attempts[-1].number else f"In attempt {number}: {text}"
         for key, (number, text) in run.warnings.items()
-        if key not in _SAID_ELSEWHERE
+        if key.partition(":")[0] not in _SAID_ELSEWHERE
     )
     return list(dict.fromkeys(texts))
 

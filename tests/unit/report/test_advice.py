@@ -59,7 +59,7 @@ def test_steering_is_suggested_only_to_those_who_have_not_decided(tmp_path, sett
 def test_the_budget_to_finish_leaves_room_for_what_stayed_unspent(tmp_path):
     forecast = Forecast({"joules": Range(2.8 * KWH, 3 * KWH, 3.21 * KWH)}, Range(0, 0, 0), False)
     text = advice(tmp_path, status="budget_exhausted", budget="1.2 kWh", job={"forecast": forecast})
-    assert "needs about 3 kWh" in text and "a budget of 3.5 kWh" in text
+    assert "a budget of 3.5 kWh" in text and text.count("kWh") == 1
 
 
 def test_a_countrys_code_that_is_also_a_states_gets_no_remark(tmp_path):
