@@ -19,6 +19,7 @@ from greentrain.core.energy import Lever
 # A move is kept if it trades time for power at a better rate than one cap for all would. Near the
 # top, that makes the step longer by about this share of the fall in power.
 WORTH = 0.45
+SLOPE_SHARE = 0.01  # further down, that rate is the drag gained by lowering the level this much
 TOLERANCE = (0.003, 0.016)  # the least and the most that a move may add to a step
 SHARPNESS = 0.003  # the standard error at which a trial is judged, however close it is
 REJECT_SIGMAS = 2.2  # before that, a trial is given up once it is this much too slow
@@ -98,7 +99,8 @@ class Search:
         self._log_seconds = self._variance = 0.0  # of a step under `drags`
         self._moves: deque[Move] = deque()
         self._trusts_power = True
-        slope = (drag_at(lever, max(levels) * (1 - 1e-6)) - drag_at(lever, max(levels))) / 1e-6
+        top = max(levels)
+        slope = (drag_at(lever, top * (1 - SLOPE_SHARE)) - drag_at(lever, top)) / SLOPE_SHARE
         self._worth = max(WORTH, slope if lever.kind == "power_cap" else slope / 2)
 
     @property
