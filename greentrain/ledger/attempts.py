@@ -6,12 +6,12 @@ from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from greentrain.core.energy import Energy, Totals, add_meters
 from greentrain.ledger import layout
+from greentrain.ledger.overlap import by_meter, devices_elsewhere
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, read_node, read_side_file
-from greentrain.ledger.recorded_overlap import read_twice
 from greentrain.ledger.records import Header, JobState, Snapshot, Status
 
 
@@ -58,20 +58,18 @@ def earlier_use(run_dir: Path, attempt: int, node: str) -> tuple[dict[str, float
             joules = dict(last.earlier_joules)
             for meter, state in zip(last.meters, last.states, strict=False):
                 joules[meter.id] = joules.get(meter.id, 0.0) + (state.joules or 0.0)
-            return joules, last.earlier_energy + add_meters(
-                last.meters, [s.joules for s in last.states], last.parts
-            )
+            energy = add_meters(last.meters, [state.joules for state in last.states], last.parts)
+            return joules, last.earlier_energy + energy
     return {}, Energy()
 
 
 def beyond(totals: Totals, part: Totals) -> Totals:
     """What is left of `totals` without `part`. Only a surcharge can be negative."""
-    left = Totals(
-        totals.energy.minus(part.energy),
-        *(a - b for a, b in zip(astuple(totals)[1:], astuple(part)[1:], strict=True)),
-    )
-    names = [name for name in left.__struct_fields__[1:] if not name.endswith("surcharge")]
-    return replace(left, **{name: max(0.0, getattr(left, name)) for name in names})
+    left = {}
+    for name in Totals.__struct_fields__[1:]:
+        rest = getattr(totals, name) - getattr(part, name)
+        left[name] = rest if name.endswith("surcharge") else max(0.0, rest)
+    return Totals(totals.energy.minus(part.energy), **left)
 
 
 def _priced(energy: Energy, header: Header, job: JobState) -> Totals:
@@ -79,10 +77,17 @@ def _priced(energy: Energy, header: Header, job: JobState) -> Totals:
 
 
 def _counted_twice(attempt: Attempt) -> Totals:
-    """What the attempt's nodes have recorded twice, by reading the same meters."""
+    """What the attempt's nodes have recorded twice by reading the same meters, at mean power."""
     if attempt.lead is None or (job := attempt.lead.job) is None:
         return Totals()
-    energy, gpu_seconds, node_seconds = read_twice(attempt)
+    energy, gpu_seconds, node_seconds = Energy(), 0.0, 0.0
+    for node, metering, spans in attempt.overlaps():
+        for start, end, parts in (span for span in spans if span.end > span.start):
+            seconds, devices = end - start, devices_elsewhere(metering, parts)
+            kept = add_meters(node.meters, node.last.joules, by_meter(node.meters, parts))
+            energy += node.energy.minus(kept).times(seconds / (node.last.time - metering.start))
+            gpu_seconds += devices * seconds
+            node_seconds += bool(devices) * seconds
     totals = _priced(energy, attempt.header, job)
     return replace(totals, gpu_seconds=gpu_seconds, node_seconds=node_seconds)
 
@@ -94,8 +99,7 @@ def _counted_twice_in(run_dir: Path, run_id: str, number: int) -> Totals:
 
 
 def _read_ends(run_dir: Path, number: int) -> Attempt:
-    nodes = map(_read_end, ledger_files(run_dir, number))
-    return Attempt(number, [node for node in nodes if node])
+    return Attempt(number, list(filter(None, map(_read_end, ledger_files(run_dir, number)))))
 
 
 def _counted(node: NodeLedger) -> Energy:

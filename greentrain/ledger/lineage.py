@@ -6,7 +6,8 @@ and in checkpoints, it counts once, by its longest record.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 
 from msgspec.structs import astuple
@@ -25,7 +26,7 @@ _SAME_SECONDS = 1e-3
 def merged(*records: Iterable[Spending]) -> tuple[Spending, ...]:
     """Every attempt once, oldest first."""
     best: dict[str, Spending] = {}
-    for item in (item for attempts in records for item in attempts):
+    for item in chain(*records):
         if item.id not in best or item.totals.seconds > best[item.id].totals.seconds:
             best[item.id] = item
     # Keep a run's sum only if it covers more time than the attempts that are known one by one.
@@ -109,9 +110,11 @@ def _with_attempt(run_dir: Path, earlier: Lineage, history: History) -> Lineage:
     path = layout.node_file(run_dir, header.attempt, header.node, layout.LEDGER_SUFFIX)
     lead = read_node(path, max_readings=1)
     done = sum(reading.executed_steps for reading in (*lead.turns, lead.last)) if lead else 0
-    restores: Sequence[Restored] = lead.of_type(Restored) if lead else ()
     began = lead.header if lead else header
-    first = (restores[-1].step, restores[-1].tokens) if restores else None
+    first = began.first_step, began.first_tokens
+    if lead and (restores := lead.of_type(Restored)):
+        first = restores[-1].step, restores[-1].tokens
+    others = sums_of(other_runs(history.runs, header.run_id))
     own = history.runs[header.run_id]
     attempt = Spending(
         id=header.identity,
@@ -121,19 +124,14 @@ def _with_attempt(run_dir: Path, earlier: Lineage, history: History) -> Lineage:
         steps=history.steps,
         tokens=history.tokens,
         done_steps=done,
-        done_tokens=processed_tokens(
-            done, first or (began.first_step, began.first_tokens), (history.steps, history.tokens)
-        ),
+        done_tokens=processed_tokens(done, first, (history.steps, history.tokens)),
         meters=meter_kinds(history.lead) if history.lead else (),
     )
     is_spent = history.status == "budget_exhausted"
     opening = lead.opening if lead else None
     return Lineage(
         time=header.time,
-        attempts=(
-            *merged(earlier.attempts, sums_of(other_runs(history.runs, header.run_id))),
-            attempt,
-        ),
+        attempts=(*merged(earlier.attempts, others), attempt),
         recorded=own,
         # `greentrain run` knows nothing of the settings of a Monitor that has yet to start.
         settings=(header.settings, *(earlier.settings[-1:] if header.wrapper else ())),

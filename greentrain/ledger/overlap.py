@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -97,13 +97,10 @@ def share_out(meterings: Sequence[Metering]) -> list[list[Span]]:
         host = claimed[metering.machine, ""]
         spans = list(_spans(metering, gpu_claims, host))
         for start, end, (host_part, *gpu_parts) in spans:
-            for claims, share, part in zip(
-                gpu_claims, _shares(metering, start), gpu_parts, strict=True
-            ):
+            shares, host_share = _shares(metering, start), _host_share(metering, start)
+            for claims, share, part in zip(gpu_claims, shares, gpu_parts, strict=True):
                 claims.append(_Claim(start, end, part * share))
-            host.append(
-                _Claim(start, end, host_part * _host_share(metering, start), not metering.gpus)
-            )
+            host.append(_Claim(start, end, host_part * host_share, by_cpus=not metering.gpus))
         result.append([span for span in spans if min(span.parts) < 1])
     return result
 
@@ -137,12 +134,9 @@ def _spans(
     edges = {time for claims in (host, *gpu_claims) for item in claims for time in item[:2]}
     edges.update(begin + gpu.from_seconds for gpu in metering.gpus)
     for start, end in pairwise((begin, *sorted(t for t in edges if begin < t < finish), finish)):
-        shares = _shares(metering, start)
-        left = [
-            _left(claims, start, share) for claims, share in zip(gpu_claims, shares, strict=True)
-        ]
-        of_gpus = sum(left) / sum(shares) if sum(shares) else 1.0
-        host_share = _host_share(metering, start)
+        shares, host_share = _shares(metering, start), _host_share(metering, start)
+        left = list(map(_left, gpu_claims, repeat(start), shares))
+        of_gpus = _part(sum(left), sum(shares))
         of_host = _part(_left(host, start, host_share), host_share)
         yield Span(start, end, (min(of_gpus, of_host), *map(_part, left, shares)))
 

@@ -17,6 +17,7 @@ from greentrain.core.errors import LedgerError
 from greentrain.core.processes import still_runs
 from greentrain.ledger import layout
 from greentrain.ledger.lines import MAX_LINE_BYTES, READING_PREFIX, DamagedLine, decode_line
+from greentrain.ledger.overlap import Metering, Span, metering_of, share_out
 from greentrain.ledger.records import (
     FORMAT,
     Header,
@@ -63,6 +64,11 @@ class NodeLedger(Struct):
     @property
     def energy(self) -> Energy:
         return add_meters(self.meters, self.last.joules)
+
+    @property
+    def metering(self) -> Metering:
+        machine = (self.snapshot and self.snapshot.machine) or self.header.node
+        return metering_of(machine, self.header.time, self.last.time, self.meters)
 
     @property
     def states(self) -> list[MeterState]:
@@ -114,6 +120,12 @@ class Attempt(Struct):
         if snapshot is None or (snapshot.status == "running" and not is_live(snapshot)):
             return "interrupted"
         return snapshot.status
+
+    def overlaps(self) -> Iterator[tuple[NodeLedger, Metering, list[Span]]]:
+        """Each node, what it read, and the spans in which a node before it counts some of that."""
+        nodes = sorted(self.nodes, key=lambda node: (not node.header.lead, node.header.ranks))
+        meterings = [node.metering for node in nodes]
+        return zip(nodes, meterings, share_out(meterings), strict=True)
 
 
 def read_run(run_dir: Path, max_readings: int | None = None) -> list[Attempt]:

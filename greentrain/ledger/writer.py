@@ -25,10 +25,8 @@ class LedgerWriter:
     """Owns one node's ledger and side file. Records wait in memory while the disk fails."""
 
     def __init__(self, path: Path, warn: Callable[[str, str], None]) -> None:
-        self._path = path
-        self._warn: Callable[[str, str], None] = lambda key, text: warn(
-            key, without_surrogates(text)
-        )
+        self._path, self._warn = path, warn
+        self._name = without_surrogates(str(path))
         self._lines: deque[bytes] = deque()
         self._snapshot: Snapshot | None = None
         self._written_snapshot: Snapshot | None = None
@@ -68,7 +66,7 @@ class LedgerWriter:
         self._wake.set()
         self._thread.join(wait_seconds)
         if self._thread.is_alive():
-            self._warn("ledger", f"The disk under {self._path} has stalled; its end is missing.")
+            self._warn("ledger", f"The disk under {self._name} has stalled; its end is missing.")
         return not self._thread.is_alive() and not self._lines
 
     def _run(self) -> None:
@@ -93,8 +91,8 @@ class LedgerWriter:
         except OSError as error:
             self._warn(
                 "ledger",
-                f"Cannot write {self._path}: {error.strerror}. The budget still holds, and the "
-                "record is kept in memory until the disk takes it.",
+                f"Cannot write {self._name}: {error.strerror}. The budget still holds, and "
+                "the record is kept in memory until the disk takes it.",
             )
             return False
         return True

@@ -7,24 +7,29 @@ A figure that is not known is None. A `basis` says how a figure came about: "mea
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.control.types import ActionKind, Range
+from greentrain.control.types import ActionKind, GroupState, Range
 from greentrain.core.energy import Covers, Method, Scope, add_known
 from greentrain.core.units import Amount
 from greentrain.ledger.records import Status
 from greentrain.report.coverage import Coverage
 
+NodeState = Literal["recorded", "silent", "missing"]
+S = TypeVar("S", bound=Struct)
 
-class Section(Struct, frozen=True, kw_only=True):
-    """A part of the report."""
+
+def add_fields(items: Sequence[S], *names: str) -> S:
+    """The last of `items`, with each of these fields summed over those in which it is known."""
+    sums = {name: add_known(getattr(item, name) for item in items) for name in names}
+    return replace(items[-1], **sums)
 
 
-class EnergyUse(Section, frozen=True, kw_only=True):
+class EnergyUse(Struct, frozen=True, kw_only=True):
     gpu_joules: float | None
     host_joules: float | None
     it_joules: float | None
@@ -44,7 +49,7 @@ class EnergyUse(Section, frozen=True, kw_only=True):
     covered_joules: float  # of it_joules: nodes known only from the lead's record
 
 
-class IntensityUse(Section, frozen=True, kw_only=True):
+class IntensityUse(Struct, frozen=True, kw_only=True):
     """The part of the run that one source priced, under one rule."""
 
     source: str
@@ -60,7 +65,7 @@ class IntensityUse(Section, frozen=True, kw_only=True):
     highest_grams_per_kwh: float
 
 
-class Emissions(Section, frozen=True, kw_only=True):
+class Emissions(Struct, frozen=True, kw_only=True):
     operational_grams: float | None
     operational_range: Range | None
     basis: str
@@ -73,18 +78,18 @@ class Emissions(Section, frozen=True, kw_only=True):
     sources: list[IntensityUse]
 
 
-class Water(Section, frozen=True, kw_only=True):
+class Water(Struct, frozen=True, kw_only=True):
     litres: float
     litres_per_kwh: float
 
 
-class RunCost(Section, frozen=True, kw_only=True):
+class RunCost(Struct, frozen=True, kw_only=True):
     amount: float
     currency: str
     price: str
 
 
-class Carried(Section, frozen=True, kw_only=True):
+class Carried(Struct, frozen=True, kw_only=True):
     """The part of the totals that was spent in another run directory, or in lost attempts."""
 
     it_joules: float | None
@@ -94,7 +99,7 @@ class Carried(Section, frozen=True, kw_only=True):
     whole_node: bool = True  # False if fans, network cards and the like were left out of it
 
 
-class Share(Section, frozen=True, kw_only=True):
+class Share(Struct, frozen=True, kw_only=True):
     """One attempt's part of the totals. Several reports may have it: `count_once` adds them up."""
 
     id: str  # the run's own, for a sum of its attempts that are not known one by one
@@ -112,15 +117,16 @@ class Share(Section, frozen=True, kw_only=True):
 
 
 SHARE_FIGURES = Share.__struct_fields__[Share.__struct_fields__.index("duration_seconds") :]
+LINE_FIGURES = tuple(name for name in SHARE_FIGURES if name not in ("gpu_joules", "host_joules"))
 
 
 def share_sum(shares: Sequence[Share]) -> Share:
     """Under the identity of the last. There must be at least one."""
-    sums = {name: add_known(getattr(share, name) for share in shares) for name in SHARE_FIGURES}
-    return replace(shares[-1], start_time=min(share.start_time for share in shares), **sums)
+    start = min(share.start_time for share in shares)
+    return replace(add_fields(shares, *SHARE_FIGURES), start_time=start)
 
 
-class Repeated(Section, frozen=True, kw_only=True):
+class Repeated(Struct, frozen=True, kw_only=True):
     """Steps done again after a resume from an older checkpoint. They are inside the totals."""
 
     steps: int
@@ -128,7 +134,7 @@ class Repeated(Section, frozen=True, kw_only=True):
     seconds: float
 
 
-class BudgetUse(Section, frozen=True, kw_only=True):
+class BudgetUse(Struct, frozen=True, kw_only=True):
     budget: Amount
     spent: float
     carried: float
@@ -138,7 +144,7 @@ class BudgetUse(Section, frozen=True, kw_only=True):
     forecast: Range | None  # for all the work
 
 
-class MeterUse(Section, frozen=True, kw_only=True):
+class MeterUse(Struct, frozen=True, kw_only=True):
     node: str
     uuid: str
     name: str
@@ -157,21 +163,21 @@ class MeterUse(Section, frozen=True, kw_only=True):
     temperature_celsius: float | None
 
 
-class NodeUse(Section, frozen=True, kw_only=True):
+class NodeUse(Struct, frozen=True):
     name: str
     gpu_joules: float | None
     host_joules: float | None
     seconds: float
-    state: Literal["recorded", "silent", "missing"]
+    state: NodeState
 
 
-class PhaseUse(Section, frozen=True, kw_only=True):
+class PhaseUse(Struct, frozen=True, kw_only=True):
     name: str
     seconds: float
     it_joules: float | None
 
 
-class ActionTaken(Section, frozen=True, kw_only=True):
+class ActionTaken(Struct, frozen=True, kw_only=True):
     step: int
     kind: ActionKind
     reason: str
@@ -180,7 +186,7 @@ class ActionTaken(Section, frozen=True, kw_only=True):
     attempt: int
 
 
-class AttemptUse(Section, frozen=True, kw_only=True):
+class AttemptUse(Struct, frozen=True, kw_only=True):
     number: int  # 0 stands for all that were carried in
     id: str = ""
     status: Status
@@ -193,7 +199,7 @@ class AttemptUse(Section, frozen=True, kw_only=True):
     grams: float
 
 
-class Throughput(Section, frozen=True, kw_only=True):
+class Throughput(Struct, frozen=True, kw_only=True):
     """Over the whole duration, and over all tokens processed, repeated ones included."""
 
     processed_steps: int
@@ -209,7 +215,7 @@ class Throughput(Section, frozen=True, kw_only=True):
     mfu_precision: str
 
 
-class SettingUse(Section, frozen=True, kw_only=True):
+class SettingUse(Struct, frozen=True, kw_only=True):
     level: float
     setting: str
     cap_watts: float | None  # None unless the lever is a power cap
@@ -219,7 +225,7 @@ class SettingUse(Section, frozen=True, kw_only=True):
     steps: int
 
 
-class Saving(Section, frozen=True, kw_only=True):
+class Saving(Struct, frozen=True, kw_only=True):
     """Against the same steps with nothing changed, within the budget's scope. An estimate."""
 
     uncontrolled_joules: float
@@ -229,29 +235,23 @@ class Saving(Section, frozen=True, kw_only=True):
     extra_seconds: float | None
 
 
-class Outlier(Section, frozen=True, kw_only=True):
+class Outlier(Struct, frozen=True, kw_only=True):
     node: str
     uuid: str
     mean_watts: float
     median_watts: float
 
 
-class GpuGroup(Section, frozen=True, kw_only=True):
-    """GPUs that drew alike while all had the same setting."""
-
-    gpus: int
-    watts: float
-    waiting_ratio: float  # of a step
-    level: float  # that they had in most steps
-    cap_watts: float | None = None
+class GpuGroup(GroupState, frozen=True):
+    cap_watts: float | None = None  # that their `level` stands for
 
 
-class SlowestGpu(Section, frozen=True, kw_only=True):
+class SlowestGpu(Struct, frozen=True, kw_only=True):
     node: str
     uuid: str
 
 
-class BalanceUse(Section, frozen=True, kw_only=True):
+class BalanceUse(Struct, frozen=True, kw_only=True):
     """Estimates from the GPUs' draws. Waits that all GPUs share do not show in them."""
 
     waiting_ratio: float  # of the GPUs' energy, under one setting for all
@@ -262,7 +262,7 @@ class BalanceUse(Section, frozen=True, kw_only=True):
     stragglers: list[SlowestGpu]  # the first few
 
 
-class Interval(Section, frozen=True, kw_only=True):
+class Interval(Struct, frozen=True, kw_only=True):
     """One row of the series. Rows add up to the report's totals."""
 
     attempt: int
@@ -280,7 +280,7 @@ class Interval(Section, frozen=True, kw_only=True):
     spent: list[float]  # of each budget, up to `end_time`
 
 
-class Report(Section, frozen=True, kw_only=True):
+class Report(Struct, frozen=True, kw_only=True):
     """A run's figures over its whole lineage, and the sentences that go with them."""
 
     name: str
@@ -358,7 +358,7 @@ class Report(Section, frozen=True, kw_only=True):
         return row.gpu_joules / seconds * parts
 
 
-class RunLine(Section, frozen=True, kw_only=True):
+class RunLine(Struct, frozen=True, kw_only=True):
     """One line of a comparison: a run, or a total."""
 
     name: str
@@ -366,12 +366,12 @@ class RunLine(Section, frozen=True, kw_only=True):
     run_id: str = ""
     path: str = ""
     status: str = ""
-    basis: str
-    duration_seconds: float | None
-    gpu_hours: float | None
+    basis: str = ""
+    duration_seconds: float | None = None
+    gpu_hours: float | None = None
     steps: float | None = None
     tokens: float | None = None
-    facility_joules: float | None
-    operational_grams: float | None
+    facility_joules: float | None = None
+    operational_grams: float | None = None
     it_joules_per_token: float | None = None
     covers: str | None = None  # where some of the job's ranks were not measured

@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from itertools import accumulate
 from operator import mul, sub
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from greentrain.core.energy import Energy, Meter, Totals
 from greentrain.core.gaps import NODE_SILENT_SECONDS
 from greentrain.ledger import layout
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, no_run_error, read_node
-from greentrain.ledger.records import Restored, Status
-from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve, add_curves
+from greentrain.ledger.records import Header, Restored, Status
+from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve, add_curves, latest_index
 from greentrain.report.analysis.meter_overlap import (
     MeterOverlap,
     counted_curve,
-    find_shared,
     keep_counted,
+    meter_curves,
 )
 from greentrain.report.analysis.node_series import NodeSeries
-from greentrain.report.analysis.rates import recorded_rates
-from greentrain.report.analysis.restores import correct_first_step
+from greentrain.report.analysis.rates import Rates, recovered_intensities
 from greentrain.report.coverage import Coverage, partial_coverage
+from greentrain.report.model import add_fields
 
 # Readings kept over all files. Only a very large run is thinned, and its energy stays exact.
 MAX_READINGS = 400_000
 MIN_READINGS_PER_FILE = 100
 SKEW_SECONDS = 60.0
 _COVER_POINTS = 500
+_TIME_ROUNDING = 1e-3
 Progress = tuple[int, float]  # steps and tokens
 
 
@@ -88,14 +91,10 @@ class RecordedAttempt:
         self.machine_count, self.gpu_count = self._count_hardware()
         times = array("d", accumulate(series.times, max, initial=start))
         steps = array("d", [header.first_step]) + series.steps
-        self.restores = correct_first_step(
-            header, lead.of_type(Restored) if lead else [], times, steps
-        )
+        restores = lead.of_type(Restored) if lead else []
+        self.restores = _correct_first_step(header, restores, times, steps)
         meters = [meter for node in nodes for meter in node.meters]
         self.curves = AttemptCurves(
-            ledger.number,
-            start,
-            end,
             energy=[*curves, self.cover] if self.cover else curves,
             nodes=self.machine_count,
             gpus=self.gpu_count,
@@ -104,8 +103,9 @@ class RecordedAttempt:
             steps=steps,
             caps=array("d", series.caps[:1] or [0.0]) + series.caps,
         )
-        self.rates = recorded_rates(header, job, end, series.intensities, series.surcharges)
-        self.summary = self._summary()
+        intensities = series.intensities or recovered_intensities(header, job, end)
+        self.rates = Rates(header.pue, intensities, series.surcharges)
+        self.summary = self._summary(start, end)
 
     def _cover(self, curves: list[EnergyCurve]) -> EnergyCurve | None:
         """What the lead counted for the job, less what the nodes' own ledgers hold."""
@@ -133,23 +133,22 @@ class RecordedAttempt:
             return min(job.nodes, machines), max(gpus, job.devices)
         return machines, max(gpus, job.devices if job and not elsewhere else 0)
 
-    def _summary(self) -> AttemptSummary:
+    def _summary(self, start: float, end: float) -> AttemptSummary:
         ledger, header, restores = self.ledger, self.ledger.header, self.restores
         processed = self._processed()
+        first = header.first_step, header.first_tokens
         carried = [item.carried for item in (self.job, *reversed(restores)) if item]
         return AttemptSummary(
             number=ledger.number,
             id=header.identity,
             run_id=header.run_id,
             status=ledger.status,
-            start=self.curves.start,
-            end=self.curves.end,
+            start=start,
+            end=end,
             nodes=self.node_count,
-            energy=self.curves.total,
+            energy=sum((curve.total for curve in self.curves.energy), Energy()),
             covered=self.cover.total if self.cover else Energy(),
-            first=(restores[0].step, restores[0].tokens)
-            if restores
-            else (header.first_step, header.first_tokens),
+            first=(restores[0].step, restores[0].tokens) if restores else first,
             last=self._last_progress(processed[1]),
             processed=processed,
             # A record that ends before a GPU's first reading does not show that it has none.
@@ -168,13 +167,11 @@ class RecordedAttempt:
     def _processed(self) -> Progress:
         # Each turn of `greentrain run`, or of a Monitor inside it, counts from zero.
         turns = [(*node.turns, node.last) for node in self.ledger.nodes]
-        done = [
-            (sum(r.executed_steps for r in ends), sum(r.tokens for r in ends)) for ends in turns
-        ]
-        steps = max(steps for steps, _ in done)
+        done = [add_fields(ends, "executed_steps", "tokens") for ends in turns]
+        steps = max(node.executed_steps for node in done)
         if self.cover is None:
-            return steps, sum(tokens for _, tokens in done)
-        per_step = [tokens / steps for steps, tokens in done if steps]
+            return steps, sum(node.tokens for node in done)
+        per_step = [node.tokens / node.executed_steps for node in done if node.executed_steps]
         return steps, steps * self.node_count * sum(per_step) / max(1, len(per_step))
 
     def _last_progress(self, processed_tokens: float) -> Progress:
@@ -226,12 +223,11 @@ class AttemptReader:
                 self._progress(self._files_read, self._files)
         if not ledger.nodes:
             return None
-        shared = find_shared(ledger)
+        shared = MeterOverlap(ledger)
         for node, spans in shared.spans:
             # Only now is it known that this node's meters are needed one by one.
-            series = NodeSeries()
-            read_node(paths[id(node)], self._max_readings, series.add)
-            curves[id(node)], joules = counted_curve(node, series, spans)
+            raw = meter_curves(node, paths[id(node)], self._max_readings)
+            curves[id(node)], joules = counted_curve(node, raw, spans)
             keep_counted(node, joules)
         return RecordedAttempt(ledger, list(curves.values()), main_series, shared)
 
@@ -262,3 +258,27 @@ def _weights(meters: Sequence[Meter], gpu: bool) -> list[float]:
     counted = [meter for meter in meters if (meter.covers == "gpu") == gpu]
     inside = [inner for meter in counted for inner in meter.contains]
     return [float((meter in counted) - inside.count(meter.id)) for meter in meters]
+
+
+def _correct_first_step(
+    header: Header, restores: list[Restored], times: Sequence[float], steps: MutableSequence[float]
+) -> list[Restored]:
+    """Correct `steps` and the restores, if the attempt learned late from which step it set out.
+
+    A loop that loads no state is taken to go on from the last step. Once it runs past the total,
+    it is known to have started again, and a restore records that.
+    """
+    first = header.first_step
+    early: list[Restored] = []  # those that hold from before the first step
+    for record in restores:
+        if record.from_step != (early[-1].step if early else first):
+            break
+        early.append(record)
+    if not early:
+        return restores
+    if len(early) == 1 and steps[latest_index(times, early[0].time - _TIME_ROUNDING)] == first:
+        return restores  # a checkpoint that was loaded in time
+    for record in early:
+        for index in range(bisect_left(times, record.time - _TIME_ROUNDING)):
+            steps[index] = max(0, steps[index] + record.step - record.from_step)
+    return [replace(early[-1], time=header.time, from_step=first), *restores[len(early) :]]

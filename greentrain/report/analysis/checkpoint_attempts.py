@@ -6,9 +6,9 @@ The report calls what they spent "carried in".
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,15 +17,11 @@ from greentrain.core.energy import Meter, MeterState, Method, Totals
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.attempts import beyond
 from greentrain.ledger.lineage import merged, other_runs, read_earlier, sums_of
-from greentrain.ledger.records import JobState, MeterKind, Spending
+from greentrain.ledger.records import JobState, Lineage, MeterKind, Spending
 from greentrain.report.analysis.attempts import AttemptSummary
 from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve
 from greentrain.report.analysis.meters import meter_use
-from greentrain.report.analysis.pricing import (
-    PricedAttempt,
-    price,
-    source_use,
-)
+from greentrain.report.analysis.pricing import PricedAttempt, price, source_use
 from greentrain.report.analysis.rates import IntensityHistory, RateHistory, Rates
 from greentrain.report.model import Carried, MeterUse
 from greentrain.settings import Settings
@@ -40,21 +36,17 @@ def find_carried(
     """`job` is the last attempt's, and `own` is all that `attempts` spent, as it was priced."""
     run_id, first = attempts[-1].run_id, attempts[0]
     stored = (read_earlier(run_dir, attempt.number) for attempt in reversed(attempts))
-    earlier = next(filter(None, stored), None)
+    earlier = next(filter(None, stored), Lineage(time=0.0))
     sums = sums_of(other_runs(job.runs, run_id)) if job else []
     here = {attempt.id for attempt in attempts}
-    found = [
-        item for item in merged(earlier.attempts if earlier else (), sums) if item.id not in here
-    ]
+    found = [item for item in merged(earlier.attempts, sums) if item.id not in here]
     if expected := _expected(attempts, job, own):
         rest = beyond(expected, sum((item.totals for item in found), Totals()))
         if rest.facility_joules > _NOISE_RATIO * expected.facility_joules:
             found.insert(0, Spending(id=run_id, run_id=run_id, totals=rest))
     if found and not any(item.steps for item in found):  # sums say nothing of the work they bought
-        step, tokens = first.first
-        found[-1] = replace(
-            found[-1], steps=step, tokens=tokens, done_steps=step, done_tokens=tokens
-        )
+        (step, tokens), last = first.first, found.pop()
+        found.append(replace(last, steps=step, tokens=tokens, done_steps=step, done_tokens=tokens))
     return [
         replace(item, start=item.start or max(0.0, first.start - item.totals.seconds))
         for item in found
@@ -72,53 +64,41 @@ def _expected(
     return next((attempt.carried for attempt in reversed(attempts) if attempt.carried), None)
 
 
-def carried_summary(item: Spending) -> AttemptSummary:
-    return AttemptSummary(
-        number=0,
-        id=item.id,
-        run_id=item.run_id,
-        start=item.start,
-        end=item.start + item.totals.seconds,
-        energy=item.totals.energy,
-        first=(item.steps - item.done_steps, item.tokens - item.done_tokens),
-        last=(item.steps, item.tokens),
-        processed=(item.done_steps, item.done_tokens),
-        unread_gpus=len(_unread(item)),
-    )
-
-
 def price_carried(
-    item: Spending,
-    known: Sequence[Intensity],
-    settings: Settings,
-    reprice: Callable[[Rates], Rates] | None,
+    item: Spending, known: Sequence[Intensity], settings: Settings, new_rates: Mapping[str, Any]
 ) -> PricedAttempt:
     """To be priced again, its energy is taken to be spread evenly over its time.
 
     If one of the `known` intensities has the attempt's mean value, it names the source.
     """
-    totals, start, joules = item.totals, item.start, item.totals.facility_joules
+    totals, energy, joules = item.totals, item.totals.energy, item.totals.facility_joules
+    start, end = item.start, item.start + totals.seconds
+    summary = AttemptSummary(
+        number=0,
+        id=item.id,
+        run_id=item.run_id,
+        start=start,
+        end=end,
+        energy=energy,
+        first=(item.steps - item.done_steps, item.tokens - item.done_tokens),
+        last=(item.steps, item.tokens),
+        processed=(item.done_steps, item.done_tokens),
+        unread_gpus=len(_unread(item)),
+    )
     grams = totals.facility_grams / joules * JOULES_PER_KWH if joules else 0.0
-    other = Intensity(grams, SOURCE, resolution="yearly") if joules else known[0]
     same = (one for one in known if abs(one.grams_per_kwh - grams) <= 1e-6 * grams)
-    intensity = next(chain(same, [other]))
-    if reprice is None:
-        return PricedAttempt(totals, totals, [], [source_use(intensity, totals)])
+    intensity = next(same, Intensity(grams, SOURCE, resolution="yearly") if joules else known[0])
+    if not new_rates:
+        return PricedAttempt(summary, totals, totals, [], [source_use(intensity, totals)])
     rates = Rates(
-        joules / it if (it := totals.energy.it_joules) else 1.0,
+        joules / it if (it := energy.it_joules) else 1.0,
         IntensityHistory([(start, intensity)]),
         RateHistory([(start, totals.facility_surcharge / joules if joules else 0.0)]),
     )
-    end, seconds, energy = start + totals.seconds, totals.seconds or math.inf, totals.energy
-    curves = AttemptCurves(
-        0,
-        start,
-        end,
-        [EnergyCurve(energy, start, [end], [energy.gpu_joules or 0], [energy.host_joules or 0])],
-        nodes=totals.node_seconds / seconds,
-        gpus=totals.gpu_seconds / seconds,
-    )
-    return replace(price(curves, reprice(rates), 1, settings), as_run=totals, rows=[])
+    seconds = totals.seconds or math.inf
+    curve = EnergyCurve(energy, start, [end], [energy.gpu_joules or 0], [energy.host_joules or 0])
+    curves = AttemptCurves([curve], totals.node_seconds / seconds, totals.gpu_seconds / seconds)
+    return replace(price(summary, curves, rates._replace(**new_rates), 1, settings), as_run=totals)
 
 
 def carried_part(items: Sequence[Spending], totals: Totals, run_id: str) -> Carried:
@@ -139,31 +119,24 @@ def _covers_the_node(item: Spending, run_id: str) -> bool:
     return not covered or "node" in covered
 
 
-def carried_meters(
-    items: Iterable[Spending], job: JobState | None, gpus: Sequence[MeterUse]
-) -> list[MeterUse]:
-    """What a checkpoint did not pass on about a meter is taken to be like this folder's."""
-    unknown: Method = "simulated" if job and "simulated" in job.methods else "estimated"
-    model = gpus[0].name if gpus else "a GPU"
-    found = (
-        meter_use(item.id, meter, state, state.joules, item.totals.seconds)
-        for item in items
-        for meter, state in _meters(item, unknown)
-    )
-    return [replace(m, name=m.name or model) if m.covers == "gpu" else m for m in found]
-
-
 def _unread(item: Spending) -> list[MeterKind]:
     gpus = (kind for kind in item.meters if kind.covers == "gpu")
     return [kind for kind in gpus if kind.method == "unmeasured" and not kind.joules]
 
 
-def _meters(item: Spending, unknown: Method) -> Iterator[tuple[Meter, MeterState]]:
-    """One for each kind that its lead node had, scaled up to the whole job."""
-    totals = item.totals
+def carried_meters(
+    item: Spending, job: JobState | None, gpus_here: Sequence[MeterUse]
+) -> Iterator[MeterUse]:
+    """One for each kind that its lead node had, scaled up to the whole job.
+
+    What a checkpoint did not pass on about a meter is taken to be like this folder's.
+    """
+    unknown: Method = "simulated" if job and "simulated" in job.methods else "estimated"
+    totals, model = item.totals, gpus_here[0].name if gpus_here else "a GPU"
     gpus = totals.gpu_seconds / totals.seconds if totals.seconds else 0.0
     for kind in _unread(item):
-        yield Meter(f"{item.id}/unread", kind.name, "gpu", kind.source), MeterState(kind.method)
+        meter = Meter("", kind.name or model, "gpu", kind.source)
+        yield meter_use(item.id, meter, MeterState(kind.method), None, totals.seconds)
     for is_gpu, joules in ((True, totals.energy.gpu_joules), (False, totals.energy.host_joules)):
         if joules is None:
             continue
@@ -171,15 +144,12 @@ def _meters(item: Spending, unknown: Method) -> Iterator[tuple[Meter, MeterState
         kinds = kinds or [MeterKind("gpu" if is_gpu else "cpu", unknown, joules=1.0)]
         scale = joules / sum(kind.joules for kind in kinds)
         seen = sum(kind.devices for kind in kinds)
-        for number, kind in enumerate(kinds):
-            devices = gpus * (kind.devices / seen if seen else 1 / len(kinds)) * is_gpu
-            meter = Meter(
-                f"{item.id}/{kind.covers}{number}",
-                kind.name,
-                kind.covers,
-                kind.source,
-                devices=round(devices),
-                share=kind.share * devices / (kind.devices or 1) if is_gpu else min(1, kind.share),
-            )
+        for kind in kinds:
+            meter = Meter("", kind.name, kind.covers, kind.source, share=min(1, kind.share))
+            if is_gpu:
+                devices = gpus * (kind.devices / seen if seen else 1 / len(kinds))
+                share = kind.share * devices / (kind.devices or 1)
+                meter = replace(meter, name=kind.name or model, devices=round(devices), share=share)
             filled, doubt = scale * kind.filled_joules, scale * kind.uncertainty_joules
-            yield meter, MeterState(kind.method, scale * kind.joules, filled, doubt)
+            state = MeterState(kind.method, scale * kind.joules, filled, doubt)
+            yield meter_use(item.id, meter, state, state.joules, totals.seconds)

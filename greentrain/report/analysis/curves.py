@@ -61,9 +61,6 @@ def add_curves(
 class AttemptCurves:
     """One attempt over time. It is all that pricing needs, and it holds no ledger."""
 
-    number: int
-    start: float
-    end: float
     energy: list[EnergyCurve]  # these add up to the job's
     nodes: float
     gpus: float
@@ -72,26 +69,18 @@ class AttemptCurves:
     steps: Sequence[float] = (0.0,)  # at those times
     caps: Sequence[float] = (0.0,)
 
-    @property
-    def total(self) -> Energy:
-        return sum((curve.total for curve in self.energy), Energy())
-
     def sample(self, times: Sequence[float]) -> tuple[array[float], array[float]]:
         """The job's cumulative GPU and host joules at each time."""
+        # The curves of very many nodes have been thinned, and hold no detail at every time.
         stride = 1 + len(times) * len(self.energy) // MAX_SAMPLES
-        if stride == 1:
-            return add_curves(self.energy, times)
-        # So many nodes have been thinned already, and hold no detail between these times.
-        coarse = array("d", chain(times[:-1:stride], times[-1:]))
+        coarse = times if stride == 1 else array("d", chain(times[:-1:stride], times[-1:]))
         gpu, host = add_curves(self.energy, coarse)
-        return array("d", _resampled(times, coarse, gpu)), array(
-            "d", _resampled(times, coarse, host)
-        )
+        return _resampled(times, coarse, gpu), _resampled(times, coarse, host)
 
     def gpu_seconds(self, start: float, end: float) -> float:
         unused = sum(n * (min(end, time) - start) for time, n in self.late_gpus if time > start)
         return max(0.0, (end - start) * self.gpus - unused)
 
 
-def _resampled(at: Sequence[float], xs: Sequence[float], ys: Sequence[float]) -> Iterable[float]:
-    return map(interpolate, at, repeat(xs), repeat(ys))
+def _resampled(at: Sequence[float], xs: Sequence[float], ys: Sequence[float]) -> array[float]:
+    return array("d", map(interpolate, at, repeat(xs), repeat(ys)))

@@ -108,12 +108,7 @@ def cost_of(totals: Totals, settings: Settings) -> RunCost | None:
     scale, unit = _PRICE_UNITS[price.per]
     amount, mean, origin = totals.usage("facility", price).cost, price.value, ""
     if settings.price_series and totals.facility_joules:
-        mean, origin = (
-            amount / totals.facility_joules,
-            f" on average, by {without_surrogates(settings.price_series.name)}",
-        )
-    return RunCost(
-        amount=amount,
-        currency=price.currency,
-        price=f"{format_number(mean * scale, 4)} {price.currency}/{unit}{origin}",
-    )
+        mean = amount / totals.facility_joules
+        origin = f" on average, by {without_surrogates(settings.price_series.name)}"
+    text = f"{format_number(mean * scale, 4)} {price.currency}/{unit}{origin}"
+    return RunCost(amount=amount, currency=price.currency, price=text)

@@ -5,69 +5,56 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from heapq import merge
 from itertools import chain, compress
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from greentrain.core.energy import Energy, Meter, add_meters, own_joules
 from greentrain.core.numeric import interpolate
-from greentrain.ledger.overlap import (
-    Span,
-    by_meter,
-    devices_elsewhere,
-    least_parts,
-    meter_key,
-    share_out,
-)
-from greentrain.ledger.reader import Attempt, NodeLedger
-from greentrain.ledger.recorded_overlap import in_counting_order, recorded_metering
+from greentrain.ledger.overlap import Span, by_meter, devices_elsewhere, least_parts, meter_key
+from greentrain.ledger.reader import Attempt, NodeLedger, read_node
 from greentrain.report.analysis.curves import EnergyCurve
 from greentrain.report.analysis.node_series import NodeSeries
 
+MeterCurve = tuple[Sequence[float], Sequence[float]]  # times and cumulative joules
 _JUST_BEFORE = 1e-6  # seconds: a reading at a span's start closes the stretch before that span
 
 
-@dataclass
 class MeterOverlap:
     """What an attempt's nodes read of each other's meters."""
 
-    spans: list[tuple[NodeLedger, list[Span]]] = field(default_factory=list)
-    devices: dict[str, float] = field(default_factory=dict)  # by node, those that another counts
-    owners: dict[tuple[str, str], str] = field(default_factory=dict)  # by node and meter
-
-
-def find_shared(attempt: Attempt) -> MeterOverlap:
-    shared, nodes = MeterOverlap(), in_counting_order(attempt)
-    meterings = list(map(recorded_metering, nodes))
-    firsts: dict[tuple[str, str], str] = {}
-    for node, metering, spans in zip(nodes, meterings, share_out(meterings), strict=True):
-        name, least = node.header.node, least_parts(spans)
-        parts = by_meter(node.meters, least)
-        for meter in node.meters:
-            first = firsts.setdefault(meter_key(metering, meter.id), name)
-            if first != name and parts.get(meter.id) == 0:
-                shared.owners[name, meter.id] = first
-        if spans:
-            shared.spans.append((node, spans))
-        if devices := devices_elsewhere(metering, least):
-            shared.devices[name] = devices
-    return shared
+    def __init__(self, attempt: Attempt) -> None:
+        self.spans: list[tuple[NodeLedger, list[Span]]] = []
+        self.devices: dict[str, float] = {}  # by node, those that another counts
+        self.owners: dict[tuple[str, str], str] = {}  # by node and meter, the node that counts it
+        firsts: dict[tuple[str, str], str] = {}
+        for node, metering, spans in attempt.overlaps():
+            name, least = node.header.node, least_parts(spans)
+            parts = by_meter(node.meters, least)
+            for meter in node.meters:
+                first = firsts.setdefault(meter_key(metering, meter.id), name)
+                if first != name and parts.get(meter.id) == 0:
+                    self.owners[name, meter.id] = first
+            if spans:
+                self.spans.append((node, spans))
+            if devices := devices_elsewhere(metering, least):
+                self.devices[name] = devices
 
 
 def counted_curve(
-    node: NodeLedger, series: NodeSeries, spans: Sequence[Span]
+    node: NodeLedger, raw: Sequence[MeterCurve], spans: Sequence[Span]
 ) -> tuple[EnergyCurve, list[float | None]]:
     """What the node counts under `spans`: its energy over time, and at the end by meter."""
     meters, start, last = node.meters, node.header.time, node.last
-    raw = _meter_curves(node, series)
+    readings = max((times[1:-1] for times, _ in raw), key=len, default=())
     parts, starts = [by_meter(meters, span.parts) for span in spans], [span.start for span in spans]
     edges = sorted({edge for span in spans for edge in span[:2] if start < edge < last.time})
     is_gpu = [meter.covers == "gpu" for meter in meters]
     seen, totals = [0.0] * len(meters), [0.0] * len(meters)
     times, gpu, host = array("d"), array("d"), array("d")
-    for time in merge((t for t in series.times if t < last.time), edges, [last.time]):
+    for time in merge(readings, edges, [last.time]):
         at = bisect_right(starts, time - _JUST_BEFORE) - 1
         now = parts[at] if at >= 0 and time <= spans[at].end else {}
         for index, joules in enumerate(own_joules(meters, [interpolate(time, *c) for c in raw])):
@@ -81,13 +68,14 @@ def counted_curve(
     return EnergyCurve(add_meters(_unnested(meters), counted), start, times, gpu, host), counted
 
 
-def _meter_curves(node: NodeLedger, series: NodeSeries) -> list[tuple[array[float], array[float]]]:
+def meter_curves(node: NodeLedger, path: Path, max_readings: int) -> Sequence[MeterCurve]:
     """Each meter's times and joules, from zero at the node's start to `node.last`.
 
     A GPU that is named late brings all that it has used since the start, and its curve spreads
     that evenly. Readings that a live run has added since `node` was read are left out.
     """
-    last = node.last
+    last, series = node.last, NodeSeries()
+    read_node(path, max_readings, series.add)
     curves = [(array("d", [node.header.time]), array("d", [0.0])) for _ in last.joules]
     earlier = (row for row in zip(series.times, series.joules(), strict=True) if row[0] < last.time)
     for time, row in chain(earlier, [(last.time, [value or 0.0 for value in last.joules])]):

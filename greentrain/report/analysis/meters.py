@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 from statistics import median
 
 from msgspec.structs import replace
 
 from greentrain.carbon.sources import site_of
 from greentrain.control.types import Range
-from greentrain.core.energy import (
-    Energy,
-    Meter,
-    MeterState,
-    Method,
-    PhaseTotal,
-    Totals,
-    add_known,
-    own_joules,
-)
+from greentrain.core.energy import Energy, Meter, MeterState, Method, Totals, own_joules
 from greentrain.core.gaps import FILLED_UNCERTAINTY
-from greentrain.ledger.reader import NodeLedger
 from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
-from greentrain.report.model import EnergyUse, MeterUse, NodeUse, Outlier, PhaseUse
+from greentrain.report.model import (
+    EnergyUse,
+    MeterUse,
+    NodeState,
+    NodeUse,
+    Outlier,
+    PhaseUse,
+    add_fields,
+)
 from greentrain.settings import Settings
 
 # Assumed errors. They are systematic, so they add up and do not average out over devices.
@@ -61,8 +60,11 @@ class EnergyBreakdown:
     def __init__(self) -> None:
         self._meters: dict[tuple[str, str], MeterUse] = {}  # by node and id
         self._node_of: dict[str, str] = {}  # where each GPU with a UUID was last seen
-        self._nodes: dict[str, NodeUse] = {}
-        self._phases: dict[str, PhaseUse] = {}
+        self._node_energy: dict[str, Energy] = defaultdict(Energy)
+        self._node_seconds: dict[str, float] = defaultdict(float)
+        self._states: dict[str, NodeState] = defaultdict(lambda: "recorded")
+        self._phase_energy: dict[str, Energy] = defaultdict(Energy)
+        self._phase_seconds: dict[str, float] = defaultdict(float)
 
     def add(self, attempt: RecordedAttempt) -> None:
         self._add_meters(_attempt_meters(attempt))
@@ -79,11 +81,18 @@ class EnergyBreakdown:
         ]
 
     def nodes(self) -> list[NodeUse]:
-        return [self._nodes[name] for name in sorted(self._nodes)]
+        return [
+            NodeUse(name, e.gpu_joules, e.host_joules, self._node_seconds[name], self._states[name])
+            for name, e in sorted(self._node_energy.items())
+        ]
 
     def phases(self, totals: Totals) -> list[PhaseUse]:
         """Training is what the named phases leave."""
-        named = [phase for phase in self._phases.values() if phase.name != TRAINING_PHASE]
+        named = [
+            PhaseUse(name=name, seconds=seconds, it_joules=self._phase_energy[name].it_joules)
+            for name, seconds in self._phase_seconds.items()
+            if name != TRAINING_PHASE
+        ]
         it = totals.energy.it_joules
         training = PhaseUse(
             name=TRAINING_PHASE,
@@ -106,60 +115,41 @@ class EnergyBreakdown:
     def _add_nodes(self, attempt: RecordedAttempt) -> None:
         """Covered energy is shared equally by the nodes that it stands for."""
         parts = {node.header.node: node.energy for node in attempt.ledger.nodes}
-        states = dict.fromkeys(attempt.silent_nodes, "silent")
-        states |= dict.fromkeys(attempt.missing_nodes, "missing")
-        for name in states:
-            parts[name] = parts.get(name, Energy()) + attempt.summary.covered.times(1 / len(states))
+        absent, summary = {*attempt.silent_nodes, *attempt.missing_nodes}, attempt.summary
+        for name in absent:
+            parts[name] = parts.get(name, Energy()) + summary.covered.times(1 / len(absent))
+            is_missing = name in attempt.missing_nodes or self._states[name] == "missing"
+            self._states[name] = "missing" if is_missing else "silent"
         for name, energy in parts.items():
-            old = self._nodes.get(name)
-            seen = (states.get(name), old and old.state)
-            self._nodes[name] = NodeUse(
-                name=name,
-                gpu_joules=add_known((old.gpu_joules if old else None, energy.gpu_joules)),
-                host_joules=add_known((old.host_joules if old else None, energy.host_joules)),
-                seconds=(old.seconds if old else 0.0) + attempt.summary.end - attempt.summary.start,
-                state="missing"
-                if "missing" in seen
-                else "silent"
-                if "silent" in seen
-                else "recorded",
-            )
+            self._node_energy[name] += energy
+            self._node_seconds[name] += summary.end - summary.start
 
     def _add_phases(self, attempt: RecordedAttempt) -> None:
         """A phase took as long as on its slowest node."""
-        by_name: dict[str, list[PhaseTotal]] = {}
+        longest: dict[str, float] = defaultdict(float)
         for node in attempt.ledger.nodes:
             for name, phase in node.snapshot.phases.items() if node.snapshot else ():
-                by_name.setdefault(name, []).append(phase)
-        for name, parts in by_name.items():
-            old = self._phases.get(name) or PhaseUse(name=name, seconds=0.0, it_joules=None)
-            self._phases[name] = PhaseUse(
-                name=name,
-                seconds=old.seconds + max(0.0, *(part.seconds for part in parts)),
-                it_joules=add_known((old.it_joules, *(part.energy.it_joules for part in parts))),
-            )
+                self._phase_energy[name] += phase.energy
+                longest[name] = max(longest[name], phase.seconds)
+        for name, seconds in longest.items():
+            self._phase_seconds[name] += seconds
 
 
 def _attempt_meters(attempt: RecordedAttempt) -> dict[tuple[str, str], MeterUse]:
     """A meter that several nodes read is listed under the first."""
     meters: dict[tuple[str, str], MeterUse] = {}
     for node in attempt.ledger.nodes:
-        for meter in _node_meters(node):
-            meters[meter.node, meter.uuid] = meter
+        name, seconds = node.header.node, node.last.time - node.header.time
+        # A meter that was found after the last reading has neither joules nor a state.
+        own = chain(own_joules(node.meters, node.last.joules), repeat(None))
+        states = chain(node.states, repeat(MeterState("unmeasured")))
+        for meter, state, joules in zip(node.meters, states, own, strict=False):
+            meters[name, meter.id] = meter_use(name, meter, state, joules, seconds)
     for (name, uuid), owner in attempt.shared.owners.items():
         first, double = meters[owner, uuid], meters.pop((name, uuid))
         seconds = max(first.seconds, double.seconds)
         meters[owner, uuid] = replace(_merged(double, first), seconds=seconds)
     return meters
-
-
-def _node_meters(node: NodeLedger) -> Iterator[MeterUse]:
-    own, states = own_joules(node.meters, node.last.joules), node.states
-    for index, meter in enumerate(node.meters):
-        joules = own[index] if index < len(own) else None
-        state = states[index] if index < len(states) else MeterState("unmeasured")
-        seconds = node.last.time - node.header.time - meter.from_seconds
-        yield meter_use(node.header.node, meter, state, joules, seconds)
 
 
 def meter_use(
@@ -181,7 +171,7 @@ def meter_use(
         note=meter.note,
         share=meter.share,
         torch_devices=meter.devices,
-        seconds=seconds,
+        seconds=seconds - meter.from_seconds,
         mean_watts=None,
         filled_joules=filled,
         uncertainty_joules=max(assumed, state.uncertainty_joules),
@@ -191,15 +181,9 @@ def meter_use(
 
 
 def _merged(earlier: MeterUse, later: MeterUse) -> MeterUse:
-    methods = (earlier.method, later.method)
-    return replace(
-        later,
-        joules=add_known((earlier.joules, later.joules)),
-        method=next((method for method in _WEAKEST_FIRST if method in methods), "unmeasured"),
-        seconds=earlier.seconds + later.seconds,
-        filled_joules=earlier.filled_joules + later.filled_joules,
-        uncertainty_joules=earlier.uncertainty_joules + later.uncertainty_joules,
-    )
+    method = next((m for m in _WEAKEST_FIRST if m in (earlier.method, later.method)), UNMEASURED)
+    both = add_fields((earlier, later), "joules", "seconds", "filled_joules", "uncertainty_joules")
+    return replace(both, method=method)
 
 
 def energy_use(

@@ -4,27 +4,30 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from heapq import heappop, heappush, merge
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.core.energy import Energy, Totals
 from greentrain.core.numeric import interpolate
 from greentrain.core.units import JOULES_PER_KWH
+from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
 from greentrain.report.analysis.curves import AttemptCurves, latest_index
 from greentrain.report.analysis.rates import Rates
-from greentrain.report.model import IntensityUse, Interval
+from greentrain.report.model import IntensityUse, Interval, add_fields
 from greentrain.settings import Settings
 
-_SOURCE_FIELDS = IntensityUse.__struct_fields__.index("seconds")  # those before it name a source
+_SOURCE_FIELDS = ("source", "place", "signal", "basis", "resolution", "filled")
 
 
 class PricedAttempt(Struct):
+    summary: AttemptSummary
     totals: Totals
     as_run: Totals  # at the rates of the time, by which the budget is judged
     rows: list[Interval]  # each one's `spent` is its own, not yet a running sum
@@ -38,50 +41,50 @@ class Pricer:
     fewer attempts than there are rows, however many the run has.
     """
 
-    def __init__(
-        self, rows: int, settings: Settings, reprice: Callable[[Rates], Rates] | None
-    ) -> None:
-        """`settings` are those that the run had."""
-        self._rows, self._settings, self._reprice = rows, settings, reprice
+    def __init__(self, rows: int, settings: Settings, new_rates: Mapping[str, Any]) -> None:
+        """`settings` are those that the run had. `new_rates` replace fields of its `Rates`."""
+        self._rows, self._settings, self._new_rates = rows, settings, new_rates
         self._seconds = 0.0
-        self._waiting: list[tuple[float, int, AttemptCurves, Rates]] = []  # the shortest first
-        self._priced: dict[int, PricedAttempt] = {}
+        self._waiting: list[tuple[float, int, AttemptSummary, AttemptCurves, Rates]] = []  # a heap
+        self._priced: list[PricedAttempt] = []
 
-    def add(self, curves: AttemptCurves, rates: Rates) -> None:
-        seconds = curves.end - curves.start
+    def add(self, attempt: RecordedAttempt) -> None:
+        summary = attempt.summary
+        seconds = summary.end - summary.start
         self._seconds += seconds
-        heappush(self._waiting, (seconds, curves.number, curves, rates))
+        heappush(self._waiting, (seconds, summary.number, summary, attempt.curves, attempt.rates))
         while self._waiting and self._rows_for(self._waiting[0][0]) <= 1:
-            self._price_next()
+            self._price_shortest()
 
     def finish(self) -> list[PricedAttempt]:
         """Oldest first."""
         while self._waiting:
-            self._price_next()
-        return [self._priced[number] for number in sorted(self._priced)]
+            self._price_shortest()
+        return sorted(self._priced, key=lambda priced: priced.summary.number)
 
     def _rows_for(self, seconds: float) -> int:
         return round(self._rows * seconds / (self._seconds or 1.0))
 
-    def _price_next(self) -> None:
-        seconds, number, curves, rates = heappop(self._waiting)
+    def _price_shortest(self) -> None:
+        seconds, _, summary, curves, rates = heappop(self._waiting)
         # More rows than readings would only invent detail.
         rows = max(1, min(self._rows_for(seconds), len(curves.times) - 1))
-        priced = then = price(curves, rates, rows, self._settings)
-        if self._reprice:
-            now = price(curves, self._reprice(rates), rows, self._settings)
+        priced = then = price(summary, curves, rates, rows, self._settings)
+        if self._new_rates:
+            now = price(summary, curves, rates._replace(**self._new_rates), rows, self._settings)
             series = [replace(a, spent=b.spent) for a, b in zip(now.rows, then.rows, strict=True)]
             priced = replace(now, as_run=then.totals, rows=series)
-        self._priced[number] = priced
+        self._priced.append(priced)
 
 
-def price(curves: AttemptCurves, rates: Rates, rows: int, settings: Settings) -> PricedAttempt:
+def price(
+    summary: AttemptSummary, curves: AttemptCurves, rates: Rates, rows: int, settings: Settings
+) -> PricedAttempt:
     """Its rows add up to the attempt exactly. There is always at least one."""
-    start, end, total = curves.start, curves.end, curves.total
+    start, end, total = summary.start, summary.end, summary.energy
+    pue, intensities, surcharges = rates
     edges = [start + (end - start) * row / rows for row in range(rows)]
-    changes = merge(
-        edges, rates.intensities.times_within(start, end), rates.surcharges.times_within(start, end)
-    )
+    changes = merge(edges, *(one.times_within(start, end) for one in (intensities, surcharges)))
     knots = array("d", [start])
     knots.extend(time for time, _ in groupby(changes) if start < time < end)
     knots.append(end)
@@ -99,11 +102,9 @@ def price(curves: AttemptCurves, rates: Rates, rows: int, settings: Settings) ->
                 None if total.gpu_joules is None else gpu[at + 1] - gpu[at],
                 None if total.host_joules is None else host[at + 1] - host[at],
             )
-            intensity = rates.intensities.intensity_at(begin)
+            intensity = intensities.intensity_at(begin)
             totals = replace(
-                Totals.priced(
-                    energy, rates.pue, intensity.grams_per_kwh, rates.surcharges.at(begin)
-                ),
+                Totals.priced(energy, pue, intensity.grams_per_kwh, surcharges.at(begin)),
                 seconds=finish - begin,
                 node_seconds=(finish - begin) * curves.nodes,
                 gpu_seconds=curves.gpu_seconds(begin, finish),
@@ -115,8 +116,8 @@ def price(curves: AttemptCurves, rates: Rates, rows: int, settings: Settings) ->
         series.append(
             series_row(
                 row,
-                rates.intensities.at(row_start),
-                attempt=curves.number,
+                intensities.at(row_start),
+                attempt=summary.number,
                 start_time=row_start,
                 end_time=finish,
                 step=round(interpolate(finish, curves.times, curves.steps)),
@@ -126,7 +127,7 @@ def price(curves: AttemptCurves, rates: Rates, rows: int, settings: Settings) ->
                 spent=spent_by_budget(row, settings),
             )
         )
-    return PricedAttempt(whole, whole, series, list(sources.values()))
+    return PricedAttempt(summary, whole, whole, series, list(sources.values()))
 
 
 def series_row(totals: Totals, idle_grams_per_kwh: float, **fields: Any) -> Interval:
@@ -149,12 +150,7 @@ def spent_by_budget(totals: Totals, settings: Settings) -> list[float]:
 
 def source_use(intensity: Intensity, totals: Totals) -> IntensityUse:
     return IntensityUse(
-        source=intensity.source,
-        place=intensity.place,
-        signal=intensity.signal,
-        basis=intensity.basis,
-        resolution=intensity.resolution,
-        filled=intensity.filled,
+        **{name: getattr(intensity, name) for name in _SOURCE_FIELDS},
         seconds=totals.seconds,
         facility_joules=totals.facility_joules,
         grams=totals.facility_grams,
@@ -172,13 +168,10 @@ def merge_sources(attempts: Iterable[PricedAttempt]) -> list[IntensityUse]:
 
 
 def _add_source(sources: dict[object, IntensityUse], use: IntensityUse) -> None:
-    key = astuple(use)[:_SOURCE_FIELDS]
+    key = attrgetter(*_SOURCE_FIELDS)(use)
     if old := sources.get(key):
         use = replace(
-            use,
-            seconds=old.seconds + use.seconds,
-            facility_joules=old.facility_joules + use.facility_joules,
-            grams=old.grams + use.grams,
+            add_fields((old, use), "seconds", "facility_joules", "grams"),
             lowest_grams_per_kwh=min(old.lowest_grams_per_kwh, use.lowest_grams_per_kwh),
             highest_grams_per_kwh=max(old.highest_grams_per_kwh, use.highest_grams_per_kwh),
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -86,16 +86,8 @@ class Rates(NamedTuple):
     surcharges: RateHistory  # per joule, by a price series
 
 
-def recorded_rates(
-    header: Header,
-    job: JobState | None,
-    end: float,
-    intensities: IntensityHistory,
-    surcharges: RateHistory,
-) -> Rates:
-    """Where the ledger has lost the intensities, they come from the attempt's settings."""
-    if intensities:
-        return Rates(header.pue, intensities, surcharges)
+def recovered_intensities(header: Header, job: JobState | None, end: float) -> IntensityHistory:
+    """For an attempt whose ledger has lost them. They come from its settings, if they can."""
     settings = recorded_settings(header)
     history = [(header.time, world().intensity)]
     if job and job.grams_per_kwh is not None:
@@ -103,8 +95,7 @@ def recorded_rates(
     if not names_service(settings):  # reading a run never calls the network unasked
         with suppress(GreentrainError):
             history = intensity_history(settings, header.time, end)
-    recovered = IntensityHistory((time, replace(value, filled=_LOST)) for time, value in history)
-    return Rates(header.pue, recovered, surcharges)
+    return IntensityHistory((time, replace(value, filled=_LOST)) for time, value in history)
 
 
 def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
@@ -132,24 +123,18 @@ def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
     return unchecked_settings(given | dict(new.given), parsed)
 
 
-def repricing(
-    settings: Settings, asked: Collection[str], start: float, end: float
-) -> Callable[[Rates], Rates]:
-    """What replaces recorded rates from `start` to `end`. `asked` names the new settings."""
+def new_rates(settings: Settings, asked: Set[str], start: float, end: float) -> dict[str, Any]:
+    """The fields of `Rates` that the settings named in `asked` replace, from `start` to `end`."""
     new: dict[str, Any] = {}
-    if not _SOURCE_SETTINGS.isdisjoint(asked):
+    if asked & _SOURCE_SETTINGS:
         # A source is named after its file, and a file's name need not be valid text.
         new["intensities"] = IntensityHistory(
             (time, replace(value, source=without_surrogates(value.source)))
             for time, value in intensity_history(settings, start, end)
         )
-    if (
-        "price" in asked
-        or "price_series" in asked
-        or ("site" in asked and not settings.price_series)
-    ):
+    if asked & {"price", "price_series"} or ("site" in asked and not settings.price_series):
         prices = open_prices(settings)
         new["surcharges"] = RateHistory(prices.history(start, end) if prices else ())
     if "pue" in asked or ("site" in asked and "pue" in settings.given):
         new["pue"] = settings.pue
-    return lambda rates: rates._replace(**new)
+    return new

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from operator import add
@@ -16,19 +16,22 @@ from greentrain.carbon.places import world
 from greentrain.core.energy import Totals
 from greentrain.core.units import HOUR
 from greentrain.ledger.recorded_settings import recorded_settings
-from greentrain.ledger.records import Note
-from greentrain.report.analysis import checkpoint_attempts, footprint, meters, pricing
+from greentrain.ledger.records import JobState, Note
+from greentrain.report.analysis import footprint, meters, pricing
 from greentrain.report.analysis.attempts import AttemptReader, AttemptSummary
-from greentrain.report.analysis.balance import BalanceTotals
-from greentrain.report.analysis.budgets import budget_uses
+from greentrain.report.analysis.checkpoint_attempts import (
+    carried_meters,
+    carried_part,
+    find_carried,
+    price_carried,
+)
 from greentrain.report.analysis.pricing import PricedAttempt
-from greentrain.report.analysis.rates import Rates, repriced_settings, repricing
+from greentrain.report.analysis.rates import new_rates, repriced_settings
 from greentrain.report.analysis.work import WorkTotals, saving_of
-from greentrain.report.model import AttemptUse, Interval, Report, Share
+from greentrain.report.model import AttemptUse, BudgetUse, EnergyUse, Interval, Report, Share
 from greentrain.settings import Settings
 
 _INTENSITIES_KEPT = 1000  # the run's first, among which a carried attempt's source is looked for
-_Attempts = list[tuple[AttemptSummary, PricedAttempt]]
 
 
 @dataclass(frozen=True)
@@ -53,45 +56,36 @@ def analyse_run(
     as_run = recorded_settings(header)
     settings = repriced_settings(as_run, asked) if asked else as_run
 
-    def reprice_from(start: float) -> Callable[[Rates], Rates] | None:
-        return repricing(settings, asked, start, last.summary.end) if asked else None
+    def rates_from(start: float) -> dict[str, Any]:
+        return new_rates(settings, asked.keys(), start, last.summary.end)
 
     first = next(recorded)
-    pricer = pricing.Pricer(rows, as_run, reprice_from(first.summary.start))
-    breakdown, work, balance = meters.EnergyBreakdown(), WorkTotals(), BalanceTotals()
-    summaries: list[AttemptSummary] = []
+    pricer = pricing.Pricer(rows, as_run, rates_from(first.summary.start))
+    breakdown, work = meters.EnergyBreakdown(), WorkTotals()
     intensities: list[Intensity] = []
     warnings: dict[str, tuple[int, str]] = {}
     for attempt in chain([first], recorded):
-        summaries.append(attempt.summary)
-        pricer.add(attempt.curves, attempt.rates)
-        for totals in (breakdown, work, balance):
+        for totals in (pricer, breakdown, work):
             totals.add(attempt)
         intensities += islice(attempt.rates.intensities, _INTENSITIES_KEPT - len(intensities))
         notes = (note for node in attempt.ledger.nodes for note in node.of_type(Note))
         warnings |= {n.key: (attempt.ledger.number, n.text) for n in notes if n.warning}
-    own = list(zip(summaries, pricer.finish(), strict=True))
-    own_now, own_then = _totals(own)
+    own = pricer.finish()
+    summaries, (own_now, own_then) = [priced.summary for priced in own], _totals(own)
 
-    spendings = checkpoint_attempts.find_carried(run_dir, summaries, job, own_then)
-    reprice = reprice_from(spendings[0].start) if spendings else None
+    spendings = find_carried(run_dir, summaries, job, own_then)
+    rates = rates_from(spendings[0].start) if spendings else {}
     intensities.append(world().intensity)
-    carried = [
-        (
-            checkpoint_attempts.carried_summary(item),
-            checkpoint_attempts.price_carried(item, intensities, as_run, reprice),
-        )
-        for item in spendings
-    ]
+    carried = [price_carried(item, intensities, as_run, rates) for item in spendings]
     carried_now, carried_then = _totals(carried)
 
     now, then = own_now + carried_now, own_then + carried_then
-    every = [summary for summary, _ in (*carried, *own)]
+    every = [priced.summary for priced in (*carried, *own)]
     own_meters = breakdown.meters()
     gpus = [meter for meter in own_meters if meter.covers == "gpu"]
-    all_meters = [*checkpoint_attempts.carried_meters(spendings, job, gpus), *own_meters]
+    all_meters = [*(m for item in spendings for m in carried_meters(item, job, gpus)), *own_meters]
     energy = meters.energy_use(every, all_meters, now, settings)
-    sources = pricing.merge_sources(priced for _, priced in (*own, *carried))
+    sources = pricing.merge_sources([*own, *carried])
     is_steered = any(action.kind not in ("stop", "pause") for action in work.actions)
     listed = [_as_one(carried, as_run), *own] if carried else own
     steps, tokens = last.summary.last
@@ -119,48 +113,65 @@ def analyse_run(
         region=settings.region,
         scope=settings.scope,
         repriced=sorted(asked),
-        budgets=budget_uses(as_run, own_then, carried_then, energy, job),
+        budgets=list(_budgets(as_run, then, carried_then, energy, job)),
         deadline_time=job.deadline if job else None,
         resume_time=job.resume_time if job else None,
         energy=energy,
         emissions=footprint.emissions_of(energy, now, sources, all_meters, settings),
         water=footprint.water_of(energy, settings),
         cost=footprint.cost_of(now, settings),
-        carried=checkpoint_attempts.carried_part(spendings, carried_now, header.run_id)
-        if carried
-        else None,
-        repeated=work.repeated,
+        carried=carried_part(spendings, carried_now, header.run_id) if carried else None,
+        repeated=work.repeated if work.repeated and work.repeated.steps else None,
         throughput=work.throughput(every, now, gpus, settings),
         saving=saving_of(last, then, now, settings.scope, work.curve) if is_steered else None,
-        balance=balance.use(gpus),
+        balance=work.balance,
         devices=gpus,
         host_meters=[meter for meter in own_meters if meter.covers != "gpu"],
         outliers=meters.find_outliers(gpus),
         nodes=breakdown.nodes(),
         phases=breakdown.phases(now),
-        attempt_list=[_attempt_use(*pair) for pair in listed],
+        attempt_list=list(map(_attempt_use, listed)),
         shares=list(_shares([*carried, *own])),
         actions=work.actions,
         curve=work.curve,
-        series=list(_running_sums(row for _, priced in listed for row in priced.rows)),
+        series=list(_running_sums(row for priced in listed for row in priced.rows)),
     )
-    return RunAnalysis(
-        report, as_run, settings, summaries, warnings, sorted(reader.unreadable_files)
-    )
+    return RunAnalysis(report, as_run, settings, summaries, warnings, reader.unreadable_files)
 
 
-def _totals(attempts: _Attempts) -> tuple[Totals, Totals]:
+def _totals(attempts: Sequence[PricedAttempt]) -> tuple[Totals, Totals]:
     """As they are priced now, and as they were when they ran."""
-    return (
-        sum((priced.totals for _, priced in attempts), Totals()),
-        sum((priced.as_run for _, priced in attempts), Totals()),
-    )
+    now = sum((priced.totals for priced in attempts), Totals())
+    return now, sum((priced.as_run for priced in attempts), Totals())
 
 
-def _as_one(carried: _Attempts, as_run: Settings) -> tuple[AttemptSummary, PricedAttempt]:
+def _budgets(
+    settings: Settings, whole: Totals, carried: Totals, energy: EnergyUse, job: JobState | None
+) -> Iterator[BudgetUse]:
+    """How much of each budget was spent, and whether it was kept."""
+    amounts = (pricing.spent_by_budget(totals, settings) for totals in (whole, carried))
+    for budget, spent, earlier in zip(settings.budget, *amounts, strict=True):
+        basis = getattr(energy, f"{settings.scope}_basis")
+        if not budget.counts_energy(settings.price):
+            basis = "measured"
+        elif budget.dimension == "grams":
+            basis = meters.derived_basis(basis)
+        is_within = spent <= budget.value * (1 + 1e-12)
+        yield BudgetUse(
+            budget=budget,
+            spent=spent,
+            carried=earlier,
+            used_ratio=spent / budget.value,
+            kept=None if is_within and meters.UNMEASURED in basis else is_within,
+            basis=basis,
+            forecast=job.forecast.spent.get(budget.dimension) if job and job.forecast else None,
+        )
+
+
+def _as_one(carried: Sequence[PricedAttempt], as_run: Settings) -> PricedAttempt:
     """All carried attempts as attempt 0, which the list of attempts and the series begin with."""
-    (now, then), (first, priced), last = _totals(carried), carried[0], carried[-1][0].last
-    end, source = first.start + now.seconds, priced.sources[0]
+    (now, then), first, last = _totals(carried), carried[0].summary, carried[-1].summary.last
+    end, source = first.start + now.seconds, carried[0].sources[0]
     nodes = round(now.node_seconds / now.seconds) if now.seconds else 1
     row = pricing.series_row(
         now,
@@ -174,13 +185,12 @@ def _as_one(carried: _Attempts, as_run: Settings) -> tuple[AttemptSummary, Price
         cap_watts=None,
         spent=pricing.spent_by_budget(then, as_run),
     )
-    whole = replace(
-        first, id="", end=end, nodes=nodes, energy=now.energy, first=(0, 0.0), last=last
-    )
-    return whole, PricedAttempt(now, then, [row], [])
+    whole = replace(first, id="", end=end, nodes=nodes, energy=now.energy, first=(0, 0), last=last)
+    return PricedAttempt(whole, now, then, [row], [])
 
 
-def _attempt_use(summary: AttemptSummary, priced: PricedAttempt) -> AttemptUse:
+def _attempt_use(priced: PricedAttempt) -> AttemptUse:
+    summary = priced.summary
     return AttemptUse(
         number=summary.number,
         id=summary.id,
@@ -195,14 +205,14 @@ def _attempt_use(summary: AttemptSummary, priced: PricedAttempt) -> AttemptUse:
     )
 
 
-def _shares(attempts: _Attempts) -> Iterator[Share]:
+def _shares(attempts: Sequence[PricedAttempt]) -> Iterator[Share]:
     """In the order of time: another copy of the folder may have made one between two of ours."""
-    ordered = [*sorted(attempts[:-1], key=lambda pair: pair[0].start), attempts[-1]]
-    edges = [*(summary.first for summary, _ in ordered), attempts[-1][0].last]
+    ordered = [*sorted(attempts[:-1], key=lambda priced: priced.summary.start), attempts[-1]]
+    edges = [*(priced.summary.first for priced in ordered), attempts[-1].summary.last]
     # The first may have set out from a checkpoint whose work is no part of this run.
     edges[0] = edges[0] if edges[0][0] > 0 else (0, 0.0)
-    for (summary, priced), (first, last) in zip(ordered, pairwise(edges), strict=True):
-        totals = priced.totals
+    for priced, (first, last) in zip(ordered, pairwise(edges), strict=True):
+        summary, totals = priced.summary, priced.totals
         is_known = totals.energy.it_joules is not None
         yield Share(
             id=summary.id,

@@ -1,32 +1,40 @@
-"""What the energy bought: progress, repeated steps, throughput, and what steering saved."""
+"""What the energy bought: throughput, repeated steps, waits, and what steering saved."""
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
 from msgspec.structs import asdict
 
-from greentrain.control.types import CurvePoint
+from greentrain.control.types import Balance, CurvePoint
 from greentrain.core.energy import Lever, Scope, Totals
 from greentrain.core.formatting import format_lever
 from greentrain.core.gpus import PRECISIONS, peak_flops
+from greentrain.core.numeric import interpolate
 from greentrain.ledger.recorded_settings import recorded_settings
-from greentrain.ledger.records import Action, Workload
+from greentrain.ledger.records import Action, Restored, Snapshot, Workload
 from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
-from greentrain.report.analysis.restores import caught_up
+from greentrain.report.analysis.curves import AttemptCurves
 from greentrain.report.model import (
     ActionTaken,
+    BalanceUse,
+    GpuGroup,
     MeterUse,
     Repeated,
     Saving,
     SettingUse,
+    SlowestGpu,
     Throughput,
+    add_fields,
 )
 from greentrain.settings import Settings
 
 NOISE_RATIO = 0.04
+STRAGGLER_SHARE = 0.25  # more GPUs than this are a heavy stage, and are not named
+_USUAL_PRECISION = "bf16"  # stands in for one that is not known
 
 
 class WorkTotals:
@@ -35,7 +43,8 @@ class WorkTotals:
     def __init__(self) -> None:
         self.actions: list[ActionTaken] = []
         self.curve: list[SettingUse] = []  # the latest that the controller measured
-        self._repeated = Repeated(steps=0, it_joules=0.0, seconds=0.0)
+        self.repeated: Repeated | None = None
+        self.balance: BalanceUse | None = None  # its groups are the latest that drew unlike
         self._furthest_step = 0
         self._workload = Workload()
         self._precision_seconds: dict[str, float] = defaultdict(float)
@@ -52,16 +61,17 @@ class WorkTotals:
         ]
         if snapshot and snapshot.curve:
             lever = series.first_lever or (job.lever if job else None)
-            self.curve = _operating_points(snapshot.curve, lever)
+            self.curve = _settings_tried(snapshot.curve, lever)
+        if snapshot and snapshot.balance:
+            both = [*filter(None, [self.balance]), _balance(attempt, snapshot, snapshot.balance)]
+            self.balance = add_fields(both, "waiting_joules", "recovered_joules", "changes")
         self._add_repeats(attempt)
         if job:
             self._workload = job.workload if job.workload != Workload() else self._workload
             times = pairwise((attempt.summary.start, *series.job_times, job.time))
             for (since, time), name in zip(times, (*series.precisions, job.precision), strict=True):
-                # An unknown precision counts as bf16.
-                self._precision_seconds[name if name in PRECISIONS else "bf16"] += max(
-                    0.0, time - since
-                )
+                precision = name if name in PRECISIONS else _USUAL_PRECISION
+                self._precision_seconds[precision] += max(0.0, time - since)
 
     def _add_repeats(self, attempt: RecordedAttempt) -> None:
         """From each step back to the moment when the job was as far as it had ever been."""
@@ -69,18 +79,14 @@ class WorkTotals:
         for restore, end in zip(attempt.restores, ends, strict=False):
             self._furthest_step = max(self._furthest_step, restore.from_step)
             if restore.step < self._furthest_step:
-                time, step = caught_up(attempt.curves, restore, self._furthest_step, end)
+                time, step = _caught_up(attempt.curves, restore, self._furthest_step, end)
                 gpu, host = attempt.curves.sample((restore.time, time))
-                old = self._repeated
-                self._repeated = Repeated(
+                old = self.repeated or Repeated(steps=0, it_joules=0.0, seconds=0.0)
+                self.repeated = Repeated(
                     steps=old.steps + step - restore.step,
                     it_joules=old.it_joules + (gpu[1] - gpu[0] + host[1] - host[0]),
                     seconds=old.seconds + (time - restore.time),
                 )
-
-    @property
-    def repeated(self) -> Repeated | None:
-        return self._repeated if self._repeated.steps else None
 
     def throughput(
         self,
@@ -91,9 +97,8 @@ class WorkTotals:
     ) -> Throughput:
         steps = sum(attempt.processed[0] for attempt in attempts)
         tokens = sum(attempt.processed[1] for attempt in attempts)
-        if any(
-            (part := a.coverage) and part.monitored_ranks < part.covered_ranks for a in attempts
-        ):
+        coverages = filter(None, (attempt.coverage for attempt in attempts))
+        if any(part.monitored_ranks < part.covered_ranks for part in coverages):
             tokens = 0.0  # they are of fewer ranks than the energy, so no ratio would hold
         flops = tokens * (settings.flops_per_token or self._workload.flops_per_token or 0) or None
         joules = totals.energy.it_joules
@@ -114,19 +119,52 @@ class WorkTotals:
         )
 
 
+def _caught_up(curves: AttemptCurves, back: Restored, goal: int, end: float) -> tuple[float, int]:
+    """The time and step at which the job was back at step `goal`, or else came nearest by `end`."""
+    times, steps = curves.times, curves.steps
+    time, step = back.time, float(back.step)
+    for index in range(bisect_right(times, back.time), bisect_right(times, end)):
+        if steps[index] >= goal:
+            return interpolate(goal, (step, steps[index]), (time, times[index])), goal
+        time, step = times[index], max(step, steps[index])
+    return time, int(step)
+
+
+def _balance(attempt: RecordedAttempt, lead: Snapshot, balance: Balance) -> BalanceUse:
+    """The energy that the attempt's GPUs spent waiting for each other, and the stragglers."""
+    gpus = {
+        node.header.node: [meter.id for meter in node.meters if meter.covers == "gpu"]
+        for node in attempt.ledger.nodes
+    }
+    limit = next((state.found_cap_watts for state in lead.states if state.found_cap_watts), None)
+    if lead.job and (lever := lead.job.lever):
+        limit = lever.found if lever.kind == "power_cap" else None
+    count, slowest = sum(group.gpus for group in balance.groups), balance.groups[-1].gpus
+    named = lead.busiest if slowest <= max(1, STRAGGLER_SHARE * count) else ()
+    return BalanceUse(
+        waiting_ratio=balance.waiting_ratio,
+        waiting_joules=balance.waiting_ratio * (attempt.summary.energy.gpu_joules or 0.0),
+        recovered_joules=balance.recovered_joules,
+        changes=balance.changes,
+        groups=[GpuGroup(**asdict(g), cap_watts=limit and limit * g.level) for g in balance.groups],
+        stragglers=[
+            SlowestGpu(node=node, uuid=gpus[node][place])
+            for node, place in named
+            if place < len(gpus.get(node, ()))
+        ],
+    )
+
+
 def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
 def _mean_peak(seconds: dict[str, float], gpus: Sequence[MeterUse]) -> tuple[float | None, str]:
     """A device's peak FLOP/s, averaged over the `seconds` in each precision, and their names."""
-    seconds = {name: value for name, value in seconds.items() if value} or {"bf16": 1.0}
-    weights: dict[str, float] = {}
-    for gpu in gpus:
-        weights[gpu.name] = weights.get(gpu.name, 0.0) + gpu.torch_devices * gpu.seconds
+    seconds = {name: value for name, value in seconds.items() if value} or {_USUAL_PRECISION: 1.0}
     terms = [
-        (peak_flops(model, precision), weight * time)
-        for model, weight in weights.items()
+        (peak_flops(gpu.name, precision), gpu.torch_devices * gpu.seconds * time)
+        for gpu in gpus
         for precision, time in seconds.items()
     ]
     if not all(peak for peak, _ in terms):
@@ -135,7 +173,7 @@ def _mean_peak(seconds: dict[str, float], gpus: Sequence[MeterUse]) -> tuple[flo
     return _ratio(weighted, sum(weight for _, weight in terms)), " and ".join(seconds)
 
 
-def _operating_points(curve: Sequence[CurvePoint], lever: Lever | None) -> list[SettingUse]:
+def _settings_tried(curve: Sequence[CurvePoint], lever: Lever | None) -> list[SettingUse]:
     """The one with nothing changed comes first."""
     points = [
         SettingUse(
@@ -178,11 +216,7 @@ def _did_all_its_work(last: RecordedAttempt) -> bool:
 
 
 def saving_of(
-    last: RecordedAttempt,
-    as_run: Totals,
-    priced: Totals,
-    scope: Scope,
-    curve: Sequence[SettingUse],
+    last: RecordedAttempt, as_run: Totals, priced: Totals, scope: Scope, curve: Sequence[SettingUse]
 ) -> Saving | None:
     """`as_run` is the whole run at the rates of the time, `priced` at those of the report."""
     spent, now, seconds = as_run.usage(scope, None), priced.usage(scope, None), as_run.seconds

@@ -6,17 +6,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from greentrain.core.energy import add_known
 from greentrain.core.errors import LedgerError
 from greentrain.core.formatting import listed, plural
 from greentrain.core.io.csv_files import Row, Table, read_table
 from greentrain.core.units import HOUR, JOULES_PER_KWH
-from greentrain.report.model import RunLine
+from greentrain.report.model import LINE_FIGURES, RunLine, add_fields
 from greentrain.report.render.codecarbon import NEEDED_COLUMNS
 
 CODECARBON = "CodeCarbon"  # the status of such a run
 NO_ID = "no id:"
-_SUMMED = ("duration_seconds", "gpu_hours", "facility_joules", "operational_grams")
 
 
 def read_codecarbon(path: Path) -> tuple[list[RunLine], list[str]]:
@@ -44,9 +42,8 @@ def read_codecarbon(path: Path) -> tuple[list[RunLine], list[str]]:
 
 
 def _sum(tasks: list[RunLine]) -> RunLine:
-    sums = {key: add_known(getattr(task, key) for task in tasks) for key in _SUMMED}
     known = next((task for task in tasks if task.facility_joules is not None), tasks[0])
-    return replace(known, **sums)
+    return replace(add_fields(tasks, *LINE_FIGURES), basis=known.basis)
 
 
 def _run(table: Table, row: Row) -> RunLine:

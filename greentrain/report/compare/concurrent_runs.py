@@ -3,40 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from operator import add, sub
 from pathlib import Path
 from typing import NamedTuple
 
+from greentrain.core.energy import add_known
 from greentrain.core.units import HOUR
 from greentrain.ledger import layout
-from greentrain.ledger.overlap import Metering, Span, devices_elsewhere, share_out
-from greentrain.ledger.reader import NodeLedger, read_attempt, read_node
-from greentrain.ledger.recorded_overlap import in_counting_order, recorded_metering
+from greentrain.ledger.overlap import Span, devices_elsewhere, share_out
+from greentrain.ledger.reader import NodeLedger, read_attempt
 from greentrain.report.analysis.curves import add_curves
-from greentrain.report.analysis.meter_overlap import counted_curve
-from greentrain.report.analysis.node_series import NodeSeries
-from greentrain.report.model import AttemptUse, Interval, Report
+from greentrain.report.analysis.meter_overlap import counted_curve, meter_curves
+from greentrain.report.model import AttemptUse, Report, RunLine
 
 _READINGS = 20_000  # of a node's ledger
 
 
 class LocatedAttempt(NamedTuple):
-    """An attempt, and the folder that holds its ledger."""
+    """An attempt, its project, and the folder that holds its ledger."""
 
     run_dir: Path
+    project: str | None
     use: AttemptUse
-
-
-class CountedTwice(NamedTuple):
-    """The part of a run's figures that an earlier run has recorded too."""
-
-    run_dir: Path
-    gpu_hours: float
-    facility_joules: float
-    grams: float
 
 
 class ConcurrentRuns:
@@ -46,52 +37,46 @@ class ConcurrentRuns:
         self._series = cache(lambda run_dir: load(run_dir).series)
         self._attempt = cache(partial(read_attempt, max_readings=1))
 
-    def counted_twice(self, attempts: Sequence[LocatedAttempt]) -> list[CountedTwice]:
-        attempts = _concurrent(attempts)
+    def counted_twice(self, attempts: Iterable[LocatedAttempt]) -> list[RunLine]:
+        """For each node, what an earlier run has recorded too. The figures are negative."""
         nodes = [
-            in_counting_order(self._attempt(attempt.run_dir, attempt.use.number))
-            for attempt in attempts
+            (attempt, node, alone)
+            for attempt in _concurrent(attempts)
+            for node, _, alone in self._attempt(attempt.run_dir, attempt.use.number).overlaps()
         ]
-        meterings = [list(map(recorded_metering, group)) for group in nodes]
-        among_all = iter(share_out([metering for group in meterings for metering in group]))
+        among_all = share_out([node.metering for _, node, _ in nodes])
         found = (
-            self._overlap(attempt, node, metering, alone, together)
-            for attempt, group, seen in zip(attempts, nodes, meterings, strict=True)
-            for node, metering, alone in zip(group, seen, share_out(seen), strict=True)
-            if (together := next(among_all)) != alone
+            self._overlap(attempt.run_dir, attempt.use.number, node, alone, together)
+            for (attempt, node, alone), together in zip(nodes, among_all, strict=True)
+            if together != alone
         )
-        return [item for item in found if item.facility_joules > 0 or item.gpu_hours > 0]
+        return [line for line in found if min(line.facility_joules or 0, line.gpu_hours or 0) < 0]
 
     def _overlap(
-        self,
-        attempt: LocatedAttempt,
-        node: NodeLedger,
-        metering: Metering,
-        alone: list[Span],
-        together: list[Span],
-    ) -> CountedTwice:
+        self, run_dir: Path, number: int, node: NodeLedger, alone: list[Span], together: list[Span]
+    ) -> RunLine:
         """`alone` are the node's spans within its own job, and `together` among all the runs."""
-        run_dir, number = attempt.run_dir, attempt.use.number
         path = layout.node_file(run_dir, number, node.header.node, layout.LEDGER_SUFFIX)
-        series = NodeSeries()
-        ledger = read_node(path, _READINGS, series.add) or node
-        curves = [counted_curve(ledger, series, spans)[0] for spans in (alone, together)]
+        raw = meter_curves(node, path, _READINGS)
+        curves = [counted_curve(node, raw, spans)[0] for spans in (alone, together)]
         rows = [row for row in self._series(run_dir) if row.attempt == number]
-        own, left = (map(add, *add_curves([curve], _edges(rows))) for curve in curves)
-        doubled = map(sub, own, left)
-        shares = [
-            (after - before) / ((row.gpu_joules or 0.0) + (row.host_joules or 0.0) or math.inf)
-            for row, (before, after) in zip(rows, pairwise(doubled), strict=True)
-        ]
-        return CountedTwice(
-            run_dir,
-            (_gpu_seconds(metering, together) - _gpu_seconds(metering, alone)) / HOUR,
-            sum(share * row.facility_joules for share, row in zip(shares, rows, strict=True)),
-            sum(share * row.grams for share, row in zip(shares, rows, strict=True)),
+        edges = (-math.inf, *(row.start_time for row in rows[1:]), math.inf)
+        own, left = (map(add, *add_curves([curve], edges)) for curve in curves)
+        joules = grams = 0.0
+        for row, (before, after) in zip(rows, pairwise(map(sub, own, left)), strict=True):
+            share = (after - before) / (add_known((row.gpu_joules, row.host_joules)) or math.inf)
+            joules -= share * row.facility_joules
+            grams -= share * row.grams
+        return RunLine(
+            name="Recorded twice",
+            path=str(run_dir),
+            gpu_hours=(_gpu_seconds(node, alone) - _gpu_seconds(node, together)) / HOUR or None,
+            facility_joules=joules,
+            operational_grams=grams,
         )
 
 
-def _concurrent(attempts: Sequence[LocatedAttempt]) -> list[LocatedAttempt]:
+def _concurrent(attempts: Iterable[LocatedAttempt]) -> list[LocatedAttempt]:
     """Those during which another ran, in the order of their starts."""
     attempts = sorted(attempts, key=lambda attempt: attempt.use.start_time)
     ends = accumulate((attempt.use.end_time for attempt in attempts), max, initial=-math.inf)
@@ -103,9 +88,5 @@ def _concurrent(attempts: Sequence[LocatedAttempt]) -> list[LocatedAttempt]:
     ]
 
 
-def _edges(rows: Sequence[Interval]) -> tuple[float, ...]:
-    return (-math.inf, *(row.start_time for row in rows[1:]), math.inf)
-
-
-def _gpu_seconds(metering: Metering, spans: Sequence[Span]) -> float:
-    return sum(devices_elsewhere(metering, span.parts) * (span.end - span.start) for span in spans)
+def _gpu_seconds(node: NodeLedger, spans: Iterable[Span]) -> float:
+    return sum(devices_elsewhere(node.metering, s.parts) * (s.end - s.start) for s in spans)

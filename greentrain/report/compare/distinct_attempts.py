@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from greentrain.report.model import SHARE_FIGURES, Report, Share, share_sum
+from greentrain.report.model import SHARE_FIGURES, Report, S, Share, share_sum
 
 _NOISE_RATIO = 1e-3
 
@@ -32,7 +32,7 @@ def count_once(reports: Sequence[Report]) -> list[list[Share]]:
     for index, whole in sums:  # of attempts that may be known one by one from another report
         here = {share.id for share in reports[index].shares}
         known = [item for item in attempts if item.run_id == whole.run_id and item.id not in here]
-        rest = _without(whole, share_sum(known)) if known else whole
+        rest = without(whole, share_sum(known), SHARE_FIGURES) if known else whole
         if (rest.facility_joules or 0.0) > _NOISE_RATIO * (whole.facility_joules or 0.0):
             counted[index].insert(0, rest)
     return counted
@@ -48,6 +48,7 @@ def _lasts(share: Share, report: Report) -> bool:
     return share is not report.shares[-1] or is_finished or report.status == "running"
 
 
-def _without(whole: Share, part: Share) -> Share:
-    pairs = {name: (getattr(whole, name), getattr(part, name)) for name in SHARE_FIGURES}
+def without(whole: S, part: Share, figures: Sequence[str]) -> S:
+    """What is left of each of these figures. One that is not known stays so."""
+    pairs = {name: (getattr(whole, name), getattr(part, name)) for name in figures}
     return replace(whole, **{name: a and max(0, a - (b or 0)) for name, (a, b) in pairs.items()})

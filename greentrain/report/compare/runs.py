@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -10,29 +11,18 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.core.energy import add_known
 from greentrain.core.errors import LedgerError
-from greentrain.core.formatting import (
-    listed,
-    plural,
-)
+from greentrain.core.formatting import listed, plural
+from greentrain.ledger import layout
+from greentrain.ledger.reader import ledger_files
 from greentrain.report.analysis.meters import UNMEASURED, join_bases, lacking
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.compare.codecarbon_runs import CODECARBON, NO_ID, read_codecarbon
-from greentrain.report.compare.concurrent_runs import ConcurrentRuns, CountedTwice, LocatedAttempt
-from greentrain.report.compare.discovery import find_runs
-from greentrain.report.compare.distinct_attempts import count_once
-from greentrain.report.model import Report, RunLine, Share, share_sum
+from greentrain.report.compare.concurrent_runs import ConcurrentRuns, LocatedAttempt
+from greentrain.report.compare.distinct_attempts import count_once, without
+from greentrain.report.model import LINE_FIGURES, Report, RunLine, Share, add_fields, share_sum
 
 _ROUNDING = 1.001
-_SUMMED = (
-    "duration_seconds",
-    "gpu_hours",
-    "steps",
-    "tokens",
-    "facility_joules",
-    "operational_grams",
-)
 
 
 class Comparison(Struct, frozen=True):
@@ -54,40 +44,36 @@ def compare_runs(paths: Iterable[Path], **repricing: object) -> Comparison:
     def load(run_dir: Path, rows: int = SERIES_ROWS) -> Report:
         return load_run(run_dir, rows=rows, progress=None, **repricing)
 
-    reports, rows, notes = _read(paths, partial(load, rows=1))
-    runs, parts, reduced = [], [], []
+    reports, rows, read_notes = _read(paths, partial(load, rows=1))
+    runs, attempts, reduced = [], [], []
     known: dict[str, list[Share]] = defaultdict(list)
-    for (path, report), shares in zip(
-        reports.items(), count_once([*reports.values()]), strict=True
-    ):
+    counted = count_once(list(reports.values()))
+    for (path, report), shares in zip(reports.items(), counted, strict=True):
         for share in shares:
             known[share.run_id].append(share)
         if shares:
             runs.append(_run_line(report, share_sum(shares), path))
             own = {share.id for share in shares if not share.carried}
-            parts += [
-                (report.project, LocatedAttempt(path, u))
-                for u in report.attempt_list
-                if u.id in own
-            ]
-            reduced += [path] * (share_sum(shares) != share_sum(report.shares))
-    runs = _named_apart(runs)
+            uses = (use for use in report.attempt_list if use.id in own)
+            attempts += [LocatedAttempt(path, report.project, use) for use in uses]
+            reduced += [str(path)] * (share_sum(shares) != share_sum(report.shares))
+    # Runs with one name, as in a sweep's folders, go by their paths.
+    names = Counter(run.name for run in runs)
+    runs = [replace(run, name=run.path) if names[run.name] > 1 else run for run in runs]
     runs += filter(None, (_beyond(row, known[row.run_id]) for row in _fullest(rows)))
     concurrent = ConcurrentRuns(load)
-    overlaps = concurrent.counted_twice([part for _, part in parts])
-    projects = []
-    names = dict.fromkeys(run.project for run in runs)
-    for name in names if len(names) > 1 else ():
-        within = concurrent.counted_twice([part for project, part in parts if project == name])
-        projects.append(
-            _total(name or "No project", [r for r in runs if r.project == name], within)
-        )
+    overlaps = concurrent.counted_twice(attempts)
+    shared = replace(add_fields(overlaps, *LINE_FIGURES), path="") if overlaps else None
+    projects, totals = dict.fromkeys(run.project for run in runs), []
+    for name in projects if len(projects) > 1 else ():
+        within = concurrent.counted_twice(item for item in attempts if item.project == name)
+        totals.append(_total(name or "No project", [r for r in runs if r.project == name], within))
     notes = [
-        *_about_repeats(runs, len(reports) + len(rows), reduced, overlaps),
-        *notes,
+        *_about_repeats(runs, len(reports) + len(rows), reduced, [line.path for line in overlaps]),
+        *read_notes,
         *_about_gaps(runs, any(repricing.values())),
     ]
-    return Comparison(runs, _shared(overlaps), projects, _total("Total", runs, overlaps), notes)
+    return Comparison(runs, shared, totals, _total("Total", runs, overlaps), notes)
 
 
 def _read(
@@ -103,7 +89,7 @@ def _read(
             rows += found
             notes += remarks
             continue
-        run_dirs, unread = find_runs(path)
+        run_dirs, unread = _find_runs(path)
         for run_dir in run_dirs or [path]:
             try:
                 reports[run_dir] = load(run_dir)
@@ -116,6 +102,23 @@ def _read(
     if not (reports or rows):
         raise LedgerError(" ".join(notes).removeprefix("The total may be too low: "))
     return reports, rows, notes
+
+
+def _find_runs(folder: Path) -> tuple[list[Path], list[str]]:
+    """The runs, `folder` itself included, and the folders that could not be looked into."""
+    runs, visited = [], set()
+    errors: list[OSError] = []
+    for name, inner, _ in os.walk(folder, onerror=errors.append, followlinks=True):
+        path = Path(name)
+        if (real := path.resolve()) in visited:  # a link may lead in a circle
+            inner.clear()
+            continue
+        visited.add(real)
+        inner.sort()
+        # A job that failed as it started leaves a folder with no ledger.
+        if any(ledger_files(path, number) for number in layout.attempt_numbers(path)):
+            runs.append(path)
+    return runs, [str(error.filename) for error in errors]
 
 
 def _run_line(report: Report, share: Share, path: Path) -> RunLine:
@@ -138,12 +141,6 @@ def _run_line(report: Report, share: Share, path: Path) -> RunLine:
     )
 
 
-def _named_apart(runs: list[RunLine]) -> list[RunLine]:
-    """Runs with one name, as in a sweep's folders, go by their paths."""
-    names = Counter(run.name for run in runs)
-    return [replace(run, name=run.path) if names[run.name] > 1 else run for run in runs]
-
-
 def _fullest(rows: Iterable[RunLine]) -> list[RunLine]:
     """CodeCarbon writes a run's totals so far at every flush, so its largest row holds them all."""
     by_run: dict[str, list[RunLine]] = {}
@@ -163,47 +160,31 @@ def _beyond(row: RunLine, shares: Sequence[Share]) -> RunLine | None:
     is_more = (row.facility_joules or 0.0) > _ROUNDING * (known.facility_joules or 0.0)
     if not (is_more and all(share.carried for share in shares)):
         return None
-    pairs = {key: (getattr(row, key), getattr(known, key) or 0.0) for key in _SUMMED}
-    return replace(row, **{key: a and max(0.0, a - b) for key, (a, b) in pairs.items()})
+    return without(row, known, LINE_FIGURES)
 
 
-def _shared(overlaps: Sequence[CountedTwice]) -> RunLine | None:
-    if not overlaps:
-        return None
-    return RunLine(
-        name="Recorded twice",
-        basis="",
-        duration_seconds=None,
-        gpu_hours=-sum(overlap.gpu_hours for overlap in overlaps) or None,
-        facility_joules=-sum(overlap.facility_joules for overlap in overlaps),
-        operational_grams=-sum(overlap.grams for overlap in overlaps),
-    )
-
-
-def _total(name: str, runs: Sequence[RunLine], overlaps: Sequence[CountedTwice]) -> RunLine:
-    lines = [*runs, *filter(None, [_shared(overlaps)])]
-    sums = {key: add_known(getattr(line, key) for line in lines) for key in _SUMMED}
+def _total(name: str, runs: Sequence[RunLine], overlaps: Sequence[RunLine]) -> RunLine:
     bases = [run.basis for run in runs]
     basis = lacking(join_bases(*bases), any(UNMEASURED in basis for basis in bases))
-    return RunLine(name=name, status=plural(len(runs), "run"), basis=basis, **sums)  # type: ignore[arg-type]
+    label = RunLine(name=name, status=plural(len(runs), "run"), basis=basis)
+    return add_fields([*runs, *overlaps, label], *LINE_FIGURES)
 
 
 def _about_repeats(
-    runs: Sequence[RunLine], found: int, reduced: Sequence[Path], overlaps: Sequence[CountedTwice]
+    runs: Sequence[RunLine], found: int, reduced: Sequence[str], overlapped: Sequence[str]
 ) -> Iterator[str]:
-    def names(paths: Iterable[Path]) -> str:
-        wanted = set(map(str, paths))
-        return listed([run.name for run in runs if run.path in wanted])
+    def names(paths: Sequence[str]) -> str:
+        return listed([run.name for run in runs if run.path in paths])
 
     yield "Energy is the facility's, with each run's PUE. Emissions are operational."
     if found > len(runs):
         yield f"Left out {plural(found - len(runs), 'record')} of runs that are already counted."
     if reduced:
         yield f"Shown without what a checkpoint or a copy has from other runs: {names(reduced)}."
-    if overlaps:
+    if overlapped:
         yield (
-            f"A GPU or host of {names(overlap.run_dir for overlap in overlaps)} was in use by an "
-            "earlier run too. Each run shows all that its meters read; the total counts that once."
+            f"A GPU or host of {names(overlapped)} was in use by an earlier run too. Each run "
+            "shows all that its meters read; the total counts that once."
         )
     if (nameless := sum(run.run_id.startswith(NO_ID) for run in runs)) > 1:
         yield f"{nameless} rows have no run_id. Each counts, though some may repeat one run."

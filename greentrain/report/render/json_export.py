@@ -1,11 +1,9 @@
-"""The report as JSON."""
+"""A report, or a comparison, as JSON."""
 
 from __future__ import annotations
 
 import msgspec
 
-from greentrain.report.model import Report
 
-
-def render(report: Report) -> str:
+def render(report: msgspec.Struct) -> str:
     return msgspec.json.format(msgspec.json.encode(report)).decode() + "\n"

@@ -9,11 +9,7 @@ from unicodedata import normalize
 from greentrain.core.formatting import printable
 from greentrain.report.model import Report
 from greentrain.report.text.figures import sections
-from greentrain.report.text.methods import (
-    boundary_notes,
-    methods_paragraph,
-    range_assumptions,
-)
+from greentrain.report.text.methods import boundary_notes, methods_paragraph, range_assumptions
 
 _BEYOND_LATIN = re.compile(
     r"[^\x00-\u017f\u2013\u2014\u2018\u2019\u201c\u201d]"

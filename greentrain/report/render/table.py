@@ -14,12 +14,7 @@ from rich.text import Text
 from greentrain.core.formatting import format_carbon, format_energy, format_power, utc
 from greentrain.core.terminal import bullets, plain, table
 from greentrain.report.model import Report
-from greentrain.report.text.figures import (
-    Figure,
-    describe_action,
-    or_unmeasured,
-    sections,
-)
+from greentrain.report.text.figures import Figure, describe_action, or_unmeasured, sections
 from greentrain.report.text.outcome import budget_sentence, outcome_tone, work_sentence
 
 MAX_ROWS = 16

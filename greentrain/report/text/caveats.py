@@ -5,12 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from greentrain.carbon.places import country_of
-from greentrain.core.formatting import (
-    format_energy,
-    listed,
-    percent,
-    plural,
-)
+from greentrain.core.formatting import format_energy, listed, percent, plural
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.report.analysis.attempts import AttemptSummary
 from greentrain.report.analysis.run import RunAnalysis
@@ -134,7 +129,5 @@ def _about_files(run: RunAnalysis) -> Iterator[str]:
             f"Skipped {plural(damaged, 'damaged ledger line')}. Readings are cumulative, so only "
             "energy after a node's last intact one can be missing."
         )
-    if names := [
-        without_surrogates(f"{path.parent.name}/{path.name}") for path in run.unreadable_files
-    ]:
-        yield f"Could not read {listed(names)}."
+    if names := [f"{path.parent.name}/{path.name}" for path in sorted(run.unreadable_files)]:
+        yield without_surrogates(f"Could not read {listed(names)}.")

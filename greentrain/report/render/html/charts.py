@@ -6,13 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 
 from greentrain.core.energy import add_known
-from greentrain.core.formatting import (
-    ENERGY_UNITS,
-    POWER_UNITS,
-    format_energy,
-    percent,
-    plural,
-)
+from greentrain.core.formatting import ENERGY_UNITS, POWER_UNITS, format_energy, percent, plural
 from greentrain.report.model import Interval, Report
 from greentrain.report.render.html.geometry import XY, Axis, Bar, Chart, Label, bars
 from greentrain.report.text.advice import point_name
