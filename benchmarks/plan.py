@@ -17,7 +17,6 @@ from plan_fit import fit
 
 from greentrain.core.gpus import find_gpu
 from greentrain.planning import plan
-from greentrain.planning.model.constants import fitted
 from greentrain.planning.model.layout import fits_memory
 from greentrain.planning.model.layout_search import choose_layout
 
@@ -87,9 +86,7 @@ def throughput(folder: Path) -> bool:
     for label in dict.fromkeys(row.label for row, _ in large):
         print(f"  {label}: {accuracy([ratio for row, ratio in large if row.label == label]):.1%}")
     known = [row for row in rows if not row.filled]  # a layout that is searched for always fits
-    fitting = sum(
-        fits_memory(row.job, choose_layout(row.job, row.fixed_layout, fitted())) for row in known
-    )
+    fitting = sum(fits_memory(row.job, choose_layout(row.job, row.fixed_layout)) for row in known)
     print(f"runs with a published layout that the memory model accepts: {fitting} of {len(known)}")
     return fsdp_accuracy >= 0.96 and large_accuracy >= 0.9
 

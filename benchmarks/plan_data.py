@@ -8,7 +8,7 @@ pipelines are plain 1F1B.
 
 import csv
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from greentrain.core.gpus import gpu_named
@@ -33,8 +33,11 @@ class Measurement:
     filled: bool
 
     def predict(self, constants: Constants, layout: ParallelLayout | None = None) -> float:
-        layout = layout or choose_layout(self.job, self.fixed_layout, constants)
-        return self.job.step_tokens / step_time(self.job, layout, constants).seconds
+        job = replace(self.job, constants=constants)
+        return job.step_tokens / step_time(job, layout or self.layout(constants)).seconds
+
+    def layout(self, constants: Constants) -> ParallelLayout:
+        return choose_layout(replace(self.job, constants=constants), self.fixed_layout)
 
 
 def read_rows(folder: Path, name: str) -> list[dict[str, str]]:

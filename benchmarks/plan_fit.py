@@ -11,7 +11,6 @@ from plan_data import Measurement, measurements
 from scipy.optimize import least_squares
 
 from greentrain.planning.model.constants import FITTED_FILE, Constants
-from greentrain.planning.model.layout_search import choose_layout
 
 START = np.log(astuple(Constants()))
 PULL = 0.02  # moving a constant by a factor of e costs as much as one row that is 2% off
@@ -36,7 +35,7 @@ def fit(rows: list[Measurement]) -> Constants:
     logs = START
     for _ in range(3):  # where the source gives no layout, it depends on the constants
         constants = Constants(*np.exp(logs).tolist())
-        layouts = [choose_layout(row.job, row.fixed_layout, constants) for row in rows]
+        layouts = [row.layout(constants) for row in rows]
         logs = least_squares(
             residuals,
             logs,

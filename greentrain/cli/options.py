@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar
 
 import click
@@ -18,7 +18,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def setting_options(*names: str) -> Callable[[F], F]:
+def setting_options(*names: str, hidden: Container[str] = ()) -> Callable[[F], F]:
     """Add a flag for each named setting, or for all. The command takes them as `**flags`."""
     declared = declared_settings()
 
@@ -30,6 +30,7 @@ def setting_options(*names: str) -> Callable[[F], F]:
                 multiple=name in REPEATABLE,
                 is_flag=declared[name].parse is parse_switch or None,
                 default=None,
+                hidden=name in hidden,
             )(function)
         return function
 

@@ -83,6 +83,10 @@ def utc(unix_time: float) -> datetime:
     return datetime.fromtimestamp(min(max(0.0, unix_time), _LAST_UNIX_TIME), timezone.utc)
 
 
+def format_time(unix_time: float) -> str:
+    return f"{utc(unix_time):%Y-%m-%d %H:%M} UTC"
+
+
 def percent(ratio: float, digits: int = 3) -> str:
     """A share that is not quite whole never reads as 100%."""
     while digits < 7 and format_number(100 * ratio, digits) == "100" and abs(ratio - 1) > 1e-7:

@@ -6,7 +6,7 @@ import math
 import shlex
 from collections.abc import Iterator
 
-from greentrain.core.formatting import format_energy, format_large, percent, utc
+from greentrain.core.formatting import format_energy, format_large, format_time, percent, utc
 from greentrain.core.units import DAY, JOULES_PER_KWH
 from greentrain.planning.choice import Placement
 from greentrain.planning.result import FITS, RunEstimate
@@ -109,7 +109,7 @@ def _settings(estimate: RunEstimate, place: Placement) -> dict[str, str]:
     }
     deadline = settings.deadline
     if deadline and place.deadline and deadline.unix_time(place.start) > place.deadline:
-        values["deadline"] = f"{utc(place.deadline):%Y-%m-%d %H:%M} UTC"  # the wait counts too
+        values["deadline"] = format_time(place.deadline)  # the wait counts too
     if place.site and place.site.cap_flag and estimate.cap_watts:
         values.pop("max_slowdown", None)  # the scheduler's cap already takes that slowdown
     if not settings.has_goal:

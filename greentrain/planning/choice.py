@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from greentrain.control.types import Range
-from greentrain.core.gpus import Gpu
+from greentrain.core.energy import Energy
+from greentrain.core.errors import SettingError, naming
+from greentrain.core.gpus import Gpu, gpu_named
+from greentrain.core.servers import site_with
 from greentrain.planning.grid import GridIntensity
 from greentrain.planning.model.layout import ParallelLayout
 from greentrain.planning.model.shape import Shape
@@ -14,6 +18,7 @@ from greentrain.planning.result import Setup
 from greentrain.settings import Settings
 from greentrain.sites import Site
 
+MAX_GPUS = 10**6
 # Real time over the model's time: from the model's own error up to untuned code with restarts.
 TUNED = Range(0.95, 1.0, 2.37)
 
@@ -38,6 +43,24 @@ class Placement:
             return False
         return self.site is None or bool(self.site.cap_flag or self.settings.cap_command)
 
+    def site_gpu(self) -> Gpu | None:
+        if self.site is None or self.site.gpu is None:
+            return None
+        with naming(f"{self.site.path}: gpu"):
+            return gpu_named(self.site.gpu)
+
+    def check_size(self, gpus: int, nodes: int) -> None:
+        if gpus > MAX_GPUS:
+            raise SettingError(f"{gpus:,} GPUs are too many; the limit is {MAX_GPUS:,}")
+        if self.site and self.site.nodes and nodes > self.site.nodes:
+            raise SettingError(
+                f"{gpus:,} GPUs take {nodes:,} nodes, but {self.site.name} has {self.site.nodes:,}"
+            )
+
+    def other_gpu_warnings(self, gpu_name: str) -> Iterator[str]:
+        if (site := self.site) and not site_with(site, gpu_name):
+            yield f"{site.name} has {site.gpu}, not {gpu_name}; only its PUE and grid are used."
+
 
 @dataclass(frozen=True)
 class RunChoice:
@@ -57,8 +80,7 @@ class Pace:
 
     setup: Setup
     seconds: Range
-    gpu_watts: float  # of the whole job, here and below
-    host_watts: float
+    watts: Energy  # what the whole job uses in a second
     low_power_ratio: float  # the low estimate's power over the middle one's
 
 
@@ -83,6 +105,6 @@ class Predictor(Protocol):
     def layouts(self, choice: RunChoice) -> list[ParallelLayout]:
         """Other layouts worth a look."""
 
-    def assumptions(self, choice: RunChoice) -> list[str]: ...
+    def assumptions(self, choice: RunChoice) -> Iterator[str]: ...
 
-    def warnings(self, choice: RunChoice) -> list[str]: ...
+    def warnings(self, choice: RunChoice) -> Iterator[str]: ...

@@ -10,11 +10,11 @@ from itertools import product
 
 from greentrain.control.policies.power_limit import HEADROOM
 from greentrain.core.errors import SettingError
-from greentrain.core.formatting import utc
+from greentrain.core.formatting import format_time
 from greentrain.core.units import DAY
 from greentrain.planning.choice import Predictor, RunChoice
 from greentrain.planning.model.layout import ParallelLayout
-from greentrain.planning.pricing import price, scoped_watts
+from greentrain.planning.pricing import price
 from greentrain.planning.request import MAX_CHOICES, Request
 from greentrain.planning.result import FITS, RunEstimate, Setup
 from greentrain.settings import Settings
@@ -47,7 +47,7 @@ class ChoiceComparison:
         for factors in TRIED_FACTORS:
             if any(self._rank(*item)[0] == 0 for item in found.items()):
                 break
-            found |= self._priced(self._tunings(self._resized(self._asked[:1], factors)))
+            found |= self._priced(self._tunings(_resized(self.first, factors)))
         best = min(found, key=lambda choice: self._rank(choice, found[choice]))
         if self._rank(best, found[best])[0] == FITS.index("no"):
             return None
@@ -58,7 +58,7 @@ class ChoiceComparison:
         """Add `choice` with a later, cleaner start, and say whether the wait is advisable."""
         later = replace(choice, place=replace(choice.place, start=start))
         now = self.estimates[choice]
-        label = f"{now.label}, start {utc(start):%Y-%m-%d %H:%M} UTC".removeprefix(f"{AS_ASKED}, ")
+        label = f"{now.label}, start {format_time(start)}".removeprefix(f"{AS_ASKED}, ")
         self.estimates[later] = price(self._predictor.pace(choice), later.place, label)
         before, after = self._rank(choice, now)[0], self._rank(later, self.estimates[later])[0]
         # Under a budget the aim is to end early, so waiting has to make the fit surer.
@@ -82,7 +82,7 @@ class ChoiceComparison:
         first, predictor = self.first, self._predictor
         yield from (replace(first, layout=layout) for layout in self._other_layouts(first))
         if len(self._asked) == 1:
-            yield from self._resized([first], SHOWN_FACTORS)
+            yield from _resized(first, SHOWN_FACTORS)
             others = predictor.precisions(first)
             yield from (replace(first, precision=precision) for precision in others)
             yield from self._capped(first)
@@ -92,13 +92,6 @@ class ChoiceComparison:
             with suppress(SettingError):
                 layouts = self._predictor.layouts(choice)
                 yield from (layout for layout in layouts if layout != self._first_setup.layout)
-
-    def _resized(
-        self, choices: Iterable[RunChoice], factors: Iterable[float]
-    ) -> Iterator[RunChoice]:
-        for choice, factor in product(choices, factors):
-            if (choice.gpus * factor).is_integer():
-                yield replace(choice, gpus=round(choice.gpus * factor))
 
     def _capped(self, choice: RunChoice) -> Iterator[RunChoice]:
         if choice.place.may_cap and not self._request.cap:
@@ -110,15 +103,14 @@ class ChoiceComparison:
 
     def _top_level(self, choice: RunChoice) -> float:
         """The highest cap that keeps the power limit; 1 if none is needed, or none does."""
-        limit = choice.place.settings.power_limit
-        if limit is None or not choice.place.may_cap:
+        settings = choice.place.settings
+        if settings.power_limit is None or not choice.place.may_cap:
             return 1.0
         for percent in range(100, 0, -1):
             with suppress(SettingError):  # outside what the predictor knows
                 pace = self._predictor.pace(replace(choice, level=percent / 100))
-                if scoped_watts(pace, choice.place) <= limit * (
-                    1 - HEADROOM if percent < 100 else 1
-                ):
+                watts = pace.watts.in_scope(settings.scope, settings.pue)
+                if watts <= settings.power_limit * (1 - HEADROOM if percent < 100 else 1):
                     return percent / 100
         return 1.0
 
@@ -170,6 +162,11 @@ class ChoiceComparison:
             str(setup.layout): choice.layout is not None,
         }
         return ", ".join(text for text, shown in parts.items() if shown and text) or AS_ASKED
+
+
+def _resized(choice: RunChoice, factors: Iterable[float]) -> list[RunChoice]:
+    counts = (choice.gpus * factor for factor in factors)
+    return [replace(choice, gpus=round(gpus)) for gpus in counts if gpus.is_integer()]
 
 
 def _saves_energy(settings: Settings) -> bool:

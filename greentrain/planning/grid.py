@@ -26,14 +26,11 @@ class GridIntensity:
     def __init__(self, history: Sequence[tuple[float, Intensity]]) -> None:
         self._times = [time for time, _ in history]
         self._values = [intensity for _, intensity in history]
+        self.source = self._values[0].source
         spans = [end - begin for begin, end in pairwise(self._times)]
         pairs = list(zip(spans, self._values, strict=False))
         self._areas = [0.0, *accumulate(span * value.grams_per_kwh for span, value in pairs)]
         self._gaps = [0.0, *accumulate(span * _is_gap(value) for span, value in pairs)]
-
-    @property
-    def first(self) -> Intensity:
-        return self._values[0]
 
     def mean(self, start: float, seconds: float) -> float:
         if self._index(start) == self._index(start + seconds):

@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import asdict
 
 from greentrain.core.errors import SettingError, did_you_mean
-from greentrain.core.formatting import format_number, percent, utc
+from greentrain.core.formatting import format_number, format_time, percent
 from greentrain.core.units import DAY
 from greentrain.planning.advice import describe_fit, job_script
 from greentrain.planning.choice import Placement, Predictor
 from greentrain.planning.comparison import ChoiceComparison
 from greentrain.planning.grid import open_grid
 from greentrain.planning.predictors.analytic import Analytic
-from greentrain.planning.request import Request, declared_options
+from greentrain.planning.request import Request
 from greentrain.planning.result import Plan, RunEstimate, Starts
 from greentrain.settings import Settings, declared_settings, resolve_settings
+from greentrain.settings.declare import declarations
 from greentrain.sites import load_site
 
 DEFAULT_WAIT_SECONDS = 7 * DAY
@@ -32,7 +33,7 @@ def plan(**given: object) -> Plan:
 
     Raises SettingError, naming the conflict, for a job that cannot exist.
     """
-    options, settings = declared_options(), declared_settings()
+    options, settings = declarations(Request), declared_settings()
     for name in given.keys() - options.keys() - settings.keys():
         raise SettingError(f"plan() has no {name!r}.{did_you_mean(name, [*options, *settings])}")
     values = {name: value for name, value in given.items() if value is not None}
@@ -97,8 +98,7 @@ def _place(settings: Settings, start: float, warn: Callable[[str], None]) -> Pla
         raise SettingError("--start should lie between the years 1970 and 2200")
     if deadline is not None and deadline <= start:
         raise SettingError(
-            f"the deadline is not after the start, {utc(start):%Y-%m-%d %H:%M} UTC; "
-            "move --deadline or --start"
+            f"the deadline is not after the start, {format_time(start)}; move --deadline or --start"
         )
     site = load_site(settings.site) if settings.site else None
     return Placement(settings, site, open_grid(settings, start, warn), start, deadline)
@@ -130,14 +130,14 @@ def _grid_warnings(place: Placement, estimate: RunEstimate) -> Iterator[str]:
     if (ratio := place.grid.filled_ratio(place.start, estimate.days.mid * DAY)) > 0.01:
         yield (
             f"The intensity source has no value for {percent(min(ratio, 1))} of a run that starts "
-            f"at {utc(place.start):%Y-%m-%d %H:%M} UTC, so typical values stand in. See --start."
+            f"at {format_time(place.start)}, so typical values stand in. See --start."
         )
 
 
 def _assumptions(place: Placement, estimate: RunEstimate) -> Iterator[str]:
     site, pue = place.site, place.settings.pue
     yield (
-        f"Carbon is at {format_number(estimate.grams_per_kwh)} g/kWh: {place.grid.first.source}. "
+        f"Carbon is at {format_number(estimate.grams_per_kwh)} g/kWh: {place.grid.source}. "
         "Its range does not cover an error in that figure."
     )
     if site and site.pue == pue:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greentrain.core.formatting import Unit, fitting_unit, printable, utc
+from greentrain.core.formatting import Unit, fitting_unit, format_time, printable
 from greentrain.core.plotting import AMBER, BLUE, GREEN, RED, new_figure, save_figure
 from greentrain.planning.result import Plan, Starts
 from greentrain.planning.terminal import FIT_WORDS, headline
@@ -34,6 +34,8 @@ def save_plot(plan: Plan, path: str | Path) -> None:
     _name_rows(panels[0], plan)
     if plan.starts:
         _draw_starts(rows[1].subplots(), plan.starts)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     title = f"{headline(plan)}\n{plan.basis.capitalize()}: low, middle (dot) and high"
     save_figure(figure, title, Path(path))
 
@@ -53,7 +55,6 @@ def _draw_ranges(axes: Axes, plan: Plan, field: str) -> None:
     axes.set_xlim(left=0)
     axes.set_title(_PANELS[field][0], fontsize="medium")
     axes.set_xlabel(unit)
-    axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(left=False)
 
 
@@ -74,10 +75,9 @@ def _draw_starts(axes: Axes, starts: Starts) -> None:
     hours = [(start.unix_time - earliest) / 3600 for start in starts.candidates]
     axes.plot(hours, [start.kg_co2e / scale for start in starts.candidates], color=_COLOURS[None])
     point = ((cleanest.unix_time - earliest) / 3600, cleanest.kg_co2e / scale)
-    label = f"cleanest start: {utc(cleanest.unix_time):%Y-%m-%d %H:%M} UTC"
+    label = f"cleanest start: {format_time(cleanest.unix_time)}"
     axes.plot(*point, "o", color=_COLOURS["yes"], label=label)
     axes.legend(frameon=False, loc="lower left")
     axes.set_ylim(bottom=0)
-    axes.set_xlabel(f"Start, in hours after {utc(earliest):%Y-%m-%d %H:%M} UTC")
+    axes.set_xlabel(f"Start, in hours after {format_time(earliest)}")
     axes.set_ylabel(f"CO2e ({unit})")
-    axes.spines[["top", "right"]].set_visible(False)

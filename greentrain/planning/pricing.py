@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import asdict, astuple
 
 from greentrain.control.types import Range
-from greentrain.core.energy import Energy, Totals
+from greentrain.core.energy import Totals, Usage
 from greentrain.core.formatting import format_duration, format_power
 from greentrain.core.units import DAY, HOUR, JOULES_PER_KWH
 from greentrain.planning.choice import Pace, Placement
@@ -22,7 +22,7 @@ def price(pace: Pace, place: Placement, label: str) -> RunEstimate:
         for time, ratio in zip(astuple(seconds), (pace.low_power_ratio, 1, 1), strict=True)
     ]
     usages = [case.usage(settings.scope, settings.price) for case in cases]
-    limits = list(_limits(place, cases))
+    limits = list(_limits(place, cases, usages))
     fits = [limit.fits for limit in limits] if setup.fits_memory else ["no"]
     speeds = (setup.tokens / time for time in reversed(astuple(seconds)) if setup.tokens)
     return RunEstimate(
@@ -48,7 +48,7 @@ def price(pace: Pace, place: Placement, label: str) -> RunEstimate:
 
 def _totals(pace: Pace, place: Placement, seconds: float, power_ratio: float) -> Totals:
     grams_per_kwh = place.grid.mean(place.start, seconds)
-    energy = Energy(pace.gpu_watts, pace.host_watts).times(seconds * power_ratio)
+    energy = pace.watts.times(seconds * power_ratio)
     return Totals.priced(energy, place.settings.pue, grams_per_kwh) + Totals(
         seconds=seconds,
         node_seconds=seconds * pace.setup.nodes,
@@ -56,33 +56,26 @@ def _totals(pace: Pace, place: Placement, seconds: float, power_ratio: float) ->
     )
 
 
-def _limits(place: Placement, cases: Sequence[Totals]) -> Iterator[LimitUse]:
+def _limits(place: Placement, cases: list[Totals], usages: list[Usage]) -> Iterator[LimitUse]:
     settings = place.settings
-    usages = [case.usage(settings.scope, settings.price) for case in cases]
     reserves = {reserve.dimension: reserve.value for reserve in settings.reserve}
     for budget in settings.budget:
         reserve = reserves.get(budget.dimension, 0.0)
         spent = (getattr(usage, budget.dimension) for usage in usages)
-        used = _range(spent, budget.value - reserve)
-        yield LimitUse(
-            f"budget of {budget}" + " less its reserve" * bool(reserve), used, _fit(used)
-        )
+        name = f"budget of {budget}" + " less its reserve" * bool(reserve)
+        yield _limit_use(name, spent, budget.value - reserve)
     if allowed := place.seconds_allowed:
-        used = _range((case.seconds for case in cases), allowed)
-        yield LimitUse(f"deadline in {format_duration(allowed)}", used, _fit(used))
+        times = (case.seconds for case in cases)
+        yield _limit_use(f"deadline in {format_duration(allowed)}", times, allowed)
     if limit := settings.power_limit:
         draws = (usage.joules / case.seconds for usage, case in zip(usages, cases, strict=True))
-        used = _range(draws, limit)
-        yield LimitUse(f"power limit of {format_power(limit)}", used, _fit(used), False)
+        yield _limit_use(f"power limit of {format_power(limit)}", draws, limit, grows=False)
 
 
-def scoped_watts(pace: Pace, place: Placement) -> float:
-    settings = place.settings
-    return Energy(pace.gpu_watts, pace.host_watts).in_scope(settings.scope, settings.pue)
-
-
-def _fit(used: Range) -> Fit:
-    return "yes" if used.high <= 1 else "if_tuned" if used.mid <= 1 else "no"
+def _limit_use(name: str, values: Iterable[float], limit: float, grows: bool = True) -> LimitUse:
+    used = _range(values, limit)
+    fits: Fit = "yes" if used.high <= 1 else "if_tuned" if used.mid <= 1 else "no"
+    return LimitUse(name, used, fits, grows)
 
 
 def _range(values: Iterable[float], unit: float) -> Range:

@@ -7,33 +7,28 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from greentrain.core.errors import SettingError, naming
 from greentrain.core.gpus import PRECISIONS, Gpu, gpu_named
-from greentrain.core.units import parse_count, parse_seconds, split_quantity
+from greentrain.core.servers import Server, describe_node, site_with, usual_server
+from greentrain.core.units import parse_count, parse_seconds
+from greentrain.planning.choice import MAX_GPUS, Placement
+from greentrain.planning.model.hugging_face import read_config
 from greentrain.planning.model.layout import SHARDINGS
 from greentrain.planning.model.layout_search import PartialLayout
-from greentrain.settings.declare import (
-    Declaration,
-    one_of,
-    parse_path,
-    parse_switch,
-    setting,
-    split_items,
-)
-from greentrain.settings.goal import Deadline, parse_deadline
+from greentrain.planning.model.shape import Shape, fill_shape
+from greentrain.settings import Settings, declare
+from greentrain.settings.declare import one_of, parse_path, parse_switch, setting, split_items
+from greentrain.settings.goal import Deadline, parse_deadline, short_precision
 from greentrain.sites import site_names
 
 T = TypeVar("T")
 AUTO = 0  # for `tp` and `pp`: let the search choose
-MAX_GPUS = 10**6
 MAX_CHOICES = 48
-LISTS = ("gpu", "gpus", "nodes", "precision", "cap", "sites")
 _ONE_OR_TWO_NUMBERS = re.compile(r"\d{1,2},\d{3}")
-_PRECISION_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SHARDING_ALIASES = {
     "ddp": "none",
     "zero0": "none",
@@ -58,13 +53,8 @@ def _degree(value: object) -> int:
 
 
 def _quantity(unit: str, lowest: float) -> Callable[[object], float]:
-    def parse(value: object) -> float:
-        number, typed_unit = split_quantity(value)
-        if typed_unit.lower() not in ("", unit.lower()) or not lowest <= number <= 1e5:
-            raise SettingError(f"{value!r} should be a number of {unit}, from {lowest:g} to 100000")
-        return number
-
-    return parse
+    expected = f"a number of {unit}, from {lowest:g} to 100000"
+    return declare.quantity((unit.lower(),), lowest, 1e5, expected)
 
 
 def _list_of(parse: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
@@ -84,8 +74,7 @@ def _list_of(parse: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
 
 
 def _precision(value: str) -> str:
-    word = value.lower().removeprefix("torch.").removeprefix("amp_")
-    return one_of(*PRECISIONS)(_PRECISION_ALIASES.get(word, word))
+    return one_of(*PRECISIONS)(short_precision(value.lower().removeprefix("amp_")))
 
 
 def _sharding(value: object) -> str:
@@ -104,6 +93,8 @@ def _start(value: object) -> Deadline:
 
 @dataclass(frozen=True)
 class Request:
+    """The job as the user described it, and the model's inputs that follow from that."""
+
     parameters: int | None = setting(None, parse_count, "The model's size, such as 7B or 175e9.")
     tokens: int | None = setting(None, _up_to(10**18), "Tokens to train on, such as 300B.")
     config: Path | None = setting(None, parse_path, "A Hugging Face config.json with the shape.")
@@ -161,7 +152,7 @@ class Request:
             elif isinstance(value, os.PathLike):
                 value = os.fspath(value)
             with naming(label(name)):
-                parsed[name] = declared_options()[name].parse(value)
+                parsed[name] = declare.declarations(cls)[name].parse(value)
         return cls(**parsed)
 
     def __post_init__(self) -> None:
@@ -185,6 +176,39 @@ class Request:
             self.interleave or (None if searched else 1),
         )
 
+    def shape(self) -> Shape:
+        if self.config is None:
+            sizes = (self.layers, self.hidden, self.seq_len, self.vocab)
+            return fill_shape(self.parameters, *sizes)
+        shape = read_config(self.config)
+        for name in ("layers", "hidden", "vocab"):
+            if getattr(self, name) not in (None, getattr(shape, name)):
+                raise SettingError(
+                    f"--{name} is {getattr(self, name)}, but {self.config} says "
+                    f"{getattr(shape, name)}; keep one"
+                )
+        parameters = self.parameters or shape.parameters
+        if not 2 / 3 < parameters / shape.parameters < 3 / 2:
+            raise SettingError(
+                f"--parameters is {parameters:.3g}, but {self.config} describes a model of "
+                f"{shape.parameters:.3g}; keep one"
+            )
+        sizes = (shape.layers, shape.hidden, self.seq_len, shape.vocab)
+        return fill_shape(parameters, *sizes, shape.tied_embeddings)
 
-def declared_options() -> dict[str, Declaration]:
-    return {item.name: item.metadata["setting"] for item in fields(Request)}
+    def server(self, place: Placement, gpu: Gpu) -> Server:
+        place.site_gpu()  # raises if the site's profile names an unknown GPU
+        site, host_watts = site_with(place.site, gpu.name), place.settings.host_watts
+        server = describe_node(usual_server(gpu.name), site, host_watts, self.gpus_per_node)
+        return replace(server, network_gbit_per_second=self.network) if self.network else server
+
+    def gpu_counts(self, gpus_per_node: int) -> tuple[int, ...]:
+        return self.gpus or tuple(nodes * gpus_per_node for nodes in self.nodes)
+
+    def total_tokens(self, settings: Settings, step_tokens: float) -> float:
+        tokens = self.tokens or settings.total_tokens or (settings.total_steps or 0) * step_tokens
+        if not tokens:
+            raise SettingError(
+                "the amount of work is missing; give --tokens (as in 300B) or --total-steps"
+            )
+        return tokens

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from greentrain.control.types import Range
-from greentrain.planning.model.layout import ParallelLayout
+from greentrain.planning.model.layout import ParallelLayout, TrainingJob, fits_memory, memory_gib
 from greentrain.planning.model.shape import Shape
 
 # Whether a limit holds the high estimate, only the middle one, or not even that.
@@ -35,6 +35,15 @@ class Setup(Struct, frozen=True, kw_only=True):
     tflops_per_gpu: float | None = None  # with recomputation, if there is any
     mfu: float | None = None  # without it
     time_shares: dict[str, float] = {}
+
+    def laid_out(self, job: TrainingJob, layout: ParallelLayout) -> Setup:
+        return msgspec.structs.replace(
+            self,
+            layout=layout,
+            memory_gib=memory_gib(job, layout),
+            device_memory_gib=job.gpu.memory_gib,
+            fits_memory=fits_memory(job, layout),
+        )
 
 
 class LimitUse(Struct, frozen=True):

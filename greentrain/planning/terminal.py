@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import Group, RenderableType, group
 from rich.panel import Panel
 from rich.text import Text
 
@@ -15,10 +15,10 @@ from greentrain.core.formatting import (
     format_energy,
     format_large,
     format_number,
+    format_time,
     percent,
     plural,
     printable,
-    utc,
 )
 from greentrain.core.terminal import bullets, table
 from greentrain.core.units import DAY, JOULES_PER_KWH
@@ -26,11 +26,6 @@ from greentrain.planning.result import Plan, RunEstimate, Starts
 
 FIT_WORDS = {"yes": "yes", "if_tuned": "if tuned", "no": "no", None: ""}
 _TONES = {"yes": "green", "if_tuned": "yellow", "no": "red", None: "cyan"}
-
-
-def render_plan(plan: Plan) -> RenderableType:
-    """All but the job script, whose lines must never be wrapped."""
-    return Group(*_parts(plan))
 
 
 def headline(plan: Plan) -> str:
@@ -61,7 +56,9 @@ def _carbon(kg: float) -> str:
     return format_carbon(_rounded(kg) * 1000).removesuffix(" CO2e")
 
 
-def _parts(plan: Plan) -> Iterator[RenderableType]:
+@group()
+def render_plan(plan: Plan) -> Iterator[RenderableType]:
+    """All but the job script, whose lines must never be wrapped."""
     tone = _TONES[plan.fits if plan.fits_memory else "no"]
     lines = [Text(headline(plan), "bold"), *(Text(printable(line)) for line in _details(plan))]
     if plan.verdict:
@@ -133,7 +130,7 @@ def _start_advice(starts: Starts) -> str:
         return "The earliest start is also the cleanest."
     saved = 1 - cleanest.kg_co2e / earliest.kg_co2e
     return (
-        f"Cleanest start: {utc(cleanest.unix_time):%Y-%m-%d %H:%M} UTC, "
+        f"Cleanest start: {format_time(cleanest.unix_time)}, "
         f"{format_duration(cleanest.unix_time - earliest.unix_time)} later. It emits "
         f"{_carbon(cleanest.kg_co2e)} CO2e, {percent(saved)} less."
     )

@@ -11,7 +11,7 @@ from typing import Literal
 from greentrain.core.errors import SettingError
 from greentrain.core.times import parse_timezone
 from greentrain.core.units import Price, parse_amount, parse_number, parse_price, split_quantity
-from greentrain.settings.declare import one_of, parse_path, parse_text, setting
+from greentrain.settings.declare import one_of, parse_path, parse_text, quantity, setting
 
 # Lignite is near 1200, and marginal rates reach about 1500. More is a wrong unit.
 MAX_GRAMS_PER_KWH = 3000.0
@@ -24,6 +24,7 @@ _UNIT = re.compile(
     r"(?:/|per)?[ _]*([kmg]?) ?wh(?![a-z])"
 )
 _UNIT_EXAMPLES = "'g/kWh', 'kg/kWh' or 'lb/MWh'"
+_YEARS = ("y", "yr", "year", "years")
 
 
 def find_intensity_unit(text: str) -> float | None:
@@ -57,13 +58,6 @@ def parse_pue(value: object) -> float:
     return pue
 
 
-def parse_wue(value: object) -> float:
-    number, unit = split_quantity(value)
-    if unit.lower().replace(" ", "") not in {"", "l/kwh"} or not 0 <= number <= 200:
-        raise SettingError(f"{value!r} should be litres per kWh, such as '1.8 L/kWh'")
-    return number
-
-
 def parse_embodied(value: object) -> float:
     amount = parse_amount(value)
     if amount.dimension != "grams":
@@ -71,11 +65,8 @@ def parse_embodied(value: object) -> float:
     return amount.value
 
 
-def parse_years(value: object) -> float:
-    number, unit = split_quantity(value)
-    if unit.lower() not in {"", "y", "yr", "year", "years"} or not 0.1 <= number <= 50:
-        raise SettingError(f"{value!r} should be a number of years, such as '5 years'")
-    return number
+parse_wue = quantity(("l/kwh",), 0, 200, "litres per kWh, such as '1.8 L/kWh'")
+parse_years = quantity(_YEARS, 0.1, 50, "a number of years, such as '5 years'")
 
 
 @dataclass(frozen=True, repr=False, eq=False)

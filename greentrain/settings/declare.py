@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import field
+from dataclasses import field, fields
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.units import split_quantity
 
 T = TypeVar("T")
 MAX_TEXT_LENGTH = 200
@@ -22,6 +24,26 @@ class Declaration(NamedTuple):
 
 def setting(default: T, parse: Callable[[object], T], help: str, *, private: bool = False) -> T:
     return field(default=default, metadata={"setting": Declaration(parse, help, private)})
+
+
+@cache
+def declarations(kind: type) -> dict[str, Declaration]:
+    """Of a dataclass whose fields were made by `setting`, by name."""
+    return {item.name: item.metadata["setting"] for item in fields(kind) if item.metadata}
+
+
+def quantity(
+    units: tuple[str, ...], lowest: float, highest: float, expected: str
+) -> Callable[[object], float]:
+    """A parser of a number in a range, with no unit or one of these lower-case spellings."""
+
+    def parse(value: object) -> float:
+        number, unit = split_quantity(value)
+        if unit.lower().replace(" ", "") not in ("", *units) or not lowest <= number <= highest:
+            raise SettingError(f"{value!r} should be {expected}")
+        return number
+
+    return parse
 
 
 def one_of(*choices: T) -> Callable[[object], T]:

@@ -53,10 +53,14 @@ def parse_deadline(value: object) -> Deadline:
     return Deadline(seconds, relative=True)
 
 
+def short_precision(name: str) -> str:
+    """Such as bf16 for torch.bfloat16."""
+    word = name.lower().removeprefix("torch.")
+    return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(word, word)
+
+
 def parse_precisions(value: object) -> tuple[str, ...]:
-    aliases = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-    words = [item.lower().removeprefix("torch.") for item in split_items(value)]
-    names = {aliases.get(word, word) for word in words}
+    names = set(map(short_precision, split_items(value)))
     if "fp16" in names:
         raise SettingError("fp16 needs a loss scaler, so it is never switched to; use bf16")
     return tuple(sorted(map(one_of(*PRECISIONS), names), key=PRECISIONS.index))

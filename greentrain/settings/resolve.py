@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 import msgspec
@@ -16,7 +15,7 @@ from greentrain.core.errors import SettingError, closest, did_you_mean, naming
 from greentrain.core.io.system_text import from_json, without_surrogates
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_settings
-from greentrain.settings.declare import Declaration
+from greentrain.settings.declare import Declaration, declarations
 from greentrain.settings.export import ExportSettings
 from greentrain.settings.file import FILE_VARIABLE, read_settings_file
 from greentrain.settings.goal import GoalSettings
@@ -82,9 +81,8 @@ class Settings(ExportSettings, HardwareSettings, CarbonSettings, GoalSettings, R
         return {k: without_surrogates(v) for k, v in self.given.items() if not declared[k].private}
 
 
-@cache
 def declared_settings() -> dict[str, Declaration]:
-    return {item.name: item.metadata["setting"] for item in fields(Settings) if item.metadata}
+    return declarations(Settings)
 
 
 def flag_name(name: str) -> str:

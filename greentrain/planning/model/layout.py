@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from greentrain.core.gpus import Gpu
 from greentrain.core.servers import Server
+from greentrain.planning.model.constants import Constants, fitted
 from greentrain.planning.model.shape import Shape
 
 GIB = 2**30
@@ -24,6 +25,7 @@ class TrainingJob:
     gpus: int
     global_batch: int  # sequences
     precision: str
+    constants: Constants = field(default_factory=fitted)  # a fit tries others
 
     @property
     def value_bytes(self) -> int:
@@ -65,13 +67,13 @@ class ParallelLayout:
         return shape.parameters * self.stage_layers(shape) / shape.layers / self.tp
 
 
-def memory_bytes(job: TrainingJob, layout: ParallelLayout) -> float:
+def memory_gib(job: TrainingJob, layout: ParallelLayout) -> float:
     """The peak on the fullest GPU, with Adam, fused attention and sequence parallelism."""
-    return RUNTIME_BYTES + _state_bytes(job, layout) + _activation_bytes(job, layout)
+    return (RUNTIME_BYTES + _state_bytes(job, layout) + _activation_bytes(job, layout)) / GIB
 
 
 def fits_memory(job: TrainingJob, layout: ParallelLayout, share: float = 1.0) -> bool:
-    return memory_bytes(job, layout) <= share * job.gpu.memory_gib * GIB
+    return memory_gib(job, layout) <= share * job.gpu.memory_gib
 
 
 def _state_bytes(job: TrainingJob, layout: ParallelLayout) -> float:

@@ -8,13 +8,12 @@ from functools import lru_cache
 from itertools import product, takewhile
 
 from greentrain.core.errors import SettingError
-from greentrain.planning.model.constants import Constants
 from greentrain.planning.model.layout import (
     SHARDINGS,
     ParallelLayout,
     TrainingJob,
     fits_memory,
-    memory_bytes,
+    memory_gib,
 )
 from greentrain.planning.model.step_time import step_time
 
@@ -38,25 +37,26 @@ class PartialLayout:
     interleave: int | None = None
 
 
+ALL_OPEN = PartialLayout()
+
+
 def default_batch(gpus: int, seq_len: int) -> int:
     """About 4M tokens a step, and at least 4096 per GPU, in whole sequences per GPU."""
     return gpus * max(1, round(max(BATCH_TOKENS / gpus, LEAST_GPU_TOKENS) / seq_len))
 
 
-def choose_layout(job: TrainingJob, fixed: PartialLayout, constants: Constants) -> ParallelLayout:
+def choose_layout(job: TrainingJob, fixed: PartialLayout) -> ParallelLayout:
     """The plainest of the fastest layouts that fit or, if none fits, the smallest."""
-    ranked = ranked_layouts(job, fixed, constants)
-    longest = step_time(job, ranked[0], constants).seconds * (1 + TIE)
-    tied = takewhile(lambda layout: step_time(job, layout, constants).seconds <= longest, ranked)
+    ranked = ranked_layouts(job, fixed)
+    longest = step_time(job, ranked[0]).seconds * (1 + TIE)
+    tied = takewhile(lambda layout: step_time(job, layout).seconds <= longest, ranked)
     return min(
         tied, key=lambda one: (one.pp, one.tp, one.interleave, SHARDINGS.index(one.sharding))
     )
 
 
 @lru_cache(maxsize=64)
-def ranked_layouts(
-    job: TrainingJob, fixed: PartialLayout, constants: Constants
-) -> list[ParallelLayout]:
+def ranked_layouts(job: TrainingJob, fixed: PartialLayout) -> list[ParallelLayout]:
     """Those that fit, fastest first. If none does, only the smallest."""
     _check(job, fixed)
     layouts = list(_candidates(job, fixed))
@@ -67,8 +67,8 @@ def ranked_layouts(
         )
     fitting = [layout for layout in layouts if fits_memory(job, layout, MEMORY_SHARE)]
     if not fitting:
-        return [min(layouts, key=lambda layout: memory_bytes(job, layout))]
-    return sorted(fitting, key=lambda layout: step_time(job, layout, constants).seconds)
+        return [min(layouts, key=lambda layout: memory_gib(job, layout))]
+    return sorted(fitting, key=lambda layout: step_time(job, layout).seconds)
 
 
 def _check(job: TrainingJob, fixed: PartialLayout) -> None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
-from greentrain.planning.model.constants import Constants
 from greentrain.planning.model.layout import ParallelLayout, TrainingJob
 
 FP32_SHARE = 0.85  # assumed: without tensor cores, the units are easy to keep fed
@@ -29,18 +28,17 @@ class StepTime:
         return self.compute + self.bubble + traffic
 
     def shares(self) -> dict[str, float]:
-        parts = zip(self.__dataclass_fields__, astuple(self), strict=True)
-        return {name: seconds / self.seconds for name, seconds in parts}
+        return {name: seconds / self.seconds for name, seconds in vars(self).items()}
 
 
-def step_time(job: TrainingJob, layout: ParallelLayout, constants: Constants) -> StepTime:
-    parts = _StepParts(job, layout, constants)
+def step_time(job: TrainingJob, layout: ParallelLayout) -> StepTime:
+    parts = _StepParts(job, layout)
     compute, tensor, sends = parts.compute_seconds(), parts.tensor_seconds(), parts.send_seconds()
     busy = compute + tensor + sends
     each, last = parts.data_seconds()
 
     def exposed(traffic: float, cover: float) -> float:
-        return traffic - constants.overlap * min(traffic, cover)
+        return traffic - job.constants.overlap * min(traffic, cover)
 
     # Gradients exist only from the backward pass on, and a pipeline reduces them after its flush.
     if each or layout.pp == 1:
@@ -57,16 +55,16 @@ def step_time(job: TrainingJob, layout: ParallelLayout, constants: Constants) ->
 class _StepParts:
     """The seconds of each part on one GPU. They are per microbatch, unless a method says not."""
 
-    def __init__(self, job: TrainingJob, layout: ParallelLayout, constants: Constants) -> None:
-        self.job, self.layout, self.constants = job, layout, constants
+    def __init__(self, job: TrainingJob, layout: ParallelLayout) -> None:
+        self.job, self.layout, self.constants = job, layout, job.constants
         self.microbatches = layout.microbatches(job)
         self.tokens = job.step_tokens / layout.dp / self.microbatches
         self.layers = layout.stage_layers(job.shape)
         self.activation_bytes = self.tokens * job.shape.hidden * job.value_bytes
         # Bytes per second: of a GPU's memory, of its links inside a node, and of a node's network.
         self.memory = job.gpu.memory_gb_per_second * 1e9
-        self.link = job.gpu.link_gb_per_second * 1e9 * constants.link
-        self.network = job.server.network_gbit_per_second * 1e9 / 8 * constants.network
+        self.link = job.gpu.link_gb_per_second * 1e9 * job.constants.link
+        self.network = job.server.network_gbit_per_second * 1e9 / 8 * job.constants.network
 
     def compute_seconds(self) -> float:
         """Forward and backward."""

@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
 from greentrain.control.types import Range
+from greentrain.core.energy import Energy
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, Gpu
-from greentrain.core.servers import site_with
 from greentrain.core.sweeps import LOWEST_LEVEL, OFFERED_LEVELS, TYPICAL, slowdown_range
 from greentrain.planning.choice import TUNED, Pace, Placement, RunChoice
-from greentrain.planning.model.constants import fitted, kernel_family
-from greentrain.planning.model.layout import (
-    GIB,
-    ParallelLayout,
-    TrainingJob,
-    fits_memory,
-    memory_bytes,
-)
+from greentrain.planning.model.constants import kernel_family
+from greentrain.planning.model.layout import ParallelLayout, TrainingJob, fits_memory, memory_gib
 from greentrain.planning.model.layout_search import (
-    PartialLayout,
+    ALL_OPEN,
     choose_layout,
     default_batch,
     ranked_layouts,
 )
 from greentrain.planning.model.shape import Shape
 from greentrain.planning.model.step_time import step_time
-from greentrain.planning.predictors import inputs
 from greentrain.planning.request import Request
 from greentrain.planning.result import Setup
 
@@ -44,7 +38,7 @@ class Analytic:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._shape = inputs.requested_shape(request)
+        self._shape = request.shape()
         self._rated: RunChoice | None = None  # what --tflops-per-gpu and --total-steps describe
         self.shape: Shape | None = self._shape
         self.place_settings: dict[str, object] = {}
@@ -52,11 +46,11 @@ class Analytic:
 
     def asked(self, place: Placement) -> list[RunChoice]:
         request, choices = self._request, []
-        for gpu in request.gpu or [inputs.site_gpu(place)]:
+        for gpu in request.gpu or [place.site_gpu()]:
             if gpu is None:
                 raise SettingError("the GPU is missing; give --gpu (such as h100) or --site")
-            server = inputs.requested_server(request, place, gpu)
-            counts = inputs.requested_counts(request, server.gpus_per_node)
+            server = request.server(place, gpu)
+            counts = request.gpu_counts(server.gpus_per_node)
             if not counts:
                 raise SettingError("the number of GPUs is missing; give --gpus or --nodes")
             usual = place.settings.precisions[:1] or (_sixteen_bits(gpu),)
@@ -68,20 +62,18 @@ class Analytic:
 
     def pace(self, choice: RunChoice) -> Pace:
         job, layout = self._arrange(choice)
-        gpu, step = job.gpu, step_time(job, layout, fitted())
+        gpu, step = job.gpu, step_time(job, layout)
         _check_level(gpu, choice.level)
         tokens = self._tokens(choice.place)
         speed, spread = self._speed(choice)
         # A cap slows computing, and the bubble with it. Traffic takes as long as before.
-        slowed, capped = (
-            (step.compute + step.bubble) / step.seconds,
-            Range(*slowdown_range(choice.level)),
-        )
-        low, mid, high = (1 + slowed * (x - 1) for x in (capped.low, capped.mid, capped.high))
+        slowed_share = (step.compute + step.bubble) / step.seconds
+        low, mid, high = (1 + slowed_share * (x - 1) for x in slowdown_range(choice.level))
         uncapped = tokens / speed
         seconds = Range(uncapped * spread.low * low, uncapped * mid, uncapped * spread.high * high)
-        busy_share = step.compute * capped.mid / (step.seconds * mid)
+        busy_share = step.compute * TYPICAL.slowdown(choice.level) / (step.seconds * mid)
         gpu_speed = speed / mid / job.gpus
+        recompute = self._request.recompute if self._request.tflops_per_gpu else layout.recompute
         setup = Setup(
             gpu=gpu.name,
             gpus=job.gpus,
@@ -92,17 +84,13 @@ class Analytic:
             tokens=tokens,
             steps=math.ceil(tokens / job.step_tokens),
             global_batch=job.global_batch,
-            layout=layout,
-            memory_gib=memory_bytes(job, layout) / GIB,
-            device_memory_gib=gpu.memory_gib,
-            fits_memory=fits_memory(job, layout),
-            tflops_per_gpu=gpu_speed * self._counted_flops(layout) / 1e12,
+            tflops_per_gpu=gpu_speed * job.shape.flops_per_token(bool(recompute)) / 1e12,
             mfu=gpu_speed * job.shape.flops_per_token() / _peak(gpu, job.precision),
             time_shares=step.shares(),
-        )
+        ).laid_out(job, layout)
         gpu_watts = job.gpus * _device_watts(gpu, choice.level, busy_share)
-        host_watts = job.server.job_host_watts(job.gpus)
-        return Pace(setup, seconds, gpu_watts, host_watts, LOW_POWER_RATIO)
+        watts = Energy(gpu_watts, job.server.job_host_watts(job.gpus))
+        return Pace(setup, seconds, watts, LOW_POWER_RATIO)
 
     def levels(self, choice: RunChoice) -> list[float]:
         gpu = self._job(choice).gpu
@@ -117,13 +105,13 @@ class Analytic:
     def layouts(self, choice: RunChoice) -> list[ParallelLayout]:
         """The planner's own pick, and the fastest with full sharding and with a pipeline."""
         job = self._job(choice)
-        ranked = ranked_layouts(job, PartialLayout(), fitted())
+        ranked = ranked_layouts(job, ALL_OPEN)
         sharded = [one for one in ranked if one.sharding == "zero3" and one.tp == 1 < one.dp]
         piped = [one for one in ranked if one.pp > 1]
-        found = [choose_layout(job, PartialLayout(), fitted()), *sharded[:1], *piped[:1]]
+        found = [choose_layout(job, ALL_OPEN), *sharded[:1], *piped[:1]]
         return [layout for layout in found if fits_memory(job, layout)]
 
-    def assumptions(self, choice: RunChoice) -> list[str]:
+    def assumptions(self, choice: RunChoice) -> Iterator[str]:
         request, (job, _) = self._request, self._arrange(choice)
         shape, server = job.shape, job.server
         known = request.config is not None
@@ -134,54 +122,46 @@ class Analytic:
             f"a global batch of {job.global_batch}": request.global_batch,
             "the layout": request.fixed_layout.tp and request.fixed_layout.pp,
         }
-        texts = [
+        yield (
             "Power is estimated from the GPU's limit, not measured. A node is taken as "
             f"{plural(server.gpus_per_node, 'GPU')}, {server.host_watts:g} W of host and "
             f"{server.network_gbit_per_second:g} Gbit/s of network."
-        ]
+        )
         if missing := [text for text, given in filled.items() if not given]:
-            texts.append(f"Filled in: {', '.join(missing)}.")
+            yield f"Filled in: {', '.join(missing)}."
         if request.tflops_per_gpu:
             counts = "with" if request.recompute else "without"
-            texts.append(
+            yield (
                 f"The given TFLOP/s are taken as steady, and as counted {counts} recomputation. "
                 "The model scales them to other choices on this type of GPU."
             )
         else:
-            texts.append(
+            yield (
                 "The middle is tuned code that never stops. Most published runs took 1.3 to 2.2 "
                 "times as long; a pilot run and --from narrow the range."
             )
-        return texts
 
-    def warnings(self, choice: RunChoice) -> list[str]:
+    def warnings(self, choice: RunChoice) -> Iterator[str]:
         job, layout = self._arrange(choice)
-        gpu, site, texts = job.gpu, choice.place.site, []
         if not fits_memory(job, layout):
-            texts.append(f"This layout cannot run: it {_memory_need(job, layout)}.")
-        if kernel_family(gpu) is None and not self._request.tflops_per_gpu:
-            texts.append(
-                f"No run on {gpu.name} is behind the model, so it borrows other GPUs' efficiency. "
-                "Measure a pilot run and use --from, or give --tflops-per-gpu."
+            yield f"This layout cannot run: it {_memory_need(job, layout)}."
+        if kernel_family(job.gpu) is None and not self._request.tflops_per_gpu:
+            yield (
+                f"No run on {job.gpu.name} is behind the model, so it borrows other GPUs' "
+                "efficiency. Measure a pilot run and use --from, or give --tflops-per-gpu."
             )
-        if site and not site_with(site, gpu.name):
-            texts.append(
-                f"{site.name} has {site.gpu}, not {gpu.name}; only its PUE and grid are used."
-            )
+        yield from choice.place.other_gpu_warnings(job.gpu.name)
         if self._request.global_batch and job.step_tokens > LARGE_STEP_TOKENS:
-            texts.append(
-                "--global-batch counts sequences, so a step is "
-                f"{format_large(job.step_tokens)} tokens."
-            )
+            tokens = format_large(job.step_tokens)
+            yield f"--global-batch counts sequences, so a step is {tokens} tokens."
         if choice.level < 1:
-            texts.append("The cost of a cap is taken from sweeps on V100, A40 and A100 (300 W).")
-        return texts
+            yield "The cost of a cap is taken from sweeps on V100, A40 and A100 (300 W)."
 
     def _tokens(self, place: Placement) -> float:
         """The same for every choice, although another GPU count may take another batch."""
         assert self._rated
         step_tokens = self._batch(self._rated.gpus) * self._shape.seq_len
-        return inputs.requested_tokens(self._request, place.settings, step_tokens)
+        return self._request.total_tokens(place.settings, step_tokens)
 
     def _batch(self, gpus: int) -> int:
         """The default is raised to a whole number of the microbatches that were asked for."""
@@ -194,16 +174,16 @@ class Analytic:
     def _job(self, choice: RunChoice) -> TrainingJob:
         assert choice.gpu and choice.precision
         _peak(choice.gpu, choice.precision)
-        server = inputs.requested_server(self._request, choice.place, choice.gpu)
-        inputs.check_size(choice.place, choice.gpus, server.nodes(choice.gpus))
+        server = self._request.server(choice.place, choice.gpu)
+        choice.place.check_size(choice.gpus, server.nodes(choice.gpus))
         return TrainingJob(
             self._shape, choice.gpu, server, choice.gpus, self._batch(choice.gpus), choice.precision
         )
 
     def _arrange(self, choice: RunChoice) -> tuple[TrainingJob, ParallelLayout]:
         job, fixed_layout = self._job(choice), self._request.fixed_layout
-        layout = choice.layout or choose_layout(job, fixed_layout, fitted())
-        if fixed_layout == PartialLayout() and not fits_memory(job, layout):
+        layout = choice.layout or choose_layout(job, fixed_layout)
+        if fixed_layout == ALL_OPEN and not fits_memory(job, layout):
             raise SettingError(
                 f"a model of {format_large(job.shape.parameters)} parameters does not fit on "
                 f"{job.gpus} x {job.gpu.name}: the smallest layout ({layout}) "
@@ -215,7 +195,7 @@ class Analytic:
         for doublings in range(1, 14):
             try:
                 job = self._job(replace(choice, gpus=choice.gpus << doublings))
-                if fits_memory(job, choose_layout(job, PartialLayout(), fitted())):
+                if fits_memory(job, choose_layout(job, ALL_OPEN)):
                     return f"It fits on {job.gpus} GPUs"
             except SettingError:
                 break
@@ -237,12 +217,7 @@ class Analytic:
 
     def _model_speed(self, choice: RunChoice) -> float:
         job, layout = self._arrange(choice)
-        return job.step_tokens / step_time(job, layout, fitted()).seconds
-
-    def _counted_flops(self, layout: ParallelLayout) -> float:
-        request = self._request
-        recompute = bool(request.recompute) if request.tflops_per_gpu else layout.recompute
-        return self._shape.flops_per_token(recompute)
+        return job.step_tokens / step_time(job, layout).seconds
 
 
 def _device_watts(gpu: Gpu, level: float, busy_share: float) -> float:
@@ -272,5 +247,5 @@ def _check_level(gpu: Gpu, level: float) -> None:
 
 
 def _memory_need(job: TrainingJob, layout: ParallelLayout) -> str:
-    need, have = memory_bytes(job, layout) / GIB, job.gpu.memory_gib
+    need, have = memory_gib(job, layout), job.gpu.memory_gib
     return f"needs {need:,.0f} GiB per GPU, and there are {have:g}"

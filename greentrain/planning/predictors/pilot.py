@@ -3,45 +3,45 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import product
 
-from msgspec import structs
-
 from greentrain.control.types import Range
+from greentrain.core.energy import Energy
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_large, plural
 from greentrain.core.gpus import PRECISIONS, find_gpu
 from greentrain.core.numeric import interpolate
 from greentrain.core.servers import describe_node, site_with, usual_server
 from greentrain.planning.choice import TUNED, Pace, Placement, RunChoice
-from greentrain.planning.model.constants import fitted
-from greentrain.planning.model.layout import (
-    GIB,
-    ParallelLayout,
-    TrainingJob,
-    fits_memory,
-    memory_bytes,
-)
-from greentrain.planning.model.layout_search import PartialLayout, choose_layout
+from greentrain.planning.model.layout import ParallelLayout, TrainingJob
+from greentrain.planning.model.layout_search import ALL_OPEN, choose_layout
 from greentrain.planning.model.shape import PARAMETER_LIMITS, Shape, fill_shape
 from greentrain.planning.model.step_time import step_time
-from greentrain.planning.predictors import inputs
-from greentrain.planning.predictors.measured import (
-    PilotPoint,
-    limit_watts,
-    mean_host_watts,
-    measured_points,
-    place_settings,
-)
 from greentrain.planning.request import Request
 from greentrain.planning.result import Setup
 from greentrain.report.build import load_run
+from greentrain.report.model import Report
+from greentrain.sites import site_names
 
 # Assumed: a longer run meets restarts and evaluation, and each doubling of size adds doubt.
 SAME_SIZE = Range(0.9, 1.0, 1.15)
 DOUBT_PER_DOUBLING = 0.08
 LOW_POWER_RATIO = 0.95
+LEAST_STEADY_STEPS = 20  # a row's step is rounded, which fewer steps would show
+
+
+@dataclass(frozen=True)
+class PilotPoint:
+    """The pilot's steps at one cap and precision."""
+
+    level: float
+    precision: str | None
+    setting: str
+    step_seconds: float
+    gpu_watts: float  # per device
 
 
 class Pilot:
@@ -56,15 +56,21 @@ class Pilot:
                 f"--from: {request.pilot} has no steps on a metered GPU, so there is nothing to "
                 "scale. Call monitor.step() in a run on GPUs, or plan with --parameters"
             )
-        self._gpu_name = next(device.name for device in run.devices)
+        self._gpu_name = run.devices[0].name
         self._gpu = find_gpu(self._gpu_name)
         if any(gpu != self._gpu for gpu in request.gpu):
             raise SettingError(f"the pilot ran on {self._gpu_name}; leave out --gpu or --from")
-        self._step_tokens = run.throughput.processed_tokens / run.throughput.processed_steps
+        work = run.throughput
+        self._step_tokens = work.processed_tokens / work.processed_steps
+        self._own_size = work.parameters
+        if work.flops and not work.parameters:
+            self._own_size = round(work.flops / work.processed_tokens / 6)
         self._per_node = math.ceil(run.gpus / run.attempt_list[-1].nodes)
-        self.place_settings = place_settings(run)
-        self._points = measured_points(run)
-        self._limit_watts = limit_watts(run)
+        self.place_settings = _place_settings(run)
+        self._points = _measured_points(run)
+        # The cap at level 1. None if the pilot moved a clock, or nothing.
+        limits = (item.cap_watts / item.level for item in run.curve if item.cap_watts)
+        self._limit_watts = next(limits, None)
         self._own_shape, self.shape = self._shapes()
         self._check_size_is_possible()
         kind = "simulated" if run.simulated else run.energy.gpu_basis
@@ -72,7 +78,7 @@ class Pilot:
 
     def asked(self, place: Placement) -> list[RunChoice]:
         request = self._request
-        counts = inputs.requested_counts(request, self._node_gpus(place)) or (self._run.gpus,)
+        counts = request.gpu_counts(self._node_gpus(place)) or (self._run.gpus,)
         if request.cap and not self._limit_watts:
             raise SettingError("--cap: the pilot measured no power caps; leave it out")
         levels = [watts / (self._limit_watts or 1) for watts in request.cap]
@@ -85,25 +91,31 @@ class Pilot:
 
     def pace(self, choice: RunChoice) -> Pace:
         point, gpus, run = self._point(choice), choice.gpus, self._run
-        setup, steps = self._setup(choice, point)
+        nodes = math.ceil(gpus / self._node_gpus(choice.place))
+        choice.place.check_size(gpus, nodes)
+        tokens, steps = self._work(choice)
+        setup = Setup(
+            gpu=self._gpu.name if self._gpu else self._gpu_name,
+            gpus=gpus,
+            nodes=nodes,
+            precision=choice.precision,
+            cap=point.setting if point.level < 1 else None,
+            cap_watts=self._cap_watts(point.level) if point.level < 1 else None,
+            tokens=tokens,
+            steps=math.ceil(steps),
+        )
         seconds = steps * point.step_seconds * self._step_growth(choice) * run.gpus / gpus
         doublings = abs(math.log2(gpus / run.gpus))
         if jobs := self._jobs(choice):
             own, job = jobs
-            layout = choose_layout(job, self._request.fixed_layout, fitted())
+            layout = choose_layout(job, self._request.fixed_layout)
             seconds *= _token_seconds(job, layout) / _token_seconds(own, self._own_layout(own))
             doublings += abs(math.log2(job.shape.parameters / own.shape.parameters))
-            setup = structs.replace(
-                setup,
-                layout=layout,
-                memory_gib=memory_bytes(job, layout) / GIB,
-                device_memory_gib=job.gpu.memory_gib,
-                fits_memory=fits_memory(job, layout),
-            )
+            setup = setup.laid_out(job, layout)
         doubt = 1 + DOUBT_PER_DOUBLING * doublings
         low, high = SAME_SIZE.low / doubt**0.25, min(SAME_SIZE.high * doubt, TUNED.high)
-        span = Range(low * seconds, seconds, high * seconds)
-        return Pace(setup, span, point.gpu_watts * gpus, self._host_watts(choice), LOW_POWER_RATIO)
+        watts = Energy(point.gpu_watts * gpus, self._host_watts(choice))
+        return Pace(setup, Range(low * seconds, seconds, high * seconds), watts, LOW_POWER_RATIO)
 
     def levels(self, choice: RunChoice) -> list[float]:
         points = self._measured(choice.precision)[:-1]
@@ -115,61 +127,40 @@ class Pilot:
     def layouts(self, choice: RunChoice) -> list[ParallelLayout]:
         return []
 
-    def assumptions(self, choice: RunChoice) -> list[str]:
+    def assumptions(self, choice: RunChoice) -> Iterator[str]:
         run = self._run
         steps = plural(run.throughput.processed_steps, "step")
-        texts = [
+        yield (
             f"Speed and power are those of '{run.name}': {steps} on {run.hardware}. Its GPU energy "
             f"was {run.energy.gpu_basis}, and its host's {run.energy.host_basis}."
-        ]
+        )
         if not run.curve:
-            texts.append("The pilot tried no caps; give it max_slowdown to measure what they save.")
+            yield "The pilot tried no caps; give it max_slowdown to measure what they save."
         if self._jobs(choice):
-            texts.append("The model adds the effect of the other size on kernels and traffic.")
+            yield "The model adds the effect of the other size on kernels and traffic."
         if choice.gpus > run.gpus:
             per_node = plural(self._node_gpus(choice.place), "GPU")
-            texts.append(f"A node is taken as {per_node}; --gpus-per-node changes that.")
+            yield f"A node is taken as {per_node}; --gpus-per-node changes that."
         if choice.gpus != run.gpus and not self._request.global_batch:
-            texts.append("Each GPU keeps the pilot's work per step, so the global batch changes.")
-        return texts
+            yield "Each GPU keeps the pilot's work per step, so the global batch changes."
 
-    def warnings(self, choice: RunChoice) -> list[str]:
-        texts = []
+    def warnings(self, choice: RunChoice) -> Iterator[str]:
         if self._run.simulated:
-            texts.append("The pilot's GPUs were simulated, so these figures describe no real ones.")
+            yield "The pilot's GPUs were simulated, so these figures describe no real ones."
         if choice.gpus != self._run.gpus and not self._jobs(choice):
-            texts.append(
+            yield (
                 "Scaling is taken as perfect. To count the traffic, the model needs a known GPU, "
                 "a pilot that counted tokens, and --parameters."
             )
-        if self.shape and not self._own_size():
-            texts.append(
+        if self.shape and not self._own_size:
+            yield (
                 "The pilot did not record its model's size, so it is taken to be this model. "
                 "To scale from a smaller one, run the pilot with monitor.wrap(model)."
             )
-        if (site := choice.place.site) and self._gpu and not site_with(site, self._gpu_name):
-            texts.append(
-                f"{site.name} has {site.gpu}, not {self._gpu_name}; only its PUE and grid are used."
-            )
+        if self._gpu:
+            yield from choice.place.other_gpu_warnings(self._gpu_name)
         if not self.pace(choice).setup.fits_memory:
-            texts.append("The model does not fit in the memory of these GPUs; use more of them.")
-        return texts
-
-    def _setup(self, choice: RunChoice, point: PilotPoint) -> tuple[Setup, float]:
-        """Also returns the number of steps before rounding."""
-        nodes = math.ceil(choice.gpus / self._node_gpus(choice.place))
-        inputs.check_size(choice.place, choice.gpus, nodes)
-        tokens, steps = self._work(choice, self._step_growth(choice))
-        return Setup(
-            gpu=self._gpu.name if self._gpu else self._gpu_name,
-            gpus=choice.gpus,
-            nodes=nodes,
-            precision=choice.precision,
-            cap=point.setting if point.level < 1 else None,
-            cap_watts=self._cap_watts(point.level) if point.level < 1 else None,
-            tokens=tokens,
-            steps=math.ceil(steps),
-        ), steps
+            yield "The model does not fit in the memory of these GPUs; use more of them."
 
     def _host_watts(self, choice: RunChoice) -> float:
         """The pilot's host, unless it was only partly counted, or a setting or site gives it."""
@@ -179,7 +170,7 @@ class Pilot:
         if site and site.host_watts is not None and settings.site != run.site:
             methods.discard("estimated")
         if given is None and methods:
-            return mean_host_watts(run) * choice.gpus / run.gpus
+            return _mean_host_watts(run) * choice.gpus / run.gpus
         share = min((meter.share for meter in run.host_meters), default=1.0)
         per_node = self._request.gpus_per_node or (site and site.gpus_per_node)
         node = describe_node(
@@ -224,30 +215,24 @@ class Pilot:
             )
         return request.global_batch * request.seq_len / self._step_tokens
 
-    def _work(self, choice: RunChoice, growth: float) -> tuple[float | None, float]:
-        """Tokens, if the pilot counted them, and steps."""
-        settings, step_tokens = choice.place.settings, self._step_tokens * growth
+    def _work(self, choice: RunChoice) -> tuple[float | None, float]:
+        """Tokens, if the pilot counted them, and steps before rounding."""
+        settings, step_tokens = choice.place.settings, self._step_tokens * self._step_growth(choice)
+        # --total-steps describes the job as asked, and other GPU counts must do the same work.
+        first = self.asked(choice.place)[0]
         if step_tokens:
-            first_gpus = self.asked(choice.place)[0].gpus
-            # --total-steps describes the job as asked, and other GPU counts must do the same work.
-            asked_tokens = self._step_tokens * self._step_growth(replace(choice, gpus=first_gpus))
-            tokens = inputs.requested_tokens(self._request, settings, asked_tokens)
+            asked_tokens = self._step_tokens * self._step_growth(first)
+            tokens = self._request.total_tokens(settings, asked_tokens)
             return tokens, tokens / step_tokens
         if not settings.total_steps:
             raise SettingError(
                 "the pilot counted no tokens; give --total-steps, or call monitor.step(tokens=n)"
             )
-        return None, settings.total_steps * self.asked(choice.place)[0].gpus / choice.gpus
-
-    def _own_size(self) -> int | None:
-        work = self._run.throughput
-        return work.parameters or (
-            round(work.flops / work.processed_tokens / 6) if work.flops else None
-        )
+        return None, settings.total_steps * first.gpus / choice.gpus
 
     def _check_size_is_possible(self) -> None:
         """A pilot of unknown size is taken to be the job's model, unless that is too fast."""
-        if not (self.shape and self._gpu) or self._own_size():
+        if not (self.shape and self._gpu) or self._own_size:
             return
         step_seconds = min(point.step_seconds for point in self._points)
         flops = 6 * self.shape.parameters * self._step_tokens / step_seconds / self._run.gpus
@@ -261,11 +246,11 @@ class Pilot:
 
     def _shapes(self) -> tuple[Shape | None, Shape | None]:
         """The pilot's model and the job's. They are the same unless both sizes are known."""
-        request, own_size = self._request, self._own_size()
+        request, own_size = self._request, self._own_size
         # Names round a size (6.7B is "7B"), and a size derived from FLOPs includes attention.
         tolerance = 0.1 if self._run.throughput.parameters else 0.25
         described = request.parameters or request.config or (request.layers and request.hidden)
-        target = inputs.requested_shape(request) if described else None
+        target = request.shape() if described else None
         if target and (not own_size or abs(own_size / target.parameters - 1) < tolerance):
             return target, target
         usable = own_size and PARAMETER_LIMITS[0] <= own_size <= PARAMETER_LIMITS[1]
@@ -285,10 +270,10 @@ class Pilot:
         growth = self._step_growth(choice)
         if (own_shape, own_gpus, 1) == (shape, choice.gpus, growth):
             return None
-        server = inputs.requested_server(self._request, choice.place, gpu)
+        server = self._request.server(choice.place, gpu)
         server = replace(server, gpus_per_node=self._node_gpus(choice.place))
-        known = choice.precision and gpu.peak_flops(choice.precision)
-        precision = choice.precision if choice.precision and known else "fp16"
+        precision = choice.precision or ""
+        precision = precision if gpu.peak_flops(precision) else "fp16"
         if self._step_tokens / own_gpus < shape.seq_len and not self._request.seq_len:
             short = max(1, round(self._step_tokens / own_gpus))
             own_shape, shape = replace(own_shape, seq_len=short), replace(shape, seq_len=short)
@@ -299,15 +284,58 @@ class Pilot:
 
     def _own_layout(self, own: TrainingJob) -> ParallelLayout:
         """The ledger has no layout, so assume the job's if it works on the pilot's GPUs."""
-        try:
-            same = self._own_shape == self.shape
-            return choose_layout(
-                own, self._request.fixed_layout if same else PartialLayout(), fitted()
-            )
-        except SettingError:
-            return choose_layout(own, PartialLayout(), fitted())
+        if self._own_shape == self.shape:
+            with suppress(SettingError):
+                return choose_layout(own, self._request.fixed_layout)
+        return choose_layout(own, ALL_OPEN)
 
 
 def _token_seconds(job: TrainingJob, layout: ParallelLayout) -> float:
     """GPU-seconds per token."""
-    return step_time(job, layout, fitted()).seconds * job.gpus / job.step_tokens
+    return step_time(job, layout).seconds * job.gpus / job.step_tokens
+
+
+def _mean_host_watts(run: Report) -> float:
+    return (run.energy.host_joules or 0.0) / run.duration_seconds
+
+
+def _measured_points(run: Report) -> list[PilotPoint]:
+    """The controller's curve or, if it measured none, the run as one point."""
+    pue = run.energy.pue if run.scope == "facility" else 1.0
+    host_watts = 0.0 if run.scope == "gpu" else _mean_host_watts(run)
+    points = []
+    for item in run.curve:
+        watts = max(0.0, item.step_joules / item.step_seconds / pue - host_watts) / run.gpus
+        points.append(
+            PilotPoint(item.level, item.precision, item.setting, item.step_seconds, watts)
+        )
+    return points or [_steady_point(run)]
+
+
+def _steady_point(run: Report) -> PilotPoint:
+    """Start-up and the last checkpoint are left out where they can be told apart from the steps."""
+    attempt = run.attempt_list[-1]
+    rows = [
+        row
+        for row in run.series
+        if row.attempt == attempt.number and attempt.first_step < row.step < attempt.last_step
+    ]
+    steps, seconds = run.throughput.processed_steps, run.duration_seconds
+    joules = run.energy.gpu_joules or 0.0
+    if rows and rows[-1].step - rows[0].step >= LEAST_STEADY_STEPS:
+        steps, seconds = rows[-1].step - rows[0].step, rows[-1].end_time - rows[0].end_time
+        joules = sum(row.gpu_joules or 0.0 for row in rows[1:])
+    return PilotPoint(1.0, None, "as found", seconds / steps, joules / seconds / run.gpus)
+
+
+def _place_settings(run: Report) -> dict[str, object]:
+    """The pilot's site, region, PUE and constant intensity, as far as they were given."""
+    given = all(source.resolution == "given" for source in run.emissions.sources)
+    grams = run.emissions.grams_per_kwh if given else None
+    values = {
+        "site": run.site if run.site and run.site.lower() in site_names() else None,
+        "region": run.region if grams is None else None,
+        "intensity": None if grams is None else f"{grams:g} g/kWh",
+        "pue": round(run.energy.pue, 6) if run.energy.pue_source else None,
+    }
+    return {name: value for name, value in values.items() if value is not None}

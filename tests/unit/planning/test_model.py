@@ -14,7 +14,7 @@ from greentrain.planning.model.layout import (
     RUNTIME_BYTES,
     ParallelLayout,
     TrainingJob,
-    memory_bytes,
+    memory_gib,
 )
 from greentrain.planning.model.shape import fill_shape
 from greentrain.planning.model.step_time import step_time
@@ -27,9 +27,7 @@ A100, SERVER = GPUS["a100-80gb"], usual_server("a100")
 def timed(shape, gpus, batch, server=SERVER, precision="bf16", gpu=A100, **layout):
     dp = gpus // layout.get("tp", 1) // layout.get("pp", 1)
     return step_time(
-        TrainingJob(shape, gpu, server, gpus, batch, precision),
-        ParallelLayout(dp, **layout),
-        fitted(),
+        TrainingJob(shape, gpu, server, gpus, batch, precision), ParallelLayout(dp, **layout)
     )
 
 
@@ -51,7 +49,7 @@ def test_a_filled_shape_holds_its_parameters(parameters):
 def test_each_zero_stage_shards_what_its_paper_says():
     job = TrainingJob(fill_shape(7_500_000_000, seq_len=1), A100, SERVER, 64, 64, "bf16")
     sizes = [
-        (memory_bytes(job, ParallelLayout(64, sharding=sharding)) - RUNTIME_BYTES) / 1e9
+        (memory_gib(job, ParallelLayout(64, sharding=sharding)) * GIB - RUNTIME_BYTES) / 1e9
         for sharding in ("none", "zero1", "zero2", "zero3")
     ]
     two_whole_layers = 2 * 15 / job.shape.layers
@@ -62,8 +60,8 @@ def test_a_pipelines_first_stage_holds_as_many_activations_as_the_whole_model():
     job = TrainingJob(SMALL, A100, SERVER, 8, 64, "bf16")
 
     def per_sequence(**layout):
-        one, two = (memory_bytes(job, ParallelLayout(1, microbatch=n, **layout)) for n in (1, 2))
-        return (two - one) / GIB
+        one, two = (memory_gib(job, ParallelLayout(1, microbatch=n, **layout)) for n in (1, 2))
+        return two - one
 
     logits = 2048 * 51200 * 2 / GIB
     assert per_sequence(pp=8) == approx(34 * 2048 * 4096 * 32 / GIB + logits)
