@@ -11,7 +11,6 @@ from rich.console import Group, RenderableType
 from greentrain.core.formatting import (
     format_carbon,
     format_duration,
-    format_energy,
     format_large,
     format_number,
     percent,
@@ -24,7 +23,7 @@ from greentrain.report.render.csv_export import csv_text
 from greentrain.report.render.latex import latex_table
 from greentrain.report.render.markdown import markdown_document, markdown_list, markdown_table
 from greentrain.report.render.table import short_list
-from greentrain.report.text.figures import or_unmeasured
+from greentrain.report.text.figures import energy_text, or_unmeasured
 
 LATEX_CHARACTERS = 72  # about what a line of an article holds in a table's small type
 _LEAST_IMPORTANT_FIRST = (">Share", ">Steps", ">GPU-hours", "Status", ">J/token")
@@ -89,7 +88,7 @@ def _cells(line: RunLine, whole_grams: float | None) -> dict[str, str]:
         ">Time": "" if line.duration_seconds is None else format_duration(line.duration_seconds),
         ">GPU-hours": format_large(line.gpu_hours) if line.gpu_hours else "",
         ">Steps": "" if line.steps is None else f"{line.steps:,.0f}",
-        ">Energy": or_unmeasured(line.facility_joules, format_energy),
+        ">Energy": energy_text(line.facility_joules),
         ">CO2e": or_unmeasured(grams, format_carbon).removesuffix(" CO2e"),
         ">Share": percent(grams / whole_grams) if grams is not None and whole_grams else "",
         ">J/token": format_number(line.it_joules_per_token) if line.it_joules_per_token else "",

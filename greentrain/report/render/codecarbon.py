@@ -58,9 +58,7 @@ def _with_row(rows: list[list[str]], report: Report) -> str:
     columns, *others = rows or [CODECARBON_COLUMNS.split(",")]
     lines: list[Sequence[Cell]] = list(others)
     at, amount = columns.index("run_id"), columns.index("energy_consumed")
-    carried = dict.fromkeys(
-        share.run_id for share in report.shares if share.run_id != report.run_id
-    )
+    carried = dict.fromkeys(s.run_id for s in report.shares if s.run_id != report.run_id)
     for run_id in (*carried, report.run_id):
         share = share_sum([share for share in report.shares if share.run_id == run_id])
         known = (_number(c[amount : amount + 1]) for c in others if c[at : at + 1] == [run_id])

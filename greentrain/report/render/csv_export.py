@@ -6,7 +6,6 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from greentrain.core.energy import add_known
 from greentrain.core.formatting import printable, utc
 from greentrain.report.model import Report
 
@@ -29,26 +28,18 @@ def guarded(cell: Cell) -> Cell:
     if not isinstance(cell, str):
         return cell
     # Where semicolons part the columns, a spreadsheet starts a new cell after each of them.
-    parts = (part for part in printable(cell).split(";"))
+    parts = printable(cell).split(";")
     return ";".join(f"'{p}" if p.lstrip(' "').startswith(FORMULA_SIGNS) else p for p in parts)
 
 
 def render(report: Report) -> str:
     columns = ["start", "end", "attempt", "step", "gpu_joules", "host_joules", "facility_joules"]
     columns += ["grams_per_kwh", "operational_grams", "cap_watts", "intensity_filled", "basis"]
-    rows = (
-        (
-            *(utc(time).isoformat(timespec="milliseconds") for time in (r.start_time, r.end_time)),
-            *(r.attempt, r.step, r.gpu_joules, r.host_joules),
-            r.facility_joules
-            if (known := add_known((r.gpu_joules, r.host_joules)) is not None)
-            else None,
-            r.grams_per_kwh,
-            r.grams if known else None,
-            r.cap_watts,
-            str(r.intensity_filled).lower(),
-            report.with_coverage(report.energy.facility_basis),
-        )
-        for r in report.series
-    )
+    basis, rows = report.with_coverage(report.energy.facility_basis), []
+    for r in report.series:
+        times = (utc(t).isoformat(timespec="milliseconds") for t in (r.start_time, r.end_time))
+        is_known = r.gpu_joules is not None or r.host_joules is not None
+        joules, grams = (r.facility_joules, r.grams) if is_known else (None, None)
+        figures = (r.gpu_joules, r.host_joules, joules, r.grams_per_kwh, grams, r.cap_watts)
+        rows.append((*times, r.attempt, r.step, *figures, str(r.intensity_filled).lower(), basis))
     return csv_text(columns, rows)

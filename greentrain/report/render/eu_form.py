@@ -18,39 +18,23 @@ from greentrain.report.text.methods import boundary_notes, energy_method
 def render(report: Report) -> str:
     """The fields of the Code of Practice's form that follow from Annex XI, 1(2)(d) and (e)."""
     energy, flops = report.energy, report.throughput.flops
-    joules = energy.facility_joules
     megawatt_hours = NOT_MEASURED
-    if joules is not None:
-        megawatt_hours = (
-            f"{_four_figures(joules / JOULES_PER_KWH / 1e3)} MWh ({energy.facility_basis})"
-        )
-    overhead = (
-        f"The sum over all attempts is multiplied by a PUE of {format_number(energy.pue, 4)}."
-    )
+    if (joules := energy.facility_joules) is not None:
+        megawatt_hours = f"{_four_figures(joules / JOULES_PER_KWH / 1e3)} MWh"
+        megawatt_hours += f" ({energy.facility_basis})"
+    computation, method = "not known; set flops_per_token", ""
+    if flops:
+        computation = f"{format_large(flops)} FLOP (estimated)"
+        method = "The model's FLOPs per token times the tokens processed, without recomputation."
+    pue = f"The sum over all attempts is multiplied by a PUE of {format_number(energy.pue, 4)}."
     rows = [
-        (
-            "Training time, wall clock",
-            f"{_four_figures(report.duration_seconds / DAY)} days",
-        ),
+        ("Training time, wall clock", f"{_four_figures(report.duration_seconds / DAY)} days"),
         ("Training time, hardware", f"{_four_figures(report.gpu_hours / 24)} GPU-days"),
         ("Hardware", report.hardware),
-        (
-            "Computation used for training",
-            f"{format_large(flops)} FLOP (estimated)"
-            if flops
-            else "not known; set flops_per_token",
-        ),
-        (
-            "Method for computation",
-            "The model's FLOPs per token times the tokens processed, without recomputation."
-            if flops
-            else "",
-        ),
+        ("Computation used for training", computation),
+        ("Method for computation", method),
         ("Energy used for training", megawatt_hours),
-        (
-            "Method for energy",
-            " ".join([*energy_method(report), *boundary_notes(report), overhead]),
-        ),
+        ("Method for energy", " ".join([*energy_method(report), *boundary_notes(report), pue])),
         ("Computation used for inference", "not covered by a training run; benchmark it apart"),
     ]
     return markdown_document(

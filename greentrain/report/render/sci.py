@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from greentrain.core.formatting import format_carbon, format_energy, format_number
+from greentrain.core.formatting import format_carbon, format_number
 from greentrain.report.model import Report
 from greentrain.report.render.markdown import (
     markdown_document,
@@ -12,7 +12,7 @@ from greentrain.report.render.markdown import (
     markdown_table,
     markdown_text,
 )
-from greentrain.report.text.figures import describe_sources, or_unmeasured
+from greentrain.report.text.figures import describe_sources, energy_text, or_unmeasured
 
 _SCI_NOTES = (
     "SCI = (E x I + M) / R. Offsets and market instruments are excluded.",
@@ -24,28 +24,17 @@ _SCI_NOTES = (
 
 def render(report: Report) -> str:
     energy, emissions = report.energy, report.emissions
+    used = energy_text(energy.facility_joules)
     intensity = or_unmeasured(emissions.grams_per_kwh, lambda x: f"{format_number(x, 4)} g/kWh")
-    embodied = emissions.embodied_grams
+    operational = or_unmeasured(emissions.operational_grams, format_carbon)
+    embodied = ("not known", "")
+    if emissions.embodied_grams is not None:
+        embodied = (format_carbon(emissions.embodied_grams), emissions.basis)
     rows = [
-        (
-            "E, energy",
-            or_unmeasured(energy.facility_joules, format_energy),
-            energy.facility_basis,
-            f"at PUE {format_number(energy.pue, 4)}",
-        ),
+        ("E, energy", used, energy.facility_basis, f"at PUE {format_number(energy.pue, 4)}"),
         ("I, intensity", intensity, "estimated", describe_sources(report)),
-        (
-            "O = E x I",
-            or_unmeasured(emissions.operational_grams, format_carbon),
-            emissions.basis,
-            "",
-        ),
-        (
-            "M, embodied",
-            "not known" if embodied is None else format_carbon(embodied),
-            "" if embodied is None else emissions.basis,
-            emissions.embodied_source,
-        ),
+        ("O = E x I", operational, emissions.basis, ""),
+        ("M, embodied", *embodied, emissions.embodied_source),
         *_scores(report),
     ]
     return markdown_document(

@@ -5,16 +5,21 @@ from __future__ import annotations
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult, group
 from rich.padding import Padding
 from rich.panel import Panel
-from rich.table import Table
 from rich.text import Text
 
-from greentrain.core.formatting import format_carbon, format_energy, format_power, utc
+from greentrain.core.formatting import format_carbon, format_energy, utc
 from greentrain.core.terminal import bullets, plain, table
 from greentrain.report.model import Report
-from greentrain.report.text.figures import Figure, describe_action, or_unmeasured, sections
+from greentrain.report.text.figures import (
+    Figure,
+    describe_action,
+    energy_text,
+    power_text,
+    sections,
+)
 from greentrain.report.text.outcome import budget_sentence, outcome_tone, work_sentence
 
 MAX_ROWS = 16
@@ -30,12 +35,9 @@ def render(report: Report) -> str:
     return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())
 
 
-def for_terminal(report: Report) -> RenderableType:
-    return Group(*_parts(report))
-
-
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    return table(columns, (map(_text, row) for row in rows))
+def _table(columns: list[str], rows: Sequence[Iterable[str]], total: int) -> Iterator[Group]:
+    if rows:
+        yield Group(Text(), table(columns, (map(_text, row) for row in rows)), *_more(total))
 
 
 def short_list(title: str, items: Sequence[str], style: str = "") -> Iterator[RenderableType]:
@@ -56,7 +58,8 @@ def _more(total: int) -> Iterator[Text]:
         yield Text(f"{total - MAX_ROWS:,} more are in --format json", "dim")
 
 
-def _parts(report: Report) -> Iterator[RenderableType]:
+@group()
+def for_terminal(report: Report) -> Iterator[RenderableType]:
     tone = _TONES[outcome_tone(report)]
     about = f"{report.hardware}, from {utc(report.start_time):%Y-%m-%d %H:%M} UTC"
     name = f"{report.project} / {report.name}" if report.project else report.name
@@ -64,14 +67,13 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     lines = [_text(budget_sentence(report), f"bold {tone}"), _text(work_sentence(report))]
     if energy is not None and grams is not None:
         lines.append(_text(f"Used {format_energy(energy)} and emitted {format_carbon(grams)}."))
-    body = Group(*lines, _text(about, "dim"))
-    yield Panel(
-        body, title=_text(name, "bold"), title_align="left", border_style=tone, expand=False
-    )
+    body, title = Group(*lines, _text(about, "dim")), _text(name, "bold")
+    yield Panel(body, title=title, title_align="left", border_style=tone, expand=False)
     yield from short_list("Read with care", report.caveats, "yellow")
     yield _Figures(sections(report))
     yield from _devices(report)
-    yield from _actions(report)
+    actions = [(f"{a.step:,}", describe_action(a), a.reason) for a in report.actions[-MAX_ROWS:]]
+    yield from _table([">Step", "Action", "Reason"], actions, len(report.actions))
     yield from short_list("Warnings during the run", report.warnings)
     yield from short_list("For the next run", report.advice)
 
@@ -104,38 +106,23 @@ def _joined(parts: Sequence[str]) -> str:
 
 
 def _devices(report: Report) -> Iterator[RenderableType]:
+    """Every meter, or else the nodes, with those first whose ledger is not whole."""
     meters = [*report.devices, *report.host_meters]
     if len(meters) <= MAX_ROWS:
-        columns = ["Node", "Meter", "Id", ">Energy", ">Mean", "Method"]
         rows = [
             (
                 meter.node,
                 meter.name,
                 meter.uuid if len(meter.uuid) < 20 else meter.uuid[:12],
-                or_unmeasured(meter.joules, format_energy),
-                "" if meter.mean_watts is None else format_power(round(meter.mean_watts, 2)),
+                energy_text(meter.joules),
+                power_text(meter.mean_watts),
                 meter.method,
             )
             for meter in meters
         ]
-        if rows:
-            yield Group(Text(), _table(columns, rows))
-        return
+        return _table(["Node", "Meter", "Id", ">Energy", ">Mean", "Method"], rows, len(rows))
     nodes = [
-        (
-            node.name,
-            or_unmeasured(node.gpu_joules, format_energy),
-            or_unmeasured(node.host_joules, format_energy),
-            node.state,
-        )
+        (node.name, energy_text(node.gpu_joules), energy_text(node.host_joules), node.state)
         for node in sorted(report.nodes, key=lambda node: node.state == "recorded")
     ]
-    shown = _table(["Node", ">GPUs", ">Host", "Ledger"], nodes[:MAX_ROWS])
-    yield Group(Text(), shown, *_more(len(nodes)))
-
-
-def _actions(report: Report) -> Iterator[RenderableType]:
-    rows = [(f"{item.step:,}", describe_action(item), item.reason) for item in report.actions]
-    if rows:
-        shown = _table([">Step", "Action", "Reason"], rows[-MAX_ROWS:])
-        yield Group(Text(), shown, *_more(len(rows)))
+    return _table(["Node", ">GPUs", ">Host", "Ledger"], nodes[:MAX_ROWS], len(nodes))

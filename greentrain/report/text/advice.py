@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from statistics import median
 
 from greentrain.carbon.sources import site_of
 from greentrain.core.formatting import (
@@ -11,16 +12,20 @@ from greentrain.core.formatting import (
     format_carbon,
     format_energy,
     format_number,
+    format_power,
     percent,
     plural,
 )
+from greentrain.core.sweeps import OFFERED_LEVELS, TYPICAL
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.analysis.work import is_noisy
 from greentrain.report.model import Interval, Report, SettingUse
-from greentrain.report.text.scheduler_cap import submission_advice
 from greentrain.settings import Settings
+from greentrain.sites import Site
 
 WORTH_SAYING = 0.02
+_USUAL_SLOWDOWN = 0.06
+_ALREADY_CAPPED = 0.95  # of the highest cap that the site takes
 
 
 def list_advice(report: Report, settings: Settings) -> list[str]:
@@ -82,11 +87,42 @@ def _untried_caps(report: Report, settings: Settings) -> Iterator[str]:
     if tried or not report.energy.gpu_joules:
         return
     if (site := site_of(settings)) and site.cap_flag:
-        yield from submission_advice(report, site, settings.max_slowdown)
+        yield from _submission_cap(report, site, settings.max_slowdown)
     elif report.steps and not settings.steers and settings.power_caps != "off":
         yield (
             f"The GPUs used {format_energy(report.energy.gpu_joules)} unsteered. With "
             "max_slowdown='5%', greentrain looks for a power cap that saves energy within that."
+        )
+
+
+def _submission_cap(report: Report, site: Site, max_slowdown: float | None) -> Iterator[str]:
+    """The cap to ask the scheduler for. The run tried none, so the effect is from sweeps."""
+    found = [gpu.found_cap_watts for gpu in report.devices if gpu.found_cap_watts]
+    if found and max(found) < _ALREADY_CAPPED * (site.highest_cap_watts or 0.0):
+        yield (
+            f"The GPUs began under a cap of {format_power(round(max(found)))}. Submit with "
+            f"{site.submission_flag(max(found))} to keep it."
+        )
+        return
+    if max_slowdown is None:
+        max_slowdown = 1.0 if report.status == "budget_exhausted" else _USUAL_SLOWDOWN
+    slowest = 1 + max_slowdown + 1e-9
+    allowed = [level for level in OFFERED_LEVELS if TYPICAL.slowdown(level) <= slowest]
+    drawn = [watts for row in report.series if (watts := report.gpu_watts(row))]
+    gpu, host = report.energy.gpu_joules, report.energy.host_joules or 0.0
+    if not allowed or not drawn or not gpu:
+        return
+    capped, uncapped = TYPICAL.at(min(allowed)), TYPICAL.top
+    # The cap and the power under it, over the uncapped draw; and the time, over the uncapped time.
+    cap, power = capped.cap_watts / uncapped.watts, capped.watts / uncapped.watts
+    time = capped.step_seconds / uncapped.step_seconds
+    watts = 5 * round(cap * median(drawn) / 5)
+    saved = 1 - time * (power * gpu + host) / (gpu + host)
+    if saved > 0 and watts >= (site.lowest_cap_watts or 1):
+        yield (
+            f"Submit with {site.submission_flag(watts)} to cap the GPUs, which mostly drew "
+            f"{median(drawn):.0f} W. By published sweeps, that saves an estimated "
+            f"{percent(round(saved, 2))} of the energy for {percent(time - 1)} more time."
         )
 
 

@@ -7,16 +7,17 @@ from collections.abc import Iterator, Sequence
 from greentrain.carbon.places import country_of
 from greentrain.core.formatting import format_energy, listed, percent, plural
 from greentrain.core.io.system_text import without_surrogates
+from greentrain.core.servers import usual_server
 from greentrain.report.analysis.attempts import AttemptSummary
 from greentrain.report.analysis.run import RunAnalysis
 from greentrain.report.analysis.work import is_noisy
 from greentrain.report.coverage import Coverage, describe_coverage
 from greentrain.report.model import Report
-from greentrain.report.text.methods import left_out
 from greentrain.settings import Settings
 
 # The caveats and the advice say these, and only while they hold for the way that the run is priced.
 _SAID_ELSEWHERE = ("region-code", "intensity-gap", "budget_needed")
+_NODE_STATES = {"missing": "No ledger was found for", "silent": "Records end early for"}
 
 
 def list_warnings(run: RunAnalysis) -> list[str]:
@@ -61,7 +62,7 @@ def _about_figures(report: Report, unread: int) -> Iterator[str]:
         yield f"{plural(unread, 'GPU')} could not be read, so the totals are too low."
     if energy.gpu_joules is not None and energy.host_joules is None:
         yield "The hosts' energy was not recorded, so the totals count GPUs only."
-    if energy.host_joules is not None and (lacking := left_out(report)):
+    if energy.host_joules is not None and (lacking := _left_out(report)):
         yield lacking
     if energy.filled_joules:
         filled = format_energy(energy.filled_joules)
@@ -80,6 +81,28 @@ def _about_figures(report: Report, unread: int) -> Iterator[str]:
         yield "Step times were too noisy to tell what steering saved: lower caps seemed faster."
 
 
+def _left_out(report: Report) -> str:
+    """What a run lacks if it, or an attempt of it, has no figure for the whole node."""
+    meters = [meter for meter in report.host_meters if meter.joules is not None]
+    whole = sum(meter.seconds for meter in meters if meter.covers == "node")
+    longest: dict[str, float] = {}
+    for meter in (*meters, *report.devices):
+        longest[meter.node] = max(longest.get(meter.node, 0.0), meter.seconds)
+    is_carried_whole = report.carried is None or report.carried.whole_node
+    if is_carried_whole and whole >= 0.99 * sum(longest.values()):
+        return ""
+    when = " for part of the run" if whole else ""
+    text = (
+        "Fans, switch chips, network cards, installed memory and supply losses were not "
+        f"recorded{when}, so the totals and their ranges are too low."
+    )
+    if report.devices and not report.simulated:
+        server = usual_server(report.devices[0].name)
+        watts = server.host_watts / server.gpus_per_node
+        text += f" A whole host usually draws about {watts:.0f} W for each such GPU."
+    return text
+
+
 def _about_source(report: Report, settings: Settings) -> Iterator[str]:
     """Where the intensity may not be the one that the user had in mind."""
     use, region, basis = report.emissions.sources[0], settings.region, settings.intensity_basis
@@ -93,10 +116,7 @@ def _about_source(report: Report, settings: Settings) -> Iterator[str]:
 
 
 def _about_nodes(attempts: Sequence[AttemptSummary], report: Report) -> Iterator[str]:
-    for state, text in (
-        ("missing", "No ledger was found for"),
-        ("silent", "Records end early for"),
-    ):
+    for state, text in _NODE_STATES.items():
         if names := [node.name for node in report.nodes if node.state == state]:
             yield f"{text} {plural(len(names), 'node')} ({listed(names)})."
     if covered := report.energy.covered_joules:

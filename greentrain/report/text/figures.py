@@ -26,6 +26,7 @@ from greentrain.report.model import ActionTaken, IntensityUse, Report
 
 NOT_MEASURED = "not measured"
 SCOPE_NAMES = {"gpu": "GPUs alone", "it": "GPUs and hosts", "facility": "whole facility"}
+_LEVER_NAMES = {"power_cap": "Cap", "clock": "Clock"}
 _OUTCOMES = {True: "kept", False: "exceeded", None: "not checked: a GPU was not measured"}
 
 
@@ -50,6 +51,14 @@ def sections(report: Report) -> dict[str, list[Figure]]:
 
 def or_unmeasured(value: float | None, text: Callable[[float], str]) -> str:
     return NOT_MEASURED if value is None else text(value)
+
+
+def energy_text(joules: float | None) -> str:
+    return or_unmeasured(joules, format_energy)
+
+
+def power_text(watts: float | None) -> str:
+    return "" if watts is None else format_power(round(watts, 2))
 
 
 def span_text(span: Range | None, units: Mapping[str, float]) -> str:
@@ -86,10 +95,8 @@ def describe_action(action: ActionTaken) -> str:
         return "Pause"
     if isinstance(action.value, str):
         return f"{action.kind.capitalize()} {action.value}"
-    if action.kind == "power_cap" and action.value:
-        return f"Cap {format_lever('power_cap', action.value)}"
-    if action.kind == "clock" and action.value:
-        return f"Clock {format_lever('clock', action.value)}"
+    if action.kind in _LEVER_NAMES and action.value:
+        return f"{_LEVER_NAMES[action.kind]} {format_lever(action.kind, action.value)}"
     return action.kind.replace("_", " ").capitalize()
 
 
@@ -111,17 +118,6 @@ def _budget(report: Report) -> Iterator[Figure]:
             yield Figure("All the work needs", amount(use.forecast.mid), "estimated", span)
 
 
-def _saving(report: Report) -> Iterator[Figure]:
-    if saving := report.saving:
-        note = (
-            f"{percent(saving.ratio)} of {format_energy(saving.uncontrolled_joules)} uncontrolled"
-        )
-        if extra := saving.extra_seconds:
-            note += f"; {format_duration(abs(extra))} {'slower' if extra > 0 else 'faster'}"
-        value = energy_like(saving.joules, saving.uncontrolled_joules)
-        yield Figure("Saved by steering", value, _derived(report), note=note)
-
-
 def _energy(report: Report) -> Iterator[Figure]:
     energy = report.energy
     pue = f"PUE {format_number(energy.pue, 4)} ({energy.pue_source or 'none was given'})"
@@ -140,13 +136,18 @@ def _energy(report: Report) -> Iterator[Figure]:
         yield Figure(label, value, getattr(energy, f"{key}_basis"), span, note)
     if repeated := report.repeated:
         note = f"{plural(repeated.steps, 'step')} done again after a resume; part of the IT energy"
-        yield Figure(
-            "Repeated steps", format_energy(repeated.it_joules), energy.it_basis, note=note
-        )
+        value = format_energy(repeated.it_joules)
+        yield Figure("Repeated steps", value, energy.it_basis, note=note)
     if report.carried and not report.budgets:
         value, note = format_energy(report.carried.facility_joules), "part of the totals"
         yield Figure("Carried in", value, energy.facility_basis, note=note)
-    yield from _saving(report)
+    if saving := report.saving:
+        whole = saving.uncontrolled_joules
+        note = f"{percent(saving.ratio)} of {format_energy(whole)} uncontrolled"
+        if extra := saving.extra_seconds:
+            note += f"; {format_duration(abs(extra))} {'slower' if extra > 0 else 'faster'}"
+        value = energy_like(saving.joules, whole)
+        yield Figure("Saved by steering", value, _derived(report), note=note)
 
 
 def _footprint(report: Report) -> Iterator[Figure]:
@@ -193,9 +194,8 @@ def _work(report: Report) -> Iterator[Figure]:
         value = f"{format_number(work.joules_per_token)} J"
         yield Figure("Energy per token", value, basis, note="IT energy")
     elif work.joules_per_step:
-        yield Figure(
-            "Energy per step", format_energy(work.joules_per_step), basis, note="IT energy"
-        )
+        value = format_energy(work.joules_per_step)
+        yield Figure("Energy per step", value, basis, note="IT energy")
     if work.flops:
         yield Figure("Compute", f"{format_large(work.flops)} FLOP", "estimated", note="model FLOPs")
     if work.tflops_per_gpu:
@@ -211,7 +211,7 @@ def _work(report: Report) -> Iterator[Figure]:
 def _waiting(report: Report) -> Iterator[Figure]:
     if (balance := report.balance) is None:
         return
-    basis = "simulated" if report.simulated else "estimated"
+    basis = _derived(report)
     note = f"{percent(balance.waiting_ratio)} of the GPUs' energy, under one setting for all"
     yield Figure("Spent waiting", format_energy(balance.waiting_joules), basis, note=note)
     if balance.stragglers:

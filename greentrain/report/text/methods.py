@@ -15,7 +15,6 @@ from greentrain.core.formatting import (
     percent,
     plural,
 )
-from greentrain.core.servers import usual_server
 from greentrain.report.analysis.footprint import INTENSITY_FACTORS
 from greentrain.report.analysis.meters import ESTIMATE_ERROR, SENSOR_ERROR, UNMEASURED
 from greentrain.report.model import MeterUse, Report
@@ -25,8 +24,8 @@ MAX_METER_NOTES = 8
 FILLED_WORTH_STATING = 0.01  # of the energy; less is left to the notes
 _HOST_PARTS = {"cpu": "CPU", "memory": "memory", "module": "the rest of the GPU modules"}
 _METHODS = {
-    "counter": "measured with energy counters",
-    "integrated": "measured by sampling power",
+    "counter": "measured with energy counters ({})",
+    "integrated": "measured by sampling power ({})",
     "estimated": "estimated",
     "simulated": "simulated, not measured",
 }
@@ -76,28 +75,6 @@ def _gaps_ratio(report: Report) -> float:
     return (energy.filled_joules + energy.covered_joules) / (energy.it_joules or math.inf)
 
 
-def left_out(report: Report) -> str:
-    """What a run lacks if it, or an attempt of it, has no figure for the whole node."""
-    meters = [meter for meter in report.host_meters if meter.joules is not None]
-    whole = sum(meter.seconds for meter in meters if meter.covers == "node")
-    longest: dict[str, float] = {}
-    for meter in (*meters, *report.devices):
-        longest[meter.node] = max(longest.get(meter.node, 0.0), meter.seconds)
-    is_carried_whole = report.carried is None or report.carried.whole_node
-    if is_carried_whole and whole >= 0.99 * sum(longest.values()):
-        return ""
-    when = " for part of the run" if whole else ""
-    text = (
-        "Fans, switch chips, network cards, installed memory and supply losses were not "
-        f"recorded{when}, so the totals and their ranges are too low."
-    )
-    if report.devices and not report.simulated:
-        server = usual_server(report.devices[0].name)
-        watts = server.host_watts / server.gpus_per_node
-        text += f" A whole host usually draws about {watts:.0f} W for each such GPU."
-    return text
-
-
 def range_assumptions(report: Report) -> list[str]:
     found = [
         f"Ranges are bounds, not confidence intervals. They allow {percent(SENSOR_ERROR)} for a "
@@ -138,16 +115,10 @@ def assumptions(report: Report) -> list[str]:
 
 
 def _how(meters: list[MeterUse]) -> str:
-    ways: dict[str, dict[str, None]] = {}
-    for meter in meters:
-        if meter.method != "unmeasured":
-            sources = ways.setdefault(meter.method, {})
-            if meter.method in ("counter", "integrated"):
-                sources[_SOURCES.get(meter.source, meter.source)] = None
-    parts = [
-        _METHODS[method] + (f" ({', '.join(sources)})" if sources else "")
-        for method, sources in ways.items()
-    ]
+    parts = []
+    for method in dict.fromkeys(meter.method for meter in meters if meter.method != UNMEASURED):
+        sources = (_SOURCES.get(m.source, m.source) for m in meters if m.method == method)
+        parts.append(_METHODS[method].format(", ".join(dict.fromkeys(sources))))
     return listed([f"partly {part}" for part in parts] if len(parts) > 1 else parts)
 
 
@@ -165,11 +136,8 @@ def _energy(report: Report) -> Iterator[str]:
     energy = report.energy
     if energy.it_joules is None or energy.facility_joules is None:
         return
-    run = (
-        "The run"
-        if report.attempts == 1
-        else f"Including {plural(report.attempts - 1, 'restart')}, the run"
-    )
+    restarts = report.attempts - 1
+    run = f"Including {plural(restarts, 'restart')}, the run" if restarts else "The run"
     overhead = "without data-centre overhead"
     if energy.pue != 1:
         facility, pue = format_energy(energy.facility_joules), format_number(energy.pue, 4)

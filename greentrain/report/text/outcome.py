@@ -45,9 +45,8 @@ def outcome_tone(report: Report) -> str:
     """One of "good", "warn", "bad" and "plain"."""
     if any(use.kept is False for use in report.budgets):
         return "bad"
-    if report.status in ("interrupted", "budget_exhausted"):
-        return "warn"
+    is_cut_short = report.status in ("interrupted", "budget_exhausted")
     late = report.deadline_time is not None and report.end_time > report.deadline_time
-    if late or any(use.kept is None for use in report.budgets):
+    if is_cut_short or late or any(use.kept is None for use in report.budgets):
         return "warn"
     return "good" if report.budgets else "plain"

@@ -72,9 +72,8 @@ class ReportCharts:
             return None
         energy = self._report.energy
         gpu = self._steps(lambda row: _watts(row, row.gpu_joules))
-        chart = self._over_time(
-            "Power of the whole job", Axis.around((y for _, y in it), POWER_UNITS)
-        )
+        axis = Axis.around((y for _, y in it), POWER_UNITS)
+        chart = self._over_time("Power of the whole job", axis)
         if energy.host_joules is not None:
             chart.area(it, "host solid", f"Hosts ({energy.host_basis})")
         chart.area(gpu, "gpu solid", f"GPUs ({energy.gpu_basis})")
@@ -89,7 +88,8 @@ class ReportCharts:
             return None
         axis = Axis.around((y for _, y in values), {"g CO2e/kWh": 1.0})
         chart = self._over_time("Grid intensity", axis)
-        runs = (list(rows) for filled, rows in groupby(self._rows, _is_filled) if filled)
+        groups = groupby(self._rows, lambda row: row.intensity_filled)
+        runs = (list(rows) for is_filled, rows in groups if is_filled)
         chart.bands(((self._start(r[0]), self._end(r[-1])) for r in runs), "gap", "Filled in")
         chart.line(values, "grid", "Intensity")
         chart.caption = describe_sources(self._report)
@@ -101,19 +101,15 @@ class ReportCharts:
         if len(gpus) < 3:
             return None
         odd = {(item.node, item.uuid) for item in report.outliers}
-        points = [
-            ((gpu.node, gpu.uuid) in odd, (index + 1.0, watts))
-            for index, (gpu, watts) in enumerate(gpus)
-        ]
+        usual: list[XY] = []
+        outliers: list[XY] = []
+        for number, (gpu, watts) in enumerate(gpus, start=1):
+            (outliers if (gpu.node, gpu.uuid) in odd else usual).append((number, watts))
         across = Axis(0, max(len(gpus) + 1, 7), "GPUs, in the order of their nodes")
-        chart = Chart(
-            "Mean power of each GPU", across, Axis.around((w for _, w in gpus), POWER_UNITS)
-        )
-        size = "gpu" if len(gpus) <= 128 else "gpu fine"
-        chart.dots(
-            (xy for is_odd, xy in points if not is_odd), size, plural(len(gpus) - len(odd), "GPU")
-        )
-        chart.dots((xy for is_odd, xy in points if is_odd), "bad", plural(len(odd), "outlier"))
+        power = Axis.around((watts for _, watts in gpus), POWER_UNITS)
+        chart = Chart("Mean power of each GPU", across, power)
+        chart.dots(usual, "gpu" if len(gpus) <= 128 else "gpu fine", plural(len(usual), "GPU"))
+        chart.dots(outliers, "bad", plural(len(outliers), "outlier"))
         return chart
 
     def curve(self) -> Chart | None:
@@ -203,10 +199,6 @@ class ReportCharts:
 
 def _watts(row: Interval, joules: float | None) -> float | None:
     return None if joules is None else joules / (row.end_time - row.start_time)
-
-
-def _is_filled(row: Interval) -> bool:
-    return row.intensity_filled
 
 
 def _with_share(whole: float) -> Callable[[float], str]:

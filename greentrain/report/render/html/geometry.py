@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from greentrain.core.formatting import fitting_unit, format_number
 
@@ -24,8 +25,7 @@ class Label(NamedTuple):
     title: str = ""
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(Struct, frozen=True):
     low: float
     high: float
     unit: str
@@ -44,9 +44,8 @@ class Axis:
         known = [*values, 0.0] if from_zero else list(values)
         low, high = min(known), max(known)
         room = (high - low) * (0.08 if from_zero else 0.2) or abs(high) * 0.1 or 1.0
-        return cls(
-            low - room if low else 0.0, high + room, *fitting_unit(max(-low, high) or 1.0, units)
-        )
+        unit = fitting_unit(max(-low, high) or 1.0, units)
+        return cls(low - room if low else 0.0, high + room, *unit)
 
     def percent(self, value: float) -> float:
         return round(100 * (value - self.low) / (self.high - self.low), 2)
@@ -60,16 +59,15 @@ class Axis:
         return [(self.percent(value * self.scale), format_number(value, 6)) for value in values]
 
 
-@dataclass
-class Chart:
+class Chart(Struct):
     title: str
     x: Axis
     y: Axis
     caption: str = ""
-    paths: list[tuple[str, str]] = field(default_factory=list)  # CSS classes and path data
-    legend: list[tuple[str, str]] = field(default_factory=list)
-    flags: list[Label] = field(default_factory=list)  # above the plot
-    labels: list[Label] = field(default_factory=list)  # beside points
+    paths: list[tuple[str, str]] = []  # CSS classes and path data
+    legend: list[tuple[str, str]] = []
+    flags: list[Label] = []  # above the plot
+    labels: list[Label] = []  # beside points
 
     def line(self, points: Sequence[XY], style: str, name: str = "") -> None:
         self._add(f"line {style}", self._through(points), name)
@@ -107,7 +105,7 @@ class Bar(NamedTuple):
     label: str
     value: str
     percent: float  # of the longest bar
-    style: str = "gpu"
+    style: str
 
 
 def bars(items: Iterable[tuple[str, float | None, str]], text: Callable[[float], str]) -> list[Bar]:

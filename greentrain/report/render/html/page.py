@@ -55,8 +55,8 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "energy": lambda joules: figures.or_unmeasured(joules, formatting.format_energy),
-        "power": lambda watts: "" if watts is None else formatting.format_power(round(watts, 2)),
+        "energy": figures.energy_text,
+        "power": figures.power_text,
         "like": figures.energy_like,
         "carbon": formatting.format_carbon,
         "duration": formatting.format_duration,
