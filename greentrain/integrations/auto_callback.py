@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from greentrain.core.errors import GreentrainError
 from greentrain.integrations.callback import MonitorCallback
@@ -20,19 +20,11 @@ from greentrain.settings import resolve_settings
 from greentrain.training import lifecycle
 from greentrain.training.log import inform, warn
 
+if TYPE_CHECKING:
+    from greentrain.launch.injected.shared import EarlierTrainers
+
 # Ranks begin to train together. If some are not under the wrapper, they will never come.
 _START_TIMEOUT = "60s"
-
-
-class EarlierTrainers(Protocol):
-    """The Trainers that the command has run before."""
-
-    @property
-    def steps(self) -> int: ...
-    @property
-    def was_stopped(self) -> bool: ...
-    def note_end(self, steps: int, stopped: bool) -> None: ...
-    def end_script(self) -> None: ...
 
 
 def missing_callbacks(
@@ -81,8 +73,8 @@ def _begin(
 
 
 def _note_end(monitor: Any, earlier: EarlierTrainers) -> None:
-    steps = monitor.steps
-    earlier.note_end(steps, monitor.should_stop and steps != monitor.settings.total_steps)
+    earlier.steps = steps = monitor.steps
+    earlier.was_stopped |= monitor.should_stop and steps != monitor.settings.total_steps
 
 
 def _name_the_checkpoint(

@@ -79,22 +79,23 @@ class Child:
 
     def programs(self, running: Collection[int] = ()) -> list[psutil.Process]:
         """What the command's shells run now; only those behind the pids `running`, if any is."""
-        programs = [process for process in self._through_shells() if not _is_shell(process)]
-        behind = [top for top in programs if any(p.pid in running for p in _family(top))]
+        programs = [p for p in _through_shells(self._process.pid) if not _is_shell(p)]
+        behind = [top for top in programs if any(p.pid in running for p in _family(top.pid))]
         return behind or programs
 
     def handles(self, number: int) -> bool:
         """Whether any of its processes catches a signal, or waits for it."""
-        return any(_handles(process, number) for process in self._family())
+        return any(_handles(process, number) for process in _family(self._process.pid))
 
     def ask_to_stop(
         self, number: int, workers: Collection[int] | None, spared: Collection[int] = ()
     ) -> None:
         """Signal the command, or its `workers`. If none has stepped yet, any process may be one."""
         if workers is None:
-            chosen = self._through_shells()
+            chosen = _through_shells(self._process.pid)
         else:
-            chosen = [p for p in self._family() if p.pid in workers] or self._family()
+            family = _family(self._process.pid)
+            chosen = [p for p in family if p.pid in workers] or family
         self._signalled = chosen  # the spared are waited for too, since their shell will not
         for process in chosen:
             with suppress(psutil.Error):
@@ -111,33 +112,25 @@ class Child:
                     with suppress(psutil.Error):
                         member.kill()
 
-    def _family(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):
-            return _family(psutil.Process(self._process.pid))
-        return []
-
-    def _through_shells(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):
-            return _through_shells(psutil.Process(self._process.pid))
-        return []
-
     def _pass_on(self, number: int, _: object) -> None:
         self.told_to_end |= number not in (signal.SIGUSR1, signal.SIGUSR2)
         if number in _FROM_THE_KEYBOARD and _owns_the_terminal():
             return
-        top = self._through_shells()[:1]
+        top = _through_shells(self._process.pid)[:1]
         if top and _is_shell(top[0]) and not _handles(top[0], number):
             self.ask_to_stop(number, None)  # the shell would end, and leave its programs running
         else:
             self._process.send_signal(number)
 
 
-def _through_shells(process: psutil.Process) -> list[psutil.Process]:
+def _through_shells(pid: int) -> list[psutil.Process]:
     """A shell does not pass signals on, so the programs that it runs are included."""
+    found = []
     with suppress(psutil.Error):
+        found.append(process := psutil.Process(pid))
         if _is_shell(process):
-            return [process, *(p for child in process.children() for p in _through_shells(child))]
-    return [process]
+            found += [p for child in process.children() for p in _through_shells(child.pid)]
+    return found
 
 
 def _is_shell(process: psutil.Process) -> bool:
@@ -152,8 +145,9 @@ def _is_filter(process: psutil.Process) -> bool:
     return False
 
 
-def _family(process: psutil.Process) -> list[psutil.Process]:
+def _family(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
+        process = psutil.Process(pid)
         return [process, *process.children(recursive=True)]
     return []
 

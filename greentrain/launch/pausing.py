@@ -30,8 +30,8 @@ def resume_time(run_dir: Path, since_attempt: int) -> float | None:
     return history.lead.job.resume_time if history.lead.job else None
 
 
-def should_restart(until: float, saved: bool, tasks: int, quiet: bool) -> bool:
-    """`saved` says that the command ended as one does that has written a checkpoint."""
+def sit_out(until: float, saved: bool, tasks: int, quiet: bool) -> bool:
+    """Wait, if the command can start again. `saved` says that it seems to have a checkpoint."""
     when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(until))
     if not saved:
         warn("The command did not end cleanly at its pause, so it is not started again.")
@@ -46,14 +46,6 @@ def should_restart(until: float, saved: bool, tasks: int, quiet: bool) -> bool:
     if not quiet:
         left = format_duration(max(0.0, until - time.time()))
         inform(f"Paused. The command starts again at {when}, in {left}; Ctrl-C cancels that.")
+    while (seconds := until - time.time()) > 0:
+        time.sleep(min(seconds, _NAP_SECONDS))
     return True
-
-
-def wait_until(until: float) -> int | None:
-    """None once it is time, or the exit code for the signal that ended the wait."""
-    try:
-        while (left := until - time.time()) > 0:
-            time.sleep(min(left, _NAP_SECONDS))
-    except SystemExit as ending:
-        return int(ending.code or 0)
-    return None

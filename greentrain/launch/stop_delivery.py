@@ -17,7 +17,8 @@ import psutil
 from greentrain.core.processes import is_running
 from greentrain.launch.child import Child
 from greentrain.launch.injected import shared
-from greentrain.launch.step_file import StepFile, Worker
+from greentrain.launch.injected.shared import Worker
+from greentrain.launch.step_file import StepFile
 from greentrain.training.cluster.store import Board
 from greentrain.training.cluster.world import World
 
@@ -175,21 +176,16 @@ class StopDelivery:
         if savers := [worker for worker in ready if worker.way != shared.HANDLES_SIGNAL]:
             # One node's end brings the others down, so none goes before all have saved.
             lost = any(worker.state == shared.LOST for worker in savers)
-            self.lost_work = (
-                lost
-                if self._unmonitored_only
-                else any(self._gather("lost", lost, _SAVING_TASK_SECONDS))
-            )
-            self.saved_in = None if self.lost_work else folder
+            if not self._unmonitored_only:
+                lost = any(self._gather("lost", lost, _SAVING_TASK_SECONDS))
+            self.lost_work, self.saved_in = lost, None if lost else folder
         # A late worker on its own is finishing. A late rank waits for the others, or will.
         ranks = [worker for worker in late if worker.in_group]
         self._signal([*ready, *ranks], [worker.pid for worker in late if not worker.in_group])
 
     def _signal(self, workers: list[Worker], spared: list[int]) -> None:
         pids, number = [worker.pid for worker in workers], self._options.stop_signal
-        if (
-            self._unmonitored_only
-        ):  # never their shell or launcher, under which a Monitor may be saving
+        if self._unmonitored_only:  # not their shell or launcher: a Monitor may be saving under it
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     if process.pid in pids:

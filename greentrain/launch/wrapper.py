@@ -8,10 +8,10 @@ import shutil
 import signal
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from greentrain.agent.status_lines import closing as closing_summary
+from greentrain.agent.status_lines import closing
 from greentrain.control.types import StopReason
 from greentrain.launch import pausing
 from greentrain.launch.child import Child, check_command
@@ -28,7 +28,7 @@ from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training.agreement.verdicts import ANSWER_SECONDS
 from greentrain.training.cluster.world import World, rendezvous_folder
-from greentrain.training.log import inform, warn
+from greentrain.training.log import command_runs, inform, warn
 from greentrain.training.monitor import Monitor
 from greentrain.training.resume import kept_settings
 from greentrain.training.resume.carryover import recorded_lineage
@@ -95,10 +95,8 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
             )
         if until is None or start.child.told_to_end:  # a signal may have come during that wait
             return code
-        if not pausing.should_restart(until, start.can_resume(code), size, settings.quiet):
+        if not pausing.sit_out(until, start.can_resume(code), size, settings.quiet):
             return code
-        if (interrupted := pausing.wait_until(until)) is not None:
-            return interrupted
         settings = again
 
 
@@ -169,11 +167,12 @@ class _CommandRun:
         self._options, self._world = options, world
         self._monitor = CommandMonitor(Settings.parse(self._own), world)
         self._inner: History | None = None  # as the last Monitor in the command left the run
-        self._has_warned = self._was_refused = False
+        self._has_warned = False
 
     def run(self, command: Sequence[str]) -> int:
         with ExitStack() as cleanup:
-            self._steps = cleanup.enter_context(closing(StepFile(self._options.stop_signal)))
+            self._steps = StepFile.create(self._options.stop_signal)
+            cleanup.callback(self._steps.close)
             self._monitor.start()
             if (session := self._monitor.session) is None:
                 self.child = Child(command, os.environ)
@@ -182,8 +181,8 @@ class _CommandRun:
             self._node = session.header.node
             self._own["run_dir"] = str(self.run_dir)
             is_first, grace = self._world.rank == 0, self._options.grace_seconds
-            turns = wrapper_turns.Turns(self.run_dir, session.header, is_first, grace)
-            self._turns = cleanup.enter_context(closing(turns))
+            self._turns = turns = wrapper_turns.Turns(self.run_dir, session.header, is_first, grace)
+            cleanup.callback(turns.close)
             cleanup.callback(lambda: self._monitor.end(completed=False))
             session.wait_for_record()  # a Monitor in the command must find this run
             self.child = Child(command, self._environ())
@@ -194,7 +193,6 @@ class _CommandRun:
                 self._take_turns()
             except Exception as error:
                 warn(f"The command goes on, but is no longer measured or stopped: {error!r}")
-            self._was_refused = self._steps.was_refused
         code = self.child.wait()
         if self._delivery.lost_work:
             warn("stopped, nothing saved")
@@ -207,7 +205,8 @@ class _CommandRun:
         delivery = self._delivery
         if delivery.lost_work or delivery.saved_in:
             return False  # it would begin from nothing
-        return self._was_refused or (code < 128 if delivery.cut_off else code == 0)
+        was_refused = bool(self._steps.trainers.was_refused)  # our callback ended the script
+        return was_refused or (code < 128 if delivery.cut_off else code == 0)
 
     def _environ(self) -> dict[str, str]:
         return {
@@ -219,7 +218,10 @@ class _CommandRun:
 
     def _take_turns(self) -> None:
         while session := self._monitor.session:
-            if (code := self._follow_command(session)) is not None:
+            command_runs.set()
+            code = self._follow_command(session)
+            command_runs.clear()
+            if code is not None:
                 failed = self._inner is not None and self._inner.status == "interrupted"
                 self._monitor.end(completed=code == 0 and not failed)
                 return
@@ -359,5 +361,5 @@ class _CommandRun:
         if history and history.status != "running" and history.lead and history.lead.job:
             settings = Settings.parse(history.header.settings)
             if not settings.quiet:
-                inform(closing_summary(history.lead, history.lead.job, settings, self.run_dir))
+                inform(closing(history.lead, history.lead.job, settings, self.run_dir))
             write_html(self.run_dir)

@@ -119,6 +119,8 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         hook(trainer, "_save_checkpoint", save_checkpoint)
         hook(trainer, "evaluate", evaluate)
         hook(trainer, "log", self._log)
+        if monitor.should_stop:
+            self._changes.set(trainer.args, "eval_on_start", False)
         if monitor.should_stop or _is_finished(trainer.state):
             skip_training(trainer, self._changes)
         ErrorHooks(trainer, self._finish).install(self._changes)

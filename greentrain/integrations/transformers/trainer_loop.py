@@ -25,7 +25,6 @@ def skip_training(trainer: Any, changes: Changes) -> None:
     """The Trainer would take one step before it looks at `should_training_stop`."""
     changes.hook(trainer, "get_batch_samples", lambda *args, **kwargs: ([], None))
     changes.hook(trainer, "_maybe_log_save_evaluate", lambda *args, **kwargs: None)
-    changes.set(trainer.args, "eval_on_start", False)
 
     def is_kept(record: logging.LogRecord) -> bool:
         return "not to be a single sample" not in str(record.msg)  # it would blame the data

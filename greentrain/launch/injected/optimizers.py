@@ -15,7 +15,6 @@ from contextlib import suppress
 from typing import Any
 
 from . import shared
-from .shared import BEGUN, COUNT, HAS_MONITOR, IN_GROUP, PID, SIGNAL, STATE, STOP_AT, WAY
 
 # An optimizer that steps this often while the followed one rests has taken over from it.
 _TAKES_OVER_AFTER_STEPS = 32
@@ -23,17 +22,17 @@ _LAUNCHER_SECONDS = 2.0  # for a launcher to pass the signal on
 
 
 def follow(module: Any) -> None:
-    worker = _Worker(shared.opened())
-    module.register_optimizer_step_pre_hook(worker.before)
-    module.register_optimizer_step_post_hook(worker.after)
+    follower = _Follower(shared.opened())
+    module.register_optimizer_step_pre_hook(follower.before)
+    module.register_optimizer_step_post_hook(follower.after)
 
 
-class _Worker:
+class _Follower:
     """Follows the first optimizer that steps. The node's first worker counts for all."""
 
     def __init__(self, file: shared.SharedFile) -> None:
-        self._file, self._numbers = file, file.numbers
-        self._slot = 0  # none before the first step
+        self._file = file
+        self._worker = shared.Worker()  # from the first step on, a slot of the file
         self._followed: Any = lambda: None
         # In the order of their first steps: during which step each last stepped, and how often.
         self._optimizers: Any = weakref.WeakKeyDictionary()
@@ -53,18 +52,18 @@ class _Worker:
             begins = self._begin(optimizer)
         except Exception:
             self._given_up = True
-            self._file.unlock(self._slot)  # the wrapper must not wait for us
+            self._file.unlock(self._worker.slot)  # the wrapper must not wait for us
             return
         # Outside the `try`, since the script's own signal handler may raise while we wait.
-        if begins and self._numbers[STOP_AT] and self._is_due():
+        if begins and self._file.stop_at and self._is_due():
             self._stop()
 
     def after(self, optimizer: Any, *_: Any) -> None:
         # A subclass that calls super().step() enters twice and then leaves twice: one step.
         if self._entered and self._followed() is optimizer:
             self._entered = False
-            if self._slot == shared.SLOTS[0]:
-                self._numbers[COUNT] += 1
+            if self._worker.slot == 0:
+                self._file.count += 1
 
     def _follow_graph(self, kind: Any, optimizer: Any) -> None:
         """This step is only being captured. It is taken whenever that graph is replayed."""
@@ -86,8 +85,7 @@ class _Worker:
 
     def _begin(self, optimizer: Any) -> bool:
         """Whether a new step of the training begins here."""
-        begun = self._numbers[self._slot + BEGUN] if self._slot else 0
-        followed = self._followed()
+        begun, followed = self._worker.begun, self._followed()
         if followed is not optimizer:
             since, steps = self._optimizers.get(optimizer, (begun, 0))
             steps = steps + 1 if since == begun else 1
@@ -97,22 +95,24 @@ class _Worker:
             self._followed, self._entered = weakref.ref(optimizer), False
         if self._entered:
             return False
-        self._slot = self._slot or self._take_slot()
+        if not self._worker.pid:
+            self._take_slot()
         self._entered = True
-        self._numbers[self._slot + BEGUN] = begun + 1
+        self._worker.begun = begun + 1
         monitors = sys.modules.get("greentrain.training.lifecycle")
-        self._numbers[self._slot + HAS_MONITOR] = bool(getattr(monitors, "_running", None))
+        self._worker.has_monitor = bool(getattr(monitors, "_running", None))
         return True
 
-    def _take_slot(self) -> int:
-        slot, numbers = next(slot for slot in shared.SLOTS if self._file.lock(slot)), self._numbers
-        numbers[slot + BEGUN], numbers[slot + STATE] = 0, shared.STEPPING
-        numbers[slot + IN_GROUP], numbers[slot + WAY] = _rank() is not None, self._way()
-        numbers[slot + PID] = os.getpid()
-        return slot
+    def _take_slot(self) -> None:
+        slots = self._file.slots
+        slot = next(slot for slot in range(len(slots)) if self._file.lock(slot))
+        self._worker = worker = slots[slot]
+        worker.slot, worker.begun, worker.state = slot, 0, shared.STEPPING
+        worker.in_group, worker.way = _rank() is not None, self._way()
+        worker.pid = os.getpid()
 
     def _way(self) -> int:
-        if shared.handles(self._numbers[SIGNAL]):
+        if shared.handles(self._file.signal):
             return shared.HANDLES_SIGNAL
         frame: Any = sys._getframe()
         while frame and frame.f_globals.get("__name__") != "deepspeed.runtime.zero.stage3":
@@ -122,49 +122,48 @@ class _Worker:
 
     def _is_due(self) -> bool:
         """The ranks of one job stop at the same step, and a process on its own at once."""
-        numbers, slot = self._numbers, self._slot
-        if numbers[shared.UNMONITORED_ONLY] and numbers[slot + HAS_MONITOR]:
+        file, worker = self._file, self._worker
+        if file.unmonitored_only and worker.has_monitor:
             return False
-        while numbers[STOP_AT] == shared.HOLD and self._file.is_alive(shared.WRAPPER):
+        while file.stop_at == shared.HOLD and file.is_alive(shared.WRAPPER):
             time.sleep(0.001)
-        step = numbers[STOP_AT]
-        reached = numbers[slot + BEGUN] >= step or not numbers[slot + IN_GROUP]
-        return step > 0 and reached and self._file.is_alive(shared.WRAPPER)
+        step = file.stop_at
+        reached = worker.begun >= step or not worker.in_group
+        return bool(step > 0 and reached and file.is_alive(shared.WRAPPER))
 
     def _stop(self) -> None:
-        numbers, slot = self._numbers, self._slot
-        numbers[slot + STATE] = shared.SAVING
-        numbers[slot + WAY] = way = self._way()
-        kept = way == shared.HANDLES_SIGNAL or (way == shared.SAVES and self._save())
-        if way != shared.HANDLES_SIGNAL and hasattr(
-            signal.getsignal(numbers[SIGNAL]), "signal_handlers"
-        ):
+        file, worker = self._file, self._worker
+        worker.state = shared.SAVING
+        worker.way = self._way()
+        has_handler = worker.way == shared.HANDLES_SIGNAL
+        kept = has_handler or (worker.way == shared.SAVES and self._save())
+        if not has_handler and hasattr(signal.getsignal(file.signal), "signal_handlers"):
             with suppress(ValueError):  # Lightning's would wait for ranks that are ending too
-                signal.signal(numbers[SIGNAL], signal.SIG_DFL)
-        numbers[slot + STATE] = shared.KEPT if kept else shared.LOST
-        while numbers[STOP_AT] and self._file.is_alive(shared.WRAPPER):
+                signal.signal(file.signal, signal.SIG_DFL)
+        worker.state = shared.KEPT if kept else shared.LOST
+        while file.stop_at and file.is_alive(shared.WRAPPER):
             time.sleep(0.005)
-        signalled = numbers[slot + STATE] == shared.SIGNALLED
-        numbers[slot + STATE] = shared.STEPPING
-        if signalled and way != shared.HANDLES_SIGNAL:
+        signalled = worker.state == shared.SIGNALLED
+        worker.state = shared.STEPPING
+        if signalled and not has_handler:
             time.sleep(_LAUNCHER_SECONDS)  # further steps would be in no file
-            os.kill(os.getpid(), numbers[SIGNAL])
+            os.kill(os.getpid(), file.signal)
 
     def _save(self) -> bool:
-        steps, index = self._numbers[self._slot + BEGUN] - 1, shared.SLOTS.index(self._slot)
+        steps, folder = self._worker.begun - 1, os.fsdecode(self._file.folder)
         if steps == 0:
             return False
         try:
             from .state import save
 
-            save(self._file.folder, list(self._optimizers), steps, _rank(), index)
+            save(folder, list(self._optimizers), steps, _rank(), self._worker.slot)
         except Exception as error:
-            shared.say(f"The state could not be saved in {self._file.folder}: {error!r}")
+            shared.say(f"The state could not be saved in {folder}: {error!r}")
             return False
         return True
 
     def _leave_to_parent(self) -> None:
-        self._given_up = self._given_up or self._slot != 0
+        self._given_up = self._given_up or self._worker.pid != 0
         self._entered = False
 
 

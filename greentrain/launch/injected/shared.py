@@ -1,90 +1,95 @@
 """The file in memory through which the wrapper and the processes that train talk.
 
-It is a row of numbers: the wrapper's, then a slot for each worker; and at the end, a folder's name.
 Each process locks a byte for as long as it lives, which tells the others that it does.
 """
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import mmap
 import os
 import signal
 import sys
 from contextlib import suppress
+from functools import cache
 
 VARIABLE = "GREENTRAIN_STEP_FILE"
-# The first numbers. STOP_AT is the step that must not begin: 0 for none, or HOLD.
-COUNT, STOP_AT, SIGNAL, HAS_TORCH, HAS_TRAINER = range(5)
-UNMONITORED_ONLY = 5  # a Monitor has the run, so the stop is only for workers that have none
-# Of the Trainers that got our callback: their steps, if one was stopped, and if one was refused.
-TRAINED, WAS_STOPPED, WAS_REFUSED = range(6, 9)
 HOLD = -1  # begin no step until the wrapper has named one
-# A slot's numbers:
-PID, BEGUN, IN_GROUP, HAS_MONITOR, WAY, STATE = range(6)
-# Its WAY of keeping its work:
-SAVES, HANDLES_SIGNAL, HAS_NO_WAY = range(3)
-# Its STATE. From KEPT on, it waits for the signal.
-STEPPING, SAVING, KEPT, LOST, SIGNALLED = range(5)
-
-SLOTS = range(WAS_REFUSED + 1, 6 * 1024, STATE + 1)  # where each begins
-WRAPPER = 0  # the byte that the wrapper locks; a worker's is its slot's
-_FOLDER_AT = 8 * (SLOTS.stop + SLOTS.step)
-SIZE = _FOLDER_AT + 4096
+SAVES, HANDLES_SIGNAL, HAS_NO_WAY = range(3)  # a worker's ways of keeping its work
+STEPPING, SAVING, KEPT, LOST, SIGNALLED = range(5)  # its states; from KEPT on, it awaits the signal
+_SLOTS = 1024
+WRAPPER = _SLOTS  # the byte that the wrapper locks; a worker's is the number of its slot
 
 
-class SharedFile:
+def _numbers(*names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
+    return [(name, ctypes.c_int64) for name in names]
+
+
+class Worker(ctypes.Structure):
+    """A process that has begun `begun` steps, maybe `in_group` with others by torch.distributed."""
+
+    _fields_ = _numbers("slot", "pid", "begun", "in_group", "has_monitor", "way", "state")
+
+
+class EarlierTrainers(ctypes.Structure):
+    """What the Trainers that got our callback leave to the next, in whichever process."""
+
+    _fields_ = _numbers("steps", "was_stopped", "was_refused")
+
+    def end_script(self) -> None:
+        """As a signal would. After an exception, a `finally` could still save untrained weights."""
+        self.was_stopped = self.was_refused = 1
+        say_once("The run has been stopped, so the script ends before this Trainer begins.")
+        with suppress(Exception):
+            sys.stdout.flush()
+        os._exit(128 + signal.SIGTERM)
+
+
+class SharedFile(ctypes.Structure):
     """Keep it for as long as a lock is needed: closing any copy of the file drops them all."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._memory = mmap.mmap(descriptor, SIZE)
-        self.numbers = memoryview(self._memory).cast("q")
-
-    @property
-    def folder(self) -> str:
-        return os.fsdecode(self._memory[_FOLDER_AT:].partition(b"\0")[0])
-
-    @folder.setter
-    def folder(self, path: str) -> None:
-        self._memory[_FOLDER_AT:] = os.fsencode(path).ljust(SIZE - _FOLDER_AT, b"\0")
+    _fields_ = (
+        *_numbers("count", "signal", "has_torch", "has_trainer"),
+        ("stop_at", ctypes.c_int64),  # the step that must not begin: 0 for none, or HOLD
+        ("unmonitored_only", ctypes.c_int64),  # the stop is for the workers that have no Monitor
+        ("trainers", EarlierTrainers),
+        ("slots", Worker * _SLOTS),
+        ("folder", ctypes.c_char * 4096),  # in which workers save their state
+    )
+    descriptor: int
 
     def lock(self, place: int) -> bool:
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def unlock(self, place: int) -> None:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, place)
+        fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, place)
 
     def is_alive(self, place: int) -> bool:
         """Whether another process holds that lock."""
-        os.lseek(self._descriptor, place, os.SEEK_SET)
+        os.lseek(self.descriptor, place, os.SEEK_SET)
         try:
-            os.lockf(self._descriptor, os.F_TEST, 1)
+            os.lockf(self.descriptor, os.F_TEST, 1)
         except (BlockingIOError, PermissionError):
             return True
         return False
 
 
-_opened: list[SharedFile] = []
-
-
+@cache
 def opened() -> SharedFile:
     """In a process of the command. It raises on a node that has no wrapper."""
-    if not _opened:
-        _opened.append(SharedFile(os.open(os.environ[VARIABLE], os.O_RDWR)))
-    return _opened[0]
+    descriptor = os.open(os.environ[VARIABLE], os.O_RDWR)
+    file = SharedFile.from_buffer(mmap.mmap(descriptor, 0))
+    file.descriptor = descriptor
+    return file
 
 
 def announce_torch() -> None:
-    opened().numbers[HAS_TORCH] = 1
-
-
-def announce_trainer() -> None:
-    opened().numbers[HAS_TRAINER] = 1
+    opened().has_torch = 1
 
 
 def handles(number: int) -> bool:
@@ -102,4 +107,9 @@ def handles(number: int) -> bool:
 
 def say(text: str) -> None:
     with suppress(Exception):
-        print(f"greentrain: {text}", file=sys.stderr, flush=True)
+        print(f"\ngreentrain: {text}", file=sys.stderr, flush=True)  # a bar may have the line
+
+
+def say_once(text: str) -> None:
+    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
+        say(text)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 import signal
 import sys
 from contextlib import suppress
@@ -12,38 +11,7 @@ from typing import Any
 
 from . import shared
 
-
-class _EarlierTrainers:
-    """What the command's Trainers leave to the next. They may be in several processes."""
-
-    def __init__(self) -> None:
-        self._numbers: Any = [0] * shared.SLOTS.start
-        with suppress(OSError, KeyError):  # no wrapper runs on this node
-            self._numbers = shared.opened().numbers
-
-    @property
-    def steps(self) -> int:
-        return int(self._numbers[shared.TRAINED])
-
-    @property
-    def was_stopped(self) -> bool:
-        return bool(self._numbers[shared.WAS_STOPPED])
-
-    def note_end(self, steps: int, stopped: bool) -> None:
-        self._numbers[shared.TRAINED] = steps
-        self._numbers[shared.WAS_STOPPED] |= stopped
-
-    def end_script(self) -> None:
-        """As a signal would. After an exception, a `finally` could still save untrained weights."""
-        self._numbers[shared.WAS_STOPPED] = self._numbers[shared.WAS_REFUSED] = 1
-        if _is_first_rank():
-            shared.say("The run has been stopped, so the script ends before this Trainer begins.")
-        with suppress(Exception):
-            sys.stdout.flush()
-        os._exit(128 + signal.SIGTERM)
-
-
-_earlier = _EarlierTrainers()
+_without_wrapper = shared.SharedFile(signal=signal.SIGTERM)
 
 
 def hook_transformers(module: Any) -> None:
@@ -55,7 +23,7 @@ def hook_transformers(module: Any) -> None:
         return begin(handler, *args, **kwargs)
 
     module.CallbackHandler.on_train_begin = on_train_begin
-    shared.announce_trainer()
+    shared.opened().has_trainer = 1
 
 
 def hook_lightning(module: Any) -> None:
@@ -71,28 +39,23 @@ def hook_lightning(module: Any) -> None:
             trainer.callbacks = reorder([*trainer.callbacks, *ours])
 
     module._CallbackConnector._attach_model_callbacks = attach_model_callbacks
-    shared.announce_trainer()
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+    shared.opened().has_trainer = 1
 
 
 def _missing(framework: str, callbacks: list[Any]) -> list[Any]:
     """Our callback, unless the script sees to a stop by itself."""
-    number = int(signal.SIGTERM)
+    file = _without_wrapper
     with suppress(OSError, KeyError):  # no wrapper runs on this node
-        number = shared.opened().numbers[shared.SIGNAL]
+        file = shared.opened()
     try:
-        if shared.handles(number):
+        if shared.handles(file.signal):
             return []
         attached = importlib.import_module("greentrain.integrations.auto_callback")
-        return list(attached.missing_callbacks(framework, callbacks, _earlier))
+        return list(attached.missing_callbacks(framework, callbacks, file.trainers))
     except Exception as error:
-        if _is_first_rank():
-            shared.say(
-                f"The Trainer gets no callback, since {sys.executable} cannot load it ({error}). "
-                "A stop will save the model and optimizer, but not a checkpoint that the Trainer "
-                "resumes from. For that, install greentrain in that environment."
-            )
+        shared.say_once(
+            f"The Trainer gets no callback, since {sys.executable} cannot load it ({error}). "
+            "A stop will save the model and optimizer, but not a checkpoint that the Trainer "
+            "resumes from. For that, install greentrain in that environment."
+        )
         return []

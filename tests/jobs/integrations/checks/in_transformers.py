@@ -3,6 +3,7 @@
 import json
 import logging.handlers
 import pickle
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -148,6 +149,34 @@ def solo_a_finished_job_resumes_without_budget_or_a_further_step():
         trainer.train(resume_from_checkpoint=resumes)
         report = report_of(callback.monitor)
         assert (report.status, report.steps, trainer.state.global_step) == ("completed", 3, 3)
+
+
+def solo_a_finished_job_without_budget_still_evaluates_on_start():
+    new_trainer([], max_steps=3).train()
+    trainer = new_trainer([GreenTrainCallback(**MEASURE)], max_steps=3, eval_on_start=True)
+    trainer.train(resume_from_checkpoint=True)
+    assert [log["step"] for log in trainer.state.log_history if "eval_loss" in log] == [3]
+
+
+def solo_a_finished_job_goes_on_with_or_without_budget_if_given_more_work():
+    """Eight rows are two steps an epoch."""
+    cases = [
+        ("num_train_epochs", 1, 2, False),
+        ("max_steps", 3, 4, False),
+        ("max_steps", 1, 4, True),
+    ]
+    for number, (name, first, then, streams) in enumerate(cases):
+        for goal in ({}, {"budget": "1 kWh"}, {"total_tokens": 10**9}):
+            shutil.rmtree("saved", ignore_errors=True)
+            for length, resumes in ((first, None), (then, True)):
+                callback = GreenTrainCallback(**MEASURE, **goal)
+                trainer = new_trainer([callback], rows=8, **{name: length})
+                if streams:
+                    trainer.train_dataset = shared.Stream(trainer.train_dataset)
+                trainer.train(resume_from_checkpoint=resumes)
+                report = report_of(callback.monitor)
+            found = (report.status, report.steps, trainer.state.global_step)
+            assert found == ("completed", 4, 4), (number, goal)
 
 
 def solo_the_stop_checkpoint_outlives_the_best_only_rule():
