@@ -61,13 +61,14 @@ def play_ranks(port, size, ranks, steps, clock, results):
     # Real ranks share no GIL. Here, each thread that waits for it would wake 200 times a second.
     sys.setswitchinterval(5.0)
     meeting = Rendezvous(World(ranks[0], size, TCPStore("127.0.0.1", port)), 600)
-    offer, board = meeting.accept(), meeting.board
+    meeting.accept()
+    board, name = meeting.board, meeting.lead.name
     speakers = {}
     for rank in ranks:
         if rank % RANKS_PER_NODE == 0:
             speakers[rank] = node = board.count("nodes", 1) - 1
             board.post(f"report/{node}", msgspec.json.encode(node_report(node, 0.0)))
-    clients = {rank: Board(TCPStore("127.0.0.1", port)).section(offer.name) for rank in ranks}
+    clients = {rank: Board(TCPStore("127.0.0.1", port)).section(name) for rank in ranks}
     board.count("joined", len(ranks))
     first, lead_update = meeting.wait_for_verdict(), read_lead_update(board)
 
@@ -78,7 +79,6 @@ def play_ranks(port, size, ranks, steps, clock, results):
             first,
             lead_update,
             node_index=speakers.get(rank),
-            node_count=0,
             follows_verdicts=True,
             to_agent=lambda message: None,
             at_check=lambda: None,
@@ -94,7 +94,7 @@ def play_ranks(port, size, ranks, steps, clock, results):
         for follower in followers:
             follower.advance(step)
         if (seconds := time.monotonic() - began) >= next_report:
-            slowest = min(relay.verdict_index for relay in relays.values())
+            slowest = min(relay.newest.index for relay in relays.values())
             for rank, node in speakers.items():
                 report = msgspec.structs.replace(node_report(node, seconds), verdict_index=slowest)
                 relays[rank].carry(report)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -36,7 +37,11 @@ def launch(settings: Settings) -> tuple[int, Path | None]:
         try:
             code = _wait(ranks)
         finally:
-            _end(ranks)
+            for rank in ranks:
+                with suppress(subprocess.TimeoutExpired):
+                    rank.wait(_GRACE_SECONDS)
+                rank.kill()
+                rank.wait()
         note = Path(folder, "run_dir")
         return code, Path(note.read_text()) if note.exists() else None
 
@@ -47,12 +52,3 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
         if any(codes) or None not in codes:
             return next((code if code > 0 else 128 - code for code in codes if code), 0)
         time.sleep(0.1)
-
-
-def _end(ranks: list[subprocess.Popen[bytes]]) -> None:
-    for rank in ranks:
-        try:
-            rank.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            rank.kill()
-            rank.wait()

@@ -7,7 +7,7 @@ import os
 import statistics
 import sys
 import tempfile
-import time
+import timeit
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,15 +43,12 @@ class Trainer:
         on_cpu = device == "cpu"
         self.model = (TinyTransformer() if on_cpu else TinyTransformer(384, 4, 256)).to(device)
         self._rows = 12 if on_cpu else 48
+        self.tokens_per_step = self._rows * self.model.context
         self._parallel = DistributedDataParallel(self.model)
         self._optimizer = torch.optim.AdamW(
             self.model.parameters(), lr=6e-3 if on_cpu else 1e-3, fused=True
         )
         self._corpus = Corpus(seed=rank, device=device)
-
-    @property
-    def tokens_per_step(self) -> int:
-        return self._rows * self.model.context
 
     def step(self) -> torch.Tensor:
         inputs, targets = self._corpus.batch(self._rows, self.model.context)
@@ -66,10 +63,11 @@ def main(rank: int, world_size: int, rendezvous: str, given: dict[str, Any]) -> 
     torch.set_num_threads(1)
     store = distributed.FileStore(rendezvous, world_size)  # type: ignore[attr-defined]
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
-    screen = Screen(shown=rank == 0)
+    screen = Screen(quiet=rank != 0, highlight=False, markup=False)
     device = _choose_device(rank, given, screen)
     trainer = Trainer(rank, device)
-    step_seconds = _shared_by_rank_0(store, "step", _warm_up(trainer))
+    warm_up = timeit.repeat(lambda: float(trainer.step()), repeat=_WARM_UP_STEPS, number=1)
+    step_seconds = _shared_by_rank_0(store, "step", statistics.median(warm_up))
     if device == "cuda":
         given = {"precisions": "fp32,bf16", **given}  # few users may set a cap
     else:
@@ -85,10 +83,10 @@ def main(rank: int, world_size: int, rendezvous: str, given: dict[str, Any]) -> 
         losses = _train(trainer, monitor, monitor.settings.total_steps or 0, "Training", screen)
     if rank == 0 and losses and monitor.run_dir:
         screen.compare(load_run(monitor.run_dir), pilot)
-        screen.say(
+        screen.print(
             f"\nThe loss fell from {losses[0]:.2f} to {losses[-1]:.2f}. The model now writes:"
         )
-        screen.say(f"  {trainer.model.write('The ', 70)}\n", "italic")
+        screen.print(f"  {trainer.model.write('The ', 70)}\n", style="italic")
     if rank == 0:
         Path(rendezvous).with_name("run_dir").write_text(str(monitor.run_dir))
     distributed.barrier()
@@ -96,24 +94,16 @@ def main(rank: int, world_size: int, rendezvous: str, given: dict[str, Any]) -> 
 
 
 def _choose_device(rank: int, given: dict[str, Any], screen: Screen) -> str:
-    screen.say("Two ranks train a small transformer on the Python language reference.", "bold")
+    screen.print(
+        "Two ranks train a small transformer on the Python language reference.", style="bold"
+    )
     if torch.cuda.is_available() and "simulated" not in str(given.get("sensors")):
         torch.cuda.set_device(rank % torch.cuda.device_count())
-        screen.say(f"They run on {torch.cuda.get_device_name()}.")
+        screen.print(f"They run on {torch.cuda.get_device_name()}.")
         return "cuda"
     if "sensors" not in given:
-        screen.say("torch sees no GPU, so they train on the CPU and each has a SIMULATED A100.")
+        screen.print("torch sees no GPU, so they train on the CPU and each has a SIMULATED A100.")
     return "cpu"
-
-
-def _warm_up(trainer: Trainer) -> float:
-    """The time of a step."""
-    seconds = []
-    for _ in range(_WARM_UP_STEPS):
-        began = time.monotonic()
-        float(trainer.step())
-        seconds.append(time.monotonic() - began)
-    return statistics.median(seconds)
 
 
 def _pilot(trainer: Trainer, steps: int, given: dict[str, Any], screen: Screen) -> JobState:
@@ -135,7 +125,7 @@ def _with_budget(given: dict[str, Any], pilot: JobState, screen: Screen) -> dict
         joules = (pilot.step_joules or 0.0) * total_steps
         settings["budget"] = f"{BUDGET_SHARE * joules:.0f} J"
         settings.setdefault("reserve", "0 J")  # the demo writes no checkpoint
-        screen.say(
+        screen.print(
             f"At the pilot's cost, {total_steps} steps take about {format_energy(joules)}.\n"
             f"The budget is {BUDGET_SHARE:.0%} of that: {format_energy(BUDGET_SHARE * joules)}."
         )

@@ -17,13 +17,7 @@ Advance = Callable[[float, JobState | None], None]
 _LINES_WITHOUT_A_TERMINAL = 5
 
 
-class Screen:
-    def __init__(self, shown: bool) -> None:
-        self._console = Console(quiet=not shown, highlight=False, markup=False)
-
-    def say(self, text: str, style: str = "") -> None:
-        self._console.print(text, style=style)
-
+class Screen(Console):
     @contextmanager
     def progress(self, title: str, steps: int) -> Iterator[Advance]:
         columns = (
@@ -32,15 +26,15 @@ class Screen:
             MofNCompleteColumn(),
             TextColumn("{task.description}"),
         )
-        with Progress(*columns, console=self._console, refresh_per_second=4) as bar:
+        with Progress(*columns, console=self, refresh_per_second=4) as bar:
             task = bar.add_task("", total=steps)
 
             def advance(loss: float, job: JobState | None) -> None:
                 bar.update(task, advance=1, description=_status(loss, job))
                 done = int(bar.tasks[0].completed)
                 milestone = done % max(50, steps // _LINES_WITHOUT_A_TERMINAL) == 0
-                if milestone and done < steps and not self._console.is_terminal:
-                    self._console.print(bar)
+                if milestone and done < steps and not self.is_terminal:
+                    self.print(bar)
 
             yield advance
 
@@ -68,8 +62,8 @@ class Screen:
         ):
             change = f"{kept / free - 1:+.1%}" if free > 0 else ""
             table.add_row(name, formatter(free), formatter(kept), change)
-        self._console.print()
-        self._console.print(table)
+        self.print()
+        self.print(table)
 
 
 def _status(loss: float, job: JobState | None) -> str:

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-_ABSENT = object()
-
 
 class Hook:
     """Stands for `inner`, and calls `around(inner, *args, **kwargs)` in its place."""
@@ -38,26 +36,24 @@ class Changes(ExitStack):
         inner = getattr(target, name, None)
         if not callable(inner):
             return False
-        hook, earlier = Hook(around, inner), vars(target).get(name, _ABSENT)
-        if earlier is _ABSENT and hasattr(type(target), name):
+        hook, earlier = Hook(around, inner), vars(target).get(name)
+        if earlier is None and hasattr(type(target), name):
             hook.method_of = target, name
         vars(target)[name] = hook
-        self.callback(_unhook, target, name, hook, earlier)
+
+        @self.callback
+        def unhook() -> None:
+            hook.around = _pass_on  # someone else may have wrapped it since, and will still call it
+            if vars(target).get(name) is hook:
+                del vars(target)[name]
+                if earlier is not None:
+                    vars(target)[name] = earlier
+
         return True
 
     def set(self, target: Any, name: str, value: Any) -> None:
         self.callback(setattr, target, name, getattr(target, name))
         setattr(target, name, value)
-
-
-def _unhook(target: Any, name: str, hook: Hook, earlier: Any) -> None:
-    hook.around = _pass_on  # someone else may have wrapped it since, and will go on calling it
-    if vars(target).get(name) is not hook:
-        return
-    if earlier is _ABSENT:
-        del vars(target)[name]
-    else:
-        vars(target)[name] = earlier
 
 
 def _pass_on(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

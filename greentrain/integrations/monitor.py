@@ -35,21 +35,17 @@ class TrainerMonitor(Monitor):
         if count_tokens is not None and not callable(count_tokens):
             raise SettingError("count_tokens should be a function from a batch to its token count")
         super().__init__(**settings)
-        self._token_counter = count_tokens
+        self.token_counter = count_tokens
 
     def _prepare(self, settings: Settings) -> None:
         super()._prepare(settings)
         self._user_settings = dict(settings.given)
-        self._token_counter = None
+        self.token_counter = None
         self._model: Any = None
         self._model_parts = 1
         self._described_length = 0.0
         self._clear_step()
         self._positions = self._position_pairs = 0
-
-    @property
-    def has_token_counter(self) -> bool:
-        return self._token_counter is not None
 
     def metrics(self) -> dict[str, float]:
         """The whole run's figures, for a logger. A few seconds old at most; it never waits."""
@@ -92,18 +88,11 @@ class TrainerMonitor(Monitor):
 
         return around
 
-    def suggest(
-        self,
-        *,
-        replicas: float | None = None,
-        total_steps: float | None = None,
-        stage: float | None = None,
-    ) -> None:
-        """Before `start`: what the framework knows. A value from any route of settings wins."""
+    def suggest(self, *, stage: float | None = None, **counts: float | None) -> None:
+        """Before `start`: the framework's `replicas` and `total_steps`. The user's settings win."""
         if "total_tokens" in self._user_settings:
-            total_steps = None
-        known = {"replicas": replicas, "total_steps": total_steps}
-        usable = {key: int(value) for key, value in known.items() if value and 0 < value < math.inf}
+            counts.pop("total_steps", None)
+        usable = {key: int(n) for key, n in counts.items() if n and 0 < n < math.inf}
         if stage is not None:
             usable["stage"] = int(stage)
         self.settings = Settings.parse(usable | self._user_settings)
@@ -190,7 +179,7 @@ class TrainerMonitor(Monitor):
         self.__exit__(None, error, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        counter = self._token_counter
+        counter = self.token_counter
         if self.running:  # a copy for a loader's worker must not fail over a lambda
             try:
                 pickle.dumps(counter)
@@ -210,8 +199,8 @@ class TrainerMonitor(Monitor):
     def _add_tokens(self, batch: Any, tokens: Any, copies: int) -> None:
         if shape := token_shape(batch):
             self.add_rows(math.prod(shape[:-1]), shape[-1])
-        if tokens is None and batch is not None and self._token_counter:
-            tokens = self._token_counter(batch)
+        if tokens is None and batch is not None and self.token_counter:
+            tokens = self.token_counter(batch)
         elif tokens is None and shape:
             tokens = math.prod(shape)
         if tokens is not None:
@@ -238,5 +227,5 @@ def _unstarted(given: dict[str, Any], count_tokens: TokenCounter | None) -> Trai
     """Pickles name this function, so it must keep its name and module."""
     monitor = TrainerMonitor.__new__(TrainerMonitor)
     monitor._prepare(Settings.parse(given))
-    monitor._token_counter = count_tokens
+    monitor.token_counter = count_tokens
     return monitor

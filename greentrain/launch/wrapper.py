@@ -59,11 +59,6 @@ class CommandMonitor(Monitor):
     def session(self) -> Session | None:
         return self._session
 
-    def note_stop(self, stop: StopReason, resume_time: float | None) -> None:
-        """Record that the command was stopped. An order that never reached it is no stop."""
-        if self._session:
-            self._session.stop_now(stop, resume_time)
-
     def end(self, completed: bool, handed_over: bool = False) -> None:
         if self._session:
             self._session.update(handed_over=handed_over)
@@ -269,9 +264,9 @@ class _CommandRun:
                         delivery.kill()
             if reason is not None and not delivery.cut_off:
                 delivery.advance(folder, monitor.steps == session.settings.total_steps)
-            if delivery.cut_off and reason is not None:
+            if delivery.cut_off and reason is not None:  # an order that never reached it is no stop
                 orders = session.relay.lead_update.orders
-                monitor.note_stop(orders.stop or reason, orders.resume_time)
+                session.stop_now(orders.stop or reason, orders.resume_time)
             time.sleep(_POLL_SECONDS)
 
     def _warn_if_unprotected(self, session: Session, first: JobState, seconds: float) -> None:
@@ -344,14 +339,13 @@ class _CommandRun:
             given = {k: v for k, v in given.items() if k in _NOT_INHERITED or k not in public}
             given |= {k: v for k, v in inner.header.settings.items() if k not in _NOT_INHERITED}
         self._monitor = monitor = CommandMonitor(Settings.parse(given), self._world)
-        lead = inner.lead if inner else None
-        if lead and lead.job:
-            monitor.describe_model(lead.job.workload.flops_per_token, lead.job.workload.parameters)
+        if job := inner.lead.job if inner and inner.lead else None:
+            monitor.describe_model(job.workload.flops_per_token, job.workload.parameters)
         monitor.start()
-        if lead and lead.job and lead.job.resume_time:
-            monitor.note_stop("pause", lead.job.resume_time)
-        elif inner and inner.status == "budget_exhausted":
-            monitor.note_stop("budget", None)
+        if monitor.session and job and job.resume_time:
+            monitor.session.stop_now("pause", job.resume_time)
+        elif monitor.session and inner and inner.status == "budget_exhausted":
+            monitor.session.stop_now("budget")
 
     def _close_as_recorded(self) -> None:
         """A Monitor in the command had the last turn, and left the summary and the page to us."""

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from greentrain.ledger.records import Workload
@@ -47,14 +46,10 @@ def _workload(model: Any, seq_len: float, replicas: int) -> Workload | None:
     config = pretrained[0].config if len(pretrained) == 1 else None
     if not _is_whole(model, modules, config, replicas):
         return None if config is None else _config_workload(pretrained[0], seq_len)
-    weights = list(_weights(model))
-    parameters = sum({weight.identity: weight.size for weight in weights}.values())
+    parameters, matrix_flops = _count_weights(model, config)
     if not parameters:
         return None
-    if len(pretrained) > 1 or not _sees_each_token_once(modules, config):
-        return Workload(None, parameters)
-    matrix_flops = _matrix_flops(weights, config)
-    if not matrix_flops:
+    if not matrix_flops or len(pretrained) > 1 or not _sees_each_token_once(modules, config):
         return Workload(None, parameters)
     if config is None:
         widths = (item.embed_dim for item in modules if _is_a(item, "MultiheadAttention"))
@@ -111,26 +106,28 @@ def _sees_each_token_once(modules: list[Any], config: Any) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class _Weight:
-    identity: int  # tied weights share it
-    size: int
-    multiplies: bool
-    trained: bool
-    routed: bool  # it belongs to the experts, of which a token meets only some
-
-
-def _weights(model: Any) -> Iterator[_Weight]:
+def _count_weights(model: Any, config: Any) -> tuple[int, float | None]:
+    """The number of parameters, and the FLOPs of their matrix products if those can be told."""
+    experts = _first(config, "num_local_experts", "n_routed_experts", "num_experts")
+    chosen = _first(config, "num_experts_per_tok", "experts_per_token")
+    sizes: dict[int, int] = {}  # by identity, so that tied weights count once
+    flops, backward, has_experts = 0.0, False, False
     for path, module in model.named_modules(remove_duplicate=False):
-        looked_up = _is_a(module, "Embedding", "EmbeddingBag")
+        is_looked_up = _is_a(module, "Embedding", "EmbeddingBag")
+        is_expert = "experts" in path.split(".")
+        share = chosen / experts if is_expert and experts else 1  # a token meets only some experts
         for name, parameter in module.named_parameters(recurse=False):
             shape = _full_shape(module, name, parameter)
-            size = math.prod(shape)
+            sizes[id(parameter)] = size = math.prod(shape)
             is_matrix = len(shape) > 1 and not any(word in name for word in ("bias", "pos", "emb"))
-            routed = "experts" in path.split(".")
-            yield _Weight(
-                id(parameter), size, is_matrix and not looked_up, parameter.requires_grad, routed
-            )
+            if is_matrix and not is_looked_up:
+                # Layers are taken to run in the order of their definition. Gradients pass through
+                # a frozen one only if something before it is trained.
+                passes = 3 if parameter.requires_grad else 2 if backward else 1
+                flops += 2 * passes * size * share
+            backward |= parameter.requires_grad
+            has_experts |= is_expert
+    return sum(sizes.values()), None if has_experts and not (experts and chosen) else flops
 
 
 def _full_shape(module: Any, name: str, parameter: Any) -> tuple[int, ...]:
@@ -141,22 +138,6 @@ def _full_shape(module: Any, name: str, parameter: Any) -> tuple[int, ...]:
     if outputs and inputs and name in ("weight", "bias"):
         return (outputs, inputs) if name == "weight" else (outputs,)
     return tuple(parameter.shape)
-
-
-def _matrix_flops(weights: list[_Weight], config: Any) -> float | None:
-    experts = _first(config, "num_local_experts", "n_routed_experts", "num_experts")
-    chosen = _first(config, "num_experts_per_tok", "experts_per_token")
-    flops, backward = 0.0, False
-    for weight in weights:
-        if weight.routed and not (experts and chosen):
-            return None
-        if weight.multiplies:
-            # Layers are taken to run in the order of their definition. Gradients pass through a
-            # frozen one only if something before it is trained.
-            passes = 3 if weight.trained else 2 if backward else 1
-            flops += 2 * passes * weight.size * (chosen / experts if weight.routed else 1)
-        backward |= weight.trained
-    return flops
 
 
 def _first(holder: Any, *names: str) -> int:

@@ -1,4 +1,4 @@
-"""Ends the runs that nobody stops, and keeps forked children out of them.
+"""Ends the runs that nobody stops, keeps forked children out of them, and follows torch's `Join`.
 
 No signal handler is installed: the agent sees a killed rank go, and cleans up by itself.
 """
@@ -12,11 +12,11 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
+from functools import partialmethod
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from greentrain.ledger.records import Status
-from greentrain.training import uneven_inputs
 from greentrain.training.session import Session
 
 
@@ -41,19 +41,15 @@ def register(owner: SessionOwner, session: Session) -> None:
         if not is_finalizing():  # by then, Python may have set this module's names to None
             _end_abandoned(session)
 
-    def catch_up() -> None:
-        if alive := _owner_of(session):
-            alive._catch_up(session)
-
     _running[session] = weakref.ref(owner, collected)
-    if session.world.size > 1:
-        uneven_inputs.follow_joins(session, session.world.size, session.share_steps, catch_up)
+    _hook_join()
 
 
 def unregister(session: Session) -> bool:
     """Returns whether it was still running."""
-    uneven_inputs.leave_joins(session)
-    return _running.pop(session, None) is not None
+    was_running = _running.pop(session, None) is not None
+    _hook_join()
+    return was_running
 
 
 def is_running() -> bool:
@@ -78,11 +74,40 @@ def _owner_of(session: Session) -> SessionOwner | None:
     return reference() if reference else None
 
 
+def _hook_join() -> None:
+    """Keep our hook on torch's `Join` for just as long as a run of several ranks lasts."""
+    if join := getattr(sys.modules.get("torch.distributed.algorithms.join"), "Join", None):
+        method = vars(join).get("__exit__", join.__exit__)
+        original = method.args[0] if getattr(method, "func", None) is _leave_join else method
+        has_others = any(session.world.size > 1 for session in list(_running))
+        join.__exit__ = partialmethod(_leave_join, original) if has_others else original
+
+
+def _leave_join(join: Any, original: Any, kind: Any, *error: Any) -> Any:
+    """The end of `with model.join():`, for ranks with unequal numbers of batches.
+
+    A rank that has run out of data takes no steps while the others finish. All leave together, and
+    here it catches up with their count, so that a step means the same on every rank.
+    """
+    # torch waits for the other ranks only if the join is enabled and nothing was raised.
+    waits = kind is None and getattr(join, "_enable", False)
+    group = getattr(join, "_process_group", None)
+    size = group.size() if waits and group is not None else None
+    sessions = [session for session in list(_running) if 1 < session.world.size == size]
+    for session in sessions:
+        session.share_steps()
+    result = original(join, kind, *error)
+    for session in sessions:
+        if owner := _owner_of(session):
+            owner._catch_up(session)
+    return result
+
+
 def _end_abandoned(session: Session) -> None:
     """A notebook cell was run again, or the monitor went out of scope."""
     if not unregister(session):
         return
-    session.counters.reset()
+    session.counters.reset()  # frees its CUDA events now: a forked child would abort over them
     outcome = outcome_of(sys.exc_info()[1] or getattr(sys, "last_value", None))
     # A collection can happen on any thread, so the wait for the agent gets a thread of its own.
     _ending[:] = [thread for thread in _ending if thread.is_alive()]

@@ -123,7 +123,6 @@ class Session:
                 start.verdict,
                 start.lead_update,
                 node_index=start.node_index,
-                node_count=start.node_count,
                 follows_verdicts=self._follows_verdicts and world.size > 1,
                 to_agent=self.link.send,
                 at_check=self._tell_agent,
@@ -177,7 +176,7 @@ class Session:
 
     def share_steps(self) -> int:
         """Tell the other ranks this one's steps. Returns the most that any has told."""
-        return self.relay.raise_count("steps", self.counters.steps, ANSWER_SECONDS)
+        return self.relay.share_steps(self.counters.steps, ANSWER_SECONDS)
 
     def inspect_again(self) -> None:
         self._inspections_left = _INSPECTED_CHECKS
@@ -286,10 +285,10 @@ class Session:
         self.find_devices()
         if wrapper_turns.wrapper_takes_back(self.world):
             self.update(handed_over=True)
-        if outcome == "completed" and self.header.lead and self.job.ranks < self.world.size:
-            self.relay.wait_for_late_nodes(_LATE_NODE_SECONDS)
-        self.announce(outcome=outcome)
         try:
+            if outcome == "completed" and self.header.lead and self.job.ranks < self.world.size:
+                self.relay.wait_for_late_nodes(_LATE_NODE_SECONDS)
+            self.announce(outcome=outcome)
             self._wait_for_agent(outcome)
         finally:
             self.link.hang_up()
@@ -391,14 +390,14 @@ class Session:
 
     def _tell_agent(self) -> None:
         with self._state_lock:
-            self.update(verdict_index=self.relay.verdict_index)
+            self.update(verdict_index=self.relay.newest.index)
             self.link.send(self.state)
 
     def _store_lost(self, error: Exception) -> None:
         if self.state.outcome != "running":
             return  # rank 0 may simply have finished first
         has_limit = self.follower.verdict.last_step is not None
-        outlook = " Training stops at the last step known to be affordable." * has_limit
+        outlook = " Training stops at the last step known to be affordable." if has_limit else ""
         self.notice("store-lost", f"Lost torch's store ({type(error).__name__}).{outlook}")
 
     def _inspect(self) -> None:

@@ -84,7 +84,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         """Callbacks are given neither batch nor loss, and are not told when a phase begins."""
         monitor, hook = self.monitor, self._changes.hook
         skips_padding = trainer.args.include_num_input_tokens_seen == "non_padding"
-        skips_padding &= not monitor.has_token_counter
+        skips_padding &= monitor.token_counter is None
         model_inputs = ModelInputs(trainer.model, self._changes)
 
         def count(batch: Any) -> None:
@@ -93,7 +93,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         def training_step(inner: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             with monitor.guard("Counting a batch's tokens"):
                 shows_tokens = isinstance(inputs, Mapping) and token_shape(inputs)
-                if shows_tokens or monitor.has_token_counter:
+                if shows_tokens or monitor.token_counter is not None:
                     count(inputs)
                 else:
                     model_inputs.begin()

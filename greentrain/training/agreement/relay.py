@@ -1,4 +1,7 @@
-"""The thread that makes a rank's calls to the store, so that the training thread makes none."""
+"""The thread that makes a rank's calls to the store, so that the training thread makes none.
+
+The first rank to propose verdict k fixes it for all, so no rank ever waits for another.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +13,17 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from greentrain.agent.ipc.protocol import LeadUpdate, Message, NodeReport, Reports
-from greentrain.control.types import Orders
-from greentrain.control.verdict import Verdict
-from greentrain.training.agreement.verdicts import VerdictChain
+from greentrain.control.verdict import Verdict, is_answer, next_verdict
 from greentrain.training.cluster.store import Board, poll
 
 T = TypeVar("T")
 # A rank that does not supervise an agent wants the lead update only for `Monitor.live`.
 _READING_SECONDS_PER_NODE = 0.1
-
-
-def report_keys(node_count: int) -> list[str]:
-    """Where the nodes other than the lead post their reports."""
-    return [f"report/{index}" for index in range(1, node_count)]
+_KEPT_BEHIND_SLOWEST = 4
+_KEPT_AT_MOST = 100_000  # a rank that has run out of data may be hours behind
 
 
 class Relay:
@@ -40,19 +39,18 @@ class Relay:
         lead_update: LeadUpdate,
         *,
         node_index: int | None,
-        node_count: int,
         follows_verdicts: bool,
         to_agent: Callable[[Message], None],
         at_check: Callable[[], None],
         on_lost: Callable[[Exception], None],
     ) -> None:
         """`node_index` is set on the rank that supervises an agent, and is 0 on the lead."""
-        self.lead_update = lead_update
+        self.newest, self.lead_update = first, lead_update
         self.verdicts: SimpleQueue[Verdict | None] = SimpleQueue()
         self._board = board
-        self._chain = VerdictChain(board, first)
+        self._oldest_kept = first.index + 1
         self._node_index = node_index
-        self._report_keys = report_keys(node_count)
+        self._report_keys: list[str] = []  # of the other nodes that have posted one
         self._follows_verdicts = follows_verdicts
         self._to_agent = to_agent
         self._at_check = at_check
@@ -69,18 +67,14 @@ class Relay:
         self._thread = threading.Thread(target=self._run, name="greentrain-relay", daemon=True)
         self._thread.start()
 
-    @property
-    def verdict_index(self) -> int:
-        return self._chain.newest.index
-
     def ask(self, step: int, gives_up: bool = False) -> None:
         """The rank has ended `step`: fix the verdicts that are due by then."""
         self._check = (step, gives_up)
         self._wake_up()
 
-    def raise_count(self, key: str, count: int, wait_seconds: float) -> int:
-        """The highest count that any rank has given for `key`, or this one if the store is late."""
-        return self._call(lambda: self._board.raise_to(key, count), wait_seconds) or count
+    def share_steps(self, steps: int, wait_seconds: float) -> int:
+        """The most steps that any rank has shared, or these if the store is late."""
+        return self._call(lambda: self._board.raise_to("steps", steps), wait_seconds) or steps
 
     def wait_for_late_nodes(self, seconds: float) -> None:
         """On the lead: give its agent a report of every node that has joined."""
@@ -155,27 +149,46 @@ class Relay:
                 self._report(message)
 
     def _fetch(self, step: int, gives_up: bool) -> None:
-        chain = self._chain
-        while self._follows_verdicts and chain.newest.fetch_step <= step and not chain.newest.stop:
-            if (verdict := chain.extend(self._newest_orders, gives_up)) is None:
+        while self._follows_verdicts and self.newest.fetch_step <= step and not self.newest.stop:
+            if (verdict := self._next_verdict(gives_up)) is None:
                 break
+            self.newest = verdict
             self.verdicts.put(verdict)
         if self._node_index is None and time.monotonic() >= self._next_reading:
             self._read_lead_update()
 
-    def _newest_orders(self) -> Orders:
-        if self._node_index != 0:
-            self._read_lead_update()
-        return self.lead_update.orders
+    def _next_verdict(self, gives_up: bool) -> Verdict | None:
+        """Fetch it, or propose it. Most ranks find it fixed, which costs the store one small call.
+
+        Returns None while the ranks wait at their last affordable step for newer orders. A rank
+        that `gives_up` on those proposes a stop.
+        """
+        key = f"verdict/{self.newest.index + 1}"
+        if (settled := self._board.peek(key)) is None:
+            if self._node_index != 0:
+                self._read_lead_update()
+            orders = self.lead_update.orders
+            if not is_answer(self.newest, orders):
+                if not gives_up:
+                    return None
+                orders = replace(orders, stop="no_answer")
+            proposal = next_verdict(self.newest, orders)
+            settled = self._board.post_once(key, msgspec.json.encode(proposal))
+        return msgspec.json.decode(settled, type=Verdict)
 
     def _publish(self, lead_update: LeadUpdate) -> None:
+        """On the lead, which also removes the verdicts that every rank has passed."""
         self._board.post("lead-update", msgspec.json.encode(lead_update))
         self._forward_reports()
-        self._chain.prune(lead_update.verdict_index)
+        slowest = lead_update.verdict_index
+        keep_from = max(slowest - _KEPT_BEHIND_SLOWEST, self.newest.index - _KEPT_AT_MOST)
+        while self._oldest_kept < keep_from:
+            self._board.remove(f"verdict/{self._oldest_kept}")
+            self._oldest_kept += 1
 
     def _forward_reports(self) -> bool:
         """Returns whether every node has posted one. A node may join late."""
-        keys, known = report_keys(self._board.count("nodes")), set(self._report_keys)
+        keys, known = report_keys(self._board), set(self._report_keys)
         self._report_keys += [key for key in keys if key not in known and self._board.peek(key)]
         if self._report_keys:
             self._to_agent(Reports(encoded=self._board.read_posted(self._report_keys)))
@@ -190,6 +203,11 @@ class Relay:
     def _read_lead_update(self) -> None:
         self.lead_update = read_lead_update(self._board)
         self._next_reading = time.monotonic() + self._reading_seconds
+
+
+def report_keys(board: Board) -> list[str]:
+    """Where the nodes that have joined, other than the lead, post their reports."""
+    return [f"report/{index}" for index in range(1, board.count("nodes"))]
 
 
 def read_lead_update(board: Board) -> LeadUpdate:

@@ -1,7 +1,4 @@
-"""Fixing verdicts in the store, and following them on the training thread.
-
-The first rank to propose verdict k fixes it for all, so no rank ever waits for another.
-"""
+"""Following the verdicts on the training thread."""
 
 from __future__ import annotations
 
@@ -9,52 +6,13 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-import msgspec
 from msgspec.structs import replace
 
 from greentrain.control.types import Orders
 from greentrain.control.verdict import Verdict, is_answer, next_verdict
-from greentrain.training.cluster.store import Board
 
 LATE_VERDICT_SECONDS = 3.0
 ANSWER_SECONDS = 10.0  # how long ranks at their last affordable step wait to be allowed more
-_KEPT_BEHIND_SLOWEST = 4
-_KEPT_AT_MOST = 100_000  # a rank that has run out of data may be hours behind
-_verdict_decoder = msgspec.json.Decoder(Verdict)
-
-
-class VerdictChain:
-    """Fetches each next verdict from the store, or proposes it. It runs on the relay's thread."""
-
-    def __init__(self, board: Board, first: Verdict) -> None:
-        self.newest = first
-        self._board = board
-        self._oldest_kept = first.index + 1
-
-    def extend(self, newest_orders: Callable[[], Orders], gives_up: bool) -> Verdict | None:
-        """Most ranks find the verdict already fixed, which costs the store one small call.
-
-        Returns None while the ranks wait at their last affordable step for newer orders. A rank
-        that `gives_up` on those proposes a stop.
-        """
-        key = f"verdict/{self.newest.index + 1}"
-        if (settled := self._board.peek(key)) is None:
-            orders = newest_orders()
-            if not is_answer(self.newest, orders):
-                if not gives_up:
-                    return None
-                orders = replace(orders, stop="no_answer")
-            proposal = next_verdict(self.newest, orders)
-            settled = self._board.post_once(key, msgspec.json.encode(proposal))
-        self.newest = _verdict_decoder.decode(settled)
-        return self.newest
-
-    def prune(self, slowest_index: int) -> None:
-        """Remove the verdicts that every rank has passed. Only rank 0 does."""
-        keep_from = max(slowest_index - _KEPT_BEHIND_SLOWEST, self.newest.index - _KEPT_AT_MOST)
-        while self._oldest_kept < keep_from:
-            self._board.remove(f"verdict/{self._oldest_kept}")
-            self._oldest_kept += 1
 
 
 class Follower:

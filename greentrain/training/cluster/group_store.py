@@ -13,6 +13,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from greentrain.training.cluster.store import LocalStore
@@ -39,20 +40,9 @@ class GroupStore:
         self._is_lost = False
         self._watch: Any = None
 
-    def set(self, key: str, value: str, /) -> None:
-        self._call("set", key, value)
-
-    def add(self, key: str, amount: int, /) -> int:
-        return int(self._call("add", key, amount))
-
-    def compare_set(self, key: str, expected: str, desired: str, /) -> bytes:
-        return bytes(self._call("compare_set", key, expected, desired))
-
-    def multi_get(self, keys: list[str], /) -> list[bytes]:
-        return list(self._call("multi_get", keys))
-
-    def delete_key(self, key: str, /) -> bool:
-        return bool(self._call("delete_key", key))
+    def __getattr__(self, method: str) -> Any:
+        """The methods of `Store`, passed on to torch's client."""
+        return partial(self._call, method)
 
     @property
     def group_is_gone(self) -> bool:

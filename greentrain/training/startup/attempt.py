@@ -20,7 +20,7 @@ from greentrain.core.processes import still_runs
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.reader import STALE_SECONDS, is_live, read_side_file
-from greentrain.ledger.records import FORMAT, Header, Snapshot
+from greentrain.ledger.records import FORMAT, Header
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training.cluster.scheduler import BatchJob, batch_job
@@ -121,6 +121,7 @@ def _open(
             lock.is_recorded = lambda: read_side_file(ledger) != before
         last = history.header if history else None
         same = last if takes_over else reopened.header if reopened else None
+        limit, began = settings.time_limit, same.time if same else time.time()
         header = Header(
             time=time.time(),
             format=FORMAT,
@@ -128,7 +129,7 @@ def _open(
             run_id=last.run_id if last else os.urandom(6).hex(),
             name=settings.name or (last.name if last else without_surrogates(run_dir.name)),
             project=settings.project or (last.project if last else None),
-            run_started=last.run_started if last else same.time if same else time.time(),
+            run_started=last.run_started if last else began,
             attempt=number,
             attempt_id=same.identity if same else os.urandom(8).hex(),
             node="",
@@ -136,7 +137,7 @@ def _open(
             wrapper=world.wrapper,
             job_id=without_surrogates(job.id),
             restart_count=job.restart_count,
-            time_limit=_time_limit(settings, job, same),
+            time_limit=limit.unix_time(began) if limit else job.end_time(),
             first_step=history.steps if history else 0,
             first_tokens=history.tokens if history else 0.0,
         )
@@ -149,7 +150,9 @@ def _open(
     if not is_given:
         _default_folders.add(run_dir)
     header = replace(header, pue=settings.pue, settings=settings.public())
-    earlier = _earlier(history)
+    earlier = Earlier(history.runs) if history else Earlier()
+    if history and history.lead:
+        earlier = Earlier(history.runs, history.lead.memory, history.lead.action_counts)
     is_start_up = takes_over and not carryover.done_steps
     if last and is_start_up and names_another_place(header.settings, last.settings):
         runs = {**earlier.runs, header.run_id: carryover.earlier.recorded}
@@ -177,20 +180,6 @@ def _make_folder(folder: Path, undo: ExitStack) -> None:
 def _quietly(remove: Callable[[], None]) -> None:
     with suppress(OSError):
         remove()
-
-
-def _time_limit(settings: Settings, job: BatchJob, begun: Header | None) -> float | None:
-    if settings.time_limit is None:
-        return job.end_time()
-    return settings.time_limit.unix_time(begun.time if begun else time.time())
-
-
-def _earlier(history: History | None) -> Earlier:
-    if history is None:
-        return Earlier()
-    if history.lead is None:
-        return Earlier(history.runs)
-    return Earlier(history.runs, history.lead.memory, history.lead.action_counts)
 
 
 def unusable(run_dir: Path, error: OSError) -> SettingError:
@@ -235,18 +224,13 @@ def _was_requeued(history: History, settings: Settings, job: BatchJob) -> bool:
     return (history.header.restart_count or 0) < job.restart_count
 
 
-def _agent_surely_runs(snapshot: Snapshot) -> bool:
-    return bool(still_runs(snapshot.machine, snapshot.pid, snapshot.born))
-
-
-def _may_write(snapshot: Snapshot) -> bool:
-    """The agent of a suspended job is silent, but will go on."""
-    return is_live(snapshot) or (snapshot.status == "running" and _agent_surely_runs(snapshot))
-
-
 def _writers(run_dir: Path, history: History) -> list[tuple[str, bool]]:
     """Each node that may still write to the run, and whether its process is known to live."""
-    writers = [(s.header.node, _agent_surely_runs(s)) for s in history.snapshots if _may_write(s)]
+    writers = []
+    for last in history.snapshots:
+        lives = bool(still_runs(last.machine, last.pid, last.born))
+        if is_live(last) or (lives and last.status == "running"):  # a suspended agent is silent
+            writers.append((last.header.node, lives))
     is_recent = any(time.time() - s.time < STALE_SECONDS for s in history.snapshots)
     for note in wrapper_turns.other_wrappers(run_dir):
         if (lives := bool(still_runs(note.machine, note.pid, note.born))) or is_recent:

@@ -79,7 +79,6 @@ class LeadClaim(Struct, frozen=True):
 class Offer(Struct, frozen=True):
     """What the lead tells the other ranks about the attempt that it has opened."""
 
-    name: str  # of the rendezvous
     run_dir: str
     header: Header
     shared_settings: dict[str, Any] = {}
@@ -91,17 +90,7 @@ class StartResult(Struct, frozen=True):
 
     verdict: Verdict | None = None
     error: str = ""
-    is_setting: bool = False
-    is_ours: bool = False
-
-    def as_error(self) -> GreentrainError:
-        kind = SettingError if self.is_setting else Unavailable if self.is_ours else StartError
-        return kind(self.error)
-
-
-class NodeClaim(Struct, frozen=True):
-    rank: int
-    address: str
+    error_type: str = ""
 
 
 class Rendezvous:
@@ -124,9 +113,7 @@ class Rendezvous:
         self.lead = LeadClaim("", -1, 0)  # until this rank has found one
         self.board = self._root.section(os.urandom(8).hex())
         self.ranks_ahead = 0  # that left `start` before rank 0 came, and join by their first step
-        self._ahead_of: int | None = (
-            None  # the number of the rendezvous that this rank went ahead of
-        )
+        self._ahead_of: int | None = None  # the number of the rendezvous that it went ahead of
 
     @property
     def leads(self) -> bool:
@@ -203,11 +190,6 @@ class Rendezvous:
             )
             self._answering.start()
         return None
-
-    def claim_node(self, node: str, address: str) -> NodeClaim:
-        """The claim of the rank that will start the node's agent."""
-        proposal = msgspec.json.encode(NodeClaim(self.world.rank, address))
-        return msgspec.json.decode(self.board.post_once(f"node/{node}", proposal), type=NodeClaim)
 
     def gather(self, has_goal: bool) -> bool:
         """Wait for the other ranks, and say whether all have come."""
@@ -296,8 +278,7 @@ class Rendezvous:
         if not self.lead.name:
             return
         text = str(error) if self.leads else f"{error} (on rank {self.world.rank})"
-        is_setting, is_ours = isinstance(error, SettingError), isinstance(error, Unavailable)
-        outcome = StartResult(error=text, is_setting=is_setting, is_ours=is_ours)
+        outcome = StartResult(error=text, error_type=type(error).__name__)
         self.board.post_once("outcome", msgspec.json.encode(outcome))
         self.board.count("failed", 1)
         if self.leads:
@@ -368,7 +349,8 @@ class Rendezvous:
         posted = self.board.peek("outcome")
         outcome = msgspec.json.decode(posted, type=StartResult) if posted else StartResult()
         if outcome.error:
-            raise outcome.as_error()
+            kinds = {"SettingError": SettingError, "Unavailable": Unavailable}
+            raise kinds.get(outcome.error_type, StartError)(outcome.error)
         return outcome.verdict
 
     def _check_timeout(self, whom: str) -> None:

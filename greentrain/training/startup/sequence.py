@@ -55,7 +55,6 @@ class Startup:
     def __init__(self, settings: Settings, rendezvous: Rendezvous, resume: ResumeRequest) -> None:
         self.settings, self._resume = settings, resume
         self.attempt: OpenAttempt | None = None  # on the lead
-        self.node_count = 0  # on the lead: the nodes that have reported so far
         self._world, self._rendezvous = rendezvous.world, rendezvous
         self._node = settings.node_name or socket.gethostname()
         self._undo = ExitStack()
@@ -117,7 +116,7 @@ class Startup:
         root.post("last-run", f"{name} {run_dir}".encode())
         given = self.settings.given
         shared = {key: given[key] for key in (*_JOB_WIDE, *_UNLESS_GIVEN_HERE) if key in given}
-        return Offer(name, run_dir, attempt.header, shared, attempt.carryover)
+        return Offer(run_dir, attempt.header, shared, attempt.carryover)
 
     def _adopt_settings(self, offer: Offer) -> None:
         mine, lead = self.settings, self._rendezvous.lead.rank
@@ -147,19 +146,21 @@ class Startup:
         """Connect to the node's agent. The first rank to ask starts it, and the lead asks first."""
         listener, address = listen()
         self._undo.callback(close_listener, listener)
-        claim = self._rendezvous.claim_node(self._node, address)
+        proposal = msgspec.json.encode((self._world.rank, address))
+        claim = self._rendezvous.board.post_once(f"node/{self._node}", proposal)
+        owner, address = msgspec.json.decode(claim, type=tuple[int, str])
         supervisor = None
-        if claim.rank == self._world.rank:
+        if owner == self._world.rank:
             log = layout.node_file(self.run_dir, self.header.attempt, self._node, layout.LOG_SUFFIX)
             supervisor = AgentSupervisor(listener, log)
             self._undo.callback(supervisor.take_log)
         else:
             close_listener(listener)
         try:
-            link = AgentLink(claim.address, supervisor, ring, hello)
+            link = AgentLink(address, supervisor, ring, hello)
         except (ConnectionError, FileNotFoundError):
             raise Unavailable(
-                f"it cannot reach the agent that rank {claim.rank} started on {self._node}. If two "
+                f"it cannot reach the agent that rank {owner} started on {self._node}. If two "
                 "machines or containers have that host name, give each its own node_name"
             ) from None
         self._undo.callback(link.close)
@@ -168,7 +169,6 @@ class Startup:
     def _assign_agent(self, supervisor: AgentSupervisor, neighbours: tuple[RankView, ...]) -> None:
         """Tell the node's agent its job. The lead's then gives the first verdict."""
         rendezvous, board = self._rendezvous, self._rendezvous.board
-        self.node_count = board.count("nodes") if rendezvous.leads else 0
         prelude = self._resume.reopened.last if self._resume.reopened else None
         assignment = Assignment(
             run_dir=str(self.run_dir),
@@ -182,7 +182,7 @@ class Startup:
             prelude=prelude,
         )
         if self.attempt:
-            keys, earlier = report_keys(self.node_count), self.attempt.earlier
+            keys, earlier = report_keys(board), self.attempt.earlier
             for key in keys:
                 rendezvous.wait(partial(board.peek, key), "the other nodes")
             assignment = replace(assignment, earlier=earlier, reports=board.read_posted(keys))

@@ -48,10 +48,6 @@ class TurnNote(msgspec.Struct, frozen=True):
     def is_local(self) -> bool:
         return self.machine == machine_id()
 
-    @property
-    def is_dead(self) -> bool:
-        return still_runs(self.machine, self.pid, self.born) is False
-
 
 _requests: set[Path] = set()  # of this process
 _returning: set[Path] = set()  # the runs that this process, a wrapper, takes back
@@ -92,15 +88,14 @@ def grace_seconds(run_dir: Path) -> float | None:
 
 def _wrappers(run_dir: Path) -> list[TurnNote]:
     with suppress(OSError):
-        notes = map(_read, run_dir.glob(".handover-*/task-*"))
-        return [note for note in notes if note and not note.is_dead]
+        return [note for path in run_dir.glob(".handover-*/task-*") if (note := _read(path))]
     return []
 
 
 def wrapper_takes_back(world: World) -> bool:
     """Whether a wrapper will take this Monitor's run back, and so print the summary."""
     notes = (_read(request.with_name(_WRAPPER_NOTE)) for request in _requests)
-    return not world.wrapper and any(note and not note.is_dead for note in notes)
+    return not world.wrapper and any(notes)
 
 
 def give_back(world: World) -> None:
@@ -132,12 +127,11 @@ class Turns:
 
     def requests(self) -> list[TurnNote]:
         """The notes of the Monitors that run, or are about to."""
-        requests = []
+        requests, oldest = [], time.time() - _REMOTE_START_SECONDS
         with suppress(OSError):
             for path in self.folder.glob("request-*"):
-                if (note := _read(path)) and not note.is_dead:
-                    age = time.time() - path.stat().st_mtime
-                    requests += [note] * (note.is_local or age < _REMOTE_START_SECONDS)
+                if (note := _read(path)) and (note.is_local or path.stat().st_mtime > oldest):
+                    requests.append(note)
         return requests
 
     def let_go(self, holds: bool = False) -> None:
@@ -177,7 +171,7 @@ def _request_turn(run_dir: Path) -> bool:
         return False
 
     def wrappers_hold_it() -> bool:
-        if (note := _read(folder / _WRAPPER_NOTE)) and note.holds and not note.is_dead:
+        if (note := _read(folder / _WRAPPER_NOTE)) and note.holds:
             return True
         history = read_history(run_dir)
         return history is not None and history.header.wrapper and is_in_use(history)
@@ -194,7 +188,8 @@ def _write(path: Path, **more: Any) -> None:
 
 
 def _read(path: Path) -> TurnNote | None:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=TurnNote)
-    except (OSError, msgspec.DecodeError):
-        return None
+    """None also if its writer is known to have died."""
+    with suppress(OSError, msgspec.DecodeError):
+        note = msgspec.json.decode(path.read_bytes(), type=TurnNote)
+        return None if still_runs(note.machine, note.pid, note.born) is False else note
+    return None

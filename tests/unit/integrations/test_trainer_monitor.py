@@ -55,7 +55,7 @@ def test_a_resume_stands_at_the_frameworks_step():
 @pytest.mark.parametrize(("counter", "is_kept"), [(len, True), (lambda batch: 1, False)])
 def test_a_running_monitor_pickles_whatever_counts_its_tokens(counter, is_kept):
     with TrainerMonitor(**MEASURE, count_tokens=counter) as monitor:
-        assert pickle.loads(pickle.dumps(monitor)).has_token_counter == is_kept
+        assert pickle.loads(pickle.dumps(monitor)).token_counter is (counter if is_kept else None)
 
 
 @pytest.mark.parametrize(

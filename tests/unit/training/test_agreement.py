@@ -35,7 +35,6 @@ def join(store, rank, first_lead_update):
         first,
         first_lead_update,
         node_index=0 if rank == 0 else None,
-        node_count=1,
         follows_verdicts=True,
         to_agent=lambda message: None,
         at_check=lambda: None,
