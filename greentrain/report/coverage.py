@@ -17,6 +17,11 @@ class Coverage(Struct, frozen=True, kw_only=True):
     wrapper: bool  # the ranks are tasks of `greentrain run`
 
     @property
+    def lacks_tokens(self) -> bool:
+        """Whether the tokens are those of fewer ranks than the energy."""
+        return self.monitored_ranks < self.covered_ranks
+
+    @property
     def label(self) -> str:
         return f"{self.covered_ranks:,} of {plural(self.ranks, 'task' if self.wrapper else 'rank')}"
 

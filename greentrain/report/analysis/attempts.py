@@ -63,7 +63,7 @@ class AttemptSummary(Struct, frozen=True, kw_only=True):
 class RecordedAttempt:
     """One attempt's ledgers, set on the lead's clock and with each shared meter counted once.
 
-    Nodes whose files are missing or end early are covered from the lead's record.
+    Nodes whose files are missing or end early are filled in from the lead's record: see `cover`.
     """
 
     def __init__(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 from statistics import median
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from greentrain.carbon.sources import site_of
 from greentrain.control.types import Range
@@ -60,11 +60,9 @@ class EnergyBreakdown:
     def __init__(self) -> None:
         self._meters: dict[tuple[str, str], MeterUse] = {}  # by node and id
         self._node_of: dict[str, str] = {}  # where each GPU with a UUID was last seen
-        self._node_energy: dict[str, Energy] = defaultdict(Energy)
-        self._node_seconds: dict[str, float] = defaultdict(float)
+        self._nodes: dict[str, Totals] = defaultdict(Totals)  # energy and seconds, as are phases
         self._states: dict[str, NodeState] = defaultdict(lambda: "recorded")
-        self._phase_energy: dict[str, Energy] = defaultdict(Energy)
-        self._phase_seconds: dict[str, float] = defaultdict(float)
+        self._phases: dict[str, Totals] = defaultdict(Totals)
 
     def add(self, attempt: RecordedAttempt) -> None:
         self._add_meters(_attempt_meters(attempt))
@@ -82,15 +80,15 @@ class EnergyBreakdown:
 
     def nodes(self) -> list[NodeUse]:
         return [
-            NodeUse(name, e.gpu_joules, e.host_joules, self._node_seconds[name], self._states[name])
-            for name, e in sorted(self._node_energy.items())
+            NodeUse(name, **asdict(node.energy), seconds=node.seconds, state=self._states[name])
+            for name, node in sorted(self._nodes.items())
         ]
 
     def phases(self, totals: Totals) -> list[PhaseUse]:
         """Training is what the named phases leave."""
         named = [
-            PhaseUse(name=name, seconds=seconds, it_joules=self._phase_energy[name].it_joules)
-            for name, seconds in self._phase_seconds.items()
+            PhaseUse(name=name, seconds=phase.seconds, it_joules=phase.energy.it_joules)
+            for name, phase in self._phases.items()
             if name != TRAINING_PHASE
         ]
         it = totals.energy.it_joules
@@ -121,18 +119,17 @@ class EnergyBreakdown:
             is_missing = name in attempt.missing_nodes or self._states[name] == "missing"
             self._states[name] = "missing" if is_missing else "silent"
         for name, energy in parts.items():
-            self._node_energy[name] += energy
-            self._node_seconds[name] += summary.end - summary.start
+            self._nodes[name] += Totals(energy, seconds=summary.end - summary.start)
 
     def _add_phases(self, attempt: RecordedAttempt) -> None:
         """A phase took as long as on its slowest node."""
         longest: dict[str, float] = defaultdict(float)
         for node in attempt.ledger.nodes:
             for name, phase in node.snapshot.phases.items() if node.snapshot else ():
-                self._phase_energy[name] += phase.energy
+                self._phases[name] += Totals(phase.energy)
                 longest[name] = max(longest[name], phase.seconds)
         for name, seconds in longest.items():
-            self._phase_seconds[name] += seconds
+            self._phases[name] += Totals(seconds=seconds)
 
 
 def _attempt_meters(attempt: RecordedAttempt) -> dict[tuple[str, str], MeterUse]:

@@ -97,9 +97,8 @@ class WorkTotals:
     ) -> Throughput:
         steps = sum(attempt.processed[0] for attempt in attempts)
         tokens = sum(attempt.processed[1] for attempt in attempts)
-        coverages = filter(None, (attempt.coverage for attempt in attempts))
-        if any(part.monitored_ranks < part.covered_ranks for part in coverages):
-            tokens = 0.0  # they are of fewer ranks than the energy, so no ratio would hold
+        if any(attempt.coverage and attempt.coverage.lacks_tokens for attempt in attempts):
+            tokens = 0.0  # no ratio would hold
         flops = tokens * (settings.flops_per_token or self._workload.flops_per_token or 0) or None
         joules = totals.energy.it_joules
         per_gpu = _ratio(flops, totals.gpu_seconds)

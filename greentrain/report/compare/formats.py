@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from msgspec import to_builtins
 from msgspec.structs import astuple
 from rich import box
 from rich.console import Group, RenderableType
@@ -15,6 +16,7 @@ from greentrain.core.formatting import (
     format_number,
     percent,
 )
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.terminal import plain, table
 from greentrain.report.compare.runs import Comparison
 from greentrain.report.model import RunLine
@@ -40,6 +42,10 @@ def for_terminal(comparison: Comparison, width: int) -> RenderableType:
     return Group(shown, *short_list("Notes", notes))
 
 
+def _json(comparison: Comparison) -> str:
+    return json_export.render(without_surrogates(to_builtins(comparison)))  # for the paths
+
+
 def _markdown(comparison: Comparison) -> str:
     columns, (runs, totals), notes = _text_table(comparison)
     return markdown_document(markdown_table(columns, [*runs, *totals]), markdown_list(notes))
@@ -54,7 +60,7 @@ def _csv(comparison: Comparison) -> str:
     return csv_text(RunLine.__struct_fields__, map(astuple, comparison.lines))
 
 
-TEXT_FORMATS = {"json": json_export.render, "markdown": _markdown, "latex": _latex, "csv": _csv}
+TEXT_FORMATS = {"json": _json, "markdown": _markdown, "latex": _latex, "csv": _csv}
 
 
 def _text_table(

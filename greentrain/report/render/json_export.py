@@ -5,5 +5,5 @@ from __future__ import annotations
 import msgspec
 
 
-def render(report: msgspec.Struct) -> str:
+def render(report: object) -> str:
     return msgspec.json.format(msgspec.json.encode(report)).decode() + "\n"

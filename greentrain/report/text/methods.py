@@ -123,7 +123,8 @@ def _how(meters: list[MeterUse]) -> str:
 
 
 def _work(report: Report) -> Iterator[str]:
-    tokens = f" ({format_large(report.tokens)} tokens)" if report.tokens else ""
+    has_tokens = report.tokens and not (report.coverage and report.coverage.lacks_tokens)
+    tokens = f" ({format_large(report.tokens)} tokens)" if has_tokens else ""
     steps = f"{plural(report.steps, 'step')}{tokens} in " if report.steps_counted else ""
     hours = f" ({format_large(report.gpu_hours)} GPU-hours)" if report.gpu_hours else ""
     duration = format_duration(report.duration_seconds)
@@ -138,7 +139,7 @@ def _energy(report: Report) -> Iterator[str]:
         return
     restarts = report.attempts - 1
     run = f"Including {plural(restarts, 'restart')}, the run" if restarts else "The run"
-    overhead = "without data-centre overhead"
+    overhead = "not counting data-centre overhead"
     if energy.pue != 1:
         facility, pue = format_energy(energy.facility_joules), format_number(energy.pue, 4)
         overhead = f"or {facility} with data-centre overhead (PUE {pue})"
@@ -152,12 +153,12 @@ def _carbon(report: Report) -> Iterator[str]:
     is_varied = any(use.resolution == "series" for use in emissions.sources)
     grid = "a time-varying grid intensity that averaged" if is_varied else "a grid intensity of"
     kind = "marginal" if emissions.location_based_grams is None else "location-based"
-    is_given = all(use.resolution == "given" for use in emissions.sources)
     yield (
         f"We estimate {kind} operational emissions of {format_carbon(emissions.operational_grams)}"
-        f", at {grid} {format_number(emissions.grams_per_kwh, 4)} g CO2e/kWh"
-        + ("." if is_given else f" from {describe_sources(report)}.")
+        f", at {grid} {format_number(emissions.grams_per_kwh, 4)} g CO2e/kWh."
     )
+    if any(use.resolution != "given" for use in emissions.sources):
+        yield f"The intensity is from {describe_sources(report)}."
     filled = sum(use.facility_joules for use in emissions.sources if use.filled)
     if (share := filled / (report.energy.facility_joules or math.inf)) >= FILLED_WORTH_STATING:
         yield f"Missing intensities were filled in for {percent(share, 2)} of the energy."

@@ -132,3 +132,9 @@ def test_a_short_row_gives_no_gpu_hours():
 
     assert (data["total"]["facility_joules"], data["total"]["gpu_hours"]) == (2 * KWH, 2)
     assert any("too few cells in line 3" in note for note in data["notes"])
+
+
+def test_a_run_in_a_folder_whose_name_is_not_utf_8_is_compared():
+    write_attempt(Path("caf\udce9"))
+
+    assert compare("caf\udce9")["runs"][0]["path"] == "caf?"

@@ -1,8 +1,10 @@
 """The paragraph for a paper is short, and true without the rest of the report."""
 
 import pytest
+from msgspec.structs import replace
 
 from greentrain.report.build import load_run
+from greentrain.report.coverage import Coverage
 from greentrain.report.render.formats import render
 from greentrain.report.text.methods import methods_paragraph
 from tests.unit.report.ledgers import START, write_attempt, write_full_run
@@ -27,7 +29,7 @@ def test_the_paragraph_of_an_ordinary_run(tmp_path):
         ({"method": "estimated"}, "GPU energy was estimated"),
         ({}, "host energy (CPU only)"),
         ({"gpu_watts": (), "host_covers": "node"}, ": each node's energy was estimated"),
-        ({}, "used 1 kWh, without data-centre overhead"),
+        ({}, "used 1 kWh, not counting data-centre overhead"),
         ({"status": None}, "had not finished"),
         ({"gpu_watts": (400, None)}, "leave out 1 GPU that could not be read"),
         ({"nodes": ("a", "b"), "ends_early": {"b": 1800}}, "25% of the energy, were filled"),
@@ -35,6 +37,17 @@ def test_the_paragraph_of_an_ordinary_run(tmp_path):
 )
 def test_it_says_what_was_not_measured(tmp_path, shape, text):
     assert text in methods_paragraph(load_run(write_attempt(tmp_path, **shape)))
+
+
+def test_it_gives_no_tokens_if_some_ranks_counted_none(tmp_path):
+    part = Coverage(ranks=2, monitored_ranks=1, covered_ranks=2, gpus=2, nodes=1, wrapper=False)
+    run = replace(load_run(write_attempt(tmp_path)), coverage=part)
+    assert methods_paragraph(run).startswith("We trained for 3,600 steps in 1 h 0 min")
+
+
+def test_it_names_the_source_of_the_intensity_in_a_sentence_of_its_own(tmp_path):
+    run = load_run(write_attempt(tmp_path), region="FR")
+    assert "g CO2e/kWh. The intensity is from Ember" in methods_paragraph(run)
 
 
 def test_it_says_if_a_gpu_went_unread_in_an_earlier_attempt(tmp_path):
