@@ -70,6 +70,7 @@ class Controller:
         self._forecasting = Forecasting()
         self._state: State | None = None
         self._accepted: list[Proposal] = []  # in this decision
+        self._notices: dict[str, Notice] = {}  # by key, until a decision carries them
         self._pause: Pause | None = None  # once ordered, it stands
         self._level_since = 0.0  # when the chosen level was last new, or last seen in effect
 
@@ -125,9 +126,11 @@ class Controller:
         return self._state
 
     def _accept(self, state: State, proposal: Proposal | None, policy: Policy) -> State:
+        """It is kept at once: the policy will not propose it again if this decision fails."""
         if proposal is None:
             return state
         self._accepted.append(proposal)
+        self._say(*proposal.notices)
         self._pause = self._pause or proposal.pause
         estimator, choice, rank = self._estimator, state.choice, self._policies.index
         if findings := proposal.findings:
@@ -141,13 +144,14 @@ class Controller:
             choice = proposal.choice
         if proposal.precision and proposal.precision.name:
             estimator.lowered.add(proposal.precision.name)
-        return replace(
+        self._state = replace(
             state,
             choice=choice,
             ceiling=ceiling or state.ceiling,
             precision=proposal.precision or state.precision,
             timetable=proposal.timetable or state.timetable,
         )
+        return self._state
 
     def _check_level(self, state: State) -> State:
         """Keep to the levels that the curve has, and give up one that the GPUs will not take."""
@@ -155,14 +159,16 @@ class Controller:
         if (nearest := estimator.curve.nearest(choice.level)) != choice.level:
             choice = Choice(nearest, choice.reason)  # the lever or the precision has changed
         is_in_effect = estimator.is_settled and estimator.is_at(choice.level)
-        if is_in_effect or choice.level == 1 or state.choice.level != state.ordered.level:
+        is_awaited = not is_in_effect and (choice.level < 1 or choice.probe_steps)
+        if not is_awaited or state.choice.level != state.ordered.level:
             self._level_since = seen.time
         elif seen.time - self._level_since > LEVEL_TIMEOUT_SECONDS:
-            self._say(messages.level_refused(estimator.lever, choice.level))
-            estimator.refused.add(choice.level)
+            if choice.level < 1:
+                self._say(messages.level_refused(estimator.lever, choice.level))
+                estimator.refused.add(choice.level)
             choice = Choice(1.0, "the level that was asked for did not take effect")
         if choice.level < 1 and not (seen.goal.is_paced or choice.holder):
-            choice = Choice(1.0, "there is no longer a budget or a limit to pace the run by")
+            choice = Choice(1.0, messages.GOAL_DROPPED)
         return replace(state, choice=choice)
 
     def _begin_round(self, state: State, has_learned: bool) -> State:
@@ -170,11 +176,11 @@ class Controller:
         estimator, level = self._estimator, state.choice.level
         dearest = estimator.dearest_step(level, state.precision.name)
         outlook = look_ahead(state.seen, estimator, self._guard, dearest)
-        if not outlook.remaining:
-            self._say(*self._forecasting.without_work(outlook, estimator))
-            return replace(state, choice=Choice(level)) if state.choice.probe_steps else state
         for policy in self._policies:
             state = self._accept(state, policy.review(state, outlook, has_learned), policy)
+        if not outlook.remaining:
+            self._say(*self._forecasting.without_work(outlook, estimator))
+            return state
         outlook = outlook.under(state.timetable)
         if state.seen.goal.is_paced:
             mix = outlook.best_mix(estimator, level)
@@ -201,6 +207,7 @@ class Controller:
         if precision is None and estimator.lowered and seen.precisions:
             precision = seen.precisions[0]  # to go back, the ranks need its name
         observe_seconds, check_steps = self._cadence.wanted(self._accepted)
+        notices, self._notices = tuple(self._notices.values()), {}
         return Decision(
             setting=setting,
             level_reason=choice.reason + messages.sharing(seen.lever, setting.sharing),
@@ -212,7 +219,7 @@ class Controller:
             forecast=self._forecasting.forecast,
             observe_seconds=observe_seconds,
             check_steps=check_steps,
-            notices=tuple(notice for one in self._accepted for notice in one.notices),
+            notices=notices,
         )
 
     def _setting_for(self, state: State) -> Setting:
@@ -230,4 +237,4 @@ class Controller:
         return Setting(level, by_group.sharing() if by_group and levels else None)
 
     def _say(self, *notices: Notice) -> None:
-        self._accepted.append(Proposal(notices=notices))
+        self._notices |= {notice.key: notice for notice in notices}

@@ -63,6 +63,7 @@ class Forecasting:
         has_total = estimate.remaining_steps(seen) is not None
         if not has_total or seen.steps_done > (seen.goal.total_steps or math.inf):
             self._expect_end(outlook, dict.fromkeys(outlook.budgets), step)
+        self.forecast = None
         if has_total:
             self.forecast = _forecast(outlook, estimate, only(estimate.level, step), 0.0, False)
         elif seen.goal.is_paced and seen.newest_step:  # before a step, a Trainer may bring a total

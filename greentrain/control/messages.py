@@ -16,6 +16,7 @@ from greentrain.core.formatting import format_duration, format_lever, percent, u
 ADVICE_MARGIN = 0.01  # a share on top of the doubt, so that the figure we name really would do
 MAX_ROUNDS = 3  # of announcing a conflict and withdrawing it; more would be noise
 
+GOAL_DROPPED = "there is no longer a budget or a limit to pace the run by"
 NO_TOTAL = Notice(
     "cannot_pace",
     "Without total_steps or total_tokens there is no telling how much work is left, so caps and "

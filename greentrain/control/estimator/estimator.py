@@ -289,7 +289,11 @@ class Estimator:
         """Levels no longer mean what they did. Other precisions keep their point at level 1."""
         self._settle_savings()
         self.top, self.slack, self._has_started_over = top, slack, True
-        self.lever, self._anchor, self._recalled = self._under_top(seen.lever), None, None
+        self.lever, self._anchor = self._under_top(seen.lever), None
+        memory, self._recalled = self._recalled, None
+        if memory and self._time is None:  # a resume, whose first ceiling must not wipe its memory
+            self.curves[None] = recalled_curve(memory.points, memory.lever, self.lever)
+            return
         for name, old in self.curves.items():
             self.curves[name] = recalled_curve(list(known_points(old)), None, self.lever)
         self.curves[self.precision] = (

@@ -49,12 +49,8 @@ class UnderPowerLimit(Policy):
         seen, slack = state.seen, state.estimate.slack
         notices: tuple[Notice, ...] = ()
         if seen.goal.power_limit is None:
-            self._ceiling, self._limit, self._lever = (
-                Ceiling(reason="no power limit"),
-                math.inf,
-                None,
-            )
-            return None if state.ceiling == Ceiling() else Proposal(ceiling=self._ceiling)
+            self._ceiling, self._lever = Ceiling(reason="no power limit"), None
+            return Proposal(ceiling=self._ceiling)
         self._limit = seen.goal.power_limit
         if seen.lever != self._lever:
             self._lever, self._level = seen.lever, None

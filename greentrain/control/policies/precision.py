@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from greentrain.control.conflicts import Conflict, assess
 from greentrain.control.estimator.memory import Memory
+from greentrain.control.messages import GOAL_DROPPED
 from greentrain.control.outlook import Outlook
 from greentrain.control.policy import Choice, Policy, PrecisionChoice, Proposal, State
 from greentrain.control.types import Notice, Observation
@@ -102,6 +103,8 @@ class LowerPrecision(Policy):
             return self._end_trial(state, PrecisionChoice(None, reason))
         if trial is None:
             return None
+        if not seen.goal.is_paced:
+            return self._end_trial(state, PrecisionChoice(trial.before, GOAL_DROPPED))
         steps, seconds = SWITCH_TIMEOUT
         is_late = seen.newest_step > trial.step + steps and seen.time > trial.time + seconds
         if is_late and trial.name != seen.precision:

@@ -44,7 +44,8 @@ class Probing(Policy):
 
     def review(self, state: State, outlook: Outlook, has_learned: bool) -> Proposal | None:
         choice = state.choice
-        if choice.holder is self and has_learned and state.estimate.is_at(choice.level):
+        is_measured = has_learned and state.estimate.is_at(choice.level)
+        if choice.holder is self and (is_measured or not outlook.remaining):
             return Proposal(choice=Choice(choice.level, choice.reason))
         return None
 

@@ -11,6 +11,7 @@ from greentrain.control.estimator.estimator import LEAST_STEPS, LEAST_TICKS
 from greentrain.control.estimator.kalman import LOG_TIME
 from greentrain.control.estimator.sampling import Window
 from greentrain.control.estimator.slack import Slack
+from greentrain.control.messages import GOAL_DROPPED
 from greentrain.control.outlook import DEADLINE_MARGIN
 from greentrain.control.policies.balancing.change_detection import ChangeDetector, Survey
 from greentrain.control.policies.balancing.gpu_sampler import GpuSampler
@@ -53,6 +54,7 @@ class Balancing(Policy):
         self._window_steps = LEAST_STEPS
         self._survey: Survey | None = None
         self._search: Search | None = None
+        self._held_reason = ""  # of the level that a search began from
         self._searches = 0  # since the job last changed
         self._failures = 0
         self._search_steps = 0  # that the latest took
@@ -63,6 +65,11 @@ class Balancing(Policy):
 
     def observe(self, state: State) -> Proposal | None:
         seen, estimate, sampler = state.seen, state.estimate, self._sampler
+        if estimate.top != self._top:  # which has also taken the level from a search
+            self._top, self._search = estimate.top, None
+            self._begin_watching()
+        if self._search and self._top == 1 and not seen.goal.is_paced:
+            return self._forget(state, GOAL_DROPPED)
         if len(seen.gpus) < 2 and not self._is_active(state):
             return None
         gpus = len(self._survey.power.watts) if self._survey else len(seen.gpus)
@@ -87,10 +94,7 @@ class Balancing(Policy):
 
     def propose(self, state: State) -> Proposal | None:
         estimate, survey, shortest = state.estimate, self._survey, self._window_steps
-        if state.ceiling.top != self._top:  # which has also taken the level from a search
-            self._top, self._search = state.ceiling.top, None
-            self._begin_watching()
-        if self._search or state.choice.is_trial or not (self._lever and state.seen.gpus):
+        if self._search or state.choice.is_trial or not self._lever or len(state.seen.gpus) < 2:
             return None
         if (ahead := _steps_ahead(state)) < LEAST_WINDOWS * shortest:
             return None
@@ -98,7 +102,7 @@ class Balancing(Policy):
             return Proposal(choice=Choice()) if self._awaits_first_survey(state) else None
         if not self._is_due(state) or (loss := _steps_to_lose(state, ahead)) < LEAST_LOSS:
             return None
-        self._searches += 1
+        self._searches, self._held_reason = self._searches + 1, state.ordered.reason
         self._search = Search(
             self._lever,
             survey.groups,
@@ -174,7 +178,7 @@ class Balancing(Policy):
         if search.kept is search.base or max(search.drags) - min(search.drags) < LEAST_SLACK:
             self._failures += 1
             self._not_before = seen.mark.step + search.steps * RETRY_BACKOFF**self._failures
-            return Proposal(choice=Choice(state.choice.level), findings=findings)
+            return Proposal(choice=Choice(state.choice.level, self._held_reason), findings=findings)
         return self._adopt(search, base, state, findings)
 
     def _adopt(self, search: Search, base: Measurement, state: State, found: Findings) -> Proposal:
@@ -184,8 +188,9 @@ class Balancing(Policy):
         self._failures = 0
         self._begin_watching()
         found = replace(found, starts_over=True, slack=slack)
+        reason = "GPUs that wait for others are slowed as far as pays"
         if self._top < 1:  # under a power limit, the watts that were freed raise the ceiling
-            return Proposal(choice=Choice(), findings=found)
+            return Proposal(choice=Choice(1.0, reason), findings=found)
         # The new curve begins with level 1, tied to the search's base by the old one.
         was, held = state.estimate.curve, state.choice.level
         scatter = noise.scatter(base.steps, base.cost.seconds)
@@ -194,8 +199,8 @@ class Balancing(Policy):
         top = Window(1.0, base.steps, base.step.scaled(was.cost(0), was.cost_at(held)), scatter)
         scatter = noise.scatter(kept.steps / KEPT_DISCOUNT, kept.cost.seconds)
         best = Window(slack.found_level, kept.steps, kept.step, scatter)
-        choice = Choice(best.level, "GPUs that wait for others are slowed as far as pays")
-        return Proposal(choice=choice, findings=replace(found, windows=(top, best)))
+        found = replace(found, windows=(top, best))
+        return Proposal(choice=Choice(best.level, reason), findings=found)
 
     def _look_for_change(self, state: State, window: Window) -> Proposal | None:
         seen, survey, lever = state.seen, self._survey, self._lever

@@ -72,7 +72,7 @@ class CleanHours(Policy):
     def review(self, state: State, outlook: Outlook, has_learned: bool) -> Proposal | None:
         """Whether a budget will do depends on the hours that are chosen, so they come first."""
         now, ahead = outlook.seen.time, outlook.seen.ahead
-        if ahead is None:
+        if ahead is None or not outlook.remaining:
             self._schedule = self._choice = None
             return None
         if not state.choice.is_trial and not self._pause:
