@@ -5,20 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from greentrain.control.cost import NOTHING, Cost, read_budgets, steps_paid_for
 from greentrain.control.policy import Proposal, State
-from greentrain.control.timing import (
-    LONGEST_OBSERVE_SECONDS,
-    OBSERVATIONS_LEFT,
-    SHORTEST_CHECK_SECONDS,
-    SHORTEST_OBSERVE_SECONDS,
-)
-from greentrain.control.types import Observation
+from greentrain.control.timing import SHORTEST_OBSERVE_SECONDS
+from greentrain.control.types import Observation, Orders
 
+LONGEST_OBSERVE_SECONDS = 5.0  # and between checks: how late a change of workload may be seen
+SHORTEST_CHECK_SECONDS = 0.05  # a check costs each rank a call to the store
+OBSERVATIONS_LEFT = 40  # at least, in the time that is left, so that they quicken near the end
 SAMPLES_PER_WINDOW = 6  # enough to tell a stall from the steps around it
 ROUNDS_LEFT = 25  # at least, in the steps that are left
 EARLY_RATIO = 0.95  # of the time asked for: an observation that comes this early still counts
 FIRST_STEP_SHARE = 0.01  # of the wait so far, between observations: a slow start needs few
+# So that the store and the lead stay lightly loaded, however large the job:
+SECONDS_PER_NODE = 0.005  # between observations
+SECONDS_PER_RANK = 0.002  # between checks
+WAITING_RATIO = 0.2  # of the time between observations, while ranks wait for an answer
+LONGEST_VERDICT_STEPS = 256  # it cannot be taken back, so a burst of quick steps must not fix more
 
 
 class Cadence:
@@ -89,5 +94,18 @@ class Cadence:
             observe = min(observe, proposal.observe_seconds)
             check = min(check, proposal.check_seconds)
         step_seconds = self.dearest_step.seconds if self.dearest_step else math.inf
-        check_steps = int(max(SHORTEST_CHECK_SECONDS, check) / step_seconds)
-        return max(SHORTEST_OBSERVE_SECONDS, observe), max(1, check_steps)
+        return observe, int(max(SHORTEST_CHECK_SECONDS, check) / step_seconds)
+
+
+def bounded(wanted: Orders, seen: Observation, step: Cost | None, ranks: int) -> Orders:
+    """Observations and checks come sooner if a stop is near, and later if the job is large."""
+    shortest = max(SHORTEST_OBSERVE_SECONDS, SECONDS_PER_NODE * seen.per_second.node_seconds)
+    longest = min(LONGEST_OBSERVE_SECONDS, wanted.seconds_left / OBSERVATIONS_LEFT)
+    seconds = min(LONGEST_OBSERVE_SECONDS, max(shortest, min(longest, wanted.observe_seconds)))
+    seconds, steps = WAITING_RATIO * shortest if seen.is_waiting else seconds, 1
+    if step is not None:
+        fewest = int(SECONDS_PER_RANK * ranks / step.seconds)
+        most = int(max(SHORTEST_CHECK_SECONDS, longest) / step.seconds)
+        steps = max(1, fewest, min(wanted.check_steps, most))
+    steps = min(steps, LONGEST_VERDICT_STEPS) if ranks > 1 else steps
+    return replace(wanted, observe_seconds=seconds, check_steps=steps)

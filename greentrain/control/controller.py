@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from greentrain.control import messages
@@ -15,7 +14,6 @@ from greentrain.control.cadence import Cadence
 from greentrain.control.cost import Cost
 from greentrain.control.estimator.estimator import Estimator
 from greentrain.control.estimator.memory import Memory, read_memory
-from greentrain.control.estimator.slack import GroupLevels
 from greentrain.control.forecast import Forecasting
 from greentrain.control.guard.guard import Guard
 from greentrain.control.mixing import only
@@ -28,7 +26,7 @@ from greentrain.control.policies.precision import LowerPrecision
 from greentrain.control.policies.probing import Probing
 from greentrain.control.policy import Choice, Policy, Proposal, Round, Setting, State
 from greentrain.control.timing import LEVEL_TIMEOUT_SECONDS
-from greentrain.control.types import Balance, CurvePoint, Forecast, Notice, Observation, Pause
+from greentrain.control.types import Balance, CurvePoint, Notice, Observation, Orders, Pause, Plan
 
 # The priority, lowest first. Policies are asked in this order, and each may replace the choice of
 # those before it. One that holds the level, to measure something, shuts out those before it.
@@ -40,22 +38,6 @@ POLICIES: tuple[type[Policy], ...] = (
     Balancing,  # slack changes what every level costs
     UnderPowerLimit,  # bounds all the others
 )
-
-
-class Decision(Struct, frozen=True, kw_only=True):
-    """What the controller wants. The guard has yet to rule on it."""
-
-    setting: Setting = Setting()
-    level_reason: str = ""
-    precision: str | None = None
-    precision_reason: str = ""
-    pause: Pause | None = None
-    dearest_step: Cost | None = None  # that it may lead to
-    affordable_steps: int | None = None
-    forecast: Forecast | None = None
-    observe_seconds: float = 1.0
-    check_steps: int = 1
-    notices: tuple[Notice, ...] = ()
 
 
 class Controller:
@@ -71,10 +53,16 @@ class Controller:
         self._state: State | None = None
         self._accepted: list[Proposal] = []  # in this decision
         self._notices: dict[str, Notice] = {}  # by key, until a decision carries them
-        self._pause: Pause | None = None  # once ordered, it stands
+        self.pause: Pause | None = None  # once ordered, it stands
         self._level_since = 0.0  # when the chosen level was last new, or last seen in effect
 
-    def decide(self, seen: Observation) -> Decision:
+    @property
+    def dearest_step(self) -> Cost | None:
+        """That the latest decision may lead to."""
+        return self._cadence.dearest_step
+
+    def decide(self, seen: Observation) -> Plan:
+        """What the controller wants. The guard has yet to rule on it."""
         self._accepted = []
         state = replace(self._state or self._begin(seen), seen=seen, round=None, timetable=None)
         for policy in self._policies:
@@ -131,7 +119,7 @@ class Controller:
             return state
         self._accepted.append(proposal)
         self._say(*proposal.notices)
-        self._pause = self._pause or proposal.pause
+        self.pause = self.pause or proposal.pause
         estimator, choice, rank = self._estimator, state.choice, self._policies.index
         if findings := proposal.findings:
             estimator.savings.correct(findings.saved, findings.doubtful_seconds)
@@ -197,7 +185,7 @@ class Controller:
             may_help = state.choice.is_trial or any(one.may_help for one in self._accepted)
             self._say(*self._forecasting.update(state, state.round, may_help, self._guard))
 
-    def _conclude(self, state: State) -> Decision:
+    def _conclude(self, state: State) -> Plan:
         seen, choice, estimator = state.seen, state.choice, self._estimator
         if choice.level != state.ordered.level:
             self._level_since = seen.time
@@ -208,24 +196,26 @@ class Controller:
             precision = seen.precisions[0]  # to go back, the ranks need its name
         observe_seconds, check_steps = self._cadence.wanted(self._accepted)
         notices, self._notices = tuple(self._notices.values()), {}
-        return Decision(
-            setting=setting,
-            level_reason=choice.reason + messages.sharing(seen.lever, setting.sharing),
+        orders = Orders(
+            level=setting.level,
+            sharing=setting.sharing,
             precision=precision,
-            precision_reason=state.precision.reason,
-            pause=self._pause,
-            dearest_step=self._cadence.dearest_step,
             affordable_steps=self._forecasting.affordable_steps,
-            forecast=self._forecasting.forecast,
-            observe_seconds=observe_seconds,
             check_steps=check_steps,
+            observe_seconds=observe_seconds,
+        )
+        return Plan(
+            orders=orders,
+            level_reason=choice.reason + messages.sharing(seen.lever, setting.sharing),
+            precision_reason=state.precision.reason,
+            forecast=self._forecasting.forecast,
             notices=notices,
         )
 
     def _setting_for(self, state: State) -> Setting:
         """The choice under the ceiling, shared among the groups of GPUs."""
         level, slack = state.choice.level * state.ceiling.top, self._estimator.slack
-        by_group: GroupLevels | None = state.choice.by_group
+        by_group = state.choice.by_group
         if by_group is not None:
             level = by_group.mean
         elif slack is not None and level < 1:

@@ -11,6 +11,7 @@ from greentrain.control import messages
 from greentrain.control.conflicts import UNMEASURED_DOUBT, assess
 from greentrain.control.cost import NOTHING, Budget, Cost, rate_of
 from greentrain.control.estimator.estimator import Estimator
+from greentrain.control.estimator.savings import uncontrolled
 from greentrain.control.guard.guard import MAX_STEP, Guard
 from greentrain.control.mixing import Mix, best_mix, only
 from greentrain.control.outlook import Outlook, Timetable
@@ -41,9 +42,8 @@ class Forecasting:
             doubt += UNMEASURED_DOUBT
         short = outlook.budgets if found.expected and found.expected.budget else []
         forecast = _forecast(outlook, estimate, mix, doubt, is_cut_off=bool(short))
-        self._expect_end(
-            outlook, {one: outlook.shortfall(one, mix.step) for one in short}, mix.step
-        )
+        shortfalls = {budget: outlook.shortfall(budget, mix.step) for budget in short}
+        self._expect_end(outlook, shortfalls, mix.step)
         notices = []
         if found.measured is None:
             if not guard.recent.is_in_dip:
@@ -81,9 +81,8 @@ class Forecasting:
         cuts = (_steps_until_stop(outlook, one, step, lack) for one, lack in shortfalls.items())
         cut, held = min(cuts, default=math.inf), self.affordable_steps
         if cut >= remaining:
-            self.affordable_steps = (
-                None if cut == remaining == math.inf else now + math.ceil(remaining - 1e-6)
-            )
+            is_endless = remaining == math.inf
+            self.affordable_steps = None if is_endless else now + math.ceil(remaining - 1e-6)
             return
         slack = SCHEDULE_SLACK * cut + outlook.step_noise * math.sqrt(cut)
         if held is None or not now + cut - 2 * slack - 2 <= held <= now + cut:
@@ -127,14 +126,15 @@ def _forecast(
         if is_mixed:
             high = max(mid, min(high, amounts.get(dimension, high)))
         spent[dimension] = Range(low, mid, high)
-    uncontrolled = outlook.still_to_spend(estimate.uncontrolled(mix.tight.level)) + estimate.saved
+    plain_step = uncontrolled(estimate.curve, estimate.plain, mix.tight.level)
+    plain = outlook.still_to_spend(plain_step) + estimate.saved
     run_seconds = seen.spent.node_seconds / (seen.per_second.node_seconds or 1.0)
     return Forecast(
         spent,
         Range(*(seen.time + end.seconds for end in ends)),
         not is_cut_off and all(budget.left >= 0 for budget in outlook.budgets),
-        seen.spent.joules + uncontrolled.joules,
-        run_seconds + uncontrolled.seconds,
+        seen.spent.joules + plain.joules,
+        run_seconds + plain.seconds,
     )
 
 

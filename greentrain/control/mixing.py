@@ -34,11 +34,9 @@ class Mix(Struct, frozen=True):
     limits: Sequence[StepLimit]
 
     @property
-    def excess(self) -> float:
-        """By what share a step would have to be cheaper to meet every limit."""
-        return max(
-            (1 - 1 / max(_load(limit, self.step), 1.0) for limit in self.limits), default=0.0
-        )
+    def load(self) -> float:
+        """A step's cost as a share of the tightest limit."""
+        return max((_load(limit, self.step) for limit in self.limits), default=0.0)
 
     @property
     def step(self) -> Cost:
@@ -61,9 +59,8 @@ def _exchange(first: Cost, second: Cost) -> Rate:
 
 def best_mix(points: Sequence[OperatingPoint], limits: Sequence[StepLimit], fastest: bool) -> Mix:
     """The fastest, or most frugal, mix inside the limits; failing that, the nearest."""
-    path = lower_hull(points, lambda one: (one.step.seconds, one.step.joules))[
-        :: 1 if fastest else -1
-    ]
+    hull = lower_hull(points, lambda one: (one.step.seconds, one.step.joules))
+    path = hull if fastest else hull[::-1]
     if all(limit.allows(path[0].step) for limit in limits):
         return Mix(path[0], path[0], 1.0, TIME if fastest else ENERGY, True, limits)
     for tight, spare in pairwise(path):
@@ -76,7 +73,7 @@ def best_mix(points: Sequence[OperatingPoint], limits: Sequence[StepLimit], fast
         candidates += [
             Mix(*edge, s, TIME, False, limits) for edge in pairwise(path) for s in shares
         ]
-    nearest = min(candidates, key=lambda mix: max(_load(limit, mix.step) for limit in limits))
+    nearest = min(candidates, key=lambda mix: mix.load)
     tightest = max(limits, key=lambda limit: _load(limit, nearest.step))
     is_between = nearest.tight != nearest.spare
     exchange = _exchange(nearest.tight.step, nearest.spare.step) if is_between else tightest.rate

@@ -81,18 +81,12 @@ class Outlook(Struct, frozen=True, kw_only=True):
 
     def pacing_limits(self, doubt: float) -> list[StepLimit]:
         steps = self.remaining * (1 + BUDGET_MARGIN + doubt)
-        return [
-            StepLimit(budget.rate, self._room(budget, self.reserve.to_plan(budget)) / steps)
-            for budget in self.budgets
-        ]
+        return [self._limit(one, self.reserve.to_plan(one), steps) for one in self.budgets]
 
     def finishing_limits(self) -> list[StepLimit]:
         """With no margin: what decides whether the work fits at all."""
         steps = max(self.remaining, 1e-9)
-        return [
-            StepLimit(budget.rate, self._room(budget, self.reserve.to_finish(budget)) / steps)
-            for budget in self.budgets
-        ]
+        return [self._limit(one, self.reserve.to_finish(one), steps) for one in self.budgets]
 
     def deadline_limits(self, doubt: float) -> list[StepLimit]:
         if self.seen.goal.deadline is None:
@@ -113,6 +107,9 @@ class Outlook(Struct, frozen=True, kw_only=True):
         """How much larger the budget would have to be. Negative if there is some to spare."""
         room = self._room(budget, self.reserve.to_finish(budget))
         return budget.rate.of(step) * self.remaining - room
+
+    def _limit(self, budget: Budget, kept_back: float, steps: float) -> StepLimit:
+        return StepLimit(budget.rate, self._room(budget, kept_back) / steps)
 
     def _room(self, budget: Budget, kept_back: float) -> float:
         return budget.left + budget.rate.of(self.begun - self.overhead) - kept_back

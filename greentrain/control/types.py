@@ -234,9 +234,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     affordable_steps: int | None = None  # the step at which the run is expected to end
     resume_time: float | None = None  # set if the stop is a pause
     check_steps: int = 1  # steps between two verdicts
-    observe_seconds: float = (
-        SHORTEST_OBSERVE_SECONDS  # how soon the controller wants its next observation
-    )
+    observe_seconds: float = SHORTEST_OBSERVE_SECONDS  # until the next observation
 
 
 class Pause(Struct, frozen=True):

@@ -45,9 +45,8 @@ def next_verdict(previous: Verdict, orders: Orders) -> Verdict:
     # At most doubling keeps a few fast steps from committing the ranks to a long stretch.
     span = max(1, min(orders.check_steps, 2 * (previous.next_step - previous.step)))
     if last_step is not None:
-        span = (
-            0 if last_step <= step else max(1, min(span, int(LONGEST_SHARE * (last_step - step))))
-        )
+        longest = max(1, int(LONGEST_SHARE * (last_step - step)))
+        span = min(span, longest) if last_step > step else 0
     return Verdict(
         index=previous.index + 1,
         step=step,

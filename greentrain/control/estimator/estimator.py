@@ -13,7 +13,7 @@ from greentrain.control.estimator.curve import Curve
 from greentrain.control.estimator.memory import Memory, known_points, recalled_curve
 from greentrain.control.estimator.noise import Average
 from greentrain.control.estimator.sampling import StepSampler, Window
-from greentrain.control.estimator.savings import Savings, slowdown_margin, uncontrolled
+from greentrain.control.estimator.savings import Savings, slowdown_margin
 from greentrain.control.estimator.slack import SharedCurve, Slack
 from greentrain.control.guard.phases import Phases
 from greentrain.control.guard.reserve import WORST_CASE
@@ -139,9 +139,6 @@ class Estimator:
         """With as much slowdown as the measurements leave possible."""
         seconds = point.step.seconds * slowdown_margin(self.curve, point.level)
         return OperatingPoint(point.level, Cost(seconds, point.step.joules))
-
-    def uncontrolled(self, level: float) -> Cost:
-        return uncontrolled(self.curve, self.plain, level)
 
     def slowdown_limit(self, ratio: float, remaining: float) -> StepLimit:
         """What keeps the whole run within `ratio`, given the time that it has lost so far."""
@@ -295,12 +292,11 @@ class Estimator:
             self.curves[None] = recalled_curve(memory.points, memory.lever, self.lever)
             return
         for name, old in self.curves.items():
-            self.curves[name] = recalled_curve(list(known_points(old)), None, self.lever)
-        self.curves[self.precision] = (
-            SharedCurve(slack) if slack and top == 1 else Curve(self.lever)
-        )
+            self.curves[name] = recalled_curve(known_points(old), None, self.lever)
+        curve = SharedCurve(slack) if slack and top == 1 else Curve(self.lever)
+        self.curves[self.precision] = curve
         for window in known:
-            self.curve.recall(window)
+            curve.recall(window)
 
     @property
     def _known_step(self) -> Cost | None:
@@ -319,7 +315,7 @@ class Estimator:
         self._settle_savings()
         memory = self._recalled
         for name, curve in self.curves.items():
-            self.curves[name] = recalled_curve(list(known_points(curve)), self.lever, lever)
+            self.curves[name] = recalled_curve(known_points(curve), self.lever, lever)
         if memory is not None and lever is not None and lever == memory.lever:
             # A lever often appears only after the first steps, once the GPUs are known.
             self.curves[None] = recalled_curve(memory.points, lever, lever)

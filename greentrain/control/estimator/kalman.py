@@ -36,11 +36,6 @@ class Scatter(Struct, frozen=True):
     def power_variance(self) -> float:
         return (1 - self.follow) ** 2 * self.time_variance + self.own_variance
 
-    @property
-    def covariance(self) -> tuple[float, float, float]:
-        shared = self.follow * self.time_variance
-        return self.time_variance, shared, self.follow * shared + self.own_variance
-
 
 EXACT = Scatter(1e-10, 1.0, 1e-10)
 
@@ -152,9 +147,8 @@ class KalmanFilter:
             [(one + other) / 2 for one, other in zip(above, below, strict=True)]
             for above, below in zip(self._rows[at - 2 : at], self._rows[at : at + 2], strict=True)
         ]
-        self._add(
-            index, index, (roughness * TIME_ROUGHNESS) ** 2, (roughness * POWER_ROUGHNESS) ** 2
-        )
+        time, power = roughness * TIME_ROUGHNESS, roughness * POWER_ROUGHNESS
+        self._add(index, index, time**2, power**2)
 
     def _add(self, index: int, other: int, time: float, power: float) -> None:
         of_time, of_energy = self._rows[2 * index], self._rows[2 * index + 1]
@@ -164,7 +158,8 @@ class KalmanFilter:
         of_energy[2 * other + 1] += time + power
 
     def _innovation(self, index: int, scatter: Scatter) -> tuple[float, float, float]:
-        time, shared, energy = scatter.covariance
+        time, shared = scatter.time_variance, scatter.follow * scatter.time_variance
+        energy = scatter.follow * shared + scatter.own_variance
         return (
             time + self.variance(index, LOG_TIME),
             shared + self._rows[2 * index][2 * index + 1],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -67,9 +67,8 @@ def read_memory(stored: Mapping[str, Any] | None) -> Memory:
         return Memory()
     checkpoint = memory.checkpoint or NOTHING
     amounts = (memory.step_seconds, memory.step_tokens, checkpoint.seconds, checkpoint.joules)
-    is_sound = all(0 <= amount < 1e30 for amount in amounts) and math.isfinite(
-        memory.saved.seconds + memory.saved.joules + memory.spent_joules
-    )
+    total = memory.saved.seconds + memory.saved.joules + memory.spent_joules
+    is_sound = all(0 <= amount < 1e30 for amount in amounts) and math.isfinite(total)
     return memory if memory.version == VERSION and is_sound else Memory()
 
 
@@ -81,7 +80,7 @@ def known_points(curve: Curve) -> Iterator[KnownPoint]:
         yield KnownPoint(curve.levels[index], curve.steps[index], step.seconds, step.joules, error)
 
 
-def recalled_curve(points: list[KnownPoint], was: Lever | None, lever: Lever | None) -> Curve:
+def recalled_curve(points: Iterable[KnownPoint], was: Lever | None, lever: Lever | None) -> Curve:
     """Under another lever, only the point at level 1 still holds."""
     curve = Curve(lever)
     for point in sorted(points, key=lambda point: -point.level):

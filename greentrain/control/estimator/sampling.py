@@ -73,7 +73,6 @@ class StepSampler:
         self.stalls: list[Cost] = []  # the excess of slow samples, for the caller to take
         self._recent: deque[Cost] = deque(maxlen=2)
         self._samples: list[StepSample] = []
-        self._window_steps = 0
         self._shifted = False
         self._warm = False
         self.level: float | None = 1.0
@@ -98,11 +97,11 @@ class StepSampler:
         if seen.precision != self._precision:
             self._precision, self._warm = seen.precision, False
             self._clean_from_step = seen.precision_step + WARM_UP_STEPS
-            self._restart([])
+            self._restart()
         if level != self.level or level is None:
             self.level = level
             self._clean_from_seconds = seen.mark.seconds + self.since_mark.seconds + settle_seconds
-            self._restart([])
+            self._restart()
         before, mark = self.mark, seen.mark
         steps = mark.step - before.step
         if steps <= 0:
@@ -125,15 +124,13 @@ class StepSampler:
 
     def take_window(self, steps: float) -> Window | None:
         """The clean samples so far, once they hold this many steps or the workload has shifted."""
-        full = self._window_steps >= steps or len(self._samples) >= MAX_SAMPLES or self._shifted
-        if (
-            not full
-            or len(self._samples) < (1 if self._warm else FIRST_SAMPLES)
-            or self.level is None
-        ):
+        is_long = sum(sample.steps for sample in self._samples) >= steps
+        is_full = is_long or len(self._samples) >= MAX_SAMPLES or self._shifted
+        fewest = 1 if self._warm else FIRST_SAMPLES
+        if not is_full or len(self._samples) < fewest or self.level is None:
             return None
         samples = self._without_stalls()
-        self._restart([])
+        self._restart()
         self._warm = True
         cost = sum((sample.cost for sample in samples), NOTHING)
         count = sum(sample.steps for sample in samples)
@@ -151,27 +148,18 @@ class StepSampler:
         self._time = seen.time
         self.since_mark = lag - self._origin
 
-    def _restart(self, samples: list[StepSample]) -> None:
-        self._samples, self._shifted = samples, False
-        self._window_steps = sum(sample.steps for sample in samples)
+    def _restart(self) -> None:
+        self._samples, self._shifted = [], False
 
     def _add(self, sample: StepSample) -> None:
-        samples = self._samples
-        if (
-            samples
-            and not self._warm
-            and sample.step.seconds < SPEEDING_RATIO * samples[0].step.seconds
-        ):
-            self._restart(samples[1:])
-            self._add(sample)
-            return
+        samples, seconds = self._samples, sample.step.seconds
+        while samples and not self._warm and seconds < SPEEDING_RATIO * samples[0].step.seconds:
+            del samples[0]
         if samples:
             self.noise.compare(samples[-1], sample)
         samples.append(sample)
-        self._window_steps += sample.steps
         if len(samples) >= 2 * SHIFT_SAMPLES and self._has_shifted():
-            self._restart(samples[-SHIFT_SAMPLES:])
-            self._shifted = self._warm
+            self._samples, self._shifted = samples[-SHIFT_SAMPLES:], self._warm
 
     def _tolerance(self, sample: StepSample) -> float:
         return 1 + max(STALL_SHARE, STALL_SIGMAS * self.noise.step_ratio / math.sqrt(sample.steps))
@@ -179,9 +167,7 @@ class StepSampler:
     def _has_shifted(self) -> bool:
         """Whether the last few samples all lie to one side of those before them."""
         tolerance = self._tolerance(self._samples[-1])
-        times = [
-            sample.cost.seconds / sample.work for sample in self._samples[-2 * SHIFT_SAMPLES :]
-        ]
+        times = [sample.step.seconds for sample in self._samples[-2 * SHIFT_SAMPLES :]]
         old, new = times[:SHIFT_SAMPLES], times[SHIFT_SAMPLES:]
         return min(new) > tolerance * max(old) or min(old) > tolerance * max(new)
 

@@ -33,9 +33,7 @@ ROUGH_TO_KNEE = (0.002, 0.006)  # how far a level's time and power may lie off t
 FIRST_TIME = (0.007, 0.005, 1.3)
 FIRST_POWER = (0.55, 0.35)
 SHARED_STRIDE = 0.03  # in levels, about how far apart they are
-CAUTION = (
-    1.25  # factor on errors: a small allowance is used to the full, on a baseline of few steps
-)
+CAUTION = 1.25  # factor on errors: a small allowance is used up, on a baseline of few steps
 ROUGHNESS = 0.3  # beyond the knee, against a curve of one cap for all
 LEAST_GAP = 0.006  # between two levels of a curve
 

@@ -57,9 +57,9 @@ def _beyond_a_stop(
         # In a phase, half of a small reserve can go between two observations.
         unseen = draw * 2 * (observe_seconds + TICK_SECONDS) if seen.phase else 0.0
         if budget.left < max(reserve.to_finish(budget) / 2, unseen):
-            doing = (
-                f"the phase {seen.phase!r}" if seen.phase else "what the job does between its steps"
-            )
+            doing = "what the job does between its steps"
+            if seen.phase:
+                doing = f"the phase {seen.phase!r}"
             yield Notice(
                 f"budget_crossing:{amount.dimension}",
                 f"The budget of {amount} is about to be crossed, unless {doing} ends now. It has "

@@ -65,6 +65,5 @@ def _reason(state: State, mix: Mix, level: float) -> str:
     if share < 1 - LEAVE_SPARE_SHARE:
         other = name_level(lever, (mix.tight if is_spare else mix.spare).level)
         name += f" for {share:.0%} of the remaining steps, and {other} for the rest,"
-    return (
-        f"{name} is the {'fastest' if goal.budget else 'most frugal'} way to stay within {within}"
-    )
+    best = "fastest" if goal.budget else "most frugal"
+    return f"{name} is the {best} way to stay within {within}"

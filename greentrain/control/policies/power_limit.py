@@ -123,9 +123,8 @@ class UnderPowerLimit(Policy):
         if seen.mark.step - max(self._since[1], WARM_UP_STEPS) < self._patience or peak <= 0:
             return
         ratio = min(1 + MOST_RAISE, (1 - HEADROOM) * self._limit / peak)
-        top = min(
-            1.0, level * ratio ** RAISING_POWER[seen.lever.kind if seen.lever else "power_cap"]
-        )
+        power = RAISING_POWER[seen.lever.kind if seen.lever else "power_cap"]
+        top = min(1.0, level * ratio**power)
         is_higher = was.top < 1 and top > min(was.top + LEAST_RAISE, 1 - 1e-9)
         has_room = is_higher and peak < (1 - RAISE_HEADROOM) * self._limit
         if may_raise and has_room:
@@ -135,11 +134,9 @@ class UnderPowerLimit(Policy):
             self._ceiling = Ceiling(was.top, was.reason, is_steady=not has_room)
 
     def _cannot_keep(self, watts: float) -> Notice:
-        means = (
-            "even at the lowest caps that take effect"
-            if self._lever
-            else "and nothing can be capped here"
-        )
+        means = "and nothing can be capped here"
+        if self._lever:
+            means = "even at the lowest caps that take effect"
         digit = 10 ** (math.floor(math.log10(watts)) - 2)
         enough = format_power(math.ceil(watts / (1 - RAISE_HEADROOM) / digit) * digit)
         text = (

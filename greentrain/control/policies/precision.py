@@ -108,10 +108,8 @@ class LowerPrecision(Policy):
         steps, seconds = SWITCH_TIMEOUT
         is_late = seen.newest_step > trial.step + steps and seen.time > trial.time + seconds
         if is_late and trial.name != seen.precision:
-            reason = (
-                f"The ranks were asked to switch to {trial.name} and did not, so it is not used"
-            )
-            return self._reject(state, trial, reason)
+            ignored = f"The ranks were asked to switch to {trial.name} and did not"
+            return self._reject(state, trial, f"{ignored}, so it is not used")
         return Proposal(choice=Choice(state.choice.level, state.choice.reason, self))
 
     def review(self, state: State, outlook: Outlook, has_learned: bool) -> Proposal | None:
@@ -133,13 +131,8 @@ class LowerPrecision(Policy):
         return None
 
     def propose(self, state: State) -> Proposal | None:
-        seen, estimate, round, names = (
-            state.seen,
-            state.estimate,
-            state.round,
-            state.seen.precisions,
-        )
-        if len(names) < 2:
+        seen, estimate, round = state.seen, state.estimate, state.round
+        if len(names := seen.precisions) < 2:
             return None
         lacks_baseline = 0 < self._loss.samples < BASELINE_LOSSES
         start = names.index(state.precision.name) if state.precision.name in names else 0

@@ -61,10 +61,8 @@ class Probing(Policy):
             mix = best_mix(estimate.points(), [], fastest=False)  # a better cap would spare some
         if mix.exchange.per_joule == 0 and (curve.measured == [0] or not mix.feasible):
             return None  # only time counts, so nothing is touched
-        least_payback = (
-            1 + (self._probed_steps / horizon.run_steps / PATIENCE_SHARE) ** PATIENCE_POWER
-        )
-        probe = _best_probe(estimate, mix, horizon, least_payback)
+        impatience = (self._probed_steps / horizon.run_steps / PATIENCE_SHARE) ** PATIENCE_POWER
+        probe = _best_probe(estimate, mix, horizon, least_payback=1 + impatience)
         if probe is None and not mix.feasible:
             probe = _last_resort(estimate, mix, horizon)
         elif probe is None and horizon.is_long and not self._has_checked_top:
@@ -156,7 +154,7 @@ def _last_resort(estimate: Estimator, mix: Mix, horizon: Horizon) -> _Probe | No
     if lowest + 1 in untried and curve.cost(lowest).watts >= IDLE_CAP_RATIO * curve.cost(0).watts:
         return lowest + 1, horizon.shortest  # the caps so far have hardly begun to act
     best = min(untried, key=lambda index: rate.of(curve.cost(index)))
-    lacking = rate.of(curve.cost(best)) / rate.of(mix.step) - 1 + mix.excess
+    lacking = rate.of(curve.cost(best)) / rate.of(mix.step) - 1 / max(mix.load, 1.0)
     return (best, horizon.shortest) if 0 < lacking < JAGGED_REACH * curve.jaggedness else None
 
 

@@ -119,9 +119,7 @@ def _corners(
     slopes, top = slopes_of(speeds), speeds[-1]
     price = joules = seconds = paused = restarting = 0.0
     faster = slower = len(slopes)
-    filling = (
-        steps / top.steps_per_second
-    )  # the seconds still missing before all the work is placed
+    filling = steps / top.steps_per_second  # the seconds of work that are still to be placed
     dearest: list[tuple[float, int, int]] = []  # a heap of each slot's dearest steps, negated
     used: list[float] = []  # seconds, by running slot
     rates: list[float] = []
