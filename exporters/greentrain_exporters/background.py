@@ -1,48 +1,60 @@
-"""Slow work, kept off the agent's loop."""
+"""Exporters whose slow work is kept off the agent's loop."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from functools import partial
 
-from greentrain.agent.exporting import CLOSE_SECONDS
+from greentrain.agent.exporting import CLOSE_SECONDS, Warn
+from greentrain.ledger.records import Header, Snapshot
+from greentrain.settings import Settings
+from greentrain_exporters.metrics.samples import LatestSnapshot
 
 MAX_BACKOFF = 8
 
 
-class Repeater:
-    """Calls `work` on a thread of its own: at the start, at intervals, and once more at the end.
+class BackgroundExporter(ABC):
+    """Calls `send` on a thread of its own: at the first snapshot, at intervals, and at the end.
 
-    While `work` raises, the interval doubles, up to `MAX_BACKOFF` times its length.
+    While `send` raises, the interval doubles, up to `MAX_BACKOFF` times its length.
     """
 
-    def __init__(
-        self, work: Callable[[], None], seconds: float, failed: Callable[[Exception], None]
-    ) -> None:
-        self._work, self._seconds, self._failed = work, seconds, failed
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._repeat, name="exporter", daemon=True)
+    def __init__(self, settings: Settings, warn: Warn, seconds: float, stalled: str) -> None:
+        """`stalled` is the failure to report if the last call of `send` does not return in time."""
+        self.settings, self.warn, self.latest = settings, warn, LatestSnapshot(settings)
+        self.closing = threading.Event()
+        self._seconds, self._stalled = seconds, stalled
+        self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
-        """Does nothing if it has started."""
-        if self._thread.ident is None:
+    @abstractmethod
+    def send(self, header: Header) -> None: ...
+
+    @abstractmethod
+    def failed(self, error: Exception) -> None: ...
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self.latest.put(snapshot)
+        if self._thread is None:
+            repeat = partial(self._repeat, snapshot.header)
+            self._thread = threading.Thread(target=repeat, name="exporter", daemon=True)
             self._thread.start()
 
-    def close(self, extra_seconds: float = 0.0) -> bool:
-        """False if the last call is still stalled after the time that closing may take."""
-        self._closing.set()
-        if self._thread.ident is not None:
-            self._thread.join(CLOSE_SECONDS + extra_seconds)
-        return not self._thread.is_alive()
+    def close(self) -> None:
+        self.closing.set()
+        if self._thread:
+            self._thread.join(CLOSE_SECONDS + self.settings.prometheus_linger)
+            if self._thread.is_alive():
+                self.failed(TimeoutError(self._stalled))
 
-    def _repeat(self) -> None:
+    def _repeat(self, header: Header) -> None:
         backoff, last = 1, False
         while not last:
-            last = self._closing.is_set()
+            last = self.closing.is_set()
             try:
-                self._work()
+                self.send(header)
                 backoff = 1
             except Exception as error:
-                self._failed(error)
+                self.failed(error)
                 backoff = min(2 * backoff, MAX_BACKOFF)
-            self._closing.wait(self._seconds * backoff)
+            self.closing.wait(self._seconds * backoff)

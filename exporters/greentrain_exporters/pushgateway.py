@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from greentrain.agent.exporting import Exporter, Warn
 from greentrain.core.io.http import why_unreachable
-from greentrain.ledger.records import Header, Snapshot
+from greentrain.ledger.records import Header
 from greentrain.settings import Settings
-from greentrain_exporters.background import Repeater
-from greentrain_exporters.metrics.catalog import Level
-from greentrain_exporters.metrics.exposition import LatestSnapshot, render
-from greentrain_exporters.metrics.samples import levels_of
+from greentrain_exporters.background import BackgroundExporter
+from greentrain_exporters.metrics.exposition import render
+from greentrain_exporters.metrics.samples import node_levels
 from greentrain_exporters.transport.gateway import Gateway
 
 PUSH_SECONDS = 15.0
@@ -22,37 +21,23 @@ def open_exporter(settings: Settings, warn: Warn) -> Exporter:
     return PushExporter(Gateway(settings.pushgateway), settings, warn)
 
 
-def node_levels(header: Header, detail: str) -> tuple[Level, ...]:
-    too_large = detail == "auto" and header.world_size > MAX_RANKS_IN_DETAIL
-    return () if too_large else levels_of(detail)[1:]
-
-
-class PushExporter:
+class PushExporter(BackgroundExporter):
     """The last push holds only totals. It stays, since deleting it could beat the next scrape."""
 
     def __init__(self, gateway: Gateway, settings: Settings, warn: Warn) -> None:
-        self._gateway, self._detail, self._warn = gateway, settings.metrics_detail, warn
-        self._latest = LatestSnapshot(settings)
-        self._linger_seconds = settings.prometheus_linger
-        self._repeater = Repeater(self._push, PUSH_SECONDS, self._failed)
+        no_answer = gateway.error(why_unreachable(TimeoutError()))
+        super().__init__(settings, warn, PUSH_SECONDS, stalled=str(no_answer))
+        self._gateway = gateway
 
-    def publish(self, snapshot: Snapshot) -> None:
-        self._latest.put(snapshot)
-        self._repeater.start()
-
-    def close(self) -> None:
-        if not self._repeater.close(self._linger_seconds):
-            self._failed(self._gateway.error(why_unreachable(TimeoutError())))
-
-    def _push(self) -> None:
-        assert self._latest.snapshot is not None
-        header = self._latest.snapshot.header
+    def send(self, header: Header) -> None:
         key = {"run_id": header.run_id}
         if header.lead:
-            self._gateway.replace_group(key, render(self._latest.samples(["run"])))
-        if levels := node_levels(header, self._detail):
-            page = render(self._latest.samples(levels))
+            self._gateway.replace_group(key, render(self.latest.samples(["run"])))
+        if self.settings.metrics_detail == "auto" and header.world_size > MAX_RANKS_IN_DETAIL:
+            return
+        if levels := node_levels(self.settings):
+            page = render(self.latest.samples(levels))
             self._gateway.replace_group(key | {"node": header.node}, page)
 
-    def _failed(self, error: Exception) -> None:
-        self._warn("pushgateway", f"{error}. Training goes on, and the ledger keeps the totals.")
+    def failed(self, error: Exception) -> None:
+        self.warn("pushgateway", f"{error}. Training goes on, and the ledger keeps the totals.")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import errno
 import threading
 import time
+from collections import deque
 
 from greentrain.agent.exporting import CLOSE_SECONDS, Exporter, Warn
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.export import Address
-from greentrain_exporters.metrics.exposition import LatestSnapshot, render
+from greentrain_exporters.metrics.exposition import render
+from greentrain_exporters.metrics.samples import LatestSnapshot
 from greentrain_exporters.transport.discovery import DiscoveryFile
 from greentrain_exporters.transport.server import MetricsServer
 
@@ -18,47 +20,40 @@ _FREE_WAIT_SECONDS = CLOSE_SECONDS - 0.2
 
 
 def open_exporter(settings: Settings, warn: Warn) -> Exporter:
-    return ScrapeExporter(settings, warn)
-
-
-def why_not_listening(address: Address, error: OSError) -> str:
-    if error.errno == errno.EADDRINUSE:
-        return f"{address} is taken. Choose another port, or port 0 for any that is free"
-    return (
-        f"cannot listen on {address} ({error.strerror}). "
-        "Give an address of this machine, or 0.0.0.0 for all of them"
-    )
+    assert settings.prometheus is not None
+    return ScrapeExporter(settings.prometheus, settings, warn)
 
 
 class ScrapeExporter:
     """Owns the node's server, and keeps it up at the end for a scrape of the final totals."""
 
-    def __init__(self, settings: Settings, warn: Warn) -> None:
-        self._settings, self._warn = settings, warn
+    def __init__(self, address: Address, settings: Settings, warn: Warn) -> None:
+        self._settings = settings
         self._latest = LatestSnapshot(settings)
         self._listing: DiscoveryFile | None = None
         self._final_page: bytes | None = None
         self._final_served = threading.Event()
-        self._scrape_times: list[float] = []  # the last two
+        self._scrape_times: deque[float] = deque(maxlen=2)
         self.server: MetricsServer | None = None
-        if address := settings.prometheus:
-            try:
-                self.server = MetricsServer(address, self._page, self._failed, self._served)
-            except OSError as error:
-                reason = why_not_listening(address, error)
-                warn("prometheus", f"Training goes on without /metrics: {reason}")
-            if self.server and address.port == 0 and not settings.prometheus_sd_dir:
-                warn(
-                    "prometheus_sd_dir",
-                    f"Metrics are at http://{self.server.address}/metrics. "
-                    "Set prometheus_sd_dir so that Prometheus finds a port that changes.",
-                )
+        try:
+            self.server = MetricsServer(address, self._page, self._served, warn)
+        except OSError as error:
+            reason = _why_not_listening(address, error)
+            warn("prometheus", f"Training goes on without /metrics: {reason}")
+            return
+        if folder := settings.prometheus_sd_dir:
+            self._listing = DiscoveryFile(folder, self.server.address, settings, warn)
+        elif address.port == 0:
+            warn(
+                "prometheus_sd_dir",
+                f"Metrics are at http://{self.server.address}/metrics. "
+                "Set prometheus_sd_dir so that Prometheus finds a port that changes.",
+            )
 
     def publish(self, snapshot: Snapshot) -> None:
         self._latest.put(snapshot)
-        folder = self._settings.prometheus_sd_dir
-        if folder and self.server and not self._listing:
-            self._listing = DiscoveryFile(folder, snapshot.header, self.server.address, self._warn)
+        if self._listing:
+            self._listing.publish(snapshot)
 
     def close(self) -> None:
         if self.server is None:
@@ -85,9 +80,15 @@ class ScrapeExporter:
         return self._final_page or render(self._latest.samples())
 
     def _served(self, page: bytes) -> None:
-        self._scrape_times = [*self._scrape_times[-1:], time.monotonic()]
+        self._scrape_times.append(time.monotonic())
         if page is self._final_page:
             self._final_served.set()
 
-    def _failed(self, error: Exception) -> None:
-        self._warn("prometheus", f"A scrape of /metrics failed: {error!r}")
+
+def _why_not_listening(address: Address, error: OSError) -> str:
+    if error.errno == errno.EADDRINUSE:
+        return f"{address} is taken. Choose another port, or port 0 for any that is free"
+    return (
+        f"cannot listen on {address} ({error.strerror}). "
+        "Give an address of this machine, or 0.0.0.0 for all of them"
+    )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from greentrain.agent.exporting import Exporter, Warn
-from greentrain.ledger.records import Snapshot
+from greentrain.ledger.records import Header
 from greentrain.settings import Settings
-from greentrain_exporters.background import Repeater
-from greentrain_exporters.metrics.exposition import LatestSnapshot, render
-from greentrain_exporters.metrics.samples import levels_of
+from greentrain_exporters.background import BackgroundExporter
+from greentrain_exporters.metrics.exposition import render
+from greentrain_exporters.metrics.samples import node_levels
 from greentrain_exporters.transport import files
 
 SUFFIX = ".prom"
@@ -21,41 +21,28 @@ def open_exporter(settings: Settings, warn: Warn) -> Exporter:
     return TextfileExporter(settings.textfile_dir, settings, warn)
 
 
-class TextfileExporter:
+class TextfileExporter(BackgroundExporter):
     """The last files hold only totals, and stay to be scraped until a later run sweeps them."""
 
     def __init__(self, folder: Path, settings: Settings, warn: Warn) -> None:
-        self._folder, self._warn = folder, warn
-        self._node_levels = levels_of(settings.metrics_detail)[1:]
-        self._latest = LatestSnapshot(settings)
-        self._linger_seconds = settings.prometheus_linger
-        self._repeater = Repeater(self._write, WRITE_SECONDS, self._failed)
+        super().__init__(settings, warn, WRITE_SECONDS, stalled="the disk has stalled")
+        self._folder = folder
         self._swept = False
 
-    def publish(self, snapshot: Snapshot) -> None:
-        self._latest.put(snapshot)
-        self._repeater.start()
-
-    def close(self) -> None:
-        if not self._repeater.close(self._linger_seconds):
-            self._failed(TimeoutError("the disk has stalled"))
-
-    def _write(self) -> None:
-        assert self._latest.snapshot is not None
-        header = self._latest.snapshot.header
+    def send(self, header: Header) -> None:
         if header.lead:
             path = files.run_file(self._folder, header, SUFFIX)
-            files.replace_file(path, render(self._latest.samples(["run"])))
-        if self._node_levels:
+            files.replace_file(path, render(self.latest.samples(["run"])))
+        if levels := node_levels(self.settings):
             path = files.node_file(self._folder, header, SUFFIX)
-            files.replace_file(path, render(self._latest.samples(self._node_levels)))
+            files.replace_file(path, render(self.latest.samples(levels)))
         if not self._swept:
             self._swept = True
             files.sweep(self._folder, SUFFIX)
 
-    def _failed(self, error: Exception) -> None:
+    def failed(self, error: Exception) -> None:
         reason = getattr(error, "strerror", None) or error
-        self._warn(
+        self.warn(
             "textfile_dir",
             f"Cannot write metrics to {self._folder}: {reason}. "
             "Training goes on, and the ledger keeps the totals.",

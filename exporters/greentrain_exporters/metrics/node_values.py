@@ -6,7 +6,6 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable
 
 from greentrain.core.energy import Meter, MeterState, add_known, add_meters
 from greentrain.core.processes import machine_id
@@ -88,7 +87,7 @@ def gpu_values(snapshot: Snapshot) -> Values:
 
 
 def agent_values(snapshot: Snapshot) -> Values:
-    for fault, count in _by_kind(snapshot.faults.items()).items():
+    for fault, count in _by_kind(snapshot.faults).items():
         yield m.FAULTS, (fault,), count
     yield m.RESTARTS, (), snapshot.agent_restarts
     yield m.FAILED_READS, (), sum(state.failed_reads for state in snapshot.states)
@@ -101,10 +100,10 @@ def agent_values(snapshot: Snapshot) -> Values:
         yield m.AGENT_MEMORY, (), psutil.Process().memory_info().rss
 
 
-def _by_kind(faults: Iterable[tuple[str, int]]) -> Counter[str]:
+def _by_kind(faults: dict[str, int]) -> Counter[str]:
     """A key may name a device after its kind; the label keeps only the kind."""
     counts: Counter[str] = Counter()
-    for key, count in faults:
+    for key, count in faults.items():
         kind = re.split(r"[:/\d]", key, maxsplit=1)[0].strip(" -_.")[:60]
         has_room = kind in counts or len(counts) < MAX_FAULT_LABELS
         counts[kind if kind and has_room else "other"] += count

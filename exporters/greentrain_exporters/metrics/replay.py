@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from greentrain.core.energy import Energy, MeterState, Totals, add_known, add_meters
 from greentrain.core.numeric import interpolate
 from greentrain.ledger import layout
-from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, read_node
+from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, read_attempt, read_node
 from greentrain.ledger.recorded_settings import recorded_settings
 from greentrain.ledger.records import Action, BudgetState, JobState, Reading, Snapshot, Status
 from greentrain.report.build import SERIES_ROWS, load_run
@@ -50,7 +50,7 @@ class Replay:
             if number == 0:  # carried in: a sum over runs would count it twice
                 continue
             use = next(use for use in self.report.attempt_list if use.number == number)
-            lead = self._lead(number)
+            lead = read_attempt(self._run_dir, number, max_readings=1).main_node
             settings = recorded_settings(lead.header)
             for snapshot in _run_snapshots(self.report, use, lead, list(rows), totals):
                 assert snapshot.job is not None
@@ -74,16 +74,6 @@ class Replay:
             for meter, joules in zip(node.meters, node.last.joules, strict=False):
                 if joules is not None:
                     earlier[meter.id] = earlier.get(meter.id, 0.0) + joules
-
-    def _lead(self, attempt: int) -> NodeLedger:
-        """The lead's ledger, or any other if that is lost."""
-        found = None
-        for path in ledger_files(self._run_dir, attempt):
-            found = read_node(path, max_readings=1) or found
-            if found and found.header.lead:
-                return read_node(path) or found
-        assert found is not None  # the report has read it
-        return found
 
 
 def _run_snapshots(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from greentrain.ledger.reader import STALE_SECONDS
 from greentrain.ledger.records import Snapshot
 from greentrain.settings import Settings
 from greentrain_exporters.metrics.catalog import Level, Metric, Values
@@ -21,9 +23,27 @@ class MetricSample(NamedTuple):
     value: float
 
 
-def levels_of(detail: str) -> tuple[Level, ...]:
-    """The levels down to `detail`, a value of the metrics_detail setting."""
-    return LEVELS[: {"run": 1, "node": 2}.get(detail, 3)]
+class LatestSnapshot:
+    """Taking a snapshot costs an assignment; the work is done when someone asks for samples."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._newest: tuple[Snapshot, float] | None = None
+
+    def put(self, snapshot: Snapshot) -> None:
+        self._newest = snapshot, time.monotonic()
+
+    def samples(self, levels: Iterable[Level] | None = None) -> Iterator[MetricSample]:
+        if self._newest:
+            snapshot, received = self._newest
+            live = time.monotonic() - received < STALE_SECONDS
+            levels = levels or ("run", *node_levels(self._settings))
+            yield from samples_of(snapshot, self._settings, levels, live)
+
+
+def node_levels(settings: Settings) -> tuple[Level, ...]:
+    """The levels below the run's that the metrics_detail setting asks for."""
+    return LEVELS[1 : {"run": 1, "node": 2}.get(settings.metrics_detail, 3)]
 
 
 def samples_of(

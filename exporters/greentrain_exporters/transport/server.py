@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
+from greentrain.agent.exporting import Warn
 from greentrain.settings.export import Address
 from greentrain_exporters.metrics.exposition import CONTENT_TYPE
 
@@ -31,13 +32,13 @@ class MetricsServer(ThreadingTCPServer):
         self,
         address: Address,
         page: Callable[[], bytes],
-        failed: Callable[[Exception], None],
-        served: Callable[[bytes], None] = lambda page: None,
+        served: Callable[[bytes], None],
+        warn: Warn,
     ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         super().__init__((address.host, address.port), _Handler)
         self.address = Address(*self.socket.getsockname()[:2])
-        self.page, self.failed, self.served = page, failed, served
+        self.page, self.served, self.warn = page, served, warn
         self._room = threading.Semaphore(MAX_CONNECTIONS)
         self._woken, self._waker = socket.socketpair()
         self._thread = threading.Thread(target=self._accept, name="metrics", daemon=True)
@@ -77,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             body = page = self.server.page()
         except Exception as error:
-            self.server.failed(error)
+            self.server.warn("prometheus", f"A scrape of /metrics failed: {error!r}")
             self.send_error(500, "The metrics could not be built")
             return
         self.send_response(200)

@@ -20,7 +20,7 @@ from greentrain.report.model import Report
 from greentrain_exporters import textfile
 from greentrain_exporters.metrics.openmetrics import OpenMetricsFile
 from greentrain_exporters.metrics.replay import Replay
-from greentrain_exporters.metrics.samples import levels_of
+from greentrain_exporters.metrics.samples import node_levels
 from greentrain_exporters.transport import discovery, files
 from greentrain_exporters.transport.gateway import Gateway
 
@@ -40,9 +40,9 @@ def command() -> None:
 @setting_options("metrics_detail")
 def openmetrics(runs: tuple[Path, ...], output: str, **flags: Any) -> None:
     """Write the history of runs for promtool, to back-fill Prometheus."""
-    node_levels = levels_of(settings_from(flags).metrics_detail)[1:]
+    levels = node_levels(settings_from(flags))
     replays = {replay.report.run_id: replay for replay in map(Replay, runs)}.values()
-    nodes = [(r, paths) for r in replays for paths in r.node_files.values() if node_levels]
+    nodes = [(r, paths) for r in replays for paths in r.node_files.values() if levels]
     console = Console(stderr=True)
     with writing(output), click.open_file(output, "wb") as target, OpenMetricsFile() as file:
         for replay in replays:
@@ -50,7 +50,7 @@ def openmetrics(runs: tuple[Path, ...], output: str, **flags: Any) -> None:
         for replay, paths in track(
             nodes, "Nodes", console=console, transient=True, disable=not console.is_terminal
         ):
-            file.add(replay.node_samples(paths, node_levels))
+            file.add(replay.node_samples(paths, levels))
         file.write_to(target)
     name = "FILE" if output == "-" else shlex.quote(output)
     reports = [replay.report for replay in replays]

@@ -8,10 +8,10 @@ from pytest import approx
 
 from greentrain.core.energy import Energy, MeterState, Totals
 from greentrain.settings import Settings
-from greentrain_exporters.metrics import exposition
+from greentrain_exporters.metrics import samples
 from greentrain_exporters.metrics.catalog import METRICS
-from greentrain_exporters.metrics.exposition import LatestSnapshot, render
-from greentrain_exporters.metrics.samples import samples_of
+from greentrain_exporters.metrics.exposition import render
+from greentrain_exporters.metrics.samples import LatestSnapshot, samples_of
 from greentrain_exporters.reference import reference_page
 from tests.tools import ROOT
 from tests.unit.exporters.snapshots import GPU, Page, job_state, snapshot
@@ -86,7 +86,7 @@ def test_live_figures_go_when_the_run_ends_or_the_agent_stalls(monkeypatch):
     running = Page(render(latest.samples())).names
     assert "greentrain_gpu_power_watts" in running & LIVE
     assert page_of(snapshot(status="completed")).names == running - LIVE
-    monkeypatch.setattr(exposition, "STALE_SECONDS", 0.0)
+    monkeypatch.setattr(samples, "STALE_SECONDS", 0.0)
     assert Page(render(latest.samples())).names == running - LIVE
 
 
