@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
-from greentrain.core.energy import LeverKind, Method, Scope
+from greentrain.core.energy import Method, Scope
 from greentrain.core.formatting import (
     format_carbon,
     format_duration,
@@ -45,20 +47,17 @@ def opening(header: Header, job: JobState, settings: Settings, run_dir: Path) ->
 
 def describe(action: Action) -> str:
     if isinstance(action.value, int | float):
-        kind: LeverKind = "power_cap" if action.kind == "power_cap" else "clock"
-        what = f"{kind.replace('_', ' ')} {format_lever(kind, action.value)}"
+        what = f"{action.kind.replace('_', ' ')} {format_lever(action.kind, action.value)}"
     else:
         what = f"{action.kind}{' until' * (action.kind == 'pause')} {action.value or ''}".strip()
     return f"Step {action.step}, {what}: {action.reason}."
 
 
 def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path) -> str:
-    """Energy and carbon are in the unit of a budget for them, where there is one."""
     import shlex
 
     totals = job.totals
-    formats = {state.budget.dimension: state.budget.format for state in job.budgets}
-    energy, carbon = formats.get("joules", format_energy), formats.get("grams", format_carbon)
+    energy, carbon = partial(_format, job, "joules"), partial(_format, job, "grams")
     grams_per_kwh = totals.facility_grams / max(totals.facility_joules, 1e-9) * JOULES_PER_KWH
     ending = "paused" if job.resume_time else _ENDINGS[snapshot.status]
     parts = _energy_parts(job, snapshot.header.pue, energy)
@@ -74,6 +73,14 @@ def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path
         lines.append(f"  covers  {describe_coverage(coverage)}")
     lines.append(f"  report  greentrain report {shlex.quote(str(run_dir))}")
     return "\n".join(lines)
+
+
+def _format(job: JobState, dimension: Literal["joules", "grams"], value: float) -> str:
+    """In the unit of the budget, if there is one and the value is not tiny in that unit."""
+    for state in job.budgets:
+        if state.budget.dimension == dimension and value >= 0.01 * state.budget.unit.size:
+            return state.budget.format(value)
+    return format_energy(value) if dimension == "joules" else format_carbon(value)
 
 
 def _energy_parts(job: JobState, pue: float, energy: Callable[[float], str]) -> Iterator[str]:
