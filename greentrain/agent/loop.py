@@ -7,21 +7,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-import msgspec
-from msgspec.structs import replace
-
 from greentrain.agent import status_lines
 from greentrain.agent.exporting import close_exporters, open_exporters
-from greentrain.agent.ipc.protocol import (
-    Assignment,
-    Done,
-    Flush,
-    LeadUpdate,
-    NodeReport,
-    Ready,
-    Reports,
-    Say,
-)
+from greentrain.agent.ipc.protocol import Assignment, Done, Flush, LeadUpdate, Ready, Reports, Say
 from greentrain.agent.lead.lead import Lead
 from greentrain.agent.measuring.node import Node
 from greentrain.agent.measuring.ranks import Ranks
@@ -30,7 +18,6 @@ from greentrain.agent.recorder import Recorder
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.types import Notice, Orders
 from greentrain.hardware.node import NodeHardware
-from greentrain.ledger.overlap import by_meter
 from greentrain.ledger.reader import read_node
 from greentrain.ledger.records import (
     Action,
@@ -41,7 +28,6 @@ from greentrain.ledger.records import (
     Snapshot,
     Status,
 )
-from greentrain.ledger.writer import LedgerWriter
 from greentrain.settings import Settings
 
 _LONGEST_TICK_SECONDS = 1.0
@@ -73,34 +59,22 @@ class Agent:
         self._clock_offset = assignment.clock_offset
         self._continues = assignment.restarts > 0 or assignment.takes_over
         self._orders = Orders()
-        self._parts: tuple[float, ...] = ()  # of meters that other nodes read too
         self._level_changes = 0
         self._next_exchange = self._next_search = 0.0
 
-        header = assignment.header
-        path = assignment.node_file()
-        predecessor = read_node(path, max_readings=1) if self._continues else None
+        predecessor = read_node(assignment.node_file(), max_readings=1) if self._continues else None
         if predecessor and assignment.takes_over:
             notices.already_said.update(note.text for note in predecessor.of_type(Note))
-        others = [msgspec.json.decode(text, type=NodeReport).node for text in assignment.reports]
-        header = replace(
-            header,
-            time=predecessor.header.time if predecessor else self._now(),
-            ranks=ranks.numbers,
-            nodes=(header.node, *dict.fromkeys(others)) if header.lead else (),
-        )
-        self._writer = LedgerWriter(path, notices.warn)
-        self._writer.append(header)
-        self._node = Node(header, assignment, settings, ranks, hardware, notices, predecessor)
-        self._recorder = Recorder(assignment, self._writer, self._node, notices, predecessor)
-        self._lead = None
+        self._node = Node(assignment, settings, ranks, hardware, notices, predecessor)
+        header, self._lead = self._node.header, None
         if intensity is not None:
-            last = predecessor.snapshot if predecessor else None
-            if predecessor and last:  # a kill can leave the ledger ahead of the side file
-                last = replace(last, job=predecessor.job)
-            self._lead = Lead(header, assignment, settings, intensity, notices, self._record, last)
+            self._lead = Lead(
+                header, assignment, settings, intensity, notices, self._record, predecessor
+            )
             self._lead.hear(assignment.reports, self._now())
-        self._exporters = open_exporters(settings, notices.warn, notices.guard)
+        self._recorder = Recorder(assignment, self._node, self._lead, notices, predecessor)
+        self._writer = self._recorder.writer
+        self._exporters = open_exporters(settings, notices)
 
     def run(self) -> None:
         self._node.sample()
@@ -150,7 +124,8 @@ class Agent:
                     self._lead.hear(message.encoded, self._now())
                 elif isinstance(message, LeadUpdate):
                     self._begin_recording()
-                    self._parts = message.parts.get(self._node.header.node, self._parts)
+                    if parts := message.parts.get(self._node.header.node):
+                        self._recorder.parts = parts
                     self._obey(message.orders)
 
     def _exchange(self) -> None:
@@ -204,17 +179,16 @@ class Agent:
         with self._notices.guard("Recording"):
             if self._lead:
                 self._add_up(self._lead)
-            self._hand_out(self._recorder.snapshot(self._lead))
+            self._record_and_export()
         for channel in waiting:
             self._writer.then(partial(channel.send, Flush()))
 
-    def _hand_out(self, snapshot: Snapshot) -> None:
-        if self._parts:
-            snapshot = replace(snapshot, parts=by_meter(snapshot.meters, self._parts))
-        self._recorder.record(snapshot)
+    def _record_and_export(self) -> Snapshot:
+        snapshot = self._recorder.record()
         for name, exporter in self._exporters.items():
             with self._notices.guard(f"The {name} exporter"):
                 exporter.publish(snapshot)
+        return snapshot
 
     def _pass_on_notices(self) -> None:
         for notice in self._notices.take_new():
@@ -231,22 +205,19 @@ class Agent:
             self._node.sample(final=True)
         self._node.status = self._local_status()
         report = self._node.report()
-        self._node.hardware.close(_RESTORE_WAIT_SECONDS)
-        self._node.collect_notices()
+        self._node.close(_RESTORE_WAIT_SECONDS)
         with self._notices.guard("Closing the ledger"):
-            self._node.note_restored_caps()
             if self._lead:
                 self._close_the_job(self._lead)
             else:
                 self._ranks.first.send(report)
             self._pass_on_notices()
-            snapshot = self._recorder.snapshot(self._lead)
-            self._hand_out(snapshot)
+            snapshot = self._record_and_export()
             job = snapshot.job
             if job and not self._ranks.timing.state.handed_over:
                 summary = status_lines.closing(snapshot, job, self._settings, self._run_dir)
         recorded = self._writer.close(_DISK_WAIT_SECONDS)
-        close_exporters(self._exporters, self._settings, self._notices.guard)
+        close_exporters(self._exporters, self._settings, self._notices)
         self._pass_on_notices()
         for rank in self._ranks.all:
             rank.channel.send(Done(summary=summary if rank is self._ranks.timing else "", job=job))
@@ -263,15 +234,14 @@ class Agent:
         """Wait briefly for the other nodes' last reports, then settle the job's status."""
         self._add_up(lead)
         give_up = self._now() + _OTHER_NODES_WAIT_SECONDS
-        nodes = lead.totals.nodes.values()
-        while any(node.running for node in nodes) and not self._ranks.first_is_gone:
-            if self._now() > give_up or self._ranks.has_failure:
+        while any(report.status == "running" for report in lead.totals.reports):
+            if self._now() > give_up or self._ranks.has_failure or self._ranks.first_is_gone:
                 break
             self._ranks.first.send(lead.update())
             self._listen(0.2)
             time.sleep(0.02)
         self._add_up(lead)
-        failed = any(node.report.status == "interrupted" for node in nodes)
+        failed = any(report.status == "interrupted" for report in lead.totals.reports)
         state = self._ranks.timing.state
         if state.stop and state.outcome == "completed" and lead.work_is_done:
             self._node.status = "completed"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from greentrain.agent.ipc.protocol import Checkpoint, Loaded
+from greentrain.agent.ipc.protocol import Loaded
 from greentrain.core.energy import Totals
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger.attempts import beyond, read_history
@@ -50,7 +50,7 @@ class Progress:
         if self.guessed_first_step is not None:
             return self.guessed_first_step
         if self.session and (loaded := self.session.state.loaded):
-            return loaded.checkpoint.steps - loaded.at_step
+            return loaded.steps - loaded.at_step
         return self.session.header.first_step if self.session else 0
 
     @property
@@ -82,7 +82,7 @@ class Progress:
     def recount_if_past_total(self, session: Session) -> None:
         if self._counters.steps >= self.recount_at:
             self.recount_at, self._has_recounted = NEVER, True
-            session.announce(loaded=Loaded(Checkpoint(0, 0.0), 0))
+            session.announce(loaded=Loaded(steps=0))
 
     def correct_recount(self, session: Session, outcome: Status) -> None:
         """At the end. After a crash, a loop that finishes early had a checkpoint of its own."""
@@ -90,7 +90,7 @@ class Progress:
         is_done = outcome == "completed" and not session.state.stop
         if self._has_recounted and session.carryover.was_interrupted and is_done and first > 0:
             tokens = header.first_tokens * first / header.first_step
-            session.announce(loaded=Loaded(Checkpoint(first, tokens), 0))
+            session.announce(loaded=Loaded(first, tokens))
 
     def save(self) -> Saved:
         if self.to_load or self.session is None:
@@ -129,7 +129,7 @@ class Progress:
             with suppress(OSError):  # the lead's totals hold the sum too
                 write_earlier(session.run_dir, header.attempt, lineage)
         runs = checkpoint_run.carried_runs(lineage, header.run_id)
-        session.announce(loaded=Loaded(Checkpoint(saved.steps, saved.tokens, runs), steps))
+        session.announce(loaded=Loaded(saved.steps, saved.tokens, runs, steps))
         return True
 
     def _job_tokens(self, session: Session) -> float:
@@ -200,7 +200,7 @@ class _Snapshots:
 def _starting_point(session: Session) -> tuple[int, float]:
     """The run's steps and tokens from which this attempt counts on."""
     if loaded := session.state.loaded:
-        return loaded.checkpoint.steps, loaded.checkpoint.tokens
+        return loaded.steps, loaded.tokens
     return session.header.first_step, session.header.first_tokens
 
 

@@ -10,7 +10,7 @@ import mmap
 import os
 import struct
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 MAX_PHASE_BYTES = 32
 # The sequence number stands at both ends, so that a half-written mark can be told.
@@ -47,35 +47,3 @@ def create_ring() -> tuple[int, mmap.mmap]:
 def write_finished(ring: mmap.mmap | bytearray, number: int, sequence: int, when: float) -> None:
     offset = SLOTS * MARK.size + number % SLOTS * FINISHED.size
     FINISHED.pack_into(ring, offset, number, sequence, when, number)
-
-
-def map_rings(descriptor: int) -> mmap.mmap:
-    """For reading. It closes the descriptor."""
-    memory = mmap.mmap(descriptor, RING_BYTES, access=mmap.ACCESS_READ)
-    os.close(descriptor)
-    return memory
-
-
-class RingReader:
-    """Follows one of the two rings, and skips a row that is still being written."""
-
-    def __init__(self, memory: mmap.mmap, offset: int, row: struct.Struct) -> None:
-        self._ring = memoryview(memory)[offset : offset + SLOTS * row.size]
-        self._row = row
-        self._sequence = 0
-
-    def read(self) -> list[tuple[Any, ...]]:
-        """The rows since the last call. If the rank has lapped the ring, the oldest are gone."""
-        layout, first = self._row, self._sequence + 1
-        if layout.unpack_from(self._ring, first % SLOTS * layout.size)[0] > first:
-            every = layout.iter_unpack(bytes(self._ring))
-            rows = sorted(row for row in every if first <= row[0] == row[-1])
-        else:
-            rows = []
-            for sequence in range(first, first + SLOTS - 1):
-                row = layout.unpack_from(self._ring, sequence % SLOTS * layout.size)
-                if not row[0] == row[-1] == sequence:
-                    break
-                rows.append(row)
-        self._sequence = rows[-1][0] if rows else self._sequence
-        return rows

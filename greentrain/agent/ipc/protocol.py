@@ -33,17 +33,13 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     pass
 
 
-class Checkpoint(Struct, frozen=True):
-    """What the lead needs of a loaded state."""
+class Loaded(Struct, frozen=True):
+    """What the lead needs of a checkpoint's state."""
 
     steps: int
-    tokens: float
+    tokens: float = 0.0
     runs: dict[str, Totals] = {}  # what was spent outside the folder, by run id
-
-
-class Loaded(Struct, frozen=True):
-    checkpoint: Checkpoint
-    at_step: int
+    at_step: int = 0  # of this attempt, when it was loaded
 
 
 class RankState(Message, frozen=True, kw_only=True):
@@ -72,7 +68,7 @@ class RankState(Message, frozen=True, kw_only=True):
     def progress(self, first_step: int, executed_steps: int) -> int:
         """Steps towards the job's total, once `executed_steps` have run in this attempt."""
         if self.loaded:
-            return self.loaded.checkpoint.steps + max(0, executed_steps - self.loaded.at_step)
+            return self.loaded.steps + max(0, executed_steps - self.loaded.at_step)
         return first_step + executed_steps
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable
-from datetime import datetime, timezone
 
 from greentrain.agent.ipc.protocol import RankState
 from greentrain.control.types import STOP_REASONS, ActionKind, Observation, Plan, StopReason
 from greentrain.core.energy import Lever
+from greentrain.core.formatting import utc
 from greentrain.ledger.records import Action, Snapshot
 
 _LEVER_LOST = "the setting can no longer be changed on every GPU, so it is back as it was found"
@@ -62,14 +62,13 @@ class ActionLog:
                 reason = self._reasons.get("precision", "")
                 self._add(time, step, "precision", reason, state.precision)
 
-    def note_pause(self, time: float, step: int, resume_time: float) -> None:
-        if all(action.kind != "pause" for action in self.latest):
-            until = datetime.fromtimestamp(round(resume_time), timezone.utc).isoformat()
-            self._add(time, step, "pause", self._reasons.get("pause", STOP_REASONS["pause"]), until)
-
-    def note_stop(self, time: float, step: int, stop: StopReason) -> None:
-        if all(action.kind != "stop" for action in self.latest):
-            self._add(time, step, "stop", self._reasons.get(stop, STOP_REASONS[stop]), None)
+    def note_stop(
+        self, time: float, step: int, stop: StopReason, resume_time: float | None
+    ) -> None:
+        kind: ActionKind = "pause" if resume_time else "stop"
+        if all(action.kind != kind for action in self.latest):
+            until = utc(round(resume_time)).isoformat() if resume_time else None
+            self._add(time, step, kind, self._reasons.get(stop, STOP_REASONS[stop]), until)
 
     def _add(
         self, time: float, step: int, kind: ActionKind, reason: str, value: float | str | None

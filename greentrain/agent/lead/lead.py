@@ -28,6 +28,7 @@ from greentrain.control.guard.guard import Allocation
 from greentrain.control.types import Goal, Notice, Observation, Orders, Plan, StepMark
 from greentrain.core.formatting import listed
 from greentrain.core.gaps import NODE_SILENT_SECONDS
+from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import BudgetState, Header, JobState, Record, Restored, Snapshot
 from greentrain.settings import Settings
 
@@ -51,7 +52,7 @@ class Lead:
         intensity: IntensitySource,
         notices: Notices,
         record: Callable[[Record], None],
-        predecessor: Snapshot | None,
+        predecessor: NodeLedger | None,
     ) -> None:
         self._settings = settings
         self._header = header
@@ -69,11 +70,12 @@ class Lead:
         self._done = (header.first_step, header.first_tokens)
         self._plan = Plan(orders=Orders())
         self.totals = JobTotals(settings.scope)
-        self._actions = ActionLog(record, predecessor, assignment.earlier.action_counts)
+        snapshot = predecessor.snapshot if predecessor else None
+        self._actions = ActionLog(record, snapshot, assignment.earlier.action_counts)
         prices_anew = assignment.earlier.prices_anew and not assignment.restarts
         job, memory = None, assignment.earlier.memory
-        if predecessor and predecessor.job and not prices_anew:
-            job, memory = predecessor.job, predecessor.memory
+        if predecessor and predecessor.job and snapshot and not prices_anew:
+            job, memory = predecessor.job, snapshot.memory  # the ledger may be ahead of a snapshot
         # The ranks may have heard of more than was recorded, and their totals must not fall.
         if assignment.last_job and (job is None or assignment.last_job.time >= job.time):
             job = assignment.last_job
@@ -85,7 +87,6 @@ class Lead:
             header.time, header.time_limit, header.world_size, header.wrapper, in_command
         )
         self._core = Core(memory or None, allocation, notices.guard)
-        self.controller = self._core.controller
 
     @property
     def orders(self) -> Orders:
@@ -102,7 +103,7 @@ class Lead:
         return job.steps == self._settings.total_steps or at_tokens
 
     @property
-    def resume_time(self) -> float | None:
+    def _resume_time(self) -> float | None:
         """Set once the ranks have stopped for a pause, with work left."""
         total, done = self._settings.total_steps, self._steps
         return None if total and done >= total else self._state.resume_time
@@ -138,10 +139,9 @@ class Lead:
             self._adopt(state.loaded, now)
         self._inherits_load = False
         self._actions.note_precision(now, state, self._progress(state.precision_step))
-        if state.stopped_at is not None and (resume_time := self.resume_time):
-            self._actions.note_pause(now, self._progress(state.stopped_at), resume_time)
-        elif state.stopped_at is not None and state.stop and not self.work_is_done:
-            self._actions.note_stop(now, self._progress(state.stopped_at), state.stop)
+        resume_time = self._resume_time
+        if state.stop and state.stopped_at is not None and (resume_time or not self.work_is_done):
+            self._actions.note_stop(now, self._progress(state.stopped_at), state.stop, resume_time)
 
     def steer(self, now: float) -> None:
         observation = self._observe(now)
@@ -153,17 +153,17 @@ class Lead:
         plan = self._core.plan(observation)
         for notice in plan.notices:
             self._notices.add_once(notice)
-        sharing = plan.orders.sharing and pack(plan.orders.sharing, self.totals.gpus_by_node)
+        gpus_by_node = tuple(len(report.gpus) for report in self.totals.reports)
+        sharing = plan.orders.sharing and pack(plan.orders.sharing, gpus_by_node)
         self._plan = replace(plan, orders=replace(plan.orders, sharing=sharing))
         self._actions.note_plan(plan)
 
     def update(self) -> LeadUpdate:
-        slowest = min(report.verdict_index for report in self.totals.reports)
         steps, tokens = self._done
         return LeadUpdate(
             orders=self.orders,
             job=self.job(),
-            verdict_index=slowest,
+            verdict_index=min(report.verdict_index for report in self.totals.reports),
             steps_done=steps,
             tokens_done=tokens,
             parts=self.totals.parts,
@@ -171,16 +171,19 @@ class Lead:
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
         """The node's snapshot, with the fields that only the lead has."""
-        balance = self.controller.balance()
+        controller = self._core.controller
+        balance = controller.balance()
+        busiest = balance.busiest if balance else ()
+        places = [(r.node, place) for r in self.totals.reports for place in range(len(r.gpus))]
         return replace(
             snapshot,
             job=self.job(),
             actions=tuple(self._actions.latest),
             action_counts=dict(self._actions.counts),
-            curve=self.controller.curve(),
+            curve=controller.curve(),
             balance=balance,
-            busiest=self.totals.gpu_places(balance.busiest) if balance else (),
-            memory=self.controller.memory(),
+            busiest=tuple(places[gpu] for gpu in busiest if gpu < len(places)),
+            memory=controller.memory(),
         )
 
     def job(self) -> JobState:
@@ -211,7 +214,7 @@ class Lead:
             forecast=self._plan.forecast,
             grams_per_kwh=spending.grams_per_kwh,
             surcharge_per_joule=spending.surcharge_per_joule,
-            resume_time=self.resume_time,
+            resume_time=self._resume_time,
             lever=self.totals.lever(),
             level=self._actions.level,
             precision=self._state.precision,
@@ -273,26 +276,21 @@ class Lead:
         )
 
     def _adopt(self, loaded: Loaded, now: float) -> None:
-        before = self._loaded
-        from_step = self._header.first_step + loaded.at_step
-        if before:
-            from_step = before.checkpoint.steps + loaded.at_step - before.at_step
-        self._loaded, checkpoint = loaded, loaded.checkpoint
-        self._spending.adopt(checkpoint.runs)
-        nodes = self.totals.nodes.values()
-        tokens = sum(node.at_step(loaded.at_step).tokens for node in nodes)
-        self._tokens_offset = checkpoint.tokens - tokens
-        if self._inherits_load:
-            return
-        self._record(
-            Restored(
+        """Go on from the progress and the spending of a checkpoint that the ranks have loaded."""
+        before = self._loaded or Loaded(self._header.first_step)
+        self._loaded = loaded
+        self._spending.adopt(loaded.runs)
+        tokens = sum(node.at_step(loaded.at_step).tokens for node in self.totals.nodes.values())
+        self._tokens_offset = loaded.tokens - tokens
+        if not self._inherits_load:
+            restored = Restored(
                 time=now,
-                from_step=from_step,
-                step=checkpoint.steps,
-                tokens=checkpoint.tokens,
+                from_step=before.steps + loaded.at_step - before.at_step,
+                step=loaded.steps,
+                tokens=loaded.tokens,
                 carried=self._spending.carried,
             )
-        )
+            self._record(restored)
 
     def _attempt_tokens(self) -> float:
         """A node that will not be heard from again is taken to have kept up."""

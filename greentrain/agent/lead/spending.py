@@ -58,8 +58,7 @@ class RunSpending:
     def charge(self, now: float, attempt_energy: Energy, nodes: int, devices: int) -> None:
         """Price what is new since the last call at the rates in force, then look the rates up."""
         if self._intensity is None:  # the first rates also price the time before this call
-            self._update_price(now, since=self._time, is_first=True)
-            self._update_intensity(now, since=self._time)
+            self._update_rates(now, since=self._time)
         seconds = max(0.0, now - self._time)
         new = attempt_energy.minus(self.attempt_energy)
         self._own += replace(
@@ -70,8 +69,7 @@ class RunSpending:
         )
         self._time += seconds
         self.attempt_energy += new
-        self._update_price(now, since=now)
-        self._update_intensity(now, since=now)
+        self._update_rates(now, since=now)
 
     def adopt(self, runs: dict[str, Totals]) -> None:
         """Count what a checkpoint knows and the ledger does not."""
@@ -90,13 +88,11 @@ class RunSpending:
     def per_second(self, nodes: int, devices: int) -> Usage:
         return self._usage(Totals(seconds=1.0, node_seconds=nodes, gpu_seconds=devices))
 
-    def _update_price(self, now: float, since: float, is_first: bool = False) -> None:
+    def _update_rates(self, now: float, since: float) -> None:
         surcharge = self._prices.surcharge(now) if self._prices else 0.0
-        if self._prices and (is_first or surcharge != self.surcharge_per_joule):
+        if self._prices and (self._intensity is None or surcharge != self.surcharge_per_joule):
             self.surcharge_per_joule = surcharge
             self._record(PriceChanged(time=since, surcharge_per_joule=surcharge))
-
-    def _update_intensity(self, now: float, since: float) -> None:
         if (intensity := self._intensities.at(now)) != self._intensity:
             self._intensity, self.grams_per_kwh = intensity, intensity.grams_per_kwh
             self._record(IntensityChanged(time=since, intensity=intensity))

@@ -2,22 +2,52 @@
 
 from __future__ import annotations
 
+import mmap
+import os
+import struct
 from collections import deque
+from typing import Any
 
-from greentrain.agent.ipc.marks import ALL_MARKS, FINISHED, MARK, SLOTS, Mark, RingReader, map_rings
+from greentrain.agent.ipc.marks import ALL_MARKS, FINISHED, MARK, RING_BYTES, SLOTS, Mark
 
 # A rank says nothing of its GPU inside a phase. The change is then placed by the pace of the steps
 # before it, once it is this much overdue.
 OVERDUE_SECONDS = 1.0
 
 
+class _RingReader:
+    """Follows one of the two rings, and skips a row that is still being written."""
+
+    def __init__(self, memory: mmap.mmap, offset: int, row: struct.Struct) -> None:
+        self._ring = memoryview(memory)[offset : offset + SLOTS * row.size]
+        self._row = row
+        self._sequence = 0
+
+    def read(self) -> list[tuple[Any, ...]]:
+        """The rows since the last call. If the rank has lapped the ring, the oldest are gone."""
+        layout, first = self._row, self._sequence + 1
+        if layout.unpack_from(self._ring, first % SLOTS * layout.size)[0] > first:
+            every = layout.iter_unpack(bytes(self._ring))
+            rows = sorted(row for row in every if first <= row[0] == row[-1])
+        else:
+            rows = []
+            for sequence in range(first, first + SLOTS - 1):
+                row = layout.unpack_from(self._ring, sequence % SLOTS * layout.size)
+                if not row[0] == row[-1] == sequence:
+                    break
+                rows.append(row)
+        self._sequence = rows[-1][0] if rows else self._sequence
+        return rows
+
+
 class MarkReader:
     """Reads one rank's rings, and holds each mark back until the GPU has passed it."""
 
     def __init__(self, descriptor: int) -> None:
-        memory = map_rings(descriptor)
-        self._marks = RingReader(memory, 0, MARK)
-        self._finishes = RingReader(memory, SLOTS * MARK.size, FINISHED)
+        memory = mmap.mmap(descriptor, RING_BYTES, access=mmap.ACCESS_READ)
+        os.close(descriptor)
+        self._marks = _RingReader(memory, 0, MARK)
+        self._finishes = _RingReader(memory, SLOTS * MARK.size, FINISHED)
         self._queued: deque[tuple[int, Mark]] = deque(maxlen=4 * SLOTS)
         self._follows_gpu = False
         self._step_seconds = 0.0

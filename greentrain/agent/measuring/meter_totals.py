@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
 from msgspec.structs import replace
 
 from greentrain.core.energy import Energy, Meter, MeterState, Method, add_known, add_meters
 from greentrain.core.gaps import RestartGap, counted_across, shortfall
 from greentrain.ledger.reader import NodeLedger
+
+Readings = list[tuple[Meter, MeterState]]
 
 
 class _MeterTotal:
@@ -40,19 +40,34 @@ class _MeterTotal:
 class MeterTotals:
     """Owns the node's energy, from which the ledger's readings and the node's reports are made."""
 
-    def __init__(
-        self, predecessor: NodeLedger | None, now: float, first: Mapping[str, MeterState]
-    ) -> None:
-        """`first` is this agent's own first reading, by meter."""
+    def __init__(self) -> None:
         self.energy = Energy()
         self._totals: dict[str, _MeterTotal] = {}  # in the ledger's order
-        # How far into the attempt this agent's readings begin:
-        self._from_seconds = round(now - predecessor.header.time, 3) if predecessor else 0.0
-        if predecessor:
-            self._inherit(predecessor, now, first)
+        self._from_seconds = 0.0  # how far into the attempt this agent's readings begin
 
-    def update(self, meters: Sequence[Meter], states: Sequence[MeterState]) -> None:
-        for meter, state in zip(meters, states, strict=False):
+    def inherit(self, predecessor: NodeLedger, now: float, first: Readings) -> None:
+        """Go on from the agent before, across the gap up to this agent's `first` readings."""
+        meters, last = predecessor.meters, predecessor.snapshot
+        self._from_seconds = round(now - predecessor.header.time, 3)
+        seconds = max(0.0, now - predecessor.last.time)
+        detailed = dict(zip((m.id for m in last.meters), last.states, strict=False)) if last else {}
+        after = {meter.id: state for meter, state in first}
+        # Where the host's whole draw is known, one part gains what another loses. Charging each
+        # at its own peak would then charge more than the host can have drawn.
+        knows_host = any(m.covers == "node" and m.source in ("estimate", "acpi") for m in meters)
+        for meter, newest in zip(meters, predecessor.states, strict=False):
+            earlier, gap = replace(detailed.get(meter.id, newest), joules=newest.joules), None
+            if (counted := counted_across(earlier, after.get(meter.id), seconds)) is not None:
+                earlier = replace(earlier, joules=counted)
+            elif earlier.joules is not None:
+                is_steady = knows_host and meter.covers != "gpu" and not meter.contains
+                gap = RestartGap(seconds, earlier.watts, is_steady)
+            self._totals[meter.id] = _MeterTotal(meter, earlier, gap)
+            self._totals[meter.id].update(meter, MeterState(earlier.method))
+        self.energy = add_meters(self.meters, [state.joules for state in self.states])
+
+    def update(self, readings: Readings) -> None:
+        for meter, state in readings:
             if meter.id not in self._totals:
                 since = meter.from_seconds + (self._from_seconds if meter.covers == "gpu" else 0.0)
                 self._totals[meter.id] = _MeterTotal(replace(meter, from_seconds=since))
@@ -61,9 +76,9 @@ class MeterTotals:
         energy = add_meters(self.meters, [state.joules for state in self.states])
         self.energy += energy.minus(self.energy)
 
-    def update_caps(self, meters: Sequence[Meter], states: Sequence[MeterState]) -> None:
-        """Take only the caps from these states."""
-        for meter, state in zip(meters, states, strict=False):
+    def update_caps(self, readings: Readings) -> None:
+        """Take only the caps from these readings."""
+        for meter, state in readings:
             if total := self._totals.get(meter.id):
                 total.state = replace(total.state, cap_watts=state.cap_watts)
 
@@ -95,26 +110,6 @@ class MeterTotals:
 
     def _part(self, gpu: bool) -> list[_MeterTotal]:
         return [total for total in self._totals.values() if (total.meter.covers == "gpu") == gpu]
-
-    def _inherit(
-        self, predecessor: NodeLedger, now: float, first: Mapping[str, MeterState]
-    ) -> None:
-        meters, last = predecessor.meters, predecessor.snapshot
-        seconds = max(0.0, now - predecessor.last.time)
-        detailed = dict(zip((m.id for m in last.meters), last.states, strict=False)) if last else {}
-        # Where the host's whole draw is known, one part gains what another loses. Charging each
-        # at its own peak would then charge more than the host can have drawn.
-        knows_host = any(m.covers == "node" and m.source in ("estimate", "acpi") for m in meters)
-        for meter, newest in zip(meters, predecessor.states, strict=False):
-            earlier, gap = replace(detailed.get(meter.id, newest), joules=newest.joules), None
-            if (counted := counted_across(earlier, first.get(meter.id), seconds)) is not None:
-                earlier = replace(earlier, joules=counted)
-            elif earlier.joules is not None:
-                is_steady = knows_host and meter.covers != "gpu" and not meter.contains
-                gap = RestartGap(seconds, earlier.watts, is_steady)
-            self._totals[meter.id] = _MeterTotal(meter, earlier, gap)
-            self._totals[meter.id].update(meter, MeterState(earlier.method))
-        self.energy = add_meters(self.meters, [state.joules for state in self.states])
 
 
 def _with_more(state: MeterState, more: MeterState) -> MeterState:

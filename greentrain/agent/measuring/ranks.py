@@ -14,6 +14,7 @@ from greentrain.agent.ipc.marks import Mark
 from greentrain.agent.ipc.protocol import AnyMessage, Flush, Hello, RankState
 from greentrain.agent.measuring.mark_reader import MarkReader
 from greentrain.core.processes import is_running, machine_id
+from greentrain.hardware.interface import DeviceRef
 
 _NEWEST_MARKS = 4
 
@@ -24,6 +25,10 @@ class Rank(Struct):
     marks: MarkReader
     state: RankState
     lost: bool = False
+
+    @property
+    def devices(self) -> tuple[DeviceRef, ...]:
+        return self.hello.view.devices + self.state.devices
 
     @property
     def ended(self) -> bool:
@@ -54,10 +59,6 @@ class Ranks:
     def timing(self) -> Rank:
         """The rank whose steps and phases stand for the node."""
         return self._by_channel.get(self.first, self.all[0])
-
-    @property
-    def numbers(self) -> tuple[int, ...]:
-        return tuple(sorted(rank.hello.rank for rank in self.all))
 
     @property
     def ended(self) -> bool:

@@ -1,11 +1,11 @@
 import os
 import threading
-from contextlib import nullcontext
 
 import pytest
 from msgspec.structs import replace
 
 from greentrain.agent import exporting
+from greentrain.agent.notices import Notices
 from greentrain.core.io import http
 from greentrain.settings import Settings
 from greentrain_exporters import background, pushgateway, textfile
@@ -126,7 +126,7 @@ def test_one_stalled_exporter_does_not_keep_the_others_from_closing(monkeypatch)
         name: type(name, (), {"close": staticmethod(close)})()
         for name, close in (("stalled", stalled.wait), ("sound", closed.set))
     }
-    exporting.close_exporters(exporters, Settings(), lambda name: nullcontext())
+    exporting.close_exporters(exporters, Settings(), Notices())
     assert closed.wait(60)
     stalled.set()
 

@@ -10,6 +10,7 @@ from greentrain.agent.notices import Notices
 from greentrain.carbon.sources import open_intensity
 from greentrain.control.types import StepMark
 from greentrain.core.energy import Energy
+from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Reading, Snapshot
 from greentrain.settings import Settings
 from tests.unit.ledger.test_ledger import header
@@ -77,7 +78,8 @@ def test_a_restarted_lead_goes_on_from_what_it_last_told_the_ranks(was_recorded)
     before = start_lead()
     recorded, told = (job_at(before, seconds, report("b", seconds, 200)) for seconds in (9, 10))
 
-    after = start_lead(snapshot_of(recorded) if was_recorded else None, restarts=1, last_job=told)
+    ledger = NodeLedger(header(), snapshot=snapshot_of(recorded))
+    after = start_lead(ledger if was_recorded else None, restarts=1, last_job=told)
 
     assert job_at(after, 11).totals.energy == told.totals.energy == Energy(3000)
     assert job_at(after, 12, report("b", 12, 200)).totals.energy == Energy(3600)
@@ -93,3 +95,13 @@ def test_the_first_and_last_lines_use_the_budgets_unit_and_scope():
     assert opening.endswith("The budget is 5 kJ for the GPUs alone.")
     assert "  energy  4 kJ (GPUs 4 kJ " in closing
     assert "  budget  kept: 4 kJ of 5 kJ for the GPUs alone (80%)" in closing
+
+
+def test_a_tiny_part_of_a_large_budget_gets_a_unit_of_its_own():
+    given = {"budget": ["1 kWh", "2 kg"]}
+    job, settings = job_at(start_lead(given=given), 30), Settings.parse(given)
+
+    closing = status_lines.closing(snapshot_of(job, "completed"), job, settings, Path("run"))
+
+    assert "  energy  3000 J (GPUs 3000 J " in closing and "  carbon  0.3958 g CO2e " in closing
+    assert "  budget  kept: 0.0008333 kWh of 1 kWh (0.0833%); " in closing

@@ -10,22 +10,23 @@ from tests.unit.ledger.test_ledger import header
 def test_a_restarts_gap_is_charged_at_the_highest_power_around_it():
     gpu = Meter("GPU-0", "A100", "gpu", "nvml")
     before = NodeLedger(header(), [gpu], [Reading(time=10, joules=[500.0])])
-    totals = MeterTotals(before, 12.0, {})
+    totals = MeterTotals()
+    totals.inherit(before, 12.0, [])
 
     for watts in (60, 300, 280, 290, 400):  # the last comes too late to say anything of the gap
-        totals.update([gpu], [MeterState("counter", 100.0, watts=watts)])
+        totals.update([(gpu, MeterState("counter", 100.0, watts=watts))])
 
     assert (totals.energy.gpu_joules, totals.states[0].filled_joules) == (1200, 600)
 
 
 def test_a_restarts_gap_is_charged_at_the_hosts_power_and_not_at_its_parts_peaks():
     meters = [Meter("cpu", "CPU", "cpu", "rapl"), Meter("rest", "Rest", "node", "estimate")]
-    totals = MeterTotals(
-        NodeLedger(header(), meters, [Reading(time=10, joules=[0.0, 0.0])]), 12.0, {}
-    )
+    totals = MeterTotals()
+    totals.inherit(NodeLedger(header(), meters, [Reading(time=10, joules=[0.0, 0.0])]), 12.0, [])
 
     for cpu in (100, 400, 50):
-        totals.update(meters, [MeterState("estimated", 0.0, watts=w) for w in (cpu, 700 - cpu)])
+        states = [MeterState("estimated", 0.0, watts=watts) for watts in (cpu, 700 - cpu)]
+        totals.update(list(zip(meters, states, strict=True)))
 
     assert totals.energy.host_joules == 2 * 700
 
@@ -44,10 +45,9 @@ def after_a_restart(before, counter_zero_joules, now=15.0):
         reading=reading,
     )
     first = MeterState("counter", 100.0, watts=60.0, counter_zero_joules=counter_zero_joules)
-    totals = MeterTotals(
-        NodeLedger(header(), [gpu], [reading], snapshot=last), now, {gpu.id: first}
-    )
-    totals.update([gpu], [first])
+    totals = MeterTotals()
+    totals.inherit(NodeLedger(header(), [gpu], [reading], snapshot=last), now, [(gpu, first)])
+    totals.update([(gpu, first)])
     return totals
 
 
