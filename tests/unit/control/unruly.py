@@ -110,7 +110,7 @@ class Job:
     def failing(self, at="is_news"):
         """The controller fails half-way: unless told, once the policies have observed."""
 
-        def fail(*_):
+        def fail(*_, **__):
             raise Sabotage
 
         cadence = self.core.controller._cadence
