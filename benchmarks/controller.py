@@ -13,11 +13,12 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from greentrain.carbon.sources import open_intensity
-from greentrain.control.cost import NOTHING, Cost
+from greentrain.control.cost import ENERGY, NOTHING, TIME, Cost, StepLimit
+from greentrain.control.mixing import best_mix
 from greentrain.core.servers import usual_server
 from greentrain.core.sweeps import Measured, Sweep
 from greentrain.settings import Settings
-from greentrain.simulation.hindsight import fastest_within, measured_points, most_frugal_within
+from greentrain.simulation.hindsight import measured_points
 from greentrain.simulation.machine import step_cost
 from greentrain.simulation.outcome import Outcome
 from greentrain.simulation.run import simulate
@@ -86,6 +87,14 @@ def host_watts(sweep: Sweep) -> float:
     return usual_server(sweep.gpu).job_host_watts(1) if OPTIONS.host else 0.0
 
 
+def best_step(sweep: Sweep, limit: StepLimit) -> Cost:
+    """With hindsight: the fastest mix within a limit on energy, or the most frugal within time."""
+    points = measured_points(sweep, host_watts(sweep), PLAIN)
+    mix = best_mix(points, [limit], fastest=limit.rate == ENERGY)
+    assert mix.feasible
+    return mix.step
+
+
 def costs(sweep: Sweep) -> list[Cost]:
     return [point.step for point in measured_points(sweep, host_watts(sweep), PLAIN)]
 
@@ -120,10 +129,7 @@ def budgets(title: str, sweeps: list[Sweep], steps: int, every: int) -> bool:
     for seed, (sweep, share) in list(enumerate(cases))[::every]:
         top, frugal = costs(sweep)[-1], least_energy(sweep)
         step_joules = frugal.joules + share * (top.joules - frugal.joules)
-        best = (
-            fastest_within(measured_points(sweep, host_watts(sweep), PLAIN), step_joules).seconds
-            * steps
-        )
+        best = best_step(sweep, StepLimit(ENERGY, step_joules)).seconds * steps
         began = time.process_time()
         ours = run(sweep, steps, seed, budget=f"{step_joules * steps} J")
         cpu_seconds.append(time.process_time() - began)
@@ -167,9 +173,7 @@ def slowdown(sweeps: list[Sweep], steps: int, every: int) -> bool:
     held, shares = [], []
     for seed, sweep in list(enumerate(sweeps))[::every]:
         top = costs(sweep)[-1]
-        best = most_frugal_within(
-            measured_points(sweep, host_watts(sweep), PLAIN), 1.05 * top.seconds
-        )
+        best = best_step(sweep, StepLimit(TIME, 1.05 * top.seconds))
         ours = run(sweep, steps, seed, max_slowdown="5%")
         held.append(ours.seconds <= 1.05 * top.seconds * steps)
         shares.append((top.joules - ours.spent.joules / steps) / (top.joules - best.joules))

@@ -28,15 +28,14 @@ class IntensitySource(Protocol):
     def at(self, unix_time: float) -> Intensity:
         """The value in force. It never blocks and never raises."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Only a live service has something to release."""
+        return
 
 
-class ConstantIntensity:
+class ConstantIntensity(IntensitySource):
     def __init__(self, intensity: Intensity) -> None:
         self._intensity = intensity
 
     def at(self, unix_time: float) -> Intensity:
         return self._intensity
-
-    def close(self) -> None:
-        """There is nothing to release."""

@@ -18,21 +18,23 @@ _UNIT = re.compile(
 _HUNDREDTHS = ("cent", "cents", "ct", "pence", "p", "¢")
 
 
-class Prices:
+class Prices(RateSeries):
     """The price of electricity over time. Where the file has none, the setting `price` holds."""
 
-    def __init__(self, points: list[RatePoint], usual_per_kwh: float) -> None:
-        self.series = RateSeries(points, default_per_kwh=usual_per_kwh)
-        self._usual_per_kwh = usual_per_kwh
+    default_per_kwh: float
+
+    def __init__(self, points: list[RatePoint], default_per_kwh: float) -> None:
+        super().__init__(points)
+        self.default_per_kwh = default_per_kwh
 
     def surcharge(self, time: float) -> float:
         """Money per joule, over `price`. It is negative in cheap hours."""
-        per_kwh, filled = self.series.value_at(time)
+        per_kwh, filled = self.value_at(time)
         is_covered = filled in ("", FROM_FORECAST)
-        return (per_kwh - self._usual_per_kwh) / JOULES_PER_KWH if is_covered else 0.0
+        return (per_kwh - self.default_per_kwh) / JOULES_PER_KWH if is_covered else 0.0
 
     def history(self, start: float, end: float) -> list[tuple[float, float]]:
-        return [(time, self.surcharge(time)) for time, _ in self.series.changes(start, end)]
+        return [(time, self.surcharge(time)) for time, _ in self.changes(start, end)]
 
 
 def open_prices(settings: Settings) -> Prices | None:

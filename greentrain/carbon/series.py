@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from greentrain.carbon.intensity import Intensity
+from greentrain.carbon.intensity import Intensity, IntensitySource
 from greentrain.core.units import DAY, HOUR
 
 HOLD_SECONDS = 3 * HOUR
@@ -43,36 +43,22 @@ class SeriesValue(NamedTuple):
 class RateSeries:
     """Grams or money per kWh over time. Each point holds for one period, and rules fill gaps."""
 
-    def __init__(
-        self,
-        points: Iterable[RatePoint],
-        period_seconds: float | None = None,
-        default_per_kwh: float | None = None,
-    ) -> None:
-        """`points` is not empty, and has each time once.
+    default_per_kwh: float | None = None  # the rate before and after the series, if that is known
 
-        `default_per_kwh` is the rate before and after the series, if that is known.
-        """
+    def __init__(self, points: Iterable[RatePoint], period_seconds: float | None = None) -> None:
+        """`points` is not empty, and has each time once."""
         self.points = sorted(points, key=lambda point: point.time)
         self.times = [point.time for point in self.points]
         gaps = Counter(later - earlier for earlier, later in pairwise(self.times))
         usual, count = min(gaps.items(), key=lambda gap: (-gap[1], gap[0]), default=(HOUR, 0))
         self.period_seconds = period_seconds or usual
+        self.start, self.end = self.times[0], self.times[-1] + self.period_seconds
         self.is_coarse = self.period_seconds >= 28 * DAY  # monthly or yearly means
         # If no one length makes up over half of the gaps, each time marks a change and nothing is
         # missing. A day and night tariff has two lengths in turn, so one may be ahead by one.
         irregular = 2 * count <= gaps.total() + (gaps.total() > 4)
         self._stepwise = self.is_coarse or (period_seconds is None and irregular)
-        self.default_per_kwh = default_per_kwh
         self._hourly_means: dict[tuple[int, int, float], float] = {}
-
-    @property
-    def start(self) -> float:
-        return self.times[0]
-
-    @property
-    def end(self) -> float:
-        return self.times[-1] + self.period_seconds
 
     def value_at(self, unix_time: float) -> SeriesValue:
         return self._look_up(unix_time)[0]
@@ -136,8 +122,8 @@ class RateSeries:
         return SeriesValue(self._hourly_means[key], rule), min(limit, hour + HOUR)
 
 
-class IntensitySeries(RateSeries):
-    """A series of grams per kWh as an `IntensitySource`. `kind` lends each value its source."""
+class IntensitySeries(RateSeries, IntensitySource):
+    """A series of grams per kWh. `kind` lends each value its source."""
 
     def __init__(
         self, points: Iterable[RatePoint], kind: Intensity, period_seconds: float | None = None
@@ -150,9 +136,6 @@ class IntensitySeries(RateSeries):
 
     def history(self, start: float, end: float) -> list[tuple[float, Intensity]]:
         return [(time, self._intensity(value)) for time, value in self.changes(start, end)]
-
-    def close(self) -> None:
-        """There is nothing to release."""
 
     def _intensity(self, value: SeriesValue) -> Intensity:
         return replace(self.kind, grams_per_kwh=value.per_kwh, filled=value.filled)

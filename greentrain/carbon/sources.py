@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greentrain.carbon.intensity import ConstantIntensity, Intensity, IntensitySource
+from greentrain.carbon.intensity import Basis, ConstantIntensity, Intensity, IntensitySource
 from greentrain.carbon.places import Place, find_place, is_grid_zone, world
 from greentrain.core.errors import SettingError, did_you_mean, naming
 from greentrain.settings import Settings
@@ -49,9 +49,10 @@ def open_intensity(
     if service := _service(settings):
         from greentrain.carbon.services.live import LiveIntensity
 
-        return LiveIntensity(
-            service, _yearly_mean(settings, service), tell, _needs_forecast(settings)
-        )
+        # Without a budget, a run with a goal is paced by carbon too.
+        budgets = [budget.dimension for budget in settings.budget]
+        looks_ahead = "grams" in budgets or (settings.has_goal and not budgets)
+        return LiveIntensity(service, _yearly_mean(settings, service), tell, looks_ahead)
     if series := load_series(settings):
         if filled := series.at(time.time()).filled:
             tell("intensity-gap", f"{settings.intensity} has no value for now: {filled}.")
@@ -93,12 +94,6 @@ def site_of(settings: Settings) -> Site | None:
         with suppress(SettingError):
             return load_site(settings.site)
     return None
-
-
-def _needs_forecast(settings: Settings) -> bool:
-    """Whether the run is paced by carbon, which it also is under a goal without a budget."""
-    budgets = [budget.dimension for budget in settings.budget]
-    return "grams" in budgets or (settings.has_goal and not budgets)
 
 
 def _service_name(settings: Settings) -> str:
@@ -161,17 +156,11 @@ def _constant(settings: Settings) -> Intensity:
 def _site_intensity(site: Site, settings: Settings) -> Intensity | None:
     direct = settings.intensity_basis == "direct" and site.direct_intensity is not None
     key = "direct_intensity" if direct else "intensity"
-    if getattr(site, key) is None or key not in site.sources:
+    if key not in site.sources:
         return None
-    source = str(site.sources[key])
-    return Intensity(
-        getattr(site, key),
-        source,
-        site.grid_zone,
-        "average",
-        "direct" if direct else "life-cycle" if "life-cycle" in source else "unknown",
-        resolution="yearly",
-    )
+    grams, source = getattr(site, key), str(site.sources[key])
+    basis: Basis = "direct" if direct else "life-cycle" if "life-cycle" in source else "unknown"
+    return Intensity(grams, source, site.grid_zone, "average", basis, resolution="yearly")
 
 
 def _yearly_mean(settings: Settings, service: Service) -> Intensity:

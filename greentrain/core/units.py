@@ -44,13 +44,9 @@ _CURRENCIES = frozenset(
     {"AUD", "BRL", "CAD", "CHF", "CNY", "CZK", "DKK", "EUR", "GBP", "HKD", "ILS", "INR", "JPY"}
     | {"KRW", "MXN", "NOK", "NZD", "PLN", "SAR", "SEK", "SGD", "TWD", "USD", "ZAR"}
 )
-_TIME_NAMES = {
-    1.0: "seconds",
-    60.0: "minutes",
-    HOUR: "hours",
-    DAY: "days",
-    7 * DAY: "weeks",
-}
+_TIME_NAMES = {1.0: "seconds", 60.0: "minutes", HOUR: "hours", DAY: "days", 7 * DAY: "weeks"}
+_TIME_DIMENSIONS: dict[str, Dimension] = {"node": "node_seconds", "gpu": "gpu_seconds"}
+_SCALED_UNITS = {"joules": ENERGY_UNITS, "grams": CARBON_UNITS}  # picked by a value's size
 # The units that an amount can be echoed in: by dimension, each one's name and size.
 _SHOWN_UNITS = {
     "joules": ENERGY_UNITS | {"kJ": 1e3, "MJ": 1e6, "GJ": 1e9, "TJ": 1e12, "GWh": 1e9 * HOUR},
@@ -95,17 +91,16 @@ class Amount(Struct, frozen=True, omit_defaults=True):
             return Unit(self.currency, 1.0)
         if size := _SHOWN_UNITS[self.dimension].get(self.shown_in):
             return Unit(self.shown_in, size)
-        if self.dimension in ("joules", "grams"):
-            return fitting_unit(
-                self.value, ENERGY_UNITS if self.dimension == "joules" else CARBON_UNITS
-            )
+        if units := _SCALED_UNITS.get(self.dimension):
+            return fitting_unit(self.value, units)
         return Unit("node-hours" if self.dimension == "node_seconds" else "GPU-hours", HOUR)
 
     def format(self, value: float, digits: int | None = None) -> str:
-        """Any value of this dimension, such as what was spent, in this amount's unit."""
-        return self.unit.format(
-            value, digits or (4 if self.dimension in ("joules", "grams") else 3)
-        )
+        """Any value of this dimension, in this amount's unit unless it would be mostly zeros."""
+        unit, units = self.unit, _SCALED_UNITS.get(self.dimension)
+        if units and 0 < abs(value) < min(unit.size, self.value) / 1000:
+            unit = fitting_unit(value, units)
+        return unit.format(value, digits or (4 if units else 3))
 
 
 class Price(Struct, frozen=True):
@@ -245,11 +240,9 @@ def _amount(number: float, unit: str) -> Amount:
         raise SettingError(f"{unit!r} could be milli or mega; write mg, or t for tonnes")
     if (grams := 1e-3 if mass in ("mg", "mgs") else _scale(mass, _GRAMS)) is not None:
         return _typed_amount("grams", number, grams)
-    for prefix in ("node", "gpu"):
+    for prefix, dimension in _TIME_DIMENSIONS.items():
         if folded.startswith(prefix) and (seconds := _lookup(folded[len(prefix) :], _SECONDS)):
-            return _typed_amount(
-                "node_seconds" if prefix == "node" else "gpu_seconds", number, seconds
-            )
+            return _typed_amount(dimension, number, seconds)
     if currency := _currency(unit):
         return Amount("cost", number, currency)
     if folded in _WATTS:

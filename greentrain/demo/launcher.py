@@ -15,8 +15,7 @@ from pathlib import Path
 
 from greentrain.core.errors import StartError
 from greentrain.settings import Settings
-from greentrain.settings.file import FILE_VARIABLE
-from greentrain.settings.resolve import variable_name
+from greentrain.settings.resolve import FILE_VARIABLE, variable_name
 
 RANKS = 2
 _GRACE_SECONDS = 5.0

@@ -152,7 +152,7 @@ class Request:
             elif isinstance(value, os.PathLike):
                 value = os.fspath(value)
             with naming(label(name)):
-                parsed[name] = declare.declarations(cls)[name].parse(value)
+                parsed[name] = declare.declarations(Request)[name].parse(value)
         return cls(**parsed)
 
     def __post_init__(self) -> None:

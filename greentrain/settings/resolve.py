@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,11 +18,13 @@ from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_settings
 from greentrain.settings.declare import Declaration, declarations
 from greentrain.settings.export import ExportSettings
-from greentrain.settings.file import FILE_VARIABLE, read_settings_file
 from greentrain.settings.goal import GoalSettings
 from greentrain.settings.hardware import HardwareSettings
 from greentrain.settings.run import RunSettings
 
+FILE_NAME = "greentrain.toml"
+FILE_VARIABLE = "GREENTRAIN_CONFIG"
+MAX_FILE_BYTES = 1 << 20
 PREFIX = "GREENTRAIN_"
 WRAPPED_VARIABLE = "GREENTRAIN_WRAPPED"
 # Variables that greentrain reads but that are not settings.
@@ -104,7 +107,7 @@ def resolve_settings(
     A default from CodeCarbon's settings is dropped instead, also if `check` raises for it.
     """
     environ = os.environ if environ is None else environ
-    file_name, file_values = read_settings_file(environ)
+    file_name, file_values = _read_settings_file(environ)
     wrapped = wrapper_settings(environ)
     routes: list[Layer] = [
         _layer(file_values, lambda name: f"{name} in {file_name}"),
@@ -118,10 +121,14 @@ def resolve_settings(
     chosen = _merged(routes)
     defaults = [_layer(_codecarbon_defaults(environ, check), str)]
     if "site" in chosen:
+        from greentrain.sites import site_settings
+
+        name, origin = chosen["site"]
         is_named = environ.get(FILE_VARIABLE, "").strip()
         merely_found = chosen["site"] is routes[0].get("site") and not is_named
-        site = _site_defaults(*chosen["site"], explicit=not merely_found)
-        defaults.append(_layer(site, lambda name: f"{name} of the site"))
+        with naming(origin):
+            site = site_settings(str(name), explicit=not merely_found)
+        defaults.append(_layer(site, lambda key: f"{key} of the site"))
     chosen = _merged([*defaults, *routes])
     return Settings.parse(
         {name: value for name, (value, _) in chosen.items()},
@@ -135,6 +142,28 @@ def wrapper_settings(environ: Mapping[str, str]) -> dict[str, Any]:
         return dict(from_json(environ.get(WRAPPED_VARIABLE) or "{}", dict[str, Any]))
     except (ValueError, msgspec.DecodeError):
         raise SettingError(f"{WRAPPED_VARIABLE} is for `greentrain run` to set; unset it") from None
+
+
+def _read_settings_file(environ: Mapping[str, str]) -> tuple[str, dict[str, object]]:
+    """The file's name and keys: the one that GREENTRAIN_CONFIG names, or the working folder's."""
+    named = environ.get(FILE_VARIABLE, "").strip()
+    # Unlike Path's, these two do not raise for an unknown user or a folder that is closed to us.
+    path = Path(os.path.expanduser(named or FILE_NAME))  # noqa: PTH111
+    if not named and not os.path.isfile(path):  # noqa: PTH113
+        return FILE_NAME, {}
+    from greentrain.core.io.text_files import read_toml
+
+    table = read_toml(path, MAX_FILE_BYTES, 'budget = "50 kWh"', may_be_pipe=True)
+    if isinstance(nested := table.get("greentrain"), dict):
+        del table["greentrain"]
+        table |= nested
+    values = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+    if "cap_command" in values and not named:
+        raise SettingError(
+            f"{path} sets cap_command, but a file that is merely found in the working directory "
+            f"may not run commands. If you trust it, set {FILE_VARIABLE}={path}"
+        )
+    return str(path), values
 
 
 def _layer(values: Mapping[str, object], origin: Callable[[str], str]) -> Layer:
@@ -153,13 +182,6 @@ def _merged(layers: list[Layer]) -> Layer:
             merged.pop("intensity", None)
         merged |= layer
     return merged
-
-
-def _site_defaults(site: object, origin: str, explicit: bool) -> dict[str, object]:
-    from greentrain.sites import site_settings
-
-    with naming(origin):
-        return site_settings(str(site), explicit=explicit)
 
 
 def _variables(environ: Mapping[str, str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from greentrain.carbon.intensity import IntensitySource
-from greentrain.control.cost import ENERGY, TIME, Cost, Rate, StepLimit
+from greentrain.control.cost import TIME, Cost, Rate, StepLimit
 from greentrain.control.mixing import OperatingPoint, best_mix
 from greentrain.control.policies.clean_hours.schedule import (
     Schedule,
@@ -47,16 +47,6 @@ def under_limit(points: Sequence[OperatingPoint], watts: float) -> list[Operatin
             level = interpolate(watts, draws, (low.level, high.level))
             kept.append(OperatingPoint(level, Cost(seconds, seconds * watts)))
     return kept
-
-
-def fastest_within(points: Sequence[OperatingPoint], step_joules: float) -> Cost | None:
-    mix = best_mix(points, [StepLimit(ENERGY, step_joules)], fastest=True)
-    return mix.step if mix.feasible else None
-
-
-def most_frugal_within(points: Sequence[OperatingPoint], step_seconds: float) -> Cost | None:
-    mix = best_mix(points, [StepLimit(TIME, step_seconds)], fastest=False)
-    return mix.step if mix.feasible else None
 
 
 def true_slots(rate: Callable[[float], float], start: float, seconds: float) -> list[Slot]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from msgspec.structs import replace
+
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.carbon.prediction import Forecaster
 from greentrain.carbon.prices import open_prices
@@ -43,6 +45,8 @@ def scoped_watts(gpu_watts: float, host_watts: float, settings: Settings) -> flo
 class Machine:
     """The simulated job's GPUs under one cap. It owns the clock and the true spending."""
 
+    gpu_marks: tuple[GpuMark, ...] = ()  # a sweep does not tell its GPUs apart
+
     def __init__(self, scenario: Scenario, settings: Settings, intensity: IntensitySource) -> None:
         self.seconds = 0.0
         self.joules = 0.0
@@ -56,7 +60,7 @@ class Machine:
         self._settings = settings
         self._intensity = intensity
         self._prices = open_prices(settings)
-        self.forecaster = Forecaster(intensity, self._prices.series if self._prices else None)
+        self.forecaster = Forecaster(intensity, self._prices)
         self.paused_seconds = self._surcharge = self._surcharge_per_joule = 0.0
         self._effective_level = 1.0
         self._grams = self._priced_joules = 0.0
@@ -77,10 +81,6 @@ class Machine:
     def warming(self) -> float:
         """A factor on both the time and the draw of a step."""
         return math.sqrt(1 - self._scenario.drift * math.expm1(-self.seconds / WARMING_SECONDS))
-
-    def gpu_marks(self) -> tuple[GpuMark, ...]:
-        """Empty, since a sweep does not tell its GPUs apart."""
-        return ()
 
     def end_step(self, step: int, seconds: float) -> None:
         """Called after each step, for a machine that meters its GPUs one by one."""
@@ -134,15 +134,8 @@ class Machine:
         self._priced_joules = joules
         self._read_intensity()
         seconds = self.seconds - self.paused_seconds
-        return self._priced(
-            Usage(
-                joules,
-                self._grams,
-                seconds * self._nodes,
-                seconds * self.sweep.gpus,
-                self._surcharge,
-            )
-        )
+        node_seconds, gpu_seconds = seconds * self._nodes, seconds * self.sweep.gpus
+        return self._priced(Usage(joules, self._grams, node_seconds, gpu_seconds, self._surcharge))
 
     def _read_intensity(self) -> None:
         now = self._scenario.start + self.seconds
@@ -157,8 +150,7 @@ class Machine:
         price = self._settings.price
         if price is None:
             return usage
-        cost = price.value * getattr(usage, price.per) + usage.cost
-        return Usage(usage.joules, usage.grams, usage.node_seconds, usage.gpu_seconds, cost)
+        return replace(usage, cost=price.value * getattr(usage, price.per) + usage.cost)
 
     def _step_cost(self) -> Cost:
         cap_watts = self._effective_level * self.sweep.top.cap_watts

@@ -27,7 +27,6 @@ class SimulatedNotice(Struct, frozen=True):
 
 class Moment(NamedTuple):
     step: int
-    seconds: float
     spent: Usage
     cap_watts: float
     forecast: Forecast | None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -55,37 +55,34 @@ class Pipeline:
     def caps(self) -> list[float]:
         return [one.cap_watts for one in self.stages[0]]
 
-    def at(self, stage: int, cap_watts: float, factor: float = 1.0) -> Pass:
+    def at(self, stage: int, cap_watts: float, factor: float) -> Pass:
         """Linear between measured caps, and flat beyond them. `factor` slows it down."""
         columns = list(zip(*self.stages[stage], strict=True))
         cap, forward, backward, *watts = (interpolate(cap_watts, columns[0], c) for c in columns)
         return Pass(cap, forward * factor, backward * factor, *watts)
 
-    def step(
-        self, caps: Sequence[float], factors: dict[int, float] | None = None
-    ) -> tuple[float, list[float]]:
-        """A step's seconds and each GPU's mean watts, given each GPU's cap and the stragglers."""
-        count, factors = len(self.stages), factors or {}
+    def passes(self, caps: Sequence[float], factors: Mapping[int, float]) -> list[Pass]:
+        """Of each GPU, given its cap and the stragglers' factors."""
+        count = len(self.stages)
         keys = [(gpu % count, cap, factors.get(gpu, 1.0)) for gpu, cap in enumerate(caps)]
-        passes = {key: self.at(*key) for key in set(keys)}
-        replicas = {tuple(keys[first : first + count]) for first in range(0, len(keys), count)}
-        seconds = max(
-            schedule_seconds(tuple(passes[key][1:3] for key in replica), self.microbatches)
-            for replica in replicas
-        )
-        watts = {}
-        for key, one in passes.items():
-            busy = self.microbatches * (one.forward_seconds + one.backward_seconds) / seconds
-            watts[key] = one.wait_watts + busy * (one.busy_watts - one.wait_watts)
-        return seconds, [watts[key] for key in keys]
+        distinct = {key: self.at(*key) for key in set(keys)}
+        return [distinct[key] for key in keys]
 
-    def work_seconds(self, caps: Sequence[float], factors: dict[int, float]) -> list[float]:
-        """For how long each GPU computes in a step."""
-        keys = [(gpu % len(self.stages), cap) for gpu, cap in enumerate(caps)]
-        passes = {key: self.at(*key) for key in set(keys)}
-        return [
-            self.microbatches * (one.forward_seconds + one.backward_seconds) * factors.get(gpu, 1.0)
-            for gpu, one in enumerate(map(passes.__getitem__, keys))
+    def work_seconds(self, one: Pass) -> float:
+        """For how long a GPU with this pass computes in a step."""
+        return self.microbatches * (one.forward_seconds + one.backward_seconds)
+
+    def step(
+        self, caps: Sequence[float], factors: Mapping[int, float] | None = None
+    ) -> tuple[float, list[float]]:
+        """A step's seconds, and each GPU's mean watts."""
+        passes, count = self.passes(caps, factors or {}), len(self.stages)
+        replicas = {tuple(passes[first : first + count]) for first in range(0, len(passes), count)}
+        times = (tuple(one[1:3] for one in replica) for replica in replicas)
+        seconds = max(schedule_seconds(one, self.microbatches) for one in times)
+        return seconds, [
+            one.wait_watts + self.work_seconds(one) / seconds * (one.busy_watts - one.wait_watts)
+            for one in passes
         ]
 
     def sweep(self) -> Sweep:

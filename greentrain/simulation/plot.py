@@ -85,21 +85,16 @@ def _draw_intensity(caps: Axes, answer: WhatIf) -> None:
 def _draw_spending(axes: Axes, answer: WhatIf) -> None:
     """In the unit of the budget that came closest to its end."""
     history, spent = answer.outcome.history, answer.outcome.spent
-    budget = max(
-        answer.settings.budget,
-        key=lambda one: getattr(spent, one.dimension) / one.value,
-        default=None,
-    )
+    used = {one: getattr(spent, one.dimension) / one.value for one in answer.settings.budget}
+    budget = max(used, key=used.__getitem__, default=None)
     kind = budget.dimension if budget else "joules"
     unit, scale = (budget or Amount("joules", spent.joules)).unit
-    used = [getattr(one.spent, kind) / scale for one in history]
-    axes.plot([one.step for one in history], used, color=GREEN, label="Spent")
-    ranges = [(one.step, one.forecast.spent[kind]) for one in history if one.forecast]
+    totals = [getattr(one.spent, kind) / scale for one in history]
+    axes.plot([one.step for one in history], totals, color=GREEN, label="Spent")
+    forecasts = ((one.step, one.forecast.spent[kind]) for one in history if one.forecast)
+    ranges = [(step, x.low / scale, x.mid / scale, x.high / scale) for step, x in forecasts]
     if ranges:
-        steps = [step for step, _ in ranges]
-        low, mid, high = (
-            [getattr(values, end) / scale for _, values in ranges] for end in ("low", "mid", "high")
-        )
+        steps, low, mid, high = zip(*ranges, strict=True)
         axes.plot(steps, mid, color=BLUE, label="Forecast for all steps")
         axes.fill_between(steps, low, high, color=BLUE, alpha=0.2, linewidth=0)
     if budget:

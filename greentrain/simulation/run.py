@@ -14,7 +14,6 @@ from greentrain.control.core import Core
 from greentrain.control.guard.guard import Allocation
 from greentrain.control.types import (
     STOP_REASONS,
-    ActionKind,
     ExpectedPhase,
     Goal,
     LossSample,
@@ -22,7 +21,6 @@ from greentrain.control.types import (
     PhaseCost,
     Plan,
     StepMark,
-    StopReason,
 )
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, is_answer, next_verdict
 from greentrain.core.formatting import utc
@@ -42,17 +40,14 @@ def simulate(
     scenario: Scenario, settings: Settings, intensity: IntensitySource, catch: Catch = nullcontext
 ) -> Outcome:
     """With a `catch` that swallows them, failures of the controller are met as the agent does."""
-    kind = Machine if scenario.pipeline is None else StageMachine
-    job = Job(scenario, settings, kind(scenario, settings, intensity))
+    job = Job(scenario, settings, intensity)
     memory: dict[str, Any] | None = None
     for end in (*sorted(scenario.interrupt_at), scenario.steps):
-        attempt = Attempt(job, memory, catch)
-        while not (is_done := attempt.run(min(end, scenario.steps))) and attempt.resume_time:
-            job.machine.pause(attempt.resume_time - scenario.start)
-            attempt = Attempt(job, attempt.controller.memory(), catch)
-        if not is_done:
-            job.outcome.stop = stop = attempt.stop
-            job.outcome.status = "budget_exhausted" if stop == "budget" else "interrupted"
+        attempt = SimulatedAttempt(job, memory, catch)
+        while resume_time := attempt.run(min(end, scenario.steps)):
+            job.machine.pause(resume_time - scenario.start)
+            attempt = SimulatedAttempt(job, attempt.controller.memory(), catch)
+        if job.outcome.stop:
             break
         memory = attempt.controller.memory()
         if end < scenario.steps:
@@ -62,53 +57,40 @@ def simulate(
 
 
 class Job:
-    """What outlives an attempt."""
+    """Owns what outlives an attempt: the machine, the noise, and the record of the run."""
 
-    def __init__(self, scenario: Scenario, settings: Settings, machine: Machine) -> None:
+    def __init__(self, scenario: Scenario, settings: Settings, intensity: IntensitySource) -> None:
         self.scenario = scenario
         self.settings = settings
-        self.machine = machine
+        kind = Machine if scenario.pipeline is None else StageMachine
+        self.machine = kind(scenario, settings, intensity)
         self.outcome = Outcome()
         self.tokens = 0.0
         self.random = random.Random(scenario.seed)
         self._next_moment = 0.0
-        self._said: set[str] = set()
 
     def record(self, seen: Observation, plan: Plan) -> None:
-        outcome, machine = self.outcome, self.machine
+        outcome, machine, step = self.outcome, self.machine, self.outcome.steps
         outcome.observations += 1
         outcome.highest_level = max(outcome.highest_level, plan.orders.level)
-        for notice in plan.notices:
-            if notice.key not in self._said:
-                self._said.add(notice.key)
-                outcome.notices.append(
-                    SimulatedNotice(
-                        outcome.steps, notice.key, notice.text, notice.warning, machine.joules
-                    )
-                )
-        moved = machine.level != seen.level
+        for new in plan.notices:
+            if all(new.key != known.key for known in outcome.notices):
+                notice = SimulatedNotice(step, new.key, new.text, new.warning, machine.joules)
+                outcome.notices.append(notice)
+        moved, cap = machine.level != seen.level, machine.cap_watts
         if moved:
-            cap = round(machine.cap_watts, 3)
-            outcome.actions.append(
-                SimulatedAction(outcome.steps, "power_cap", cap, plan.level_reason)
-            )
-        if moved or outcome.steps >= self._next_moment:
-            self._next_moment = outcome.steps + self.scenario.steps / HISTORY_POINTS
+            action = SimulatedAction(step, "power_cap", round(cap, 3), plan.level_reason)
+            outcome.actions.append(action)
+        if moved or step >= self._next_moment:
+            self._next_moment = step + self.scenario.steps / HISTORY_POINTS
             end = plan.orders.affordable_steps
             end = None if end is None else end + seen.steps_done - seen.mark.step
-            outcome.history.append(
-                Moment(
-                    outcome.steps,
-                    machine.seconds,
-                    seen.spent,
-                    machine.cap_watts,
-                    plan.forecast,
-                    end,
-                )
-            )
+            outcome.history.append(Moment(step, seen.spent, cap, plan.forecast, end))
 
 
-class Attempt:
+class SimulatedAttempt:
+    """Owns one start of the job: the ranks' queue of steps, their verdicts, and a controller."""
+
     def __init__(self, job: Job, memory: dict[str, Any] | None, catch: Catch) -> None:
         self._job, self._scenario, self._machine = job, job.scenario, job.machine
         self._goal = Goal.of(job.settings, job.scenario.start)
@@ -143,16 +125,8 @@ class Attempt:
         self._next: tuple[Verdict, Plan] | None = self._fetch()
         self._plan = self._plans[0]
 
-    @property
-    def resume_time(self) -> float | None:
-        return self._verdict.resume_time
-
-    @property
-    def stop(self) -> StopReason:
-        return self._verdict.stop or "no_answer"
-
-    def run(self, end: int) -> bool:
-        """Train up to this step of the job. False if the ranks were stopped first."""
+    def run(self, end: int) -> float | None:
+        """Train up to this step of the job, or until stopped. A pause returns when to resume."""
         outcome = self._job.outcome
         while True:
             self._run_ahead(end - self._first_step)
@@ -164,14 +138,10 @@ class Attempt:
             elif self._due:
                 self._visit(self._due.pop(0))
             elif outcome.steps >= end:
-                return True
+                return None
             else:
-                until = self.resume_time
-                reason = self._plan.stop_reason if self._verdict.stop else STOP_REASONS[self.stop]
-                when = utc(round(until)).isoformat() if until else None
-                kind: ActionKind = "pause" if until else "stop"
-                outcome.actions.append(SimulatedAction(outcome.steps, kind, when, reason))
-                return False
+                self._record_stop()
+                return self._verdict.resume_time
 
     def finish(self) -> None:
         if self._scenario.last_checkpoint is not None and self._mark.step:
@@ -181,9 +151,18 @@ class Attempt:
         outcome.precision, outcome.curve = self._precision, self.controller.curve()
         outcome.balance, outcome.peak_watts = self.controller.balance(), machine.peak_watts
         last = outcome.history[-1]
-        outcome.history.append(
-            last._replace(step=outcome.steps, seconds=outcome.seconds, spent=outcome.spent)
-        )
+        outcome.history.append(last._replace(step=outcome.steps, spent=outcome.spent))
+
+    def _record_stop(self) -> None:
+        outcome, stop = self._job.outcome, self._verdict.stop or "no_answer"
+        reason = self._plan.stop_reason if self._verdict.stop else STOP_REASONS[stop]
+        if until := self._verdict.resume_time:
+            when = utc(round(until)).isoformat()
+            outcome.actions.append(SimulatedAction(outcome.steps, "pause", when, reason))
+        else:
+            outcome.actions.append(SimulatedAction(outcome.steps, "stop", None, reason))
+            outcome.stop = stop
+            outcome.status = "budget_exhausted" if stop == "budget" else "interrupted"
 
     def _run_ahead(self, end: int) -> None:
         """What the CPU does, in no time: it launches steps until something makes it wait."""
@@ -308,7 +287,7 @@ class Attempt:
             lag_seconds=0.1 * self._scenario.order_delay,
             lever=machine.lever,
             level=machine.level,
-            gpus=machine.gpu_marks(),
+            gpus=machine.gpu_marks,
             precisions=self._precisions,
             precision=self._precision,
             precision_step=self._precision_step,

@@ -17,6 +17,8 @@ from greentrain.simulation.scenario import Scenario
 
 
 class StageMachine(Machine):
+    """Also owns each GPU's share of the cap, its own energy counter, and the stragglers."""
+
     def __init__(self, scenario: Scenario, settings: Settings, intensity: IntensitySource) -> None:
         assert scenario.pipeline is not None
         self._pipeline = pipeline = scenario.pipeline
@@ -29,16 +31,13 @@ class StageMachine(Machine):
             gpu % len(pipeline.stages) if scenario.names_stages else None
             for gpu in range(pipeline.gpus)
         ]
-        self._marks = tuple(GpuMark(0.0, 0.0, stage) for stage in self._stages)
+        self.gpu_marks = tuple(GpuMark(0.0, 0.0, stage) for stage in self._stages)
         self._ticks = [chance.random() for _ in self._stages]  # when in a tick each counter moves
         self._step_seconds, self._gpu_joules = 0.0, [0.0] * pipeline.gpus
         self._metered_watts: list[float] = []
         self._work_shares: list[float] = []  # of a step, if the ranks time their work
         self._works: list[Work | None] = [None] * pipeline.gpus
         super().__init__(scenario, settings, intensity)
-
-    def gpu_marks(self) -> tuple[GpuMark, ...]:
-        return self._marks
 
     def end_step(self, step: int, seconds: float) -> None:
         total = self._step_seconds = self._step_seconds + seconds
@@ -50,7 +49,7 @@ class StageMachine(Machine):
         for gpu, share in enumerate(self._work_shares):
             work = self._works[gpu] or Work(0, 0.0)
             self._works[gpu] = Work(work.steps + 1, work.seconds + share * seconds)
-        self._marks = tuple(
+        self.gpu_marks = tuple(
             GpuMark(total, joules - (now + phase) % 1 * tick * watts, stage, work)
             for joules, watts, phase, stage, work in zip(
                 self._gpu_joules, draws, self._ticks, self._stages, self._works, strict=True
@@ -82,8 +81,8 @@ class StageMachine(Machine):
         caps = [found * level for level in levels]
         seconds, watts = pipeline.step(caps, self._factors)
         if self._scenario.times_work:
-            works = pipeline.work_seconds(caps, self._factors)
-            self._work_shares = [work / seconds for work in works]
+            passes = pipeline.passes(caps, self._factors)
+            self._work_shares = [pipeline.work_seconds(one) / seconds for one in passes]
         self._metered_watts = [one * gain for one, gain in zip(watts, self._gains, strict=True)]
         each = scoped_watts(fmean(watts), self._scenario.host_watts, self._settings)
         return Cost(seconds, seconds * each * pipeline.gpus)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType, group
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -27,24 +27,20 @@ from greentrain.simulation.what_if import Alternative, WhatIf
 SHOWN_ACTIONS = 12
 
 
-def render(answer: WhatIf) -> RenderableType:
-    return Group(*_parts(answer))
-
-
 def headline(answer: WhatIf) -> str:
     sweep = answer.scenario.sweep
     steps = plural(answer.scenario.steps, "step")
     return printable(f"Simulated: {sweep.name}, {plural(sweep.gpus, 'GPU')}, {steps}")
 
 
-def _parts(answer: WhatIf) -> Iterator[RenderableType]:
+@group()
+def render(answer: WhatIf) -> Iterator[RenderableType]:
     outcome = answer.outcome
     yield Text(headline(answer), style="bold")
     yield _summary(answer)
     yield Padding(_comparison(answer), (1, 0), expand=False)
     if outcome.balance:
-        groups = _groups(outcome.balance, answer.scenario.sweep.top.cap_watts)
-        yield Group(groups, Text())
+        yield from (_groups(outcome.balance, answer.scenario.sweep.top.cap_watts), Text())
     for notice in outcome.notices:
         yield Text(f"Step {notice.step:,}: {notice.text}", style="yellow" if notice.warning else "")
     if outcome.actions:
@@ -55,21 +51,16 @@ def _parts(answer: WhatIf) -> Iterator[RenderableType]:
 def _summary(answer: WhatIf) -> Text:
     outcome, settings = answer.outcome, answer.settings
     done = outcome.status == "completed"
-    parts = [
-        "All steps done" if done else f"Stopped after {outcome.steps:,} steps",
-        *(
-            f"{getattr(outcome.spent, budget.dimension) / budget.value:.1%} of {budget} used"
-            for budget in settings.budget
-        ),
-    ]
-    kept = all(getattr(outcome.spent, one.dimension) <= one.value for one in settings.budget)
+    parts = ["All steps done" if done else f"Stopped after {outcome.steps:,} steps"]
+    used = {one: getattr(outcome.spent, one.dimension) / one.value for one in settings.budget}
+    parts += [f"{ratio:.1%} of {budget} used" for budget, ratio in used.items()]
+    kept = all(ratio <= 1 for ratio in used.values())
     if settings.deadline is not None and done:
         start = answer.scenario.start
         spare = settings.deadline.unix_time(start) - start - outcome.seconds
         kept &= spare >= 0
-        parts.append(
-            f"{format_duration(abs(spare))} {'before' if spare >= 0 else 'past'} the deadline"
-        )
+        side = "before" if spare >= 0 else "past"
+        parts.append(f"{format_duration(abs(spare))} {side} the deadline")
     if settings.power_limit is not None:
         kept &= all(notice.key != "power_limit_exceeded" for notice in outcome.notices)
         peak, limit = format_power(outcome.peak_watts), format_power(settings.power_limit)
@@ -107,16 +98,11 @@ def _comparison(answer: WhatIf) -> Table:
 
 
 def _groups(balance: Balance, found_watts: float) -> Table:
-    rows = (
-        (
-            f"{group.gpus:,}",
-            f"{group.watts:.0f} W",
-            f"{group.waiting_ratio:.0%}",
-            format_lever("power_cap", group.level * found_watts),
-        )
-        for group in balance.groups
-    )
-    return table((">GPUs", ">Draw under one cap", ">Waits", ">Usual cap"), rows)
+    groups = table((">GPUs", ">Draw under one cap", ">Waits", ">Usual cap"))
+    for one in balance.groups:
+        cap = format_lever("power_cap", one.level * found_watts)
+        groups.add_row(f"{one.gpus:,}", f"{one.watts:.0f} W", f"{one.waiting_ratio:.0%}", cap)
+    return groups
 
 
 def _actions(actions: list[SimulatedAction]) -> Table:

@@ -12,6 +12,7 @@ import msgspec
 
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.carbon.sources import load_series, names_service, open_intensity, site_of
+from greentrain.control.cost import Cost
 from greentrain.control.mixing import OperatingPoint
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
@@ -57,18 +58,14 @@ class WhatIf:
 
     def to_dict(self) -> dict[str, Any]:
         outcome, sweep = self.outcome, self.scenario.sweep
-        spent = outcome.spent
         return {
             "method": "simulated",
             "status": outcome.status,
             "steps": outcome.steps,
             "total_steps": self.scenario.steps,
             "seconds": outcome.seconds,
-            "joules": spent.joules,
-            "grams": spent.grams,
-            "node_seconds": spent.node_seconds,
-            "gpu_seconds": spent.gpu_seconds,
-            "cost": spent.cost if self.settings.price else None,
+            **msgspec.structs.asdict(outcome.spent),
+            "cost": outcome.spent.cost if self.settings.price else None,
             "scope": self.settings.scope,
             "gpu": sweep.gpu,
             "workload": sweep.workload,
@@ -140,28 +137,23 @@ def open_clock(settings: Settings, start: float | None) -> tuple[IntensitySource
 
 
 def what_if(scenario: Scenario, settings: Settings, intensity: IntensitySource) -> WhatIf:
-    points = measured_points(mean_sweep(scenario), scenario.host_watts, settings)
-    points = [OperatingPoint(one.level, warmed(one.step, scenario)) for one in points]
-    frugal = min(points, key=lambda point: point.step.joules)
-    cap_watts = frugal.level * scenario.sweep.top.cap_watts
-    steps = [("uncontrolled", "No control", points[-1].step)]
-    if frugal != points[-1]:
-        steps.append(("least_energy", f"Least energy: {cap_watts:.0f} W", frugal.step))
-    by_hour = clean_hindsight(scenario, settings, intensity, points)
-    if (
-        by_hour is None
-        and (best := steady_hindsight(scenario, settings, intensity, points)) is not None
-    ):
-        label = "Hindsight, one cap for all" if scenario.pipeline else "Hindsight's best mix"
-        steps.append(("hindsight", label, best))
-    alternatives = []
-    for key, label, step in steps:
+    def steady(key: str, label: str, step: Cost) -> Alternative:
         run = step * scenario.steps
         grams = run.joules * fmean(sampled_rates(intensity, scenario.start, run.seconds))
-        alternatives.append(Alternative(key, label, run.seconds, run.joules, grams))
-    if by_hour is not None:
+        return Alternative(key, label, run.seconds, run.joules, grams)
+
+    points = measured_points(mean_sweep(scenario), scenario.host_watts, settings)
+    points = [OperatingPoint(one.level, warmed(one.step, scenario)) for one in points]
+    alternatives = [steady("uncontrolled", "No control", points[-1].step)]
+    if (frugal := min(points, key=lambda point: point.step.joules)) != points[-1]:
+        label = f"Least energy: {frugal.level * scenario.sweep.top.cap_watts:.0f} W"
+        alternatives.append(steady("least_energy", label, frugal.step))
+    if by_hour := clean_hindsight(scenario, settings, intensity, points):
         totals = by_hour.seconds, by_hour.joules, by_hour.price
         alternatives.append(Alternative("hindsight", "Hindsight, by hour", *totals))
+    elif best := steady_hindsight(scenario, settings, intensity, points):
+        label = "Hindsight, one cap for all" if scenario.pipeline else "Hindsight's best mix"
+        alternatives.append(steady("hindsight", label, best))
     outcome = simulate(scenario, settings, intensity)
     source = intensity.at(scenario.start).source
     return WhatIf(scenario, settings, outcome, points, alternatives, source)

@@ -12,7 +12,6 @@ from greentrain.core.io.text_files import read_toml
 from greentrain.sites.profile import Site, build_site
 
 SITES_VARIABLE = "GREENTRAIN_SITES_DIR"
-CAP_PRESETS = ("frontier-sclk", "sudo-nvidia-smi")
 MAX_PROFILE_BYTES = 1 << 16
 
 
@@ -46,7 +45,8 @@ def site_settings(name: str, *, explicit: bool = False) -> dict[str, object]:
     working directory. Only then may a profile given by its path bring a command of its own.
     """
     site = load_site(name)
-    if site.cap_command not in (None, *CAP_PRESETS) and _is_path(name.strip()) and not explicit:
+    has_own_command = " " in (site.cap_command or "")  # the setting takes one word only as a preset
+    if has_own_command and _is_path(name.strip()) and not explicit:
         raise SettingError(
             f"{site.path} sets a cap_command of its own, which runs only if you name the profile "
             f"yourself. If you trust it, set GREENTRAIN_SITE={site.path}"

@@ -1,9 +1,11 @@
 """Sweeps and simulated jobs that the controller's tests share."""
 
 from greentrain.carbon.sources import open_intensity
+from greentrain.control.cost import ENERGY, StepLimit
+from greentrain.control.mixing import best_mix
 from greentrain.core.sweeps import Measured, Sweep
 from greentrain.settings import Settings
-from greentrain.simulation.hindsight import fastest_within, measured_points
+from greentrain.simulation.hindsight import measured_points
 from greentrain.simulation.pipeline import Pass, Pipeline
 from greentrain.simulation.run import simulate
 from greentrain.simulation.scenario import Scenario
@@ -56,8 +58,10 @@ def used(outcome, of=None, steps=2000):
 
 def over_hindsight(outcome, share, of=None, steps=2000):
     of = of or sweep()
-    best = fastest_within(measured_points(of, 0, Settings()), share * uncapped_joules(of, 1))
-    return outcome.seconds / (best.seconds * steps) - 1
+    limit = StepLimit(ENERGY, share * uncapped_joules(of, 1))
+    best = best_mix(measured_points(of, 0, Settings()), [limit], fastest=True)
+    assert best.feasible
+    return outcome.seconds / (best.step.seconds * steps) - 1
 
 
 def said(outcome, key):

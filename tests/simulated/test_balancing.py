@@ -20,13 +20,12 @@ from greentrain.control.types import Sharing
 from greentrain.core.energy import Lever
 from greentrain.core.errors import SettingError
 from greentrain.settings import Settings
-from greentrain.simulation.machine import Machine
 from greentrain.simulation.pipeline import (
     Straggler,
     read_pipelines,
     schedule_seconds,
 )
-from greentrain.simulation.run import Attempt, Job
+from greentrain.simulation.run import Job, SimulatedAttempt
 from greentrain.simulation.scenario import Scenario
 from tests.simulated.jobs import pipeline, run, said, sweep
 
@@ -180,13 +179,13 @@ def test_a_search_whose_caps_do_not_take_effect_gives_way_to_the_controller():
 def test_doubt_about_lost_time_outlives_a_resume():
     settings = Settings.parse({"total_steps": 600, "max_slowdown": "5%"})
     scenario = Scenario(sweep=sweep(), steps=600)
-    job = Job(scenario, settings, Machine(scenario, settings, open_intensity(settings)))
-    first = Attempt(job, None, nullcontext)
+    job = Job(scenario, settings, open_intensity(settings))
+    first = SimulatedAttempt(job, None, nullcontext)
     first.run(300)
     memory = first.controller.memory()
     assert memory["doubtful_seconds"] > 0.2
     assert (
-        Attempt(job, memory, nullcontext).controller.memory()["doubtful_seconds"]
+        SimulatedAttempt(job, memory, nullcontext).controller.memory()["doubtful_seconds"]
         >= memory["doubtful_seconds"]
     )
 

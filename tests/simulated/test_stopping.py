@@ -7,7 +7,7 @@ import pytest
 from greentrain.carbon.sources import open_intensity
 from greentrain.control.controller import Controller
 from greentrain.settings import Settings
-from greentrain.simulation.run import Attempt, simulate
+from greentrain.simulation.run import SimulatedAttempt, simulate
 from greentrain.simulation.scenario import Phase, Scenario
 from tests.simulated.jobs import changes, run, said, sweep, uncapped_joules, used
 from tests.simulated.ordinary import ordinary_job, simulated
@@ -99,9 +99,11 @@ def test_a_run_whose_steps_stay_cheap_is_told_that_it_fits():
 @pytest.mark.parametrize("total", [2000, None])
 @pytest.mark.parametrize("step", [1, 300])
 def test_a_phase_that_came_once_is_not_reserved_for_ever(monkeypatch, step, total):
-    visit = Attempt._visit
+    visit = SimulatedAttempt._visit
     monkeypatch.setattr(
-        Attempt, "_visit", lambda self, phase: self._mark.step == step and visit(self, phase)
+        SimulatedAttempt,
+        "_visit",
+        lambda self, phase: self._mark.step == step and visit(self, phase),
     )
     phase = Phase("eval", every_steps=step, seconds=500, power_ratio=1)
     outcome = run({"share": 1.25 / 0.95, "total_steps": total}, can_cap=False, phases=(phase,))

@@ -40,7 +40,7 @@ class RunSpending:
 
             self._prices = open_prices(settings)
         self.grams_per_kwh = self.surcharge_per_joule = 0.0
-        self.forecaster = Forecaster(intensity, self._prices.series if self._prices else None)
+        self.forecaster = Forecaster(intensity, self._prices)
 
     @property
     def carried(self) -> Totals | None:

@@ -54,7 +54,8 @@ class LiveIntensity:
         self._closed, self._tried = Event(), Event()
         self._cache = _cache_path(service)
         self._fetched, self._reply = _read_cache(self._cache) if self._cache else (0.0, None)
-        self._series = self._reply.series() if self._reply else None
+        # The last weeks, and the service's forecast if it gave one.
+        self.series = self._reply.series() if self._reply else None
         delay = min(service.poll_seconds, self._fetched + service.poll_seconds - time.time())
         Thread(target=self._poll, args=(delay,), name="intensity", daemon=True).start()
         if delay <= 0 and not self._tried.wait(FIRST_ANSWER_SECONDS):
@@ -63,11 +64,6 @@ class LiveIntensity:
             self.close()
             raise _unusable(service, self._failures[0])
 
-    @property
-    def series(self) -> IntensitySeries | None:
-        """The last weeks, and the service's forecast if it gave one."""
-        return self._series
-
     def at(self, unix_time: float) -> Intensity:
         if self._failures:
             self._warn(
@@ -75,7 +71,7 @@ class LiveIntensity:
                 f"{self._service.title}: {self._failures.pop()}. greentrain keeps trying, and "
                 "marks the values that it fills in meanwhile.",
             )
-        series = self._series
+        series = self.series
         if series and series.start - HOLD_SECONDS <= unix_time < series.end + HOLD_SECONDS:
             return series.at(unix_time)
         return self._fallback
@@ -140,9 +136,11 @@ class LiveIntensity:
             )
         first = min([self._fetched - KEPT_SECONDS, *(point.time for point in news)])
         self._reply = reply._replace(points=[one for one in known.values() if one.time >= first])
-        self._series = self._reply.series()
+        self.series = self._reply.series()
         if self._cache:
-            _write_cache(self._cache, self._fetched, self._reply)
+            with suppress(OSError):  # a home folder may be read-only on compute nodes
+                self._cache.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(self._cache, msgspec.json.encode((self._fetched, self._reply)))
 
 
 def fetch_past(service: Service, start: float, end: float) -> IntensitySeries:
@@ -185,9 +183,3 @@ def _read_cache(path: Path) -> tuple[float, Reply | None]:
         if reply.points and reply.period_seconds > 0:
             return fetched, reply
     return 0.0, None
-
-
-def _write_cache(path: Path, fetched: float, reply: Reply) -> None:
-    with suppress(OSError):  # a home folder may be read-only on compute nodes
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, msgspec.json.encode((fetched, reply)))

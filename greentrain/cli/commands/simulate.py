@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import click
+from rich.console import Console
 
 from greentrain.cli.options import F, parse_flag, setting_options, settings_from
 from greentrain.core.errors import SettingError
+from greentrain.core.plotting import new_figure
 from greentrain.core.times import parse_time
 from greentrain.core.units import parse_ratio, parse_seconds
 from greentrain.settings.hardware import parse_host_watts
 from greentrain.simulation.pipeline import MAX_GPUS, Pipeline, parse_straggler, read_pipelines
+from greentrain.simulation.plot import HEIGHT_INCHES, save_plot
 from greentrain.simulation.scenario import Scenario
 from greentrain.simulation.sweep import pick_sweep, read_sweeps
+from greentrain.simulation.terminal import render
 from greentrain.simulation.what_if import (
     host_watts_each,
     open_clock,
@@ -153,19 +157,11 @@ def command(plot: Path | None, as_json: bool, **flags: Any) -> None:
         speedups=speedups(settings, flags["speedup"]),
         loss=lambda step, precision: 1.0,  # what a precision does to the loss is not simulated
     )
-    if plot:
-        from greentrain.core.plotting import new_figure
-        from greentrain.simulation.plot import HEIGHT_INCHES, save_plot
-
-        figure = new_figure(plot, HEIGHT_INCHES)
+    figure = new_figure(plot, HEIGHT_INCHES) if plot else None  # a bad name fails before the run
     answer = what_if(scenario, settings, intensity)
-    if plot:
+    if plot and figure:
         save_plot(figure, answer, plot)
     if as_json:
         click.echo(json.dumps(answer.to_dict(), indent=2))
     else:
-        from rich.console import Console
-
-        from greentrain.simulation.terminal import render
-
         Console().print(render(answer))

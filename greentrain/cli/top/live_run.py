@@ -34,9 +34,9 @@ class LiveRun:
         self.warnings: list[str] = []
         self._attempt = 0
         self._faults: set[str] = set()
-        self._lead_path: Path | None = None
+        self._lead_path = Path()  # known once there are `nodes`
         self.refresh()
-        if self._lead_path is None:
+        if not self.nodes:
             read_run(run_dir, max_readings=1)  # raises if this is no run directory
             raise LedgerError(
                 f"{run_dir} has no live figures from its lead node. If the run has just begun, "
@@ -45,7 +45,6 @@ class LiveRun:
 
     @property
     def lead(self) -> Snapshot:
-        assert self._lead_path is not None
         return self.nodes[self._lead_path]
 
     @property
@@ -66,7 +65,7 @@ class LiveRun:
         for number in reversed(layout.attempt_numbers(self.run_dir)):
             if number <= self._attempt or self._enter(number):
                 break
-        if self._lead_path is None:
+        if not self.nodes:
             return
         for path in ledger_files(self.run_dir, self._attempt):
             ended = path in self.nodes and self.nodes[path].status != "running"
@@ -99,7 +98,6 @@ class LiveRun:
             self.history = self.history[:-1:2] + self.history[-1:]
         known = self.actions[-len(lead.actions) :]
         self.actions += [action for action in lead.actions if action not in known]
-        assert self._lead_path is not None
         if set(lead.faults) - self._faults and (node := read_node(self._lead_path, max_readings=1)):
             self._read_warnings(node)
             self._faults |= set(lead.faults)

@@ -25,7 +25,7 @@ from greentrain.core.formatting import (
     plural,
     printable,
 )
-from greentrain.ledger.records import BudgetState, JobState
+from greentrain.ledger.records import JobState
 from greentrain_exporters.metrics.run_values import mfu_ratio, progress_ratio, token_joules
 
 _STATUS_STYLES = {"running": "green", "completed": "blue", "budget_exhausted": "yellow"}
@@ -89,29 +89,19 @@ def _budgets(run: LiveRun) -> Iterator[Row]:
         expected = forecast.spent.get(budget.dimension) if forecast else None
         used, ahead = state.spent / budget.value, expected.mid / budget.value if expected else None
         style = "red" if used > 1 else "yellow" if (ahead or 0) > 1 else "green"
-        if (
-            "unmeasured" in run.job.methods
-            and budget.counts_energy(run.settings.price)
-            and used <= 1
-        ):
+        is_blind = "unmeasured" in run.job.methods and budget.counts_energy(run.settings.price)
+        if is_blind and used <= 1:
             yield "Budget", Text("not checked", "yellow"), "a GPU is not measured"
             continue
-        yield "Budget", ProgressBar(used, style, ahead), _spent(state)
+        text = f"{percent(used)}: {budget.format(state.spent)} of {budget}"
+        yield "Budget", ProgressBar(used, style, ahead), text
         if expected and ahead:
             low, high = (f"{value / budget.value:.0%}" for value in (expected.low, expected.high))
             outlook = Text("fits" if ahead <= 1 else "does not fit", style)
             yield "Forecast", outlook, f"{percent(ahead)} for all the work ({low} to {high})"
     if forecast and not run.job.budgets and (expected := forecast.spent.get("joules")):
-        yield (
-            "Forecast",
-            Text("no budget", "dim"),
-            f"{format_energy(expected.mid)} for all the work",
-        )
-
-
-def _spent(state: BudgetState) -> str:
-    budget = state.budget
-    return f"{percent(state.spent / budget.value)}: {budget.format(state.spent)} of {budget}"
+        text = f"{format_energy(expected.mid)} for all the work"
+        yield "Forecast", Text("no budget", "dim"), text
 
 
 def _work(run: LiveRun) -> Iterator[Row]:
@@ -131,39 +121,30 @@ def _work(run: LiveRun) -> Iterator[Row]:
 
 
 def _trends(run: LiveRun) -> Iterator[Row]:
-    mfu = mfu_ratio(run.lead, run.job, run.settings)
-    busy = f", MFU {percent(mfu)}" if mfu else ""
-    trends: list[tuple[str, Pick, Callable[[float], str]]] = [
-        ("Power", lambda job: job.it_watts, lambda watts: f"{format_power(watts)} with hosts")
-    ]
-    if lever := next((job.lever for job in reversed(run.history) if job.lever), None):
-        shown = partial(format_lever, lever.kind)
-        trends.append(
-            (
-                "Cap" if lever.kind == "power_cap" else "Clock",
-                lambda job: job.level,
-                lambda level: f"{shown(level * lever.found)} a GPU, of {shown(lever.found)} found",
-            )
-        )
-    if run.job.tokens:
-        trends += [
-            (
-                "Speed",
-                lambda job: job.tokens_per_second,
-                lambda v: f"{format_large(v)} tokens/s{busy}",
-            ),
-            ("Per token", token_joules, lambda joules: f"{format_number(joules)} J"),
-        ]
-    else:
-        trends += [
-            ("Step time", lambda job: job.step_seconds, format_duration),
-            ("Per step", lambda job: job.step_joules, format_energy),
-        ]
-    for name, pick, show in trends:
+    def trend(name: str, pick: Pick, show: Callable[[float], str]) -> Iterator[Row]:
         points = [(job.time, value) for job in run.history if (value := pick(job)) is not None]
         if points:
             tense = "" if run.status == "running" and pick(run.job) is not None else "was "
             yield name, Sparkline(points), tense + show(points[-1][1])
+
+    yield from trend("Power", lambda job: job.it_watts, lambda w: f"{format_power(w)} with hosts")
+    if lever := next((job.lever for job in reversed(run.history) if job.lever), None):
+        shown = partial(format_lever, lever.kind)
+        yield from trend(
+            "Cap" if lever.kind == "power_cap" else "Clock",
+            lambda job: job.level,
+            lambda level: f"{shown(level * lever.found)} a GPU, of {shown(lever.found)} found",
+        )
+    if run.job.tokens:
+        mfu = mfu_ratio(run.lead, run.job, run.settings)
+        unit = f" tokens/s, MFU {percent(mfu)}" if mfu else " tokens/s"
+        yield from trend(
+            "Speed", lambda job: job.tokens_per_second, lambda v: format_large(v) + unit
+        )
+        yield from trend("Per token", token_joules, lambda joules: f"{format_number(joules)} J")
+    else:
+        yield from trend("Step time", lambda job: job.step_seconds, format_duration)
+        yield from trend("Per step", lambda job: job.step_joules, format_energy)
 
 
 def _totals(run: LiveRun) -> Iterator[Text]:

@@ -110,7 +110,7 @@ def test_a_price_file(clean):
 
     def read(text):
         Path("prices.csv").write_text(text)
-        assert all(abs(value) <= MAX_PER_KWH for value in values_of(open_prices(settings).series))
+        assert all(abs(value) <= MAX_PER_KWH for value in values_of(open_prices(settings)))
 
     read(clean)
     assert_some_are_read_and_some_refused(read, mutants(clean, 150))

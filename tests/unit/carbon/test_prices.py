@@ -17,7 +17,7 @@ def read(tmp_path, text, price="0.3 EUR/kWh"):
 
 
 def planned(prices, now):
-    ahead = Forecaster(ConstantIntensity(Intensity(1.0, "test")), prices.series).at(now)
+    ahead = Forecaster(ConstantIntensity(Intensity(1.0, "test")), prices).at(now)
     return [rate * 3.6e6 for rate in ahead.per_joule["cost"]]
 
 

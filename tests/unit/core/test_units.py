@@ -147,6 +147,13 @@ def test_a_budget_that_was_stored_without_its_unit_gets_one_of_its_size():
     assert budget.format(0.985 * KWH) == "0.985 kWh"
 
 
+def test_a_tiny_part_of_a_budget_is_not_shown_as_a_row_of_zeros():
+    budget = units.parse_amount("50 MWh")
+    shown = [budget.format(joules) for joules in (0, 100, 20 * KWH)]
+    assert shown == ["0 MWh", "100 J", "0.02 MWh"]
+    assert str(units.parse_amount("0.0001 MWh")) == "0.0001 MWh"
+
+
 def test_the_unit_typed_does_not_make_another_amount():
     one, other = units.parse_amount("1 kWh"), units.parse_amount("1000 Wh")
     assert (one == other, one != other, len({one, other})) == (True, False, 1)

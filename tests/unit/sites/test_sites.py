@@ -78,6 +78,14 @@ def test_a_command_needs_a_profile_that_the_user_named():
 
 
 @pytest.mark.parametrize(
+    "command", ["./setcap", "/bin/setcap{uuid}{watts}", "a\\t{uuid}\\t{watts}"]
+)
+def test_a_profile_that_was_merely_found_gets_no_command_past_the_settings(command):
+    with pytest.raises(SettingError):
+        Settings.parse(site_settings(write(f'cap_command = "{command}"')))
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "is empty"),
