@@ -87,7 +87,7 @@ def names_service(settings: Settings) -> bool:
 
 
 def site_of(settings: Settings) -> Site | None:
-    """None too if the profile has gone since the run."""
+    """The site that the settings name; None if they name none, or its profile has gone."""
     if settings.site:
         from greentrain.sites import load_site
 

@@ -23,7 +23,7 @@ def machine_id() -> str:
 
 
 def can_inspect() -> bool:
-    """Not if /proc is missing, or lists the pids of another namespace."""
+    """Whether processes can be looked up: /proc may be missing, or be another namespace's."""
     with suppress(OSError):
         return Path("/proc/self").readlink().name == str(os.getpid())
     return sys.platform != "linux"

@@ -80,7 +80,7 @@ class Amount(Struct, frozen=True, omit_defaults=True):
         return self.format(self.value, digits=6 if self.shown_in or self.currency else None)
 
     def counts_energy(self, price: Price | None) -> bool:
-        """As against time, which needs no meter."""
+        """Whether it takes a meter to tell what was spent. An amount of time needs none."""
         per = price.per if self.dimension == "cost" and price else self.dimension
         return per not in ("node_seconds", "gpu_seconds")
 

@@ -73,7 +73,7 @@ def _is_gap(intensity: Intensity) -> bool:
 
 
 def open_grid(settings: Settings, start: float, warn: Callable[[str], None]) -> GridIntensity:
-    """Only a service that the settings name is asked."""
+    """The intensity from `start` on. A service is asked only if the settings name it."""
 
     def tell(key: str, text: str) -> None:
         if key != "intensity-gap":  # that is about now, and a plan reports its own gaps

@@ -59,14 +59,14 @@ def make_plan(request: Request, resolve: Resolve) -> Plan:
     warnings += _work_warnings(first.place, estimates[first])
     warnings += _cap_warnings(advised.place, estimates[advised])
     warnings += [*_grid_warnings(first.place, estimates[first]), *comparison.refusals]
-    runnable = estimates[advised].fits_memory
+    runnable, winner = estimates[advised].fits_memory, estimates[best] if best else None
     return Plan(
         **asdict(estimates[first]),
         basis=predictor.basis,
         shape=predictor.shape,
         choices=list(estimates.values()),
-        best=estimates[best] if best else None,
-        verdict=describe_fit(estimates[first], estimates[best] if best else None),
+        best=winner,
+        verdict=describe_fit(estimates[first], winner),
         starts=starts,
         job_script=job_script(estimates[advised], advised.place, now) if runnable else [],
         warnings=list(dict.fromkeys(warnings)),

@@ -243,6 +243,7 @@ class SimulatedAttempt:
                 has_looked = True
 
     def _is_calm(self) -> bool:
+        """Whether the run is far from both its start and its last step."""
         step, orders = self._mark.step, self._plans[-1].orders
         steps_left = orders.seconds_left / self._machine.step.seconds - len(self._queue)
         return step > WATCHED_STEPS and steps_left > 2 * WATCHED_STEPS

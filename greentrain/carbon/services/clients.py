@@ -57,9 +57,9 @@ class Service(ABC):
     def current(self, now: float) -> Reply:
         """The present value, and whatever else comes with it."""
 
-    @abstractmethod
     def recent(self, now: float) -> Reply:
         """The latest days, to learn the daily pattern from."""
+        return self.past(now - self.longest_range_seconds, now)
 
     def forecast(self) -> Reply | None:
         """None if it comes with the present value."""
@@ -226,9 +226,6 @@ class Neso(Service):
 
     def current(self, now: float) -> Reply:
         return self._ask(f"{_iso(now - 1800)}/fw48h")
-
-    def recent(self, now: float) -> Reply:
-        return self.past(now - self.longest_range_seconds, now)
 
     def past(self, start: float, end: float) -> Reply:
         return self._ask(f"{_iso(start)}/{_iso(end)}")

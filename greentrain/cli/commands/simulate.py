@@ -44,16 +44,14 @@ def _file_option(flag: str, help: str) -> Callable[[F], F]:
     return click.option(flag, type=path, metavar="FILE", help=help)
 
 
-def _number_option(
-    flag: str, parse: Callable[[str], float], highest: float, **options: Any
-) -> Callable[[F], F]:
-    def callback(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
-        value = None if text is None else parse_flag(flag, parse, text)
+def _up_to(highest: float, parse: Callable[[str], float]) -> Callable[..., float | None]:
+    def callback(_: click.Context, option: click.Parameter, text: str | None) -> float | None:
+        value = None if text is None else parse_flag(option.opts[0], parse, text)
         if value is not None and not 0 <= value <= highest:
-            raise SettingError(f"{flag}: {text!r} should lie from 0 to {highest:g}")
+            raise SettingError(f"{option.opts[0]}: {text!r} should lie from 0 to {highest:g}")
         return value
 
-    return click.option(flag, callback=callback, **options)
+    return callback
 
 
 def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
@@ -88,32 +86,30 @@ def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
 @click.option("--gpu", help="Picks among the file's GPUs, if it has several.")
 @click.option("--workload", help="Picks among the file's workloads, if it has several.")
 @setting_options(*_SETTINGS)
-@_number_option(
+@click.option(
     "--host-watts",
-    parse_host_watts,
-    1e5,
+    callback=_up_to(1e5, parse_host_watts),
     help="What the host draws for each GPU; by default its share of the node, as in a run.",
 )
-@_number_option(
+@click.option(
     "--start",
-    parse_time,
-    2.5e11,
+    callback=_up_to(2.5e11, parse_time),
     metavar="TIME",
     help="When the run starts; by default now, or where an intensity series begins.",
 )
 @click.option("--speedup", multiple=True, help="How much faster a precision is, as in 'bf16=1.9'.")
-@_number_option("--noise", parse_ratio, 0.5, default="1%", help="Of a step; 1% by default.")
-@_number_option(
+@click.option(
+    "--noise", callback=_up_to(0.5, parse_ratio), default="1%", help="Of a step; 1% by default."
+)
+@click.option(
     "--settle",
-    parse_seconds,
-    600,
+    callback=_up_to(600, parse_seconds),
     default="2s",
     help="How long a new cap takes to act; 2s by default.",
 )
-@_number_option(
+@click.option(
     "--drift",
-    parse_ratio,
-    0.5,
+    callback=_up_to(0.5, parse_ratio),
     default="0%",
     help="How much dearer a step grows as cold GPUs warm up; real ones show 2% to 4%.",
 )

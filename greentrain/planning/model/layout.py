@@ -89,7 +89,7 @@ def _state_bytes(job: TrainingJob, layout: ParallelLayout) -> float:
 
 
 def _activation_bytes(job: TrainingJob, layout: ParallelLayout) -> float:
-    """A layer keeps 17 values per token and unit of width (Korthikanti et al., 2022), or 1."""
+    """A layer keeps 17 values per token and width (Korthikanti et al., 2022); 1 if recomputed."""
     shape = job.shape
     token_bytes = layout.microbatch * shape.seq_len * job.value_bytes / layout.tp
     # The first stage of 1F1B holds `pp` microbatches, and interleaving starts more of them early.

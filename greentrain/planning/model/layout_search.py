@@ -21,7 +21,7 @@ BATCH_TOKENS = 2**22
 LEAST_GPU_TOKENS = 4096
 MAX_MICROBATCH_TOKENS = 2**17
 MAX_STAGES = 128
-TIE = 0.02  # half the model's error: no reason to take on a pipeline
+TIE = 0.02  # layouts this close count as equally fast; it is half the model's error
 MEMORY_SHARE = 0.9  # the allocator needs room, and slows down without it
 
 

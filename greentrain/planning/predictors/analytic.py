@@ -39,8 +39,8 @@ class Analytic:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._shape = request.shape()
-        self._rated: RunChoice | None = None  # what --tflops-per-gpu and --total-steps describe
         self.shape: Shape | None = self._shape
+        self._rated: RunChoice | None = None  # what --tflops-per-gpu and --total-steps describe
         self.place_settings: dict[str, object] = {}
         self.basis = "estimated from the given TFLOP/s" if request.tflops_per_gpu else "estimated"
 
@@ -64,7 +64,10 @@ class Analytic:
         job, layout = self._arrange(choice)
         gpu, step = job.gpu, step_time(job, layout)
         _check_level(gpu, choice.level)
-        tokens = self._tokens(choice.place)
+        # All choices do the work of the first, although they may take another batch.
+        assert self._rated
+        step_tokens = self._batch(self._rated.gpus) * job.shape.seq_len
+        tokens = self._request.total_tokens(choice.place.settings, step_tokens)
         speed, spread = self._speed(choice)
         # A cap slows computing, and the bubble with it. Traffic takes as long as before.
         slowed_share = (step.compute + step.bubble) / step.seconds
@@ -156,12 +159,6 @@ class Analytic:
             yield f"--global-batch counts sequences, so a step is {tokens} tokens."
         if choice.level < 1:
             yield "The cost of a cap is taken from sweeps on V100, A40 and A100 (300 W)."
-
-    def _tokens(self, place: Placement) -> float:
-        """The same for every choice, although another GPU count may take another batch."""
-        assert self._rated
-        step_tokens = self._batch(self._rated.gpus) * self._shape.seq_len
-        return self._request.total_tokens(place.settings, step_tokens)
 
     def _batch(self, gpus: int) -> int:
         """The default is raised to a whole number of the microbatches that were asked for."""
