@@ -34,8 +34,8 @@ TARGETS = {2000: (0.99, 0.007, 0.02), 20000: (0.99, 0.0025, 0.0075)}
 ZEUS_STEPS, ZEUS_STRIDE_WATTS, ZEUS_ETA = 50, 25, 0.5
 OPTIONS = argparse.Namespace(host=False, queue=0)  # the flags that shape each scenario
 PARTS = ("measured", "synthetic", "rescaled", "slowdown", "stop")
-# Factors on watts. The controller was never tuned on the first four.
-FACTORS = (0.61, 1.19, 1.73, 2.9, 1.37)
+# Factors on watts. The controller was never tuned on these.
+FACTORS = (0.61, 1.19, 1.73, 3.1)
 # Of synthetic GPUs: the highest and lowest cap, and idle power.
 LIMITS = {
     "700 W": (700, 200, 75),

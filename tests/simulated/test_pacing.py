@@ -319,3 +319,18 @@ def test_wild_noise_is_not_taken_for_a_saving():
     outcome = run({"share": 1.35}, of, 400, size=lambda step: loads[step // 9], noise=0.2)
     assert len(changes(outcome, "power_cap")) <= 12
     assert used(outcome, of, 400) <= 1.35
+
+
+# Cap, time and energy. In each, only caps near one that the first probes pass over would do.
+KNEE = ((290, 3.0, 1.8), (435, 1.35, 0.95), (507, 1.06, 0.83), (580, 1.04, 0.885), (870, 1, 1))
+JAGGED = (
+    (137, 1, 1), (205, 1.04, 1.02), (240, 0.93, 0.9), (274, 0.99, 0.98), (370, 1.06, 1.02),
+    (411, 1, 1),
+)  # fmt: skip
+
+
+@pytest.mark.parametrize(("shape", "share"), [(KNEE, 0.872), (JAGGED, 0.935)])
+def test_a_narrow_dip_is_looked_for_before_a_budget_is_given_up(shape, share):
+    for seed in range(3):
+        outcome = run({"share": share}, sweep(shape), seed=seed)
+        assert outcome.steps == 2000 and used(outcome, sweep(shape)) <= share

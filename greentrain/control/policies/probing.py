@@ -28,6 +28,7 @@ SMALLEST_GAIN = 0.0002  # of the remaining run; a change of cap for less is only
 # Where probes go on and on, the noise is not what the filter takes it for. So once they have had
 # this share of the run, the payback that is asked of them grows with this power.
 PATIENCE_SHARE, PATIENCE_POWER = 0.1, 4
+KNEE_REACH = 0.04  # share by which a sharp knee between two measured levels may lie below both
 JAGGED_REACH = 3.0  # times the jaggedness seen so far: how deep a dip an untried level may hide
 BASELINE_SHARE = 0.01  # of the remaining steps, for measuring level 1 again
 LEAST_FREED = 0.0001  # share of the run's time that a surer baseline must free
@@ -155,7 +156,8 @@ def _last_resort(estimate: Estimator, mix: Mix, horizon: Horizon) -> _Probe | No
         return lowest + 1, horizon.shortest  # the caps so far have hardly begun to act
     best = min(untried, key=lambda index: rate.of(curve.cost(index)))
     lacking = rate.of(curve.cost(best)) / rate.of(mix.step) - 1 / max(mix.load, 1.0)
-    return (best, horizon.shortest) if 0 < lacking < JAGGED_REACH * curve.jaggedness else None
+    reach = max(KNEE_REACH, JAGGED_REACH * curve.jaggedness)
+    return (best, horizon.shortest) if 0 < lacking < reach else None
 
 
 def _baseline_probe(estimate: Estimator, mix: Mix, horizon: Horizon) -> _Probe | None:
