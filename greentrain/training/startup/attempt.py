@@ -64,7 +64,9 @@ def open_attempt(
         resume = replace(resume, saved=saved)
     run_dir = settings.run_dir or (reopened.run_dir if reopened else None)
     run_dir = run_dir or _default_run_dir(settings, batch_job(), restarted_run)
-    is_free = settings.run_dir is None and not _has_record(run_dir)
+    is_free = settings.run_dir is None
+    with suppress(OSError):
+        is_free = is_free and read_history(run_dir) is None
     if is_free and saved and saved.origin:
         found = find_run(saved.origin, saved.steps, settings)
     attempt = None
@@ -78,12 +80,6 @@ def open_attempt(
     if reopened and attempt.run_dir != reopened.run_dir and not settings.quiet:
         inform(f"The checkpoint's run is in {attempt.run_dir}, so recording goes on there.")
     return attempt
-
-
-def _has_record(run_dir: Path) -> bool:
-    with suppress(OSError):
-        return read_history(run_dir) is not None
-    return False
 
 
 def _open(

@@ -131,7 +131,8 @@ class Startup:
             )
         if self._world.rank == 0:
             lost = [key for key in _JOB_WIDE if getattr(mine, key) != getattr(self.settings, key)]
-            lost += ["run_dir"] * (mine.run_dir not in (None, Path(json.loads(offer.run_dir))))
+            if mine.run_dir not in (None, Path(json.loads(offer.run_dir))):
+                lost.append("run_dir")
             if lost:
                 warn(f"Rank {lead} began this run first, so its {', '.join(lost)} will be used.")
 
