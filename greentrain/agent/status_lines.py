@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from greentrain.core.energy import Method, Scope
 from greentrain.core.formatting import (
@@ -54,10 +52,12 @@ def describe(action: Action) -> str:
 
 
 def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path) -> str:
+    """Energy and carbon are shown as a budget for them shows its parts, where there is one."""
     import shlex
 
     totals = job.totals
-    energy, carbon = partial(_format, job, "joules"), partial(_format, job, "grams")
+    formats = {state.budget.dimension: state.budget.format for state in job.budgets}
+    energy, carbon = formats.get("joules", format_energy), formats.get("grams", format_carbon)
     grams_per_kwh = totals.facility_grams / max(totals.facility_joules, 1e-9) * JOULES_PER_KWH
     ending = "paused" if job.resume_time else _ENDINGS[snapshot.status]
     parts = _energy_parts(job, snapshot.header.pue, energy)
@@ -73,14 +73,6 @@ def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path
         lines.append(f"  covers  {describe_coverage(coverage)}")
     lines.append(f"  report  greentrain report {shlex.quote(str(run_dir))}")
     return "\n".join(lines)
-
-
-def _format(job: JobState, dimension: Literal["joules", "grams"], value: float) -> str:
-    """In the unit of the budget, if there is one and the value is not tiny in that unit."""
-    for state in job.budgets:
-        if state.budget.dimension == dimension and value >= 0.01 * state.budget.unit.size:
-            return state.budget.format(value)
-    return format_energy(value) if dimension == "joules" else format_carbon(value)
 
 
 def _energy_parts(job: JobState, pue: float, energy: Callable[[float], str]) -> Iterator[str]:

@@ -104,4 +104,4 @@ def test_a_tiny_part_of_a_large_budget_gets_a_unit_of_its_own():
     closing = status_lines.closing(snapshot_of(job, "completed"), job, settings, Path("run"))
 
     assert "  energy  3000 J (GPUs 3000 J " in closing and "  carbon  0.3958 g CO2e " in closing
-    assert "  budget  kept: 0.0008333 kWh of 1 kWh (0.0833%); " in closing
+    assert "  budget  kept: 3000 J of 1 kWh (0.0833%); " in closing
