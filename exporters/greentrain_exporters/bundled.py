@@ -16,12 +16,12 @@ def dashboard_file(name: str) -> Path:
     return packaged if packaged.exists() else here.parents[1] / "dashboards/json" / packaged.name
 
 
-def load_dashboard(name: str, datasource: tuple[str, str] | None = None) -> dict[str, Any]:
-    """`datasource` is the name and uid of the one to select at first, instead of the default."""
+def load_dashboard(name: str, datasource: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`datasource` is the one to select at first, instead of the default, as Grafana lists it."""
     dashboard: dict[str, Any] = json.loads(dashboard_file(name).read_bytes())
     for variable in dashboard["templating"]["list"]:
         if datasource and variable["type"] == "datasource":
-            variable["current"] = {"text": datasource[0], "value": datasource[1]}
+            variable["current"] = {"text": datasource["name"], "value": datasource["uid"]}
     return dashboard
 
 

@@ -1,21 +1,28 @@
-"""/metrics on each node."""
+"""/metrics on each node, and a file by which Prometheus finds the nodes of a batch job."""
 
 from __future__ import annotations
 
 import errno
+import json
+import socket
 import threading
 import time
 from collections import deque
+from pathlib import Path
 
 from greentrain.agent.exporting import CLOSE_SECONDS, Exporter, Warn
-from greentrain.ledger.records import Snapshot
+from greentrain.ledger.records import Header, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.export import Address
+from greentrain_exporters.background import BackgroundExporter
 from greentrain_exporters.metrics.exposition import render
 from greentrain_exporters.metrics.samples import LatestSnapshot
-from greentrain_exporters.transport.discovery import DiscoveryFile
+from greentrain_exporters.transport import files
 from greentrain_exporters.transport.server import MetricsServer
 
+SUFFIX = ".json"
+# Prometheus reads the file again at each change, so it is refreshed only to outlive a sweep.
+_REFRESH_SECONDS = files.KEEP_SECONDS / 12
 _FREE_WAIT_SECONDS = CLOSE_SECONDS - 0.2
 
 
@@ -83,6 +90,34 @@ class ScrapeExporter:
         self._scrape_times.append(time.monotonic())
         if page is self._final_page:
             self._final_served.set()
+
+
+class DiscoveryFile(BackgroundExporter):
+    """Lists the node for Prometheus (file_sd). A killed agent stays listed, for alerts to see."""
+
+    def __init__(self, folder: Path, listening: Address, settings: Settings, warn: Warn) -> None:
+        super().__init__(settings, warn, _REFRESH_SECONDS, stalled="the disk has stalled")
+        self._folder = folder
+        everywhere = listening.host in ("0.0.0.0", "::")
+        self._target = Address(socket.gethostname(), listening.port) if everywhere else listening
+
+    def send(self, header: Header) -> None:
+        path = files.node_file(self._folder, header, SUFFIX)
+        if self.closing.is_set():
+            path.unlink(missing_ok=True)
+            return
+        # The instance outlasts a change of port, so a resumed node continues its series.
+        labels = {"instance": header.node, "run_id": header.run_id, "node": header.node}
+        listing = json.dumps([{"targets": [str(self._target)], "labels": labels}])
+        files.replace_file(path, f"{listing}\n".encode())
+        if header.lead:
+            files.sweep(self._folder, SUFFIX)
+
+    def failed(self, error: Exception) -> None:
+        self.warn(
+            "prometheus_sd_dir",
+            f"Prometheus may not find this node: {error}. Check prometheus_sd_dir",
+        )
 
 
 def _why_not_listening(address: Address, error: OSError) -> str:

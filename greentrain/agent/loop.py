@@ -73,7 +73,6 @@ class Agent:
             )
             self._lead.hear(assignment.reports, self._now())
         self._recorder = Recorder(assignment, self._node, self._lead, notices, predecessor)
-        self._writer = self._recorder.writer
         self._exporters = open_exporters(settings, notices)
 
     def run(self) -> None:
@@ -151,14 +150,14 @@ class Agent:
 
     def _begin_recording(self) -> None:
         """Nothing is written until the whole job has started, so a refused start leaves nothing."""
-        if self._writer.start() and self._lead and not self._continues:
+        if self._recorder.writer.start() and self._lead and not self._continues:
             text = status_lines.opening(
                 self._node.header, self._lead.job(), self._settings, self._run_dir
             )
             self._ranks.first.send(Say(notice=Notice("opening", text, warning=False)))
 
     def _record(self, record: Record) -> None:
-        self._writer.append(record)
+        self._recorder.writer.append(record)
         if isinstance(record, IntensityChanged | PriceChanged):
             self._recorder.make_due()  # so that no interval straddles two values
         elif isinstance(record, Action):
@@ -181,7 +180,7 @@ class Agent:
                 self._add_up(self._lead)
             self._record_and_export()
         for channel in waiting:
-            self._writer.then(partial(channel.send, Flush()))
+            self._recorder.writer.then(partial(channel.send, Flush()))
 
     def _record_and_export(self) -> Snapshot:
         snapshot = self._recorder.record()
@@ -195,7 +194,7 @@ class Agent:
             note = Note(
                 time=self._node.time, key=notice.key, text=notice.text, warning=notice.warning
             )
-            self._writer.append(note)
+            self._recorder.writer.append(note)
             if self._lead:  # the others' warnings travel in their reports, and are said once
                 self._ranks.first.send(Say(notice=notice))
 
@@ -216,13 +215,16 @@ class Agent:
             job = snapshot.job
             if job and not self._ranks.timing.state.handed_over:
                 summary = status_lines.closing(snapshot, job, self._settings, self._run_dir)
-        recorded = self._writer.close(_DISK_WAIT_SECONDS)
+        recorded = self._recorder.writer.close(_DISK_WAIT_SECONDS)
         close_exporters(self._exporters, self._settings, self._notices)
         self._pass_on_notices()
         for rank in self._ranks.all:
             rank.channel.send(Done(summary=summary if rank is self._ranks.timing else "", job=job))
         if self._lead and recorded and not self._ranks.timing.state.handed_over:
-            self._write_page()
+            with self._notices.guard("Writing report.html"):
+                from greentrain.report.build import write_html
+
+                write_html(self._run_dir)
 
     def _local_status(self) -> Status:
         states = [rank.state for rank in self._ranks.all]
@@ -247,9 +249,3 @@ class Agent:
             self._node.status = "completed"
         elif failed and self._node.status == "completed":
             self._node.status = "interrupted"
-
-    def _write_page(self) -> None:
-        with self._notices.guard("Writing report.html"):
-            from greentrain.report.build import write_html
-
-            write_html(self._run_dir)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 Level = Literal["run", "node", "gpu"]
@@ -37,17 +38,14 @@ Values = Iterator[tuple[Metric, tuple[str, ...], float | None]]
 METRICS: list[Metric] = []
 
 
-@dataclass(frozen=True)
-class _Topic:
-    title: str
-    level: Level
-
-    def __call__(self, name: str, help: str, *labels: str, live: bool = False) -> Metric:
-        METRICS.append(Metric(f"greentrain_{name}", help, self.level, self.title, labels, live))
-        return METRICS[-1]
+def _declare(
+    topic: str, level: Level, name: str, help: str, *labels: str, live: bool = False
+) -> Metric:
+    METRICS.append(Metric(f"greentrain_{name}", help, level, topic, labels, live))
+    return METRICS[-1]
 
 
-_run = _Topic("The run", "run")
+_run = partial(_declare, "The run", "run")
 RUN_INFO = _run(
     "run_info", "Always 1. Describes the run.", "name", "project", "scope", "job_id", "version"
 )
@@ -62,7 +60,7 @@ RUN_NODES = _run("run_nodes", "Nodes of this attempt.")
 RUN_SILENT = _run("run_silent_nodes", "Nodes charged at their last known power.", live=True)
 RUN_GPUS = _run("run_gpus", "Devices of this attempt, as torch counts them.")
 
-_spent = _Topic("Energy and carbon", "run")
+_spent = partial(_declare, "Energy and carbon", "run")
 RUN_GPU_JOULES = _spent("run_gpu_energy_joules_total", "Energy of the GPUs.")
 RUN_HOST_JOULES = _spent("run_host_energy_joules_total", "Energy of the hosts, without GPUs.")
 RUN_IT_JOULES = _spent("run_it_energy_joules_total", "Energy of GPUs and hosts.")
@@ -85,7 +83,7 @@ RUN_INTENSITY = _spent(
     live=True,
 )
 
-_work = _Topic("Work", "run")
+_work = partial(_declare, "Work", "run")
 RUN_STEPS = _work("run_steps", "Optimizer steps done. An older checkpoint sets it back.")
 RUN_TOKENS = _work("run_tokens", "Tokens done. An older checkpoint sets it back.")
 RUN_PLANNED_STEPS = _work("run_planned_steps", "The total_steps setting.")
@@ -105,7 +103,7 @@ RUN_MFU = _work(
     live=True,
 )
 
-_control = _Topic("Control", "run")
+_control = partial(_declare, "Control", "run")
 RUN_LEVEL = _control(
     "run_lever_level_ratio", "The cap or clock ceiling over the value found.", "kind", live=True
 )
@@ -119,7 +117,7 @@ RUN_ACTION_TIME = _control(
 RUN_ACTION_STEP = _control("run_last_action_step", "The step of that action.", "kind")
 RUN_DEADLINE = _control("run_deadline_timestamp_seconds", "The deadline setting.")
 
-_budget = _Topic("Budget and forecast", "run")
+_budget = partial(_declare, "Budget and forecast", "run")
 BUDGET_USED = _budget("budget_used_ratio", "Spent over the limit.", "dimension")
 BUDGET_FORECAST = _budget(
     "budget_forecast_ratio",
@@ -155,7 +153,7 @@ FORECAST = {
     for key, what in _DIMENSIONS.items()
 }
 
-_node = _Topic("Each node", "node")
+_node = partial(_declare, "Each node", "node")
 NODE_UPDATED = _node("node_updated_timestamp_seconds", "When the node's figures were last updated.")
 NODE_RUNNING = _node("node_running", "1 until the node's agent reports the run's end.")
 NODE_GPU_JOULES = _node("node_gpu_energy_joules_total", "Energy of the job's GPUs on the node.")
@@ -181,7 +179,7 @@ NODE_SPREAD = {
     )
 }
 
-_gpu = _Topic("Each GPU", "gpu")
+_gpu = partial(_declare, "Each GPU", "gpu")
 GPU_INFO = _gpu("gpu_info", "Always 1. Describes the GPU.", "model", "source", "method", "pci")
 GPU_JOULES = _gpu("gpu_energy_joules_total", "Energy of the GPU.")
 GPU_WATTS = _gpu("gpu_power_watts", "Power drawn.", live=True)
@@ -193,7 +191,7 @@ GPU_TEMPERATURE = _gpu("gpu_temperature_celsius", "Temperature.", live=True)
 GPU_UTILIZATION = _gpu("gpu_utilization_ratio", "The share of time it was busy.", live=True)
 GPU_THROTTLED = _gpu("gpu_throttled", "1, only while held back for a reason.", "reason", live=True)
 
-_health = _Topic("greentrain's own health", "node")
+_health = partial(_declare, "greentrain's own health", "node")
 FAULTS = _health("agent_faults_total", "Warnings in this attempt, logged or not.", "fault")
 RESTARTS = _health("agent_restarts_total", "Restarts of the node's agent in this attempt.")
 FAILED_READS = _health("agent_failed_reads_total", "Sensor reads that failed in this attempt.")

@@ -42,10 +42,7 @@ def push(url: str | None, url_option: str | None, folder: str, datasource: str |
         raise SettingError("Give Grafana's URL, as in: greentrain dashboards push https://HOST")
     path = [parse_flag("--folder", parse_text, part) for part in folder.split("/") if part.strip()]
     grafana = Grafana(address, grafana_token())
-    chosen = None
-    if datasource:
-        source = grafana.find_prometheus(datasource)
-        chosen = source["name"], source["uid"]
+    chosen = grafana.find_prometheus(datasource) if datasource else None
     folder_uid = grafana.ensure_folder([] if [*map(str.lower, path)] == ["general"] else path)
     for name in bundled.NAMES:
         dashboard = bundled.load_dashboard(name, chosen)

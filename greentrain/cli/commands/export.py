@@ -17,11 +17,11 @@ from greentrain.core.errors import SettingError, writing
 from greentrain.core.formatting import format_duration, plural, printable
 from greentrain.core.units import HOUR, parse_seconds
 from greentrain.report.model import Report
-from greentrain_exporters import textfile
-from greentrain_exporters.metrics.openmetrics import OpenMetricsFile
+from greentrain_exporters import scrape, textfile
+from greentrain_exporters.metrics.exposition import OpenMetricsFile
 from greentrain_exporters.metrics.replay import Replay
 from greentrain_exporters.metrics.samples import node_levels
-from greentrain_exporters.transport import discovery, files
+from greentrain_exporters.transport import files
 from greentrain_exporters.transport.gateway import Gateway
 
 _DEFAULT_RETENTION_SECONDS = 15 * 24 * HOUR
@@ -93,7 +93,7 @@ def clean(older_than: str, **flags: Any) -> None:
         raise SettingError(
             f"--older-than: {older_than!r} could remove live runs; give 10min or more"
         )
-    folders = {textfile.SUFFIX: settings.textfile_dir, discovery.SUFFIX: settings.prometheus_sd_dir}
+    folders = {textfile.SUFFIX: settings.textfile_dir, scrape.SUFFIX: settings.prometheus_sd_dir}
     if not settings.pushgateway and not any(folders.values()):
         raise SettingError("Say where: --pushgateway, --textfile-dir or --prometheus-sd-dir")
     for suffix, folder in folders.items():

@@ -13,7 +13,7 @@ from greentrain.ledger.records import BudgetState
 from greentrain.settings import Settings
 from greentrain_exporters.bundled import NAMES, load_dashboard
 from greentrain_exporters.metrics import catalog as m
-from greentrain_exporters.metrics.openmetrics import series_name
+from greentrain_exporters.metrics.exposition import series_name
 from greentrain_exporters.metrics.samples import MetricSample, samples_of
 from tests.jobs.exporters import servers
 from tests.jobs.exporters.boards import View
