@@ -49,6 +49,14 @@ def capping_advice(site: str | None) -> str:
     return "Capping needs root or a cap_command"
 
 
+def _run_without_caps(settings: Settings) -> str:
+    if not settings.budget or settings.on_exhausted == "warn":
+        return "the run goes on uncapped"
+    if len(settings.precisions) > 1:
+        return "the budget is kept by precision or by stopping"
+    return "the run goes on uncapped and stops at its budget"
+
+
 class Actuator:
     """Owns the lever and the GPUs' leased knobs. Every driver call runs in the background."""
 
@@ -145,13 +153,11 @@ class Actuator:
         if had_lever:
             self._notices.add("lever-lost", f"GPUs are no longer capped: {cause}")
         elif isinstance(error, NotPermitted):
-            settings = self._settings
-            advice = capping_advice(settings.site)
+            advice = capping_advice(self._settings.site)
             self.refusal = f"{cause} {advice}."
-            stops = bool(settings.budget) and settings.on_exhausted == "stop"
             text = (
-                "GPUs cannot be capped (no permission), so the run goes on uncapped"
-                f"{' and stops at its budget' * stops}. {advice}; see `greentrain doctor`."
+                f"GPUs cannot be capped (no permission), so {_run_without_caps(self._settings)}. "
+                f"{advice}; see `greentrain doctor`."
             )
             self._notices.add("lever", text, detail=cause)
         else:

@@ -187,7 +187,7 @@ class JobGpus:
                 return False
             self._notices.add(
                 "device-order",
-                "GPUs are chosen by number, and the driver may number them differently. To be "
+                "GPUs are chosen by number, and torch may number them unlike the driver. To be "
                 "sure of the right meters, name them by UUID or set `devices`.",
             )
         self._hold(devices or ())

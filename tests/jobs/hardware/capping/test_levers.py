@@ -63,6 +63,21 @@ def test_a_refusal_is_explained_at_the_start(machine, start):
             start(sysfs, *ranks, power_caps="require", **BUDGET)
 
 
+@pytest.mark.parametrize(
+    ("given", "outcome"),
+    [
+        ({"max_slowdown": "5%"}, "the run goes on uncapped."),
+        ({"power_limit": "500 W"}, "the run goes on uncapped."),
+        (BUDGET | {"on_exhausted": "warn", "precisions": "fp32,bf16"}, "the run goes on uncapped."),
+        (BUDGET | {"precisions": "bf16"}, "the run goes on uncapped and stops at its budget."),
+        (BUDGET | {"precisions": "fp32,bf16"}, "the budget is kept by precision or by stopping."),
+    ],
+)
+def test_a_refusal_says_what_the_run_does_instead(machine, start, given, outcome):
+    text = start(machine(machines.plain, gpus=1, settable=False), **given).notices()["lever"]
+    assert f"so {outcome}" in text and len(text) < 180
+
+
 def test_require_is_met_before_the_ranks_have_picked_gpus(pair, start):
     assert start(pair, rank(will_tell=True), power_caps="require", **BUDGET).gpus == []
     assert lease_files() == []
