@@ -102,10 +102,8 @@ def _versions() -> dict[str, str]:
 
 
 def _source(survey: discovery.SourceResult) -> SourceStatus:
-    if survey.error:
-        return SourceStatus(
-            survey.source, "absent" if survey.absent else "failed", explain(survey.error)
-        )
+    if error := survey.error:
+        return SourceStatus(survey.source, "absent" if survey.absent else "failed", explain(error))
     version = survey.found.version and f", version {survey.found.version}"
     return SourceStatus(survey.source, "ok", plural(len(survey.found.sensors), "meter") + version)
 

@@ -37,7 +37,7 @@ def _loaded_checks(backend: str, gpus: Sequence[Sensor], seconds: float) -> Iter
         yield from check_device(str(device), ref, partial(multiplying, device), gpus, seconds)
 
 
-def sensor_checks(settings: Settings, seconds: float) -> Iterator[Check]:
+def _sensor_checks(settings: Settings, seconds: float) -> Iterator[Check]:
     backend = torch_accelerator()
     surveys = [] if simulated.requested(settings) else discovery.survey(settings.sensors)
     gpus = discovery.distinct_gpus(surveys)
@@ -53,18 +53,14 @@ def sensor_checks(settings: Settings, seconds: float) -> Iterator[Check]:
         yield from check_meters(gpus, seconds)
 
 
-def training_checks(settings: Settings, seconds: float, *, compiled: bool) -> Iterator[Check]:
-    backend = "cpu" if simulated.requested(settings) and find_spec("torch") else torch_accelerator()
-    if backend is None:
-        text = "needs torch and a GPU that it sees, or --sensors simulated:a100@20ms"
-        yield Check("training", None, text)
-        return
-    from greentrain.doctor.training_checks import TrainingChecks
-
-    yield from TrainingChecks(Harness(settings, seconds), backend).run_all(compiled=compiled)
-
-
 def all_checks(settings: Settings, seconds: float, *, compiled: bool) -> Iterator[Check]:
     # Training first: a device that has been loaded keeps memory, and would count as the job's.
-    yield from training_checks(settings, seconds, compiled=compiled)
-    yield from sensor_checks(settings, seconds)
+    backend = "cpu" if simulated.requested(settings) and find_spec("torch") else torch_accelerator()
+    if backend:
+        from greentrain.doctor.training_checks import TrainingChecks
+
+        yield from TrainingChecks(Harness(settings, seconds), backend).run_all(compiled=compiled)
+    else:
+        text = "needs torch and a GPU that it sees, or --sensors simulated:a100@20ms"
+        yield Check("training", None, text)
+    yield from _sensor_checks(settings, seconds)

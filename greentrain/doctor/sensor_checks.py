@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
 from greentrain.core.formatting import format_number, format_power
 from greentrain.doctor.findings import Check
@@ -37,17 +36,12 @@ _TOOLS = {
 Load = Callable[[], AbstractContextManager[object]]
 
 
-class Call(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-
-
 @dataclass
 class MeterTrace:
     """One meter, read as quickly as is safe."""
 
-    counter_calls: list[Call] = field(default_factory=list)
-    power_calls: list[Call] = field(default_factory=list)
+    # Such as "power_call", the seconds of each call, and "power_cpu", its CPU seconds.
+    timings: dict[str, list[float]] = field(default_factory=dict)
     ticks: list[tuple[float, float]] = field(default_factory=list)  # times and joules
     integrated_watts: float | None = None
 
@@ -62,13 +56,13 @@ class MeterTrace:
     def watts(self) -> float | None:
         return self.counter_watts or self.integrated_watts
 
-
-def _timed(call: Callable[[], float], calls: list[Call]) -> float | None:
-    began, cpu_began = time.monotonic(), time.thread_time()
-    value = attempt(call)
-    if value is not None:
-        calls.append(Call(time.monotonic() - began, time.thread_time() - cpu_began))
-    return value
+    def timed(self, name: str, call: Callable[[], float]) -> float | None:
+        began, cpu_began = time.monotonic(), time.thread_time()
+        value = attempt(call)
+        if value is not None:
+            self.timings.setdefault(f"{name}_call", []).append(time.monotonic() - began)
+            self.timings.setdefault(f"{name}_cpu", []).append(time.thread_time() - cpu_began)
+        return value
 
 
 def _trace(sensor: Sensor, seconds: float) -> MeterTrace:
@@ -76,10 +70,10 @@ def _trace(sensor: Sensor, seconds: float) -> MeterTrace:
     began = time.monotonic()
     integral = PowerIntegral(began)
     while True:
-        joules = _timed(sensor.read_joules, trace.counter_calls)
+        joules = trace.timed("counter", sensor.read_joules)
         if joules is not None and (not trace.ticks or joules != trace.ticks[-1][1]):
             trace.ticks.append((time.monotonic(), joules))
-        if watts := _timed(sensor.read_watts, trace.power_calls):
+        if watts := trace.timed("power", sensor.read_watts):
             integral.add(time.monotonic(), watts)
         if time.monotonic() - began >= seconds:
             break
@@ -108,34 +102,28 @@ def tool_watts(sensor: Sensor) -> float | None:
 
 def timing_check(sensor: Sensor, trace: MeterTrace) -> Check:
     gaps = [later - earlier for (earlier, _), (later, _) in pairwise(trace.ticks[1:])]
-    series = {
-        "counter_call": [call.seconds for call in trace.counter_calls],
-        "counter_cpu": [call.cpu_seconds for call in trace.counter_calls],
-        "power_call": [call.seconds for call in trace.power_calls],
-        "power_cpu": [call.cpu_seconds for call in trace.power_calls],
-        "counter_tick": [statistics.fmean(gaps)] if gaps else [],  # each is only as exact as a poll
-    }
-    medians = {name: statistics.median(values) for name, values in series.items() if values}
-    parts = [f"{key.replace('_', ' ')} {format_number(s * 1e3)} ms" for key, s in medians.items()]
-    if gaps and len(trace.ticks) > 0.9 * len(trace.counter_calls):
+    usual = {name: statistics.median(values) for name, values in trace.timings.items()}
+    if gaps:
+        usual["counter_tick"] = statistics.fmean(gaps)  # each gap is only as exact as a poll
+    parts = [f"{key.replace('_', ' ')} {format_number(s * 1e3)} ms" for key, s in usual.items()]
+    if gaps and len(trace.ticks) > 0.9 * len(trace.timings["counter_call"]):
         parts[-1] += " or less"
-    figures = {f"{name}_seconds": seconds for name, seconds in medians.items()}
-    return Check(f"timing of {sensor.id}", bool(medians), ", ".join(parts) or "no reading", figures)
+    figures = {f"{name}_seconds": seconds for name, seconds in usual.items()}
+    return Check(f"timing of {sensor.id}", bool(usual), ", ".join(parts) or "no reading", figures)
 
 
 def agreement_check(sensor: Sensor, trace: MeterTrace, tool: float | None) -> Check:
     given = {"counter": trace.counter_watts, "integrated": trace.integrated_watts, "tool": tool}
     watts = {name: value for name, value in given.items() if value is not None}
-    if trace.counter_calls:
+    if trace.ticks:
         watts.setdefault("counter", 0.0)  # it answers, but does not move
     text = ", ".join(f"{name} {format_power(value)}" for name, value in watts.items())
     figures = {f"{name}_watts": value for name, value in watts.items()}
     name = f"agreement on {sensor.id}"
     if len(watts) < 2:
         return Check(name, None, f"nothing to compare: {text or 'no reading'}", figures)
-    return Check(
-        name, min(watts.values()) >= (1 - AGREEMENT_RATIO) * max(watts.values()), text, figures
-    )
+    agree = min(watts.values()) >= (1 - AGREEMENT_RATIO) * max(watts.values())
+    return Check(name, agree, text, figures)
 
 
 def check_meters(gpus: Sequence[Sensor], seconds: float) -> Iterator[Check]:
@@ -162,11 +150,9 @@ def check_device(
         tool = tool_watts(matched)
     rises = [(b.watts or 0.0) - (a.watts or 0.0) for a, b in zip(idle, busy, strict=True)]
     index = gpus.index(matched)
-    others = max(rises[:index] + rises[index + 1 :], default=0.0)
-    text = (
-        f"under load {matched.id} rose by {rises[index]:.0f} W, and no other by over {others:.0f} W"
-    )
-    passed = rises[index] > max(LEAST_RISE_WATTS, others)
-    yield Check(name, passed, text, {"rise_watts": rises[index], "other_rise_watts": others})
+    rise, others = rises[index], max(rises[:index] + rises[index + 1 :], default=0.0)
+    text = f"under load {matched.id} rose by {rise:.0f} W, and no other by over {others:.0f} W"
+    passed = rise > max(LEAST_RISE_WATTS, others)
+    yield Check(name, passed, text, {"rise_watts": rise, "other_rise_watts": others})
     yield timing_check(matched, busy[index])
     yield agreement_check(matched, busy[index], tool)

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from greentrain.core.formatting import format_power
-from greentrain.core.terminal import table
+from greentrain.core.terminal import bullets, table
 from greentrain.doctor.findings import Check, Diagnosis, GpuStatus, MeterStatus
 
 _STYLES = {"ok": "green", "failed": "red", "absent": "dim", "skipped": "dim"}
@@ -56,9 +56,7 @@ def render_findings(findings: Diagnosis) -> Iterator[RenderableType]:
     yield _section("A run started here would count", headers, map(_meter_row, findings.meters))
     yield Text("Control", "bold")
     yield Text(findings.control)
-    if findings.advice:
-        yield Text("\nNotes", "bold")
-        yield from (Text(f"- {line}") for line in findings.advice)
+    yield from bullets("Notes", [Text(line) for line in findings.advice])
 
 
 def render_check(check: Check) -> Table:

@@ -35,11 +35,12 @@ class StepCost(NamedTuple):
 
 
 def _repeat(step: Callable[[], object], seconds: float) -> tuple[int, float]:
+    """The number of steps that fit, and the seconds of one."""
     began, steps = time.monotonic(), 0
     while not steps or time.monotonic() - began < seconds:
         step()
         steps += 1
-    return steps, time.monotonic() - began
+    return steps, (time.monotonic() - began) / steps
 
 
 class TrainingChecks:
@@ -90,23 +91,13 @@ class TrainingChecks:
         return Check(name, passed, "; ".join(parts), figures)
 
     def _budget_by_precision(self, name: str) -> Check:
-        full, cheap = self._cost("fp32"), min(self._costs.values(), key=lambda cost: cost.joules)
-        if cheap.joules > 0.8 * full.joules:
+        full, cheapest = self._fp32_cost().joules, min(c.joules for c in self._costs.values())
+        if cheapest > 0.8 * full:
             return Check(name, None, "no lower precision saves a fifth of a step's energy here")
-        steps = self._steps()
-        budget = steps * (full.joules + cheap.joules) / 2
-        report = self._run(budget, steps, precisions=list(self._costs))
-        switched = any(action["kind"] == "precision" for action in report["actions"])
-        return self._budget_check(
-            name, report, budget, steps, switched and report["steps"] == steps
-        )
+        return self._budget_check(name, (full + cheapest) / 2, list(self._costs))
 
     def _budget_by_stopping(self, name: str) -> Check:
-        steps = self._steps()
-        budget = steps * self._cost("fp32").joules / 2
-        report = self._run(budget, steps)
-        stopped = report["status"] == "budget_exhausted"
-        return self._budget_check(name, report, budget, steps, stopped)
+        return self._budget_check(name, self._fp32_cost().joules / 2, None)
 
     def _overhead(self, name: str) -> Check:
         if self._backend == "cpu":
@@ -128,17 +119,14 @@ class TrainingChecks:
             return Check(name, None, "needs `pip install greentrain[transformers]`")
         from greentrain.doctor.trainer_check import check_trainer
 
-        cost = self._cost("fp32")
+        cost = self._fp32_cost()
         joules = 4 * self._seconds * cost.joules / cost.seconds
         return check_trainer(name, self._harness, self._device, joules)
 
-    def _cost(self, precision: str) -> StepCost:
+    def _fp32_cost(self) -> StepCost:
         if not self._costs:
             self._costs, _ = self._measure_precisions(compiled=False)
-        return self._costs[precision]
-
-    def _steps(self) -> int:
-        return max(100, round(6 * self._seconds / self._cost("fp32").seconds))
+        return self._costs["fp32"]
 
     def _measure_precisions(self, compiled: bool) -> tuple[dict[str, StepCost], dict[str, str]]:
         work, switch = SmallTransformer(self._device), PrecisionSwitch()
@@ -166,35 +154,27 @@ class TrainingChecks:
                 switch.switch(name, offered)
                 loss = [step() for _ in range(WARM_UP_STEPS)][-1]
                 before = gpu_joules()
-                steps, seconds = _repeat(step, self._seconds)
+                steps, step_seconds = _repeat(step, self._seconds)
                 joules = (gpu_joules() - before) / steps
-                costs[name] = StepCost(
-                    seconds / steps, joules, float(loss), work.computes_in_bf16()
-                )
+                costs[name] = StepCost(step_seconds, joules, float(loss), work.computes_in_bf16())
         return costs, refusals
 
-    def _run(self, budget_joules: float, steps: int, **settings: Any) -> dict[str, Any]:
-        work = SmallTransformer(self._device)
+    def _budget_check(self, name: str, step_joules: float, precisions: list[str] | None) -> Check:
+        """On `step_joules` a step, a run must finish by its `precisions`, or stop without any."""
+        steps = max(100, round(6 * self._seconds / self._fp32_cost().seconds))
+        budget, work = steps * step_joules, SmallTransformer(self._device)
         work.finished_step()
-        settings |= {"budget": f"{budget_joules} J", "total_steps": steps}
-        with self._harness.monitor(**settings) as monitor:
+        goal = {"budget": f"{budget} J", "total_steps": steps, "precisions": precisions}
+        with self._harness.monitor(**goal) as monitor:
             monitor.wrap(work.model)
             while monitor.steps < steps and not monitor.should_stop:
                 monitor.step(work.token_count, work.finished_step())  # both on the device
             monitor.stop()
             report = monitor.summary()
-        if report["tokens"] != report["steps"] * int(work.token_count):
-            raise ValueError(f"{report['tokens']} tokens were counted in {report['steps']} steps")
-        return report
-
-    @staticmethod
-    def _budget_check(
-        name: str, report: dict[str, Any], budget: float, steps: int, kept: bool
-    ) -> Check:
-        joules = report["energy"]["gpu_joules"] or 0.0
-        text = (
-            f"{report['steps']} of {steps} steps, with {joules / budget:.1%} of "
-            f"{format_energy(budget)}"
-        )
-        figures = {"steps": report["steps"], "budget_used_ratio": joules / budget}
-        return Check(name, kept and 0 < joules <= budget, text, figures)
+        done, used = report["steps"], (report["energy"]["gpu_joules"] or 0.0) / budget
+        if report["tokens"] != done * int(work.token_count):
+            raise ValueError(f"{report['tokens']} tokens were counted in {done} steps")
+        switched = any(action["kind"] == "precision" for action in report["actions"])
+        kept = switched and done == steps if precisions else report["status"] == "budget_exhausted"
+        text = f"{done} of {steps} steps, with {used:.1%} of {format_energy(budget)}"
+        return Check(name, kept and 0 < used <= 1, text, {"steps": done, "budget_used_ratio": used})

@@ -9,6 +9,7 @@ from importlib import import_module
 from msgspec import Struct
 
 from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.hardware.interface import NoticeQueue
 from greentrain.hardware.sensor import Device, Found, NotPermitted, Sensor, Unsupported, explain
 from greentrain.hardware.threads import run_all
 
@@ -97,12 +98,12 @@ def distinct_gpus(surveys: Sequence[SourceResult]) -> list[Sensor]:
     return list(gpus.values())
 
 
-def troubles(surveys: Sequence[SourceResult], names: Sequence[str]) -> list[tuple[str, str]]:
-    """A notice's key and text for each failure. An absent source counts only if it was named."""
-    texts = []
+def tell_failures(
+    surveys: Sequence[SourceResult], names: Sequence[str], notices: NoticeQueue
+) -> None:
+    """An absent source counts as a failure only if it was named."""
     for item in surveys:
         if item.error and (not item.absent or item.source in names):
-            texts.append((f"source-{item.source}", f"{item.source}: {explain(item.error)}."))
+            notices.add(f"source-{item.source}", f"{item.source}: {explain(item.error)}.")
         for number, problem in enumerate(item.found.problems):
-            texts.append((f"source-{item.source}-{number}", f"{item.source}: {problem}."))
-    return texts
+            notices.add(f"source-{item.source}-{number}", f"{item.source}: {problem}.")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 from msgspec import Struct
 
 
@@ -30,6 +32,26 @@ class HardwareNotice(Struct, frozen=True):
     text: str
     warning: bool = True
     detail: str = ""  # the driver's own words, which only `greentrain doctor` shows
+
+
+class NoticeQueue:
+    """Collects notices for the user from any thread. Each key is told once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._seen: set[str] = set()
+        self._waiting: list[HardwareNotice] = []
+
+    def add(self, key: str, text: str, *, warning: bool = True, detail: str = "") -> None:
+        with self._lock:
+            if key not in self._seen:
+                self._seen.add(key)
+                self._waiting.append(HardwareNotice(key, text, warning, detail))
+
+    def take(self) -> list[HardwareNotice]:
+        with self._lock:
+            taken, self._waiting = self._waiting, []
+        return taken
 
 
 def describes_hardware(variable: str) -> bool:

@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 
 from greentrain.core.processes import can_inspect
+from greentrain.hardware.sensor import attempt
 
 RESCAN_SECONDS = 5.0
 # System services that hold a GPU context. The kernel cuts a process's name at 15 characters.
@@ -31,9 +32,7 @@ def _process(pid: int) -> psutil.Process | None:
 
 def is_service(pid: int) -> bool:
     process = _process(pid)
-    with suppress(psutil.Error):
-        return process is not None and process.name().startswith(_SERVICES)
-    return False
+    return process is not None and (attempt(process.name) or "").startswith(_SERVICES)
 
 
 class JobProcesses:
@@ -55,21 +54,14 @@ class JobProcesses:
             return self._trees
 
     def owns(self, pid: int) -> bool:
-        if pid in self.rank_pids:
-            return True
         process = _process(pid)
-        with suppress(psutil.Error):
-            lineage = [process, *process.parents()] if process else []
-            return any(member.pid in self.rank_pids for member in lineage)
-        return False
+        parents = attempt(process.parents) if process else None
+        return pid in self.rank_pids or any(one.pid in self.rank_pids for one in parents or ())
 
     def delegates(self) -> bool:
         """Whether the job runs a client such as docker, whose work is in other processes."""
-        for process in (process for tree in self.trees(fresh=True).values() for process in tree):
-            with suppress(psutil.Error):
-                if process.name() in _CLIENTS:
-                    return True
-        return False
+        trees = self.trees(fresh=True).values()
+        return any(attempt(process.name) in _CLIENTS for tree in trees for process in tree)
 
     def allowed_cpu_ratio(self) -> float:
         """The part of the node's CPUs that the ranks may run on."""

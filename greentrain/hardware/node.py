@@ -14,13 +14,12 @@ from greentrain.hardware import discovery, simulated
 from greentrain.hardware.capping.actuator import Actuator
 from greentrain.hardware.capping.leased_knob import undo_stale_leases
 from greentrain.hardware.capping.leases import LeaseError, stale_terms
-from greentrain.hardware.interface import DeviceRef, HardwareNotice, RankView
+from greentrain.hardware.interface import DeviceRef, HardwareNotice, NoticeQueue, RankView
 from greentrain.hardware.job_processes import JobProcesses
 from greentrain.hardware.metering import host_meters
 from greentrain.hardware.metering.host import REST, Host
 from greentrain.hardware.metering.rest_of_node import host_parts
 from greentrain.hardware.metering.sampler import MeterSampler
-from greentrain.hardware.notices import NoticeQueue
 from greentrain.hardware.selection.job_gpus import JobGpus
 from greentrain.hardware.sensor import Sensor, explain
 from greentrain.hardware.threads import wake_and_wait
@@ -195,12 +194,12 @@ class NodeHardware:
         self._share = max(self._share, share, key=lambda item: item.ratio)  # totals never fall
         self._host.update(share)
         self._list_meters()
-        self._update_actuator()
+        if self._actuator:
+            self._actuator.set_gpus(list(self._selection.held))
         new = self._states(now) if is_late else {}
         for sensor in (sensor for sensor in old if sensor.covers not in ("gpu", "module")):
-            self._excluded[sensor] = _less(
-                new[sensor], _less(old[sensor], self._excluded.get(sensor))
-            )
+            counted = _less(old[sensor], self._excluded.get(sensor))
+            self._excluded[sensor] = _less(new[sensor], counted)
 
     def _select(self) -> list[Sensor]:
         """Find the job's GPUs, and return the sensors on offer for the rest of the node."""
@@ -212,8 +211,7 @@ class NodeHardware:
                 raise SettingError("devices: each rank has one simulated GPU, so leave it out")
         else:
             surveys = discovery.survey(names)
-            for key, text in discovery.troubles(surveys, names):
-                self._notices.add(key, text)
+            discovery.tell_failures(surveys, names, self._notices)
             gpus, ranks = discovery.distinct_gpus(surveys), list(self._ranks)
             offered = [s for item in surveys for s in item.found.sensors if s.covers != "gpu"]
         self._selection = JobGpus(gpus, ranks, self._job, self._notices)
@@ -275,7 +273,7 @@ class NodeHardware:
             if self._may_write:
                 for undone in undo_stale_leases(self._selection.gpus):
                     text = f"{left}: {undone.text}."
-                    self._notices.add(f"stale-{undone.terms.gpu}", text, warning=not undone.done)
+                    self._notices.add(f"stale-{undone.gpu}", text, warning=not undone.done)
                 return
             for terms in stale_terms():
                 text = f"{left} ({terms.gpu}). Run `greentrain restore` on this node."
@@ -290,17 +288,13 @@ class NodeHardware:
             return
         objection = self._selection.objection
         self._actuator = Actuator(self._settings, self._notices, objection, self._refresh_telemetry)
-        self._update_actuator()
+        self._actuator.set_gpus(list(self._selection.held))
         self._actuator.wait(PROBE_SECONDS)
         if self._settings.power_caps == "require" and self.lever is None:
             self._require_lever(self._actuator)
         elif not self._selection.gpus:
             text = "No GPU was found, so there is nothing to cap."
             self._notices.add("no-gpu", text, warning=False)
-
-    def _update_actuator(self) -> None:
-        if self._actuator:
-            self._actuator.set_gpus(list(self._selection.held))
 
     def _require_lever(self, actuator: Actuator) -> None:
         selection = self._selection

@@ -21,6 +21,7 @@ MHZ = 1e6
 MAX_GPU_WATTS = 5000.0
 MAX_CLOCK_HERTZ = 2e10
 DESKTOP_BYTES = 600 << 20  # of a GPU's memory: what a desktop's daemon may hold
+_PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?")
 
 
 class SensorError(Exception):
@@ -168,7 +169,7 @@ def checked(value: object, low: float, high: float, scale: float = 1.0) -> float
     return number
 
 
-def driver_name(text: object, otherwise: str) -> str:
+def driver_name(text: object, otherwise: str = "") -> str:
     """A name from a driver, or `otherwise` if it is empty or unprintable."""
     if isinstance(text, str) and text.isprintable() and text.strip() not in ("", "N/A"):
         return text.strip()[:96]
@@ -179,14 +180,10 @@ def plain_uuid(text: str) -> str:
     return re.sub(r"^(gpu|mig)-|-", "", text.strip().lower())
 
 
-def plain_pci(text: str) -> str | None:
-    """domain:bus:device from any usual spelling of a PCI address."""
-    match = re.fullmatch(
-        r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?", text.strip().lower()
-    )
-    if not match:
-        return None
-    return format_pci(*(int(part or "0", 16) for part in match.groups()))
+def plain_pci(text: object) -> str | None:
+    """domain:bus:device from any usual spelling of a PCI address. None for anything else."""
+    match = _PCI_ADDRESS.fullmatch(str(text).strip().lower())
+    return format_pci(*(int(part, 16) for part in match.groups("0"))) if match else None
 
 
 def format_pci(domain: int, bus: int, device: int) -> str:

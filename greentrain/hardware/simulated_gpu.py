@@ -144,7 +144,8 @@ class SimulatedGpu:
         self._state = SharedState(self._file)
         self._cap_watts = self._model.gpu.limit_watts
         self._state.set_cap(self._cap_watts)
-        self._publish(BusySpan(shared_clock(), 0.0, 0.0, 0.0))
+        self._span = BusySpan(shared_clock(), 0.0, 0.0, 0.0)
+        self._state.set_span(self._span)
         self.ref = DeviceRef("simulated", f"SIM-{key}-{rank}", path=path)
 
     def end_step(self, precision: str | None) -> None:
@@ -159,8 +160,7 @@ class SimulatedGpu:
             self._apply_cap(cap_watts, now)
         finish = (self._queue[-1].finish if self._queue else now) + work_seconds * self._slowdown
         self._queue.append(_Launch(finish))
-        joules = self._span.joules_at(now, self._model.gpu.idle_watts)
-        self._publish(BusySpan(now, joules, finish - now, self._busy_watts))
+        self._publish(now, finish - now)
         if len(self._queue) > self._queue_steps:
             time.sleep(self._queue[-1 - self._queue_steps].finish - now)
         self._returned = shared_clock()
@@ -173,10 +173,7 @@ class SimulatedGpu:
     def close(self) -> None:
         if self._file < 0 or os.getpid() != self._pid:
             return
-        now = shared_clock()
-        self._publish(
-            BusySpan(now, self._span.joules_at(now, self._model.gpu.idle_watts), 0.0, 0.0)
-        )
+        self._publish(shared_clock(), 0.0)
         if self.ref.path and not self.ref.path.startswith("/proc/"):
             Path(self.ref.path).unlink(missing_ok=True)
         os.close(self._file)
@@ -202,6 +199,7 @@ class SimulatedGpu:
             self._work_seconds = median
         return median
 
-    def _publish(self, span: BusySpan) -> None:
-        self._span = span
-        self._state.set_span(span)
+    def _publish(self, now: float, busy_seconds: float) -> None:
+        joules = self._span.joules_at(now, self._model.gpu.idle_watts)
+        self._span = BusySpan(now, joules, busy_seconds, self._busy_watts)
+        self._state.set_span(self._span)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from greentrain.hardware.sensor import NotPermitted, SensorError, Unsupported, plain_pci
+from greentrain.hardware.sensor import NotPermitted, SensorError, Unsupported, attempt, plain_pci
 
 
 def sys_path(relative: str) -> Path:
@@ -34,6 +34,14 @@ def read_integer(path: Path, base: int = 10) -> int:
         return int(text.split()[0], base)
     except (ValueError, IndexError):
         raise SensorError(f"{path} holds {text[:40]!r}, not a number") from None
+
+
+def optional_text(path: Path) -> str:
+    return attempt(lambda: read_text(path)) or ""
+
+
+def optional_integer(path: Path, base: int = 10) -> int | None:
+    return attempt(lambda: read_integer(path, base))
 
 
 def write_integer(path: Path, value: int) -> None:

@@ -46,16 +46,13 @@ def command(dry_run: bool, watch: bool, **flags: Any) -> None:
             _watch(discovery.distinct_gpus(discovery.survey(names)), settings.cap_command)
         for gpu in live_leases():
             click.echo(f"{gpu} is held by a running job, and was left alone.")
-        stale = stale_terms()
+        stale, undone = stale_terms(), []
         if dry_run:
             for terms in stale:
                 click.echo(f"{terms.gpu} would go back to {format_lever(terms.kind, terms.found)}.")
-            undone = []
-        else:
-            surveys = discovery.survey(names) if stale else []
-            undone = undo_stale_leases(
-                discovery.distinct_gpus(surveys), command=settings.cap_command or None
-            )
+        elif stale:
+            gpus = discovery.distinct_gpus(discovery.survey(names))
+            undone = undo_stale_leases(gpus, settings.cap_command or None)
     except LeaseError as error:
         raise StartError(str(error)) from None
     for item in undone:
@@ -84,7 +81,7 @@ def _watch(gpus: Sequence[Sensor], cap_command: tuple[str, ...]) -> NoReturn:
     while True:
         # A pod's containers are all told to end at once, so one that holds a lease is waited for.
         is_last_round = len(signals) > 1 or (signals and not live_leases())
-        undone = undo_stale_leases(gpus, command=cap_command)
+        undone = undo_stale_leases(gpus, cap_command)
         for item in undone:
             if item.text not in failures:
                 click.echo(f"{item.text}.", err=not item.done)

@@ -15,7 +15,7 @@ from greentrain.core.formatting import format_lever
 from greentrain.hardware.capping.leased_knob import LeasedKnob, Unreadable
 from greentrain.hardware.capping.restorer import Restorer
 from greentrain.hardware.capping.site_command import COMMAND_SECONDS
-from greentrain.hardware.notices import NoticeQueue
+from greentrain.hardware.interface import NoticeQueue
 from greentrain.hardware.selection.gpu_users import Objection, Undecided
 from greentrain.hardware.sensor import (
     NotPermitted,

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
 
 from greentrain.core.energy import LeverKind
-from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_lever
 from greentrain.hardware.capping.leases import (
     Lease,
     LeaseError,
-    LeaseTerms,
     claim_stale_leases,
     held_by_other_user,
+    is_switched_on,
 )
 from greentrain.hardware.capping.site_command import SiteCommand
 from greentrain.hardware.sensor import Knob, Sensor, SensorError, Unsupported, attempt, explain
 from greentrain.hardware.threads import HUNG_SECONDS, run_all
-from greentrain.settings.declare import parse_switch
 
 READ_BACK_SECONDS = 2.0
 RESTORE_SECONDS = 20.0
@@ -40,12 +36,6 @@ def open_knob(sensor: Sensor, kind: LeverKind, command: tuple[str, ...]) -> Knob
     if knob is None:
         raise Unsupported(f"{sensor.source} has no such setting")
     return knob
-
-
-def _may_reset() -> bool:
-    with suppress(SettingError):
-        return parse_switch(os.environ.get(UNLOCKED_VARIABLE))
-    return False
 
 
 def _read_back(knob: Knob, shows: Callable[[float], bool], value: float) -> None:
@@ -82,7 +72,7 @@ class LeasedKnob:
         """Record the present value in a lease, and find out whether it may be changed."""
         with self._lock:
             knob = self.knob
-            if knob.needs_reset and not _may_reset():
+            if knob.needs_reset and not is_switched_on(UNLOCKED_VARIABLE):
                 raise Unreadable(
                     "its clocks are left alone, since the driver cannot show whether someone has "
                     f"locked them. If nobody has, set {UNLOCKED_VARIABLE}=1"
@@ -98,7 +88,7 @@ class LeasedKnob:
                 # The lease's last holder may have put its setting back since the first reading.
                 self.found = found = knob.read()
                 self._value = found.requested
-                self._lease.correct(found.requested)
+                self._lease.terms.found = found.requested
             if knob.command:
                 # A command can succeed and do nothing, which only a real change shows.
                 self._write(max(found.lowest, found.requested - knob.step))
@@ -163,7 +153,7 @@ class LeasedKnob:
 
 
 class RestoreResult(Struct, frozen=True):
-    terms: LeaseTerms
+    gpu: str
     done: bool
     text: str
 
@@ -196,25 +186,19 @@ def _undo(lease: Lease, sensors: Sequence[Sensor], command: tuple[str, ...] | No
 
 
 def undo_stale_leases(
-    sensors: Sequence[Sensor],
-    seconds: float = RESTORE_SECONDS,
-    command: tuple[str, ...] | None = None,
+    sensors: Sequence[Sensor], command: tuple[str, ...] | None = None
 ) -> list[RestoreResult]:
     """Put back what this user's killed agents left.
 
     A `command` is used in place of any that a lease names. An empty one means the driver.
     """
     leases = claim_stale_leases()
-    results = run_all([partial(_undo, lease, sensors, command) for lease in leases], seconds)
-    undone = []
-    for lease, result in zip(leases, results, strict=True):
-        terms = lease.terms
-        if isinstance(result, Exception):
-            found = format_lever(terms.kind, terms.found)
-            text = f"could not be put back to {found}: {explain(result)}"
-        else:
-            text = result
-        undone.append(
-            RestoreResult(terms, not isinstance(result, Exception), f"{terms.gpu} {text}")
-        )
-    return undone
+    calls = [partial(_undo, lease, sensors, command) for lease in leases]
+    results = []
+    for lease, outcome in zip(leases, run_all(calls, RESTORE_SECONDS), strict=True):
+        gpu, is_done = lease.terms.gpu, isinstance(outcome, str)
+        if isinstance(outcome, Exception):
+            found = format_lever(lease.terms.kind, lease.terms.found)
+            outcome = f"could not be put back to {found}: {explain(outcome)}"
+        results.append(RestoreResult(gpu, is_done, f"{gpu} {outcome}"))
+    return results

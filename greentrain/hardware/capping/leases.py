@@ -22,10 +22,9 @@ from pathlib import Path
 import msgspec
 
 from greentrain.core.energy import LeverKind
-from greentrain.core.errors import SettingError
 from greentrain.core.processes import machine_id
 from greentrain.hardware.containers import in_container, namespaces
-from greentrain.hardware.sensor import SensorError
+from greentrain.hardware.sensor import SensorError, attempt
 from greentrain.settings.declare import parse_switch
 
 FOLDER_PREFIX = "greentrain-leases-"
@@ -41,13 +40,18 @@ class LeaseError(SensorError):
     pass
 
 
-class LeaseTerms(msgspec.Struct, frozen=True):
+class LeaseTerms(msgspec.Struct):
     gpu: str
     kind: LeverKind
     found: float
     command: tuple[str, ...] = ()
     written: tuple[float, ...] = ()  # the last two values, one of which is in force
     boot: str = ""
+
+
+def is_switched_on(variable: str) -> bool:
+    """False if it is not set, or is set to anything unclear."""
+    return bool(attempt(lambda: parse_switch(os.environ.get(variable))))
 
 
 def boot_id() -> str:
@@ -112,15 +116,14 @@ class Lease:
         terms = LeaseTerms(gpu, kind, found, command, boot=boot_id())
         draft = f"{_file_name(gpu)}.{os.urandom(8).hex()}"
         with _own_folder() as folder:
-            lease = cls(
-                terms, os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-            )
+            file = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            lease = cls(terms, file)
             try:
-                _try_lock(lease._file, fcntl.F_WRLCK)  # nobody else can open it yet
+                _try_lock(file, fcntl.F_WRLCK)  # nobody else can open it yet
                 lease._save()
                 # Whatever the umask, other users' agents must see that it is held.
                 os.fchmod(folder, 0o755)
-                os.fchmod(lease._file, 0o644)
+                os.fchmod(file, 0o644)
                 # Unlike a rename, a link fails if the name is taken.
                 os.link(draft, _file_name(gpu), src_dir_fd=folder, dst_dir_fd=folder)
             except OSError as error:
@@ -132,14 +135,9 @@ class Lease:
                 os.unlink(draft, dir_fd=folder)
         return lease
 
-    def correct(self, found: float) -> None:
-        """Replace the value found. Call it before the first `note`, which saves it."""
-        self.terms = msgspec.structs.replace(self.terms, found=found)
-
     def note(self, value: float) -> None:
-        """Call before writing `value` to the device."""
-        written = (*self.terms.written[-1:], value)
-        self.terms = msgspec.structs.replace(self.terms, written=written)
+        """Call before writing `value` to the device. It saves the other terms too."""
+        self.terms.written = (*self.terms.written[-1:], value)
         self._save()
 
     def end(self) -> None:
@@ -248,13 +246,10 @@ def watch_over(gpu: str) -> None:
 
 def can_be_put_back(gpu: str) -> bool:
     """Whether something would survive to restore `gpu`, however this job ends."""
-    with suppress(SettingError):
-        if not in_container() or parse_switch(os.environ.get(ARRANGED_VARIABLE)):
-            return True
+    if not in_container() or is_switched_on(ARRANGED_VARIABLE):
+        return True
     path = lease_folder() / _file_name(gpu, WATCH_SUFFIX)
-    with suppress(OSError):
-        return _is_held(path) and path.read_bytes() != _watcher_text()
-    return False
+    return _is_held(path) and attempt(path.read_bytes) not in (None, _watcher_text())
 
 
 def _other_folders() -> list[Path]:

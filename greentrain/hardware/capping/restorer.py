@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from greentrain.hardware.capping.leased_knob import LeasedKnob
-from greentrain.hardware.notices import NoticeQueue
+from greentrain.hardware.interface import NoticeQueue
 from greentrain.hardware.sensor import explain
 
 RETRY_SECONDS = 0.5

@@ -17,6 +17,7 @@ from greentrain.core.servers import (
     site_with,
     usual_server,
 )
+from greentrain.hardware.interface import NoticeQueue
 from greentrain.hardware.job_processes import JobProcesses
 from greentrain.hardware.metering import host_meters
 from greentrain.hardware.metering.rest_of_node import (
@@ -26,12 +27,11 @@ from greentrain.hardware.metering.rest_of_node import (
     MeteredHost,
     rest_of_node,
 )
-from greentrain.hardware.notices import NoticeQueue
 from greentrain.hardware.selection.job_gpus import JobGpus
 from greentrain.hardware.sensor import Sensor, attempt
 from greentrain.hardware.sources.acpi import PowerMeter
 from greentrain.hardware.sources.estimate import CpuEstimate, MemoryEstimate
-from greentrain.hardware.sysfs import read_text, sys_path
+from greentrain.hardware.sysfs import optional_text, sys_path
 from greentrain.settings import Settings
 
 REST = Sensor("rest", "Rest of the node", "node", "estimate")
@@ -48,7 +48,7 @@ _BARE_SERVER = Server(1, 10, 250, "a usual server")
 def machine_by_chassis() -> Server | None:
     """The least that a machine in this kind of case draws. None for a virtual machine."""
     names = ("class/dmi/id/chassis_type", "class/dmi/id/product_name", _BOARD)
-    kind, product, board = (attempt(partial(read_text, sys_path(name))) or "" for name in names)
+    kind, product, board = (optional_text(sys_path(name)) for name in names)
     if usual_server(board) is LAPTOP:
         return LAPTOP
     if "virtual" in product.lower():  # Hyper-V calls itself a desktop

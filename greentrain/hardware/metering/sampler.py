@@ -12,8 +12,8 @@ from msgspec.structs import asdict
 
 from greentrain.core.energy import MeterState
 from greentrain.core.gaps import FILLED_UNCERTAINTY
+from greentrain.hardware.interface import NoticeQueue
 from greentrain.hardware.metering.accumulator import Accumulator, Parts, Total
-from greentrain.hardware.notices import NoticeQueue
 from greentrain.hardware.sensor import (
     NotPermitted,
     Sensor,
@@ -116,9 +116,8 @@ class MeterSampler:
         )
 
     def close(self) -> None:
-        for thread in (self.counter, self.power, self.telemetry):
-            if thread:
-                thread.end()
+        for thread in filter(None, (self.counter, self.power, self.telemetry)):
+            thread.end()
 
     def _has_never_moved(self, total: Total) -> bool:
         """A host's counter often exists but stands still. An estimate then takes its place."""

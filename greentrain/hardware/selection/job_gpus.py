@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from greentrain.core.errors import SettingError
-from greentrain.hardware.interface import DeviceRef, RankView
+from greentrain.hardware.interface import DeviceRef, NoticeQueue, RankView
 from greentrain.hardware.job_processes import JobProcesses
-from greentrain.hardware.notices import NoticeQueue
 from greentrain.hardware.selection import visibility
 from greentrain.hardware.selection.gpu_users import GpuUsers, GpuUserScanner, Objection, Undecided
 from greentrain.hardware.sensor import Device, Sensor
@@ -123,21 +122,19 @@ class JobGpus:
         """The reason why capping these GPUs could slow another job, if there is one."""
         for gpu in gpus:
             if self.share(gpu) < 1:
-                part = f"the job holds only part of {gpu}"
-                return Objection(f"{part}, and a cap slows all of it")
+                return Objection(f"the job holds only part of {gpu}, and a cap slows all of it")
         undecided = None
         for gpu, users in self._scan_and_warn(gpus).items():
-            name = f"{gpu}"
             if users.stranger:
-                return Objection(f"another job ({users.stranger}) is using {name}")
+                return Objection(f"another job ({users.stranger}) is using {gpu}")
             if users.unlisted:
                 return Objection(
-                    f"the driver does not show this container who is using {name}. Give it the "
+                    f"the driver does not show this container who is using {gpu}. Give it the "
                     "host's processes, with --pid=host or hostPID"
                 )
             # A rank opens a context before its first tensor, and names its device only after it.
             if users.unknown and not self._told and any(rank.will_tell for rank in self._ranks):
-                undecided = Undecided(f"process {users.unknown[0]} on {name} may be another job's")
+                undecided = Undecided(f"process {users.unknown[0]} on {gpu} may be another job's")
         return undecided
 
     def free_gpus(self) -> list[Sensor]:

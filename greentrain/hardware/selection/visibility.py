@@ -32,7 +32,7 @@ def by_uuid(text: str, gpus: Sequence[Sensor]) -> list[Device]:
     return groups[0] if start and len(groups) == 1 else []
 
 
-def by_pci(text: str, gpus: Sequence[Sensor]) -> list[Device]:
+def by_pci(text: str | None, gpus: Sequence[Sensor]) -> list[Device]:
     pci = plain_pci(text)
     return [device for gpu in gpus for device in gpu.devices if pci and device.pci == pci]
 
@@ -47,7 +47,7 @@ def by_name(name: str, gpus: Sequence[Sensor]) -> list[Device]:
 
 def by_ref(ref: DeviceRef, gpus: Sequence[Sensor]) -> list[Device]:
     """More than one if the name is of a whole card, or is shared by a package's partitions."""
-    at_address = by_pci(ref.pci or "", gpus)
+    at_address = by_pci(ref.pci, gpus)
     named = by_uuid(ref.uuid or "", gpus)
     if ref.kind == "hip" and not named:  # HIP's UUID is the text of the GPU's serial number
         serial = attempt(lambda: bytes.fromhex(plain_uuid(ref.uuid or "")).decode("ascii"))

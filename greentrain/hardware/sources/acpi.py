@@ -6,19 +6,10 @@ import math
 import time
 from pathlib import Path
 
-from greentrain.hardware.sensor import (
-    Found,
-    Sensor,
-    SensorError,
-    Unsupported,
-    attempt,
-    checked,
-    explain,
-)
-from greentrain.hardware.sysfs import read_integer, read_text, sys_path
+from greentrain.hardware.sensor import Found, Sensor, SensorError, Unsupported, checked, explain
+from greentrain.hardware.sysfs import optional_integer, optional_text, read_integer, sys_path
 from greentrain.hardware.threads import run_all
 
-SOURCE = "acpi"
 # Firmware reports a failure as zero or as 4.29 MW.
 LEAST_WATTS, MOST_WATTS = 10.0, 30_000.0
 # A reading may be a slow call to the management controller.
@@ -30,9 +21,9 @@ class PowerMeter(Sensor):
     """It gives a moving average, so one reading a second is enough to integrate."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__("power-meter", "Power meter", "node", SOURCE, max_watts=MOST_WATTS)
+        super().__init__("power-meter", "Power meter", "node", "acpi", max_watts=MOST_WATTS)
         self._path = folder / "power1_average"
-        milliseconds = attempt(lambda: read_integer(folder / "power1_average_interval"))
+        milliseconds = optional_integer(folder / "power1_average_interval")
         self.average_seconds = min(3600.0, (milliseconds or 0) / 1000)
         self._joules = 0.0
         self._read()
@@ -79,7 +70,5 @@ def _find() -> Found:
 
 
 def _is_power_meter(folder: Path) -> bool:
-    name = attempt(lambda: read_text(folder / "name"))
-    name = name or attempt(lambda: read_text(folder.parent / "name"))
-    is_battery = attempt(lambda: read_integer(folder / "power1_is_battery"))
-    return name == "power_meter" and not is_battery
+    name = optional_text(folder / "name") or optional_text(folder.parent / "name")
+    return name == "power_meter" and not optional_integer(folder / "power1_is_battery")

@@ -80,11 +80,9 @@ class NvmlPowerCap(Knob):
 
     def read(self) -> KnobState:
         requested = _watts("DeviceGetPowerManagementLimit", self._handle)
-        enforced = attempt(lambda: _watts("DeviceGetEnforcedPowerLimit", self._handle))
+        enforced = attempt(lambda: _watts("DeviceGetEnforcedPowerLimit", self._handle)) or requested
         lowest = call("DeviceGetPowerManagementLimitConstraints", self._handle)[0]
-        return KnobState(
-            requested, min(requested, enforced or requested), checked(lowest, 0, requested, MILLI)
-        )
+        return KnobState(requested, min(requested, enforced), checked(lowest, 0, requested, MILLI))
 
     def write(self, value: float) -> None:
         call("DeviceSetPowerManagementLimit", self._handle, round(value / MILLI))
@@ -216,7 +214,7 @@ class NvidiaGpu(Sensor):
 
 
 def _uuid(handle: object) -> str | None:
-    text = driver_name(attempt(lambda: call("DeviceGetUUID", handle)), "")
+    text = driver_name(attempt(lambda: call("DeviceGetUUID", handle)))
     return text if re.fullmatch(r"(GPU|MIG)-[\w/-]+", text) else None
 
 
@@ -241,7 +239,7 @@ def _mig_instances(handle: object, index: int, pci: str | None) -> tuple[Device,
 def _open_gpu(index: int, place: int) -> NvidiaGpu:
     handle = call("DeviceGetHandleByIndex", index)
     uuid = _uuid(handle)
-    pci = plain_pci(driver_name(attempt(lambda: call("DeviceGetPciInfo", handle).busId), ""))
+    pci = plain_pci(attempt(lambda: call("DeviceGetPciInfo", handle).busId))
     name = driver_name(attempt(lambda: call("DeviceGetName", handle)), "NVIDIA GPU")
     gpu = NvidiaGpu(uuid or pci or f"nvml-{index}", name, "gpu", "nvml", pci, "cuda")
     gpu.handle, gpu.hides_strangers = handle, True
@@ -275,7 +273,7 @@ def discover() -> Found:
             f"{error}; if nvidia-smi fails too, the driver needs an administrator, and otherwise "
             f"another {LIBRARY} comes first on LD_LIBRARY_PATH"
         ) from None
-    found = Found(version=driver_name(attempt(lambda: call("SystemGetDriverVersion")), ""))
+    found = Found(version=driver_name(attempt(lambda: call("SystemGetDriverVersion"))))
     hidden = 0
     for index in range(int(checked(call("DeviceGetCount"), 0, MAX_DEVICES))):
         try:

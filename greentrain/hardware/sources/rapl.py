@@ -15,7 +15,7 @@ from greentrain.hardware.sensor import (
     attempt,
     within,
 )
-from greentrain.hardware.sysfs import read_integer, read_text, sys_path
+from greentrain.hardware.sysfs import optional_integer, optional_text, read_integer, sys_path
 
 MICRO = 1e-6
 MAX_ZONE_WATTS = 2000.0
@@ -31,12 +31,11 @@ class Zone(Sensor):
         else:
             super().__init__(name, f"CPU {name}", "cpu", "rapl")
         self._folder = folder
-        die = attempt(lambda: read_text(folder.with_name(f"intel-rapl:{number}") / "name"))
+        die = optional_text(folder.with_name(f"intel-rapl:{number}") / "name")
         self._package = (die or number).partition("-die-")[0]
         self.uncertainty_ratio, self.max_watts = UNCERTAINTY_RATIO, MAX_ZONE_WATTS
         self.tick_seconds = 0.001
-        wrap = attempt(lambda: read_integer(folder / "max_energy_range_uj"))
-        self.wrap_joules = within(wrap, 1, 1e12, MICRO)
+        self.wrap_joules = within(optional_integer(folder / "max_energy_range_uj"), 1, 1e12, MICRO)
 
     def read_joules(self) -> float:
         return read_integer(self._folder / "energy_uj") * MICRO
@@ -54,7 +53,7 @@ def discover() -> Found:
     zones: dict[str, Zone] = {}
     # core and uncore lie inside a package, psys lies around it, and intel-rapl-mmio repeats it.
     for folder in sorted(sys_path("class/powercap").glob("intel-rapl:*")):
-        name = attempt(lambda: read_text(folder / "name")) or ""  # noqa: B023
+        name = optional_text(folder / "name")
         if name == "dram" or name.startswith("package-"):
             zone = Zone(folder, name)
             if not any(attempt(partial(zone.mirrors, other)) for other in zones.values()):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from pathlib import Path
 
 from greentrain.core.energy import LeverKind
@@ -32,18 +31,15 @@ class SimulatedCap(Knob):
 
 class SimulatedSensor(Sensor):
     def __init__(self, ref: DeviceRef, key: str) -> None:
-        uuid, path, model = ref.uuid or "SIM", ref.path or "", MODELS[key]
+        uuid, path, model = ref.uuid or "SIM", Path(ref.path or ""), MODELS[key]
         super().__init__(uuid, f"Simulated {model.name}", "gpu", "simulated", kind="simulated")
         self.devices = (Device(0, (uuid,)),)
         self.method = "simulated"
         self.uncertainty_ratio, self.tick_seconds, self.max_watts = 0.0, 0.0, math.inf
-        file = os.open(path, os.O_RDWR)
-        try:
-            self._state = SharedState(file)
-        finally:
-            os.close(file)
-        if Path(path).name.startswith("greentrain-simulated-"):
-            Path(path).unlink(missing_ok=True)
+        with path.open("r+b") as file:
+            self._state = SharedState(file.fileno())
+        if path.name.startswith("greentrain-simulated-"):
+            path.unlink(missing_ok=True)
         self._state.set_cap(model.gpu.limit_watts)  # an agent that was killed may have left one
         self._gpu, self._sweep = model.gpu, model.sweep
         self._joules = 0.0
@@ -72,6 +68,4 @@ class SimulatedSensor(Sensor):
         )
 
     def knob(self, kind: LeverKind) -> Knob | None:
-        return (
-            SimulatedCap(self._state, self._gpu.lowest_cap_watts) if kind == "power_cap" else None
-        )
+        return None if kind == "clock" else SimulatedCap(self._state, self._gpu.lowest_cap_watts)

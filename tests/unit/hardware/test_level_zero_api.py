@@ -28,7 +28,8 @@ def test_layout(name):
         pyzes = import_module("pyzes")
     mine, theirs = STRUCTS[name], getattr(pyzes, name)
     assert ctypes.sizeof(mine) == ctypes.sizeof(theirs)
-    for field, _ in mine._fields_:
+    head = ours.Tagged._fields_ if issubclass(mine, ours.Tagged) else ()
+    for field, _ in (*head, *mine._fields_):
         if field != "unused":
             a, b = getattr(mine, field), getattr(theirs, field)
             assert (field, a.offset, a.size) == (field, b.offset, b.size)

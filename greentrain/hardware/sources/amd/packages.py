@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from greentrain.hardware.sensor import Device, Sensor, attempt, format_pci
-from greentrain.hardware.sysfs import read_text, sys_path
+from greentrain.hardware.sensor import Device, Sensor, format_pci
+from greentrain.hardware.sysfs import optional_text, sys_path
 
 H = TypeVar("H")
 S = TypeVar("S", bound=Sensor)
@@ -81,8 +81,7 @@ def runtime_places() -> dict[str, list[int]]:
     """
     places: dict[str, list[int]] = {}
     for path in sys_path("class/kfd/kfd/topology/nodes").glob("[0-9]*/properties"):
-        lines = (attempt(lambda: read_text(path)) or "").splitlines()  # noqa: B023
-        pairs = (line.partition(" ") for line in lines)
+        pairs = (line.partition(" ") for line in optional_text(path).splitlines())
         values = {key: int(value) for key, _, value in pairs if value.isdigit()}
         if values.get("simd_count") and (location := values.get("location_id")):
             pci = format_pci(values.get("domain", 0), location >> 8, location >> 3 & 31)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from greentrain.core.energy import LeverKind
-from greentrain.hardware.hwmon import hidden_by_cgroup, lowest_cap_watts
+from greentrain.hardware.hwmon import cap_state, hidden_by_cgroup
 from greentrain.hardware.sensor import (
     MAX_CLOCK_HERTZ,
     MAX_GPU_WATTS,
@@ -82,8 +82,7 @@ def _cap(handle: object) -> KnobState:
         raise Unsupported("AMD SMI reports no power cap")
     scale = MICRO if checked(info["power_cap"], 1, 1e12) > 1e5 else 1.0  # watts before ROCm 6.1.2
     watts = checked(info["power_cap"], 1, MAX_GPU_WATTS, scale)
-    lowest = within(info["min_power_cap"], 1, watts, scale)
-    return KnobState(watts, watts, lowest_cap_watts(lowest, watts))
+    return cap_state(watts, info["min_power_cap"], scale)
 
 
 def _clock(handle: object, which: str) -> float:
@@ -150,9 +149,7 @@ class AmdGpu(Sensor):
         return [pid for pid in listed if pid != os.getpid()]  # the library opens every GPU itself
 
     def knob(self, kind: LeverKind) -> Knob:
-        return (
-            AmdPowerCap(self.handles[0]) if kind == "power_cap" else AmdClockCeiling(self.devices)
-        )
+        return AmdClockCeiling(self.devices) if kind == "clock" else AmdPowerCap(self.handles[0])
 
 
 def _import_wrapper() -> Any:
@@ -192,12 +189,12 @@ def _check_versions_match(wrapper: Any) -> str:
 
 
 def _part(index: int, handle: object, order: Mapping[str, int]) -> ListedGpu[object]:
-    pci = plain_pci(driver_name(attempt(lambda: call("get_gpu_device_bdf", handle)), ""))
+    pci = plain_pci(attempt(lambda: call("get_gpu_device_bdf", handle)))
     asic = attempt(lambda: call("get_gpu_asic_info", handle)) or {}
     listing = attempt(lambda: call("get_gpu_enumeration_info", handle)) or {}
     uuid = attempt(lambda: call("get_gpu_device_uuid", handle))
-    serial = driver_name(asic.get("asic_serial"), "").removeprefix("0x")
-    names = (driver_name(name, "") for name in (uuid, listing.get("hip_uuid"), serial))
+    serial = driver_name(asic.get("asic_serial")).removeprefix("0x")
+    names = map(driver_name, (uuid, listing.get("hip_uuid"), serial))
     hip_id = within(listing.get("hip_id"), 0, 1024)
     place = order.get(pci or "") if hip_id is None else int(hip_id)
     return ListedGpu(

@@ -10,13 +10,11 @@ from greentrain.core.energy import LeverKind
 from greentrain.hardware.hwmon import MICRO, FileCap, HwmonGpu, hidden_by_cgroup
 from greentrain.hardware.sensor import (
     MAX_CLOCK_HERTZ,
-    MAX_GPU_WATTS,
     MHZ,
     Device,
     Found,
     Knob,
     KnobState,
-    Telemetry,
     Unsupported,
     attempt,
     checked,
@@ -28,7 +26,13 @@ from greentrain.hardware.sources.amd.packages import (
     packages,
     runtime_places,
 )
-from greentrain.hardware.sysfs import driver_devices, read_integer, read_text, sys_path
+from greentrain.hardware.sysfs import (
+    driver_devices,
+    optional_integer,
+    optional_text,
+    read_text,
+    sys_path,
+)
 
 _LOWEST_CEILING_HERTZ = 600 * MHZ  # a ceiling must lie above the floor, which is 500 MHz
 
@@ -69,31 +73,22 @@ def _ceiling_hertz(text: str) -> float:
 
 
 class AmdSysfsGpu(HwmonGpu):
+    cap_file, temperature_files = "power1_cap", ("temp2_input", "temp1_input")
+
     def read_watts(self) -> float:
         return self.first_of("power1_input", "power1_average") * MICRO
 
-    def read_telemetry(self) -> Telemetry:
-        return Telemetry(
-            self.optional("power1_cap", 1, MAX_GPU_WATTS, MICRO),
-            self.optional("freq1_input", MHZ, MAX_CLOCK_HERTZ),
-            self.optional("freq2_input", MHZ, MAX_CLOCK_HERTZ),
-            self.optional("temp2_input temp1_input", 1, 150, 1e-3),
-            self.optional("../../gpu_busy_percent", 0, 1, 0.01),
-        )
-
-    def knob(self, kind: LeverKind) -> Knob:
-        if kind == "clock":
-            return AmdClockCeiling(self.devices)
-        return FileCap(self.folder / "power1_cap")
+    def knob(self, kind: LeverKind) -> Knob | None:
+        return AmdClockCeiling(self.devices) if kind == "clock" else super().knob(kind)
 
 
 def _part(index: int, pci: str, device: Path, order: int | None) -> ListedGpu[Path]:
     folder = next(device.glob("hwmon/hwmon*"), device / "hwmon")
-    serial = driver_name(attempt(lambda: read_text(device / "unique_id")), "")
+    serial = driver_name(optional_text(device / "unique_id"))
     return ListedGpu(
         folder,
-        driver_name(attempt(lambda: read_text(device / "product_name")), "AMD GPU"),
-        attempt(lambda: read_integer(device / "device", 16)),
+        driver_name(optional_text(device / "product_name"), "AMD GPU"),
+        optional_integer(device / "device", 16),
         Device(index, (f"GPU-{serial}",) if serial else (), pci, order=order),
         bool(attempt(FileCap(folder / "power1_cap").read)),
     )

@@ -26,14 +26,11 @@ class Tagged(ctypes.Structure):
     """A struct that starts with its type, and may chain an extension."""
 
     TYPE: ClassVar[int] = 0
-
-
-_HEAD: list[tuple[str, Any]] = [("stype", c_int32), ("pNext", c_void_p)]
+    _fields_: ClassVar[Any] = (("stype", c_int32), ("pNext", c_void_p))  # a subclass's follow these
 
 
 class CoreProperties(Tagged):
     _fields_ = (
-        *_HEAD,
         *_fields(c_uint32, "type vendorId deviceId flags subdeviceId coreClockRate"),
         ("maxMemAllocSize", c_uint64),
         ("unused", c_uint32 * 7),
@@ -47,7 +44,6 @@ class CoreProperties(Tagged):
 class DeviceProperties(Tagged):
     TYPE = 0x1
     _fields_ = (
-        *_HEAD,
         ("core", CoreProperties),
         ("numSubdevices", c_uint32),
         *_fields(c_char * 64, "serialNumber boardNumber brandName modelName vendorName"),
@@ -57,23 +53,17 @@ class DeviceProperties(Tagged):
 
 class DeviceExtProperties(Tagged):
     TYPE = 0x2D
-    _fields_ = (*_HEAD, ("uuid", c_uint8 * 16), *_fields(c_uint32, "type flags"))
+    _fields_ = (("uuid", c_uint8 * 16), *_fields(c_uint32, "type flags"))
 
 
 class PciProperties(Tagged):
     TYPE = 0x2
-    _fields_ = (
-        *_HEAD,
-        ("address", c_uint32 * 4),
-        ("maxSpeed", c_int64 * 2),
-        ("unused", c_uint8 * 3),
-    )
+    _fields_ = (("address", c_uint32 * 4), ("maxSpeed", c_int64 * 2), ("unused", c_uint8 * 3))
 
 
 class PowerLimit(Tagged):
     TYPE = 0x27
     _fields_ = (
-        *_HEAD,
         *_fields(c_int32, "level source limitUnit"),
         *_fields(c_uint8, "enabledStateLocked enabled intervalValueLocked"),
         ("interval", c_int32),
@@ -85,7 +75,6 @@ class PowerLimit(Tagged):
 class FrequencyState(Tagged):
     TYPE = 0x1B
     _fields_ = (
-        *_HEAD,
         *_fields(c_double, "currentVoltage request tdp efficient actual"),
         ("throttleReasons", c_uint32),
     )
@@ -94,7 +83,6 @@ class FrequencyState(Tagged):
 class ProcessState(Tagged):
     TYPE = 0x16
     _fields_ = (
-        *_HEAD,
         ("processId", c_uint32),
         *_fields(c_uint64, "memSize sharedSize"),
         ("engines", c_uint32),

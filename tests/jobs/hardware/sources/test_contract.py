@@ -5,8 +5,8 @@ import time
 import pytest
 
 from greentrain.hardware import discovery
+from greentrain.hardware.interface import NoticeQueue
 from greentrain.hardware.metering.sampler import MeterSampler
-from greentrain.hardware.notices import NoticeQueue
 from greentrain.hardware.sensor import Sensor
 from tests.jobs.hardware.remote import BUDGET
 from tests.standins import amdsmi_releases, machines
