@@ -183,7 +183,7 @@ def examine(settings: Settings, *, probe: bool = False) -> Diagnosis:
     sensors = discovery.distinct_gpus(surveys)
     gpus = _gpus(sensors, environ)
     versions = _versions()
-    advice = _lease_advice() + _package_advice(versions)
+    advice = _package_advice(versions)
     if visibility.cuda_order_is_unknown(environ, sensors):
         for listed in gpus:
             listed.framework_indices = []
@@ -205,7 +205,7 @@ def examine(settings: Settings, *, probe: bool = False) -> Diagnosis:
     notices = {notice.key: notice for notice in hardware.take_notices()}
     notices.pop("no-gpu", None)
     control = _control(gpus, settings, notices.pop("lever", None))
-    advice += [n.text for key, n in notices.items() if not key.startswith(("stale", "lease-"))]
+    advice += [n.text for key, n in notices.items() if key not in ("stale", "lease-folder")]
     return Diagnosis(
         versions,
         os.geteuid() == 0,
@@ -219,5 +219,5 @@ def examine(settings: Settings, *, probe: bool = False) -> Diagnosis:
         [MeterStatus(*pair) for pair in zip(hardware.meters, states, strict=True)],
         lever,
         control,
-        advice,
+        _lease_advice() + advice,  # asked last, since a probe puts back what killed jobs left
     )

@@ -165,6 +165,14 @@ def test_the_next_agent_with_a_goal_undoes_a_killed_one(pair, start):
     assert pair.node.caps() == FOUND
 
 
+def test_the_doctor_advises_a_restore_only_while_one_is_needed(pair, start):
+    killed_while_capping(start, pair, devices="1")
+    assert "Run `greentrain restore`" in greentrain("doctor", "--json", env=pair.node.env).stdout
+    probe = greentrain("doctor", "--probe", "--json", env=pair.node.env).stdout
+    assert "is back at 350 W" in probe and "greentrain restore" not in probe
+    assert (pair.node.caps(), lease_files()) == (FOUND, [])
+
+
 def test_restore_leaves_a_cap_that_someone_has_set_since(pair, start):
     killed_while_capping(start, pair)
     pair.node.set_cap(1, 150)
