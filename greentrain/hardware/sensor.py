@@ -111,7 +111,6 @@ class Sensor:
     wrap_joules: float | None = None
     includes_host: bool = False  # the CPU and memory are in the same package
     module: Sensor | None = None  # a meter around this GPU and its CPU
-    hides_strangers: bool = False  # in a container, its driver may omit the host's processes
 
     def __str__(self) -> str:
         return f"{self.name} ({self.id})"
@@ -131,8 +130,8 @@ class Sensor:
         raise Unsupported("it does not list processes")
 
     def read_unlisted_bytes(self) -> float:
-        """Its memory in use that no listed process holds."""
-        raise Unsupported("it does not say who holds its memory")
+        """Its memory in use that no listed process holds, if the driver hides some processes."""
+        return 0.0
 
     def knob(self, kind: LeverKind) -> Knob | None:
         return None

@@ -104,10 +104,9 @@ class GpuUserScanner:
         own = len(others) < len(pids)
         if not in_pid_namespace():
             return GpuUsers(own, others)
-        unknown = () if own else tuple(pid for pid in others if not is_running(pid))
-        strangers = tuple(pid for pid in others if pid not in unknown)
-        if others or not gpu.hides_strangers:
-            return GpuUsers(own, strangers, unknown)
+        if others:
+            unknown = () if own else tuple(pid for pid in others if not is_running(pid))
+            return GpuUsers(own, tuple(pid for pid in others if pid not in unknown), unknown)
         try:
             # Asked twice, since the driver does not read all its figures at one moment.
             unlisted = all(gpu.read_unlisted_bytes() > DESKTOP_BYTES for _ in range(2))

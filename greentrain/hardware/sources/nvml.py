@@ -242,7 +242,7 @@ def _open_gpu(index: int, place: int) -> NvidiaGpu:
     pci = plain_pci(attempt(lambda: call("DeviceGetPciInfo", handle).busId))
     name = driver_name(attempt(lambda: call("DeviceGetName", handle)), "NVIDIA GPU")
     gpu = NvidiaGpu(uuid or pci or f"nvml-{index}", name, "gpu", "nvml", pci, "cuda")
-    gpu.handle, gpu.hides_strangers = handle, True
+    gpu.handle = handle
     whole = Device(place, (uuid,) if uuid else (), pci)
     gpu.devices = _mig_instances(handle, place, pci) or (whole,)
     if re.search(r"\bGH\d00", name):  # not GB200, whose two GPUs share one module
