@@ -77,9 +77,7 @@ def one_case(
         "threshold": threshold(
             top, steps, slots, week[int(len(week) / (1 + slack))] / JOULES_PER_KWH
         ),
-        "restarting": PauseSearch(speeds_of(points), steps, PLAIN.restart_time)
-        .best(slots)
-        .schedule.price,
+        "restarting": PauseSearch(speeds_of(points), steps, PLAIN.restart_time).best(slots).price,
         "late": 0,
     }
     for pause, name in ((False, ""), (True, ", pausing")):

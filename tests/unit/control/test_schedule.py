@@ -92,12 +92,12 @@ def test_with_room_it_is_the_earliest_that_fits(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_pauses_are_next_to_the_best_that_pay_for_restarts(seed):
     slots, steps = days(seed), 1000
-    found = PauseSearch(GEARS, steps, 10.0).best(slots).schedule
+    found = PauseSearch(GEARS, steps, 10.0).best(slots)
 
     assert found.paused_seconds > 0
     assert found.price == pytest.approx(cheapest_with_restarts(slots, steps, 10.0), rel=0.003)
     finer = [Slot(15, slot.rate) for slot in slots for _ in range(4)]
-    assert PauseSearch(GEARS, steps, 10.0).best(finer).schedule.price < 1.003 * found.price
+    assert PauseSearch(GEARS, steps, 10.0).best(finer).price < 1.003 * found.price
 
 
 def test_a_pause_that_begins_now_is_no_longer_than_allowed():

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from greentrain.control.policies.clean_hours.schedule import (
@@ -28,48 +28,34 @@ PATTERNS_BETWEEN = 8
 GROWTH_SHARE = 0.015  # of the work: from one of those to the next
 
 
-class PausedSchedule(NamedTuple):
-    schedule: Schedule
-    slots: list[Slot]
-
-    @property
-    def wait_seconds(self) -> float:
-        """Of the pause that it begins with, if it does."""
-        return sum(slot.seconds for slot in takewhile(lambda one: one.is_paused, self.slots))
-
-
 class PauseSearch(NamedTuple):
     speeds: Sequence[Speed]
     steps: float
     restart_seconds: float
     longest_wait: float = math.inf  # for a pause that begins now
 
-    def best(self, slots: Sequence[Slot], room: float = -math.inf) -> PausedSchedule | None:
+    def best(self, slots: Sequence[Slot], room: float = -math.inf) -> Schedule | None:
         """The earliest whose price is within `room`; failing that, the cheapest."""
         best = self._cheapest(slots, room)
-        if best is None or best.schedule.price > room:
+        if best is None or best.price > room:
             return best
         early = self.steps / self.speeds[-1].steps_per_second
         for _ in range(END_BISECTIONS):
-            middle = (early + best.schedule.seconds) / 2
+            middle = (early + best.seconds) / 2
             found = self._cheapest(_until(slots, middle), room)
-            if found and found.schedule.price <= room:
+            if found and found.price <= room:
                 best = found
             else:
                 early = middle
         return best
 
-    def _cheapest(self, slots: Sequence[Slot], room: float) -> PausedSchedule | None:
+    def _cheapest(self, slots: Sequence[Slot], room: float) -> Schedule | None:
         found = []
         for pattern in dict.fromkeys(map(_open_ended, self._patterns(slots))):
             marked = self._marked(slots, pattern)
             if one := best_schedule(self.speeds, marked, self.steps, room, self.restart_seconds):
-                found.append(PausedSchedule(one, marked))
-        return min(
-            found,
-            key=lambda one: (max(one.schedule.price, room), one.schedule.seconds),
-            default=None,
-        )
+                found.append(one)
+        return min(found, key=lambda one: (max(one.price, room), one.seconds), default=None)
 
     def _marked(self, slots: Sequence[Slot], running: Sequence[bool]) -> list[Slot]:
         marked, seconds, is_first_pause = [], 0.0, True

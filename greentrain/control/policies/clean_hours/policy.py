@@ -8,7 +8,7 @@ from typing import NamedTuple
 from greentrain.control.cost import Cost
 from greentrain.control.estimator.estimator import Estimator
 from greentrain.control.outlook import MOST_DOUBT, Outlook, Timetable
-from greentrain.control.policies.clean_hours.pauses import PausedSchedule, PauseSearch
+from greentrain.control.policies.clean_hours.pauses import PauseSearch
 from greentrain.control.policies.clean_hours.schedule import (
     Schedule,
     Slot,
@@ -129,14 +129,14 @@ class CleanHours(Policy):
         for slowest in range(len(problem.speeds)):
             faster = problem._replace(speeds=problem.speeds[slowest:])
             plan = self._within(faster, room, WITHIN_REACH * budget.amount.value)
-            if plan is None or (slowest and plan.schedule.price > room):
+            if plan is None or (slowest and plan.price > room):
                 return
-            held = Cost(plan.schedule.seconds - plan.schedule.paused_seconds, plan.schedule.joules)
+            held = Cost(plan.seconds - plan.paused_seconds, plan.joules)
             if all(limit.rate.of(held) <= limit.per_step * steps for limit in limits.values()):
-                self._follow(problem, plan, plan.schedule.slower, f"the budget of {budget.amount}")
+                self._follow(problem, plan, plan.slower, f"the budget of {budget.amount}")
                 return
 
-    def _within(self, problem: _Problem, room: float, reach: float) -> PausedSchedule | None:
+    def _within(self, problem: _Problem, room: float, reach: float) -> Schedule | None:
         """The earliest end that fits. It pauses only if caps cannot make the work fit."""
         steps, aim = problem.outlook.remaining, room / (1 + _margin(problem.fastest))
         slots = self._slots(problem, steps / problem.speeds[0].steps_per_second)
@@ -146,9 +146,9 @@ class CleanHours(Policy):
             if seconds == math.inf:  # even the last steps may wait for the next clean hours
                 seconds = PAUSED_STRETCH * problem.fastest + LONGEST_PAUSE_SECONDS
             paused = self._pauses(problem).best(self._slots(problem, seconds), aim)
-            if paused and paused.schedule.price <= room + reach:
+            if paused and paused.price <= room + reach:
                 return paused
-        return schedule and PausedSchedule(schedule, slots)
+        return schedule
 
     def _plan_for_time(self, problem: _Problem, estimate: Estimator) -> None:
         """The cheapest that is in time.
@@ -166,16 +166,14 @@ class CleanHours(Policy):
             # Time is lost only once it is earned, so a run that is cut short keeps the limit too.
             earned = allowed - problem.fastest - slowdown * (problem.fastest - held_seconds)
             seconds, spare = min(seconds, allowed), min(spare, earned)
-        slots, plan = self._slots(problem, seconds), None
+        slots = self._slots(problem, seconds)
         if problem.goal.pause and slowdown is None:
             plan = self._pauses(problem).best(slots)
-        elif schedule := best_schedule(speeds, slots, steps):
-            plan = PausedSchedule(schedule, slots)
+        else:
+            plan = best_schedule(speeds, slots, steps)
         if plan is not None:
-            least = max(
-                plan.schedule.faster.steps_per_second,
-                speeds[-1].steps_per_second * (1 - spare / held_seconds),
-            )
+            safe = speeds[-1].steps_per_second * (1 - spare / held_seconds)
+            least = max(plan.faster.steps_per_second, safe)
             speed = next((one for one in speeds if one.steps_per_second >= least), speeds[-1])
             self._follow(problem, plan, speed, goal)
 
@@ -190,18 +188,18 @@ class CleanHours(Policy):
         longest = problem.safe_seconds - problem.fastest * (1 + PAUSE_MARGIN) - 2 * restart
         return PauseSearch(problem.speeds, problem.outlook.remaining, restart, longest)
 
-    def _follow(self, problem: _Problem, plan: PausedSchedule, speed: Speed, goal: str) -> None:
-        self._schedule = plan.schedule
+    def _follow(self, problem: _Problem, plan: Schedule, speed: Speed, goal: str) -> None:
+        self._schedule = plan
         rate = self._rate(problem, plan.slots[0].rate)
         now = problem.outlook.seen.time
-        slots = slots_of(problem.ahead, self._dimension, now, plan.schedule.seconds)
+        slots = slots_of(problem.ahead, self._dimension, now, plan.seconds)
         mean = self._rate(problem, _mean_rate(slots))
         reason = f"{rate} now, against {mean} expected over the rest of the run, within {goal}"
         self._choice = Choice(speed.level, reason) if speed.level else None
         if problem.may_leave and (seconds := min(plan.wait_seconds, LONGEST_PAUSE_SECONDS)):
             waited = _mean_rate(slots_of(problem.ahead, self._dimension, now, seconds))
             resume = utc(round(now + seconds))
-            chosen = self._rate(problem, plan.schedule.price / plan.schedule.joules)
+            chosen = self._rate(problem, plan.price / plan.joules)
             self._pause = Pause(
                 now + seconds,
                 f"{self._rate(problem, waited)} expected until {resume:%Y-%m-%d %H:%M} UTC, "

@@ -12,7 +12,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from operator import mul
 from typing import NamedTuple
 
@@ -44,6 +44,12 @@ class Schedule(NamedTuple):
     price: float  # of all the work and the restarts, in the slots' unit
     faster: Speed  # of the two that the first running slot mixes; often they are one
     slower: Speed
+    slots: Sequence[Slot]  # that it was made for
+
+    @property
+    def wait_seconds(self) -> float:
+        """Of the pause that it begins with, if it does."""
+        return sum(slot.seconds for slot in takewhile(lambda one: one.is_paused, self.slots))
 
 
 def speeds_of(points: Sequence[OperatingPoint], pauses_for_free: bool = False) -> list[Speed]:
@@ -55,11 +61,10 @@ def speeds_of(points: Sequence[OperatingPoint], pauses_for_free: bool = False) -
 
 def slopes_of(speeds: Sequence[Speed]) -> list[float]:
     """The joules of a step that is gained by moving up from each speed."""
-    return [_slope(slow, fast) for slow, fast in pairwise(speeds)]
-
-
-def _slope(slow: Speed, fast: Speed) -> float:
-    return (fast.watts - slow.watts) / (fast.steps_per_second - slow.steps_per_second)
+    return [
+        (fast.watts - slow.watts) / (fast.steps_per_second - slow.steps_per_second)
+        for slow, fast in pairwise(speeds)
+    ]
 
 
 def slots_of(ahead: RatesAhead, dimension: str, now: float, seconds: float) -> list[Slot]:
@@ -99,7 +104,7 @@ def best_schedule(
     if best is None:
         return None
     price, joules, seconds, paused_seconds, faster, slower = best
-    return Schedule(seconds, paused_seconds, joules, price, speeds[faster], speeds[slower])
+    return Schedule(seconds, paused_seconds, joules, price, speeds[faster], speeds[slower], slots)
 
 
 # Price, joules, seconds, paused seconds, and the first slot's two speeds. Plain, for speed.
