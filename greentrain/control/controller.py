@@ -26,7 +26,15 @@ from greentrain.control.policies.precision import LowerPrecision
 from greentrain.control.policies.probing import Probing
 from greentrain.control.policy import Choice, Policy, Proposal, Round, Setting, State
 from greentrain.control.timing import LEVEL_TIMEOUT_SECONDS
-from greentrain.control.types import Balance, CurvePoint, Notice, Observation, Orders, Pause, Plan
+from greentrain.control.types import (
+    Balance,
+    ControlPlan,
+    CurvePoint,
+    Notice,
+    Observation,
+    Orders,
+    Pause,
+)
 
 # The priority, lowest first. Policies are asked in this order, and each may replace the choice of
 # those before it. One that holds the level, to measure something, shuts out those before it.
@@ -61,7 +69,7 @@ class Controller:
         """That the latest decision may lead to."""
         return self._cadence.dearest_step
 
-    def decide(self, seen: Observation) -> Plan:
+    def decide(self, seen: Observation) -> ControlPlan:
         """What the controller wants. The guard has yet to rule on it."""
         self._accepted = []
         state = replace(self._state or self._begin(seen), seen=seen, round=None, timetable=None)
@@ -185,7 +193,7 @@ class Controller:
             may_help = state.choice.is_trial or any(one.may_help for one in self._accepted)
             self._say(*self._forecasting.update(state, state.round, may_help, self._guard))
 
-    def _conclude(self, state: State) -> Plan:
+    def _conclude(self, state: State) -> ControlPlan:
         seen, choice, estimator = state.seen, state.choice, self._estimator
         if choice.level != state.ordered.level:
             self._level_since = seen.time
@@ -204,7 +212,7 @@ class Controller:
             check_steps=check_steps,
             observe_seconds=observe_seconds,
         )
-        return Plan(
+        return ControlPlan(
             orders=orders,
             level_reason=choice.reason + messages.sharing(seen.lever, setting.sharing),
             precision_reason=state.precision.reason,

@@ -12,7 +12,7 @@ from greentrain.control.cadence import LONGEST_VERDICT_STEPS, bounded
 from greentrain.control.controller import Controller
 from greentrain.control.guard.guard import Allocation, Guard
 from greentrain.control.guard.warnings import warnings
-from greentrain.control.types import NEVER_SECONDS, Observation, Orders, Plan
+from greentrain.control.types import NEVER_SECONDS, ControlPlan, Observation, Orders
 
 FALLBACK_SECONDS = 1.0  # between observations, while the controller fails
 
@@ -33,7 +33,7 @@ class Core:
         self._orders = Orders()
         self.controller = Controller(self._guard, memory)
 
-    def plan(self, seen: Observation) -> Plan:
+    def plan(self, seen: Observation) -> ControlPlan:
         self._guard.observe(seen)
         plan = dearest_step = None
         with self._catch("The controller"):
@@ -51,11 +51,11 @@ class Core:
         notices = (*plan.notices, *warnings(seen, self._guard, orders.observe_seconds))
         return replace(plan, orders=orders, stop_reason=ruling.reason, notices=notices)
 
-    def _fallback(self, seen: Observation) -> Plan:
+    def _fallback(self, seen: Observation) -> ControlPlan:
         """Without the controller, caps go back unless a power limit needs them."""
         orders = replace(
             self._orders, observe_seconds=FALLBACK_SECONDS, check_steps=LONGEST_VERDICT_STEPS
         )
         if seen.goal.power_limit is None:
             orders = replace(orders, level=1.0, sharing=None)
-        return Plan(orders=orders)
+        return ControlPlan(orders=orders)

@@ -250,7 +250,7 @@ class Notice(Struct, frozen=True):
     warning: bool = True
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class ControlPlan(Struct, frozen=True, kw_only=True):
     """The answer to one observation."""
 
     orders: Orders

@@ -14,12 +14,12 @@ from greentrain.control.core import Core
 from greentrain.control.guard.guard import Allocation
 from greentrain.control.types import (
     STOP_REASONS,
+    ControlPlan,
     ExpectedPhase,
     Goal,
     LossSample,
     Observation,
     PhaseCost,
-    Plan,
     StepMark,
 )
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, is_answer, next_verdict
@@ -69,7 +69,7 @@ class Job:
         self.random = random.Random(scenario.seed)
         self._next_moment = 0.0
 
-    def record(self, seen: Observation, plan: Plan) -> None:
+    def record(self, seen: Observation, plan: ControlPlan) -> None:
         outcome, machine, step = self.outcome, self.machine, self.outcome.steps
         outcome.observations += 1
         outcome.highest_level = max(outcome.highest_level, plan.orders.level)
@@ -119,10 +119,10 @@ class SimulatedAttempt:
         self._loss: LossSample | None = None
         self._store_lost = False
         self._next_look = math.inf
-        self._plans: deque[Plan] = deque(maxlen=job.scenario.order_delay + 1)
+        self._plans: deque[ControlPlan] = deque(maxlen=job.scenario.order_delay + 1)
         self._verdict = BEFORE_FIRST
         self._observe()
-        self._next: tuple[Verdict, Plan] | None = self._fetch()
+        self._next: tuple[Verdict, ControlPlan] | None = self._fetch()
         self._plan = self._plans[0]
 
     def run(self, end: int) -> float | None:
@@ -310,7 +310,7 @@ class SimulatedAttempt:
         wanted = self._plans[-1].orders.observe_seconds
         return wanted * (1 + 0.05 * self._job.random.random())  # no agent wakes up on the dot
 
-    def _fetch(self) -> tuple[Verdict, Plan]:
+    def _fetch(self) -> tuple[Verdict, ControlPlan]:
         self._job.outcome.checks += 1
         return next_verdict(self._verdict, self._plans[0].orders), self._plans[0]
 

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from greentrain.agent.ipc.protocol import RankState
-from greentrain.control.types import STOP_REASONS, ActionKind, Observation, Plan, StopReason
+from greentrain.control.types import STOP_REASONS, ActionKind, ControlPlan, Observation, StopReason
 from greentrain.core.energy import Lever
 from greentrain.core.formatting import utc
 from greentrain.ledger.records import Action, Snapshot
@@ -32,9 +32,9 @@ class ActionLog:
         self._lever: Lever | None = None
         self._precision_step = 0
         self._reasons: dict[str, str] = {}
-        self._plan: Plan | None = None
+        self._plan: ControlPlan | None = None
 
-    def note_plan(self, plan: Plan) -> None:
+    def note_plan(self, plan: ControlPlan) -> None:
         """Keep the reason that was given when each order changed."""
         before = self._plan.orders if self._plan else None
         if before is None or plan.orders.level != before.level:

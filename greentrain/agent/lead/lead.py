@@ -25,7 +25,7 @@ from greentrain.agent.notices import Notices
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.core import Core
 from greentrain.control.guard.guard import Allocation
-from greentrain.control.types import Goal, Notice, Observation, Orders, Plan, StepMark
+from greentrain.control.types import ControlPlan, Goal, Notice, Observation, Orders, StepMark
 from greentrain.core.formatting import listed
 from greentrain.core.gaps import NODE_SILENT_SECONDS
 from greentrain.ledger.reader import NodeLedger
@@ -68,7 +68,7 @@ class Lead:
         self._recent_marks: deque[StepMark] = deque(maxlen=64)
         self._last_step_time = header.time
         self._done = (header.first_step, header.first_tokens)
-        self._plan = Plan(orders=Orders())
+        self._plan = ControlPlan(orders=Orders())
         self.totals = JobTotals(settings.scope)
         snapshot = predecessor.snapshot if predecessor else None
         self._actions = ActionLog(record, snapshot, assignment.earlier.action_counts)
