@@ -70,7 +70,8 @@ def test_caps_go_back_when_the_goal_is_dropped(from_step_600, first):
 def test_a_new_power_limit_is_followed(from_step_600, first):
     from_step_600(power_limit="160 W")
     was, now = (next(m for m in run(first).history if m.step >= step) for step in (800, 2000))
-    assert 155 < (now.spent.joules - was.spent.joules) / (now.seconds - was.seconds) <= 160
+    seconds = now.spent.node_seconds - was.spent.node_seconds
+    assert 155 < (now.spent.joules - was.spent.joules) / seconds <= 160
 
 
 class Fixed(Policy):
