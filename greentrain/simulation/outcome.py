@@ -27,6 +27,7 @@ class SimulatedNotice(Struct, frozen=True):
 
 class Moment(NamedTuple):
     step: int
+    seconds: float
     spent: Usage
     cap_watts: float
     forecast: Forecast | None

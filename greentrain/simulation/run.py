@@ -85,7 +85,9 @@ class Job:
             self._next_moment = step + self.scenario.steps / HISTORY_POINTS
             end = plan.orders.affordable_steps
             end = None if end is None else end + seen.steps_done - seen.mark.step
-            outcome.history.append(Moment(step, seen.spent, cap, plan.forecast, end))
+            outcome.history.append(
+                Moment(step, machine.seconds, seen.spent, cap, plan.forecast, end)
+            )
 
 
 class SimulatedAttempt:
@@ -151,7 +153,9 @@ class SimulatedAttempt:
         outcome.precision, outcome.curve = self._precision, self.controller.curve()
         outcome.balance, outcome.peak_watts = self.controller.balance(), machine.peak_watts
         last = outcome.history[-1]
-        outcome.history.append(last._replace(step=outcome.steps, spent=outcome.spent))
+        outcome.history.append(
+            last._replace(step=outcome.steps, seconds=outcome.seconds, spent=outcome.spent)
+        )
 
     def _record_stop(self) -> None:
         outcome, stop = self._job.outcome, self._verdict.stop or "no_answer"
