@@ -27,7 +27,7 @@ def test_ten_thousand_verdicts_down_a_pipeline_with_changing_orders(monkeypatch)
             if generator.random() < 0.05:
                 time.sleep(generator.random() / 500)
             if rank == 0:
-                slowest = min(other.verdict_index for other, _ in ranks)
+                slowest = min(other.newest.index for other, _ in ranks)
                 relay.carry(lead_update(slowest, precision=str(generator.random())))
             follower.advance(step)
             seen.append(follower.verdict)
