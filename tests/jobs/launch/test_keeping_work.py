@@ -20,6 +20,9 @@ from tests.tools import ROOT, free_port, need_package, wait_until
 SCRIPT = ROOT / "tests/jobs/programs/unhandled.py"
 PYTHON = sys.executable
 FOLDER = Path("run/attempt-0001")
+BUDGET_JOULES = 600
+# Two GPUs at this draw, which no cap lowers, take 15 s to spend it. The grace leaves time to save.
+SLOW_WATTS, GRACE = 20, ("--grace", "9s")
 MONITOR = """
 import sys, time, greentrain
 for _ in range(int(sys.argv[1])):
@@ -53,19 +56,26 @@ class Wrapped:
         wait_until(lambda: self.process.poll() is not None or condition(), "the command", 200)
         assert condition(), self.errors
 
-    def spend(self, from_step=0):
+    def spend(self, from_step=0, watts=300):
         self.wait_for(lambda: job() and job().steps >= from_step)
-        self.gpus.configure(None, low=300, high=300)
+        self.gpus.configure(None, low=watts, high=watts)
 
     def wait(self):
         return self.process.wait(200)
+
+    def run_into_budget(self, from_step=0):
+        """Its exit code. All that the GPUs truly drew until it exited must fit the budget."""
+        self.spend(from_step, SLOW_WATTS)
+        code = self.wait()
+        assert 0.25 * BUDGET_JOULES < sum(self.gpus.true_joules()) <= BUDGET_JOULES, self.errors
+        return code
 
 
 @pytest.fixture
 def wrap(tmp_path):
     started = []
 
-    def start(*words, budget="600 J", env=None):
+    def start(*words, budget=f"{BUDGET_JOULES} J", env=None):
         flags = ("--budget", budget, "--scope", "gpu") if budget else ()
         node = len(started)
         started.append(Wrapped(tmp_path / f"node{node}", *flags, *words, env=env, node=node))
@@ -110,20 +120,17 @@ def test_a_command_that_has_done_its_steps_saves_in_peace(wrap, flags):
 
 
 def test_a_loop_that_replays_a_graph_is_counted_and_saved(wrap):
-    wrapped = wrap("--", PYTHON, SCRIPT, "graphed", FOREVER)
+    wrapped = wrap(*GRACE, "--", PYTHON, SCRIPT, "graphed", FOREVER)
 
-    wrapped.spend(from_step=5)
-
-    assert wrapped.wait() == 143
+    assert wrapped.run_into_budget(from_step=5) == 143
     assert_holds_whole_steps(torch.load(FOLDER / "state.pt"))
 
 
 def test_a_plain_loop_is_saved_between_two_steps(wrap):
-    wrapped = wrap("--", "sh", "-c", f"{PYTHON} {SCRIPT} two_stages {FOREVER} && touch went-on")
+    chain = f"{PYTHON} {SCRIPT} two_stages {FOREVER} && touch went-on"
+    wrapped = wrap(*GRACE, "--", "sh", "-c", chain)
 
-    wrapped.spend(from_step=3)
-
-    assert wrapped.wait() == 143
+    assert wrapped.run_into_budget(from_step=3) == 143
     state = torch.load(FOLDER / "state.pt")
     first, second = state["models"][0].values()
     assert first.tolist() == second.tolist() == [-state["schedulers"][0]["last_epoch"]] * 4
@@ -134,11 +141,10 @@ def test_a_plain_loop_is_saved_between_two_steps(wrap):
 
 
 def test_the_copies_of_ddp_are_saved_once(wrap):
-    wrapped = wrap("--", *torchrun("--nproc-per-node=2"), SCRIPT, "ddp", FOREVER)
+    wrapped = wrap(*GRACE, "--", *torchrun("--nproc-per-node=2"), SCRIPT, "ddp", FOREVER)
 
-    wrapped.spend(from_step=3)
+    wrapped.run_into_budget(from_step=3)
 
-    wrapped.wait()
     assert [path.name for path in FOLDER.glob("*state*")] == ["state.pt"]
     state = torch.load(FOLDER / "state.pt")
     assert list(state["models"][0]) == ["first", "second"]
@@ -149,15 +155,14 @@ def test_the_shards_of_two_nodes_are_saved_at_one_step(wrap):
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     nodes = [
         wrap(
+            *GRACE,
             *("--node-name", f"node{rank}", "--", PYTHON, SCRIPT, "sharded", FOREVER),
             env={**group, "RANK": str(rank)},
         )
         for rank in range(2)
     ]
 
-    nodes[1].spend(from_step=3)
-
-    assert [node.wait() for node in nodes] == [143, 143]
+    assert nodes[1].run_into_budget(from_step=3) == nodes[0].wait() == 143
     for rank in range(2):
         state = torch.load(FOLDER / f"state-rank{rank}.pt", weights_only=False)
         state["models"][0] = {key: part.to_local() for key, part in state["models"][0].items()}
@@ -165,22 +170,18 @@ def test_the_shards_of_two_nodes_are_saved_at_one_step(wrap):
 
 
 def test_a_command_that_cannot_be_saved_is_told_early_and_at_its_end(wrap):
-    wrapped = wrap("--total-steps", 10, "--", "sleep", 1000)
+    wrapped = wrap(*GRACE, "--total-steps", 10, "--", "sleep", 1000)
     wrapped.wait_for(lambda: "a stop would save nothing" in wrapped.errors)
 
-    wrapped.spend()
-
-    assert wrapped.wait() == 143
+    assert wrapped.run_into_budget() == 143
     assert wrapped.errors.endswith("greentrain: stopped, nothing saved\n")
 
 
 def test_a_transformers_trainer_gets_the_callback_under_torchrun(wrap):
     need_package("transformers")
-    wrapped = wrap("--", *torchrun("--nproc-per-node=2"), SCRIPT, "transformers", 10**6)
+    wrapped = wrap(*GRACE, "--", *torchrun("--nproc-per-node=2"), SCRIPT, "transformers", 10**6)
 
-    wrapped.spend(from_step=3)
-
-    assert wrapped.wait() == 0, wrapped.errors
+    assert wrapped.run_into_budget(from_step=3) == 0, wrapped.errors
     report = load_run("run")
     checkpoint = Path(f"out/checkpoint-{report.steps}")
     assert json.loads((checkpoint / "trainer_state.json").read_text())["global_step"] > 0
@@ -191,11 +192,9 @@ def test_a_transformers_trainer_gets_the_callback_under_torchrun(wrap):
 
 def test_a_lightning_trainer_gets_the_callback_unless_it_has_it(wrap):
     need_package("lightning")
-    wrapped = wrap("--", PYTHON, SCRIPT, "lightning", 10**6, env={"OWN_CALLBACK": "1"})
+    wrapped = wrap(*GRACE, "--", PYTHON, SCRIPT, "lightning", 10**6, env={"OWN_CALLBACK": "1"})
 
-    wrapped.spend(from_step=5)
-
-    assert wrapped.wait() == 0, wrapped.errors
+    assert wrapped.run_into_budget(from_step=5) == 0, wrapped.errors
     report = load_run("run")
     (path,) = Path().glob("**/last-step*.ckpt")
     assert torch.load(path)["global_step"] == report.steps
@@ -209,11 +208,9 @@ def test_a_trainer_in_an_environment_without_greentrain_is_saved_as_a_plain_loop
         "import runpy, sys; sys.modules['greentrain'] = None; del sys.argv[0]\n"
         "runpy.run_path(sys.argv[0], run_name='__main__')"
     )
-    wrapped = wrap("--", PYTHON, "-c", without, SCRIPT, "lightning", 10**6)
+    wrapped = wrap(*GRACE, "--", PYTHON, "-c", without, SCRIPT, "lightning", 10**6)
 
-    wrapped.spend(from_step=3)
-
-    assert wrapped.wait() == 143
+    assert wrapped.run_into_budget(from_step=3) == 143
     assert "install greentrain in that environment" in wrapped.errors
     assert_holds_whole_steps(torch.load(FOLDER / "state.pt"))
 
@@ -286,11 +283,9 @@ def test_two_nodes_take_the_run_back_together(wrap):
 
 def test_a_script_ends_before_a_trainer_that_follows_a_stop(wrap):
     need_package("transformers")
-    wrapped = wrap("--", PYTHON, SCRIPT, "stages", 10**6)
+    wrapped = wrap(*GRACE, "--", PYTHON, SCRIPT, "stages", 10**6)
 
-    wrapped.spend(from_step=8)
-
-    assert wrapped.wait() == 143, wrapped.errors
+    assert wrapped.run_into_budget(from_step=8) == 143, wrapped.errors
     report = load_run("run")
     assert report.steps == 2 + 3 + int(Path("final").read_text()) >= 8
     assert report.status == "budget_exhausted" and f"after {report.steps} steps" in wrapped.errors
@@ -353,3 +348,4 @@ def test_the_grace_holds_for_a_monitor_in_the_command(wrap):
     assert wrapped.wait() == 0
     report = load_run("run")
     assert report.status == "budget_exhausted" and report.budgets[0].spent < 20e3
+    assert sum(wrapped.gpus.true_joules()) <= 30e3
