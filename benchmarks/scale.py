@@ -93,7 +93,7 @@ def play_ranks(port, size, ranks, steps, clock, results):
         time.sleep(max(0.0, began + step * STEP_SECONDS - time.monotonic()))
         for follower in followers:
             follower.advance(step)
-        if (seconds := time.monotonic() - began) >= next_report:
+        if speakers and (seconds := time.monotonic() - began) >= next_report:
             slowest = min(relay.newest.index for relay in relays.values())
             for rank, node in speakers.items():
                 report = msgspec.structs.replace(node_report(node, seconds), verdict_index=slowest)

@@ -20,6 +20,7 @@ MAX_GROUPS = 8  # a search takes longer with each
 RESOLUTION_SHARE = 1 / 6  # of the spread of all GPUs' power: groups differ by more than this,
 RESOLUTION = (0.004, 0.015)  # but it is held between these ratios
 UNLIKE = 0.012  # below this spread, there is no slack worth looking for
+GROUPS_UNLIKE = 0.009  # the same between the means of groups, which are more exact
 CHANGE_SHARE = 0.03  # of one GPU's draw against the others'; more is a change of load
 MOST_WAITING = 0.9  # share of a step; a GPU that seems to wait longer is misread
 WAITING_SHARE = 0.25  # of its busy draw, for a GPU that waits: 23% on an A40, 28% on an A100
@@ -50,7 +51,7 @@ class GpuPower(Struct, frozen=True):
         resolution = min(RESOLUTION[1], max(RESOLUTION[0], resolution))
         groups = _cut([ordered], level, (resolution + self.error) * level[ordered[-1]])
         spread = self._load(groups[-1]) / self._load(groups[0]) - 1
-        return groups if spread > UNLIKE + self.error else [ordered]
+        return groups if spread > GROUPS_UNLIKE + self.error else [ordered]
 
     def parts(self, groups: list[list[int]]) -> list[list[int]]:
         """The groups, cut as finely as may be: some GPUs have more slack than they show."""
