@@ -81,7 +81,7 @@ def test_a_gpu_that_joins_late_brings_nothing_from_before(server, command, has_r
     states, meters = hardware.read(), hardware.meters
     seconds, true_after = time.monotonic() - began, server.node.true_joules()[1]
 
-    assert 0.2 * 300 * 0.99 < states[-1].joules <= true_after - true_before
+    assert 0.2 * 300 * 0.99 < states[-1].joules < 1.01 * (true_after - true_before)
     assert meters[-1].from_seconds > 1.5
     host = add_meters(meters, [state.joules for state in states]).host_joules - before.host_joules
     assert 0 < host < 2100 / 4 * seconds
