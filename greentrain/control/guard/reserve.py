@@ -58,8 +58,10 @@ class Reserve(Struct, frozen=True, kw_only=True):
         return self._kept(budget, FINISH_GUESS, FINISH_SHARE, unsure)
 
     def to_plan(self, budget: Budget) -> float:
-        """What a plan leaves, which is a little more."""
-        return self._kept(budget, FINISH_GUESS, LARGEST_SHARE, self.step * (1 / 2))
+        """What a plan leaves: half a step more at least, so that noise does not cost the last."""
+        spare = self.step * (1 / 2)
+        least = self.to_finish(budget) + budget.rate.of(spare)
+        return max(least, self._kept(budget, FINISH_GUESS, LARGEST_SHARE, spare))
 
     def to_stop(self, budget: Budget, shortfall: float | None) -> float:
         """For a run that lacks this much to finish, or whose end is unknown."""

@@ -181,3 +181,11 @@ def test_a_monitor_in_a_command_keeps_back_the_scripts_exit(given, more_joules):
         return guard.reserve(observation, Cost(1, 100)).to_finish(budget)
 
     assert kept(True) - kept(False) == pytest.approx(more_joules)
+
+
+@pytest.mark.parametrize("budget", ["20 kJ", "1 MWh"])
+def test_a_plan_keeps_half_a_step_clear_of_where_the_guard_stops(budget):
+    observation = seen(10, goal=goal(budget=budget))
+    [budget] = read_budgets(observation)
+    reserve = Guard(Allocation()).reserve(observation, Cost(1, 100))
+    assert reserve.to_plan(budget) - reserve.to_finish(budget) == pytest.approx(50)
