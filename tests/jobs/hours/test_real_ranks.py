@@ -5,10 +5,10 @@ import time
 import pytest
 
 from tests.jobs.carbon.conftest import server
+from tests.jobs.carbon.test_services import iso
 from tests.jobs.harness.jobs import busy_gpus
 from tests.jobs.harness.pipeline import start_pipeline
 from tests.jobs.hours.test_real_runs import GOAL
-from tests.unit.carbon.test_services import iso
 
 __all__ = ["server"]
 
