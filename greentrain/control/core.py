@@ -18,7 +18,7 @@ FALLBACK_SECONDS = 1.0  # between observations, while the controller fails
 
 
 class Core:
-    """The controller decides, the guard has the last word, and the orders are written here."""
+    """Asks the controller for orders, and adds the guard's ruling, which has the last word."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from greentrain.control.estimator.estimator import Estimator
 from greentrain.control.mixing import OperatingPoint, best_mix
 from greentrain.control.types import Goal, Notice, Sharing
 from greentrain.core.energy import Lever
-from greentrain.core.formatting import format_duration, format_lever, percent, utc
+from greentrain.core.formatting import format_duration, format_lever, format_time, percent
 
 ADVICE_MARGIN = 0.01  # a share on top of the doubt, so that the figure we name really would do
 MAX_ROUNDS = 3  # of announcing a conflict and withdrawing it; more would be noise
@@ -137,7 +137,7 @@ def _too_late(found: Assessment, conflict: Conflict) -> str:
     end = (goal.deadline or 0.0) + conflict.late_seconds
     end += (found.doubt + 2 * ADVICE_MARGIN) * work_seconds
     if goal.deadline_from is None:
-        enough = f"{utc(end + 60):%Y-%m-%d %H:%M} UTC"
+        enough = format_time(end + 60)
     else:
         enough = format_duration(end - goal.deadline_from)
     late = format_duration(conflict.late_seconds)

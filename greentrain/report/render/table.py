@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.panel import Panel
 from rich.text import Text
 
-from greentrain.core.formatting import format_carbon, format_energy, utc
+from greentrain.core.formatting import format_carbon, format_energy, format_time
 from greentrain.core.terminal import bullets, plain, table
 from greentrain.report.model import Report
 from greentrain.report.text.figures import (
@@ -61,7 +61,7 @@ def _more(total: int) -> Iterator[Text]:
 @group()
 def for_terminal(report: Report) -> Iterator[RenderableType]:
     tone = _TONES[outcome_tone(report)]
-    about = f"{report.hardware}, from {utc(report.start_time):%Y-%m-%d %H:%M} UTC"
+    about = f"{report.hardware}, from {format_time(report.start_time)}"
     name = f"{report.project} / {report.name}" if report.project else report.name
     energy, grams = report.energy.facility_joules, report.emissions.operational_grams
     lines = [_text(budget_sentence(report), f"bold {tone}"), _text(work_sentence(report))]

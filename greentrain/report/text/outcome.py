@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from greentrain.core.formatting import format_duration, percent, plural, utc
+from greentrain.core.formatting import format_duration, format_time, percent, plural
 from greentrain.report.analysis.meters import UNMEASURED
 from greentrain.report.model import Report
 
@@ -31,7 +31,7 @@ def budget_sentence(report: Report) -> str:
 def work_sentence(report: Report) -> str:
     text, link = _OUTCOMES[report.status]
     if report.resume_time is not None:
-        text = f"Paused until {utc(report.resume_time):%Y-%m-%d %H:%M} UTC"
+        text = f"Paused until {format_time(report.resume_time)}"
     steps, total = report.steps, report.total_steps
     if report.steps_counted:
         text += link + (f"{steps:,} of {plural(total, 'step')}" if total else plural(steps, "step"))

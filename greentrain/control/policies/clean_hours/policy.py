@@ -20,7 +20,7 @@ from greentrain.control.policies.clean_hours.schedule import (
 from greentrain.control.policy import Choice, Policy, Proposal, State
 from greentrain.control.types import Goal, Pause
 from greentrain.core.energy import RatesAhead
-from greentrain.core.formatting import format_duration, format_number, utc
+from greentrain.core.formatting import format_duration, format_number, format_time
 from greentrain.core.units import HOUR, JOULES_PER_KWH
 
 REPLANS = 40  # at least, in the time that is left
@@ -198,11 +198,11 @@ class CleanHours(Policy):
         self._choice = Choice(speed.level, reason) if speed.level else None
         if problem.may_leave and (seconds := min(plan.wait_seconds, LONGEST_PAUSE_SECONDS)):
             waited = _mean_rate(slots_of(problem.ahead, self._dimension, now, seconds))
-            resume = utc(round(now + seconds))
+            resume = format_time(round(now + seconds))
             chosen = self._rate(problem, plan.price / plan.joules)
             self._pause = Pause(
                 now + seconds,
-                f"{self._rate(problem, waited)} expected until {resume:%Y-%m-%d %H:%M} UTC, "
+                f"{self._rate(problem, waited)} expected until {resume}, "
                 f"against {chosen} in the hours chosen; "
                 f"waiting {format_duration(seconds)} repays a restart and keeps {goal}",
             )

@@ -62,7 +62,7 @@ def _template() -> jinja2.Template:
         "duration": formatting.format_duration,
         "percent": formatting.percent,
         "grouped": lambda number: f"{number:,}",
-        "time": lambda unix_time: f"{formatting.utc(unix_time):%Y-%m-%d %H:%M} UTC",
+        "time": formatting.format_time,
         "around_flags": re.compile(r"(?<!\S)(--[\w=:-]*\w)").split,
         "action": figures.describe_action,
     }
