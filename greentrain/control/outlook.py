@@ -24,6 +24,7 @@ DEADLINE_SPARE = (2, 0.2)  # steps and seconds, for orders to act and for the ru
 MOST_DOUBT = 0.05  # as a share of a step: with more, the first noisy window would set the pace
 # A cold GPU's steps grow dearer as it warms: by up to this share, most of it within this time.
 WARMING_SHARE, WARMING_SECONDS = 0.04, 200.0
+FINAL_STEPS, FINAL_SECONDS = 18, 0.6  # at the end of a run, in which no dearer level is begun
 
 
 class Timetable(Struct, frozen=True):
@@ -65,6 +66,10 @@ class Outlook(Struct, frozen=True, kw_only=True):
         points, curve = estimate.points(), estimate.curve
         doubt = min(MOST_DOUBT, self.doubt(curve.error_at(level)))
         if self.budgets:
+            if self.remaining < FINAL_STEPS + FINAL_SECONDS / self.reserve.step.seconds:
+                # A dearer step makes the guard keep more back, with no time left to save it.
+                most = curve.cost_at(level).joules
+                points = [point for point in points if point.step.joules <= most] or points
             return best_mix(points, self.pacing_limits(doubt), fastest=True)
         limits = self.deadline_limits(doubt)
         if (ratio := self.seen.goal.paced_slowdown) is not None:
