@@ -128,6 +128,19 @@ class Restored(Entry, frozen=True, kw_only=True):
     carried: Totals | None = None  # spent under another run directory, and counted in the budget
 
 
+class Stall(Entry, frozen=True, kw_only=True):
+    """The job has stopped stepping. The lead writes it again, with the same start, at a change."""
+
+    start: UnixTime
+    step: int  # the last that ended before it
+    end: UnixTime | None = None  # None while it lasts
+    aborted: bool = False
+    recurs: bool = False  # it came back in a rhythm, so it was the loop's own work after all
+    ranks_behind: str = ""  # such as "5, 8-15"; empty if none stood out
+    place: str = ""  # where the first of them was, or else most ranks
+    stacks: str = ""  # the folder that holds them, within the run directory
+
+
 class MeterKind(Struct, frozen=True, omit_defaults=True):
     """A node's meters that are alike, added up."""
 
@@ -204,6 +217,8 @@ class JobState(Entry, frozen=True, kw_only=True):
     grams_per_kwh: float | None = None
     surcharge_per_joule: float = 0.0
     resume_time: float | None = None  # set once the attempt has stopped for a pause
+    stall: Stall | None = None  # the one that lasts now, or that ended the attempt
+    stalled_joules: float = 0.0  # in this attempt's stalls, within the budget's scope
     lever: Lever | None = None
     level: float = 1.0
     precision: str | None = None
@@ -259,6 +274,7 @@ Record = (
     | Action
     | Note
     | Restored
+    | Stall
     | Lineage
     | JobState
     | Snapshot

@@ -134,6 +134,24 @@ class Repeated(Struct, frozen=True, kw_only=True):
     seconds: float
 
 
+class StallUse(Struct, frozen=True, kw_only=True):
+    """A time in which the job had stopped stepping. It is inside the totals, and in no phase."""
+
+    attempt: int
+    step: int  # the last that ended before it
+    start_time: float
+    seconds: float
+    outcome: Literal["resumed", "aborted", "ended", "ongoing"]  # "ended": with the attempt
+    gpu_joules: float | None
+    it_joules: float | None
+    facility_joules: float | None
+    grams: float | None
+    cost: float | None  # in the currency of the report's `cost`
+    ranks_behind: str  # such as "5, 8-15"; empty if none stood out
+    place: str  # where the first of them was, or else most ranks
+    stacks: str  # the folder that holds them, within the run directory
+
+
 class BudgetUse(Struct, frozen=True, kw_only=True):
     budget: Amount
     spent: float
@@ -316,6 +334,7 @@ class Report(Struct, frozen=True, kw_only=True):
     cost: RunCost | None
     carried: Carried | None
     repeated: Repeated | None
+    stalls: list[StallUse] = []
     throughput: Throughput
     saving: Saving | None
     balance: BalanceUse | None = None  # None where all GPUs drew alike

@@ -27,6 +27,7 @@ from greentrain.report.analysis.checkpoint_attempts import (
 )
 from greentrain.report.analysis.pricing import PricedAttempt
 from greentrain.report.analysis.rates import new_rates, repriced_settings
+from greentrain.report.analysis.stalls import priced_stalls
 from greentrain.report.analysis.work import WorkTotals, saving_of
 from greentrain.report.model import AttemptUse, BudgetUse, EnergyUse, Interval, Report, Share
 from greentrain.settings import Settings
@@ -60,13 +61,16 @@ def analyse_run(
         return new_rates(settings, asked.keys(), start, last.summary.end)
 
     first = next(recorded)
-    pricer = pricing.Pricer(rows, as_run, rates_from(first.summary.start))
+    own_rates = rates_from(first.summary.start)
+    pricer = pricing.Pricer(rows, as_run, own_rates)
+    stalls = []
     breakdown, work = meters.EnergyBreakdown(), WorkTotals()
     intensities: list[Intensity] = []
     warnings: dict[str, tuple[int, str]] = {}
     for attempt in chain([first], recorded):
         for totals in (pricer, breakdown, work):
             totals.add(attempt)
+        stalls += priced_stalls(attempt, attempt.rates._replace(**own_rates), settings)
         intensities += islice(attempt.rates.intensities, _INTENSITIES_KEPT - len(intensities))
         notes = (note for node in attempt.ledger.nodes for note in node.of_type(Note))
         warnings |= {n.key: (attempt.ledger.number, n.text) for n in notes if n.warning}
@@ -122,6 +126,7 @@ def analyse_run(
         cost=footprint.cost_of(now, settings),
         carried=carried_part(spendings, carried_now, header.run_id) if carried else None,
         repeated=work.repeated if work.repeated and work.repeated.steps else None,
+        stalls=stalls,
         throughput=work.throughput(every, now, gpus, settings),
         saving=saving_of(last, then, now, settings.scope, work.curve) if is_steered else None,
         balance=work.balance,

@@ -22,12 +22,20 @@ from greentrain.core.formatting import (
     percent,
     plural,
 )
-from greentrain.report.model import ActionTaken, IntensityUse, Report
+from greentrain.report.model import ActionTaken, IntensityUse, Report, add_fields
 
 NOT_MEASURED = "not measured"
 SCOPE_NAMES = {"gpu": "GPUs alone", "it": "GPUs and hosts", "facility": "whole facility"}
 _LEVER_NAMES = {"power_cap": "Cap", "clock": "Clock"}
 _OUTCOMES = {True: "kept", False: "exceeded", None: "not checked: a GPU was not measured"}
+
+_STALL_OUTCOMES = {
+    "resumed": "the job went on",
+    "aborted": "on_stall ended the job",
+    "ended": "the attempt ended in it",
+    "ongoing": "it still lasts",
+}
+_LISTED_STALLS = 3
 
 
 class Figure(NamedTuple):
@@ -45,6 +53,7 @@ def sections(report: Report) -> dict[str, list[Figure]]:
         "Footprint": _footprint(report),
         "Work": _work(report),
         "Waiting": _waiting(report),
+        "Stalls": _stalls(report),
     }
     return {title: rows for title, figures in found.items() if (rows := list(figures))}
 
@@ -223,6 +232,28 @@ def _waiting(report: Report) -> Iterator[Figure]:
     if balance.recovered_joules > 0:
         note = "by slowing the GPUs that wait, which also makes their work cheaper"
         yield Figure("Recovered", format_energy(balance.recovered_joules), basis, note=note)
+
+
+def _stalls(report: Report) -> Iterator[Figure]:
+    if not (stalls := report.stalls):
+        return
+    whole = add_fields(stalls, "seconds", "facility_joules", "grams", "cost")
+    share = percent(whole.seconds / max(report.duration_seconds, whole.seconds))
+    note = f"{plural(len(stalls), 'stall')}; {share} of the duration"
+    yield Figure("Time stalled", format_duration(whole.seconds), "measured", note=note)
+    if whole.facility_joules is not None:
+        value, note = format_energy(whole.facility_joules), "part of the facility's"
+        yield Figure("Energy stalled", value, report.energy.facility_basis, note=note)
+    if whole.grams is not None:
+        yield Figure("Carbon stalled", format_carbon(whole.grams), report.emissions.basis)
+    if whole.cost is not None and report.cost:
+        value = f"{format_large(whole.cost)} {report.cost.currency}"
+        yield Figure("Cost stalled", value, _derived(report))
+    for stall in sorted(stalls, key=lambda stall: -stall.seconds)[:_LISTED_STALLS]:
+        ranks = stall.ranks_behind and f"behind: rank {stall.ranks_behind}"
+        parts = (_STALL_OUTCOMES[stall.outcome], ranks, stall.place, stall.stacks)
+        note, value = "; ".join(filter(None, parts)), format_duration(stall.seconds)
+        yield Figure(f"After step {stall.step:,}", value, "measured", note=note)
 
 
 def _derived(report: Report) -> str:

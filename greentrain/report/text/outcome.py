@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from greentrain.core.formatting import format_duration, format_time, percent, plural
 from greentrain.report.analysis.meters import UNMEASURED
-from greentrain.report.model import Report
+from greentrain.report.model import Report, StallUse
 
 _OUTCOMES = {
     "completed": ("Completed", " "),
@@ -12,6 +12,7 @@ _OUTCOMES = {
     "interrupted": ("Interrupted", " after "),
     "running": ("Still running", ", at "),
 }
+_IN_A_STALL = {"aborted": "Aborted in a stall", "ended": "Ended in a stall", "ongoing": "Stalled"}
 
 
 def budget_sentence(report: Report) -> str:
@@ -32,6 +33,8 @@ def work_sentence(report: Report) -> str:
     text, link = _OUTCOMES[report.status]
     if report.resume_time is not None:
         text = f"Paused until {format_time(report.resume_time)}"
+    if (stall := _last_stall(report)) and stall.outcome != "resumed":
+        text, link = _IN_A_STALL[stall.outcome], " after "
     steps, total = report.steps, report.total_steps
     if report.steps_counted:
         text += link + (f"{steps:,} of {plural(total, 'step')}" if total else plural(steps, "step"))
@@ -39,6 +42,13 @@ def work_sentence(report: Report) -> str:
         late = report.end_time - report.deadline_time
         text += f", {format_duration(abs(late))} {'past' if late > 0 else 'before'} the deadline"
     return f"{text}."
+
+
+def _last_stall(report: Report) -> StallUse | None:
+    """Of the last attempt, unless that went on to complete its work."""
+    last = report.attempt_list[-1].number
+    stalls = [stall for stall in report.stalls if stall.attempt == last]
+    return stalls[-1] if stalls and report.status != "completed" else None
 
 
 def outcome_tone(report: Report) -> str:
