@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from greentrain.core.energy import Lever
+from greentrain.core.gpus import Gpu
 from greentrain.core.numeric import interpolate
 
 
@@ -86,6 +87,12 @@ TYPICAL = _sweep(
 # fmt: on
 LOWEST_LEVEL = 0.4  # no cap below this share of the limit is planned: too little was measured there
 OFFERED_LEVELS = (0.9, 0.8, 0.7)
+_BY_CARD = {"v100-pcie": V100, "v100-16gb-pcie": V100, "a40": A40, "a100-80gb-pcie": A100_300W}
+
+
+def busy_sweep(gpu: Gpu) -> Sweep:
+    """The published curve of that very card, or else the typical one at its limit."""
+    return _BY_CARD.get(gpu.name) or TYPICAL.scaled(gpu.limit_watts)
 
 
 def slowdown_range(level: float) -> tuple[float, float, float]:

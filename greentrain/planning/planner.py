@@ -18,6 +18,7 @@ from greentrain.planning.grid import open_grid
 from greentrain.planning.predictors.analytic import Analytic
 from greentrain.planning.request import Request
 from greentrain.planning.result import Plan, RunEstimate, Starts
+from greentrain.report.pace import inherited
 from greentrain.settings import Settings, declared_settings, resolve_settings
 from greentrain.settings.declare import declarations
 from greentrain.sites import load_site
@@ -86,10 +87,8 @@ def _settings(request: Request, predictor: Predictor, resolve: Resolve) -> list[
     if request.sites:
         return [resolve({"site": name}) for name in request.sites]
     own = resolve({})
-    if own.site or not predictor.place_settings:
-        return [own]
-    taken = {*own.given, *(("region", "intensity") if own.region or own.intensity else ())}
-    return [resolve({key: x for key, x in predictor.place_settings.items() if key not in taken})]
+    place = inherited(predictor.place_settings, own)
+    return [resolve(place) if place else own]
 
 
 def _place(settings: Settings, start: float, warn: Callable[[str], None]) -> Placement:

@@ -65,7 +65,7 @@ class Machine:
         self._effective_level = 1.0
         self._grams = self._priced_joules = 0.0
         site = site_of(settings)
-        per_node = (site and site.gpus_per_node) or GPUS_PER_NODE
+        per_node = (site and site.gpus_per_node) or scenario.gpus_per_node or GPUS_PER_NODE
         self._nodes = math.ceil(scenario.sweep.gpus / per_node)
         self.per_second = self._priced(Usage(0, 0, self._nodes, scenario.sweep.gpus))
         self._grams_per_kwh = math.nan

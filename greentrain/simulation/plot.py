@@ -39,8 +39,10 @@ def _draw_sweep(axes: Axes, answer: WhatIf) -> None:
 
     spots = [place(point.step.seconds, point.step.joules) for point in answer.points]
     name = "One cap for all" if answer.scenario.pipeline else "The sweep"
+    if "modelled_caps" in answer.figures:
+        name = "The sweep, partly modelled" if "caps" in answer.figures else "The modelled sweep"
     axes.plot(*zip(*spots, strict=True), "o-", color=GREY, label=name)
-    stride = max(1, len(spots) // 12)
+    stride = 1 + len(spots) // 10
     for spot, point in list(zip(spots, answer.scenario.sweep.points, strict=True))[::-stride]:
         label = f"{point.cap_watts:.0f} W"
         axes.annotate(label, spot, xytext=(7, 4), textcoords="offset points", fontsize=8)

@@ -32,6 +32,7 @@ class Scenario:
     seed: int = 0
     start: float = 0.0  # Unix time
     host_watts: float = 0.0  # for each GPU
+    gpus_per_node: int | None = None  # unless the site says
     noise: float = 0.01  # the relative standard deviation of a step
     tick_seconds: float = 0.1  # of the energy counter
     settle_seconds: float = 2.0  # from setting a cap to its effect

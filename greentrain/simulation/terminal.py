@@ -39,6 +39,7 @@ def render(answer: WhatIf) -> Iterator[RenderableType]:
     yield Text(headline(answer), style="bold")
     yield _summary(answer)
     yield Padding(_comparison(answer), (1, 0), expand=False)
+    yield from (*_inputs(answer), Text())
     if outcome.balance:
         yield from (_groups(outcome.balance, answer.scenario.sweep.top.cap_watts), Text())
     for notice in outcome.notices:
@@ -68,6 +69,15 @@ def _summary(answer: WhatIf) -> Text:
     if not settings.steers:
         parts.append("nothing changed, as there is no --budget, --deadline or --max-slowdown")
     return Text("; ".join(parts) + ".", style="green" if done and kept else "yellow")
+
+
+def _inputs(answer: WhatIf) -> Iterator[Text]:
+    by_basis: dict[str, list[str]] = {}
+    for key, (basis, text) in answer.figures.items():
+        if key != "host_power" or answer.settings.scope != "gpu":
+            by_basis.setdefault(basis, []).append(text)
+    for basis, texts in by_basis.items():
+        yield Text(printable(f"{basis.capitalize()}: {'; '.join(texts)}."))
 
 
 def _comparison(answer: WhatIf) -> Table:
@@ -125,7 +135,7 @@ def _assumptions(answer: WhatIf) -> str:
     scenario, settings = answer.scenario, answer.settings
     counted = "GPUs only"
     if settings.scope != "gpu" and scenario.host_watts:
-        counted = f"GPUs and an estimated {scenario.host_watts:.0f} W of host each"
+        counted = "GPUs and hosts"
     if settings.scope == "facility" and settings.pue != 1:
         counted += f", times PUE {settings.pue:g}"
     speeds = "".join(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -18,7 +18,6 @@ from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
 from greentrain.core.gpus import SPEEDUPS
 from greentrain.core.servers import describe_node, site_with, usual_server
-from greentrain.core.sweeps import Sweep
 from greentrain.core.units import parse_number
 from greentrain.settings import Settings
 from greentrain.simulation.hindsight import (
@@ -27,6 +26,7 @@ from greentrain.simulation.hindsight import (
     sampled_rates,
     steady_hindsight,
 )
+from greentrain.simulation.job import Figure, Job, host_figure
 from greentrain.simulation.machine import warmed
 from greentrain.simulation.outcome import Outcome
 from greentrain.simulation.run import simulate
@@ -55,6 +55,7 @@ class WhatIf:
     points: list[OperatingPoint]
     alternatives: list[Alternative]  # the first is the run with no control
     intensity_source: str
+    figures: Mapping[str, Figure]  # what the job was made from
 
     def to_dict(self) -> dict[str, Any]:
         outcome, sweep = self.outcome, self.scenario.sweep
@@ -73,6 +74,7 @@ class WhatIf:
             "seed": self.scenario.seed,
             "precision": outcome.precision,
             "intensity_source": self.intensity_source,
+            "inputs": {key: figure._asdict() for key, figure in self.figures.items()},
             "peak_watts": outcome.peak_watts,
             "balance": msgspec.to_builtins(outcome.balance),
             "alternatives": {
@@ -84,24 +86,29 @@ class WhatIf:
         }
 
 
-def total_steps(settings: Settings) -> int:
-    if settings.total_steps is None:
+def total_steps(job: Job, settings: Settings) -> int:
+    steps = settings.total_steps or job.steps
+    if not steps:
         raise SettingError("--total-steps is needed: say how many steps the run has")
-    if settings.total_steps > MAX_STEPS:
+    if steps > MAX_STEPS:
         raise SettingError(
             f"--total-steps: at most {MAX_STEPS:,} can be simulated; "
             "divide the steps and the budget by the same number"
         )
-    return settings.total_steps
+    return steps
 
 
-def host_watts_each(sweep: Sweep, settings: Settings, given: float | None) -> float:
-    """What the host draws for each GPU: as given, or as a run on these GPUs would have it."""
+def host_watts_each(job: Job, settings: Settings, given: float | None) -> tuple[float, Figure]:
+    """What the host draws for each GPU: as given, or as a run on these GPUs had or would have."""
     if given is not None:
-        return given
+        return given, host_figure("given", given)
+    if job.host_watts is not None and settings.host_watts is None:
+        return job.host_watts, job.figures["host_power"]
+    sweep = job.sweep
     site = site_with(site_of(settings), sweep.gpu)
     node = describe_node(usual_server(sweep.gpu), site, settings.host_watts)
-    return node.job_host_watts(sweep.gpus) / sweep.gpus
+    watts = node.job_host_watts(sweep.gpus) / sweep.gpus
+    return watts, host_figure("modelled" if settings.host_watts is None else "given", watts)
 
 
 def speedups(settings: Settings, given: Sequence[str]) -> dict[str, float]:
@@ -136,7 +143,12 @@ def open_clock(settings: Settings, start: float | None) -> tuple[IntensitySource
     return series, series.start if start is None else start
 
 
-def what_if(scenario: Scenario, settings: Settings, intensity: IntensitySource) -> WhatIf:
+def what_if(
+    scenario: Scenario,
+    settings: Settings,
+    intensity: IntensitySource,
+    figures: Mapping[str, Figure],
+) -> WhatIf:
     def steady(key: str, label: str, step: Cost) -> Alternative:
         run = step * scenario.steps
         grams = run.joules * fmean(sampled_rates(intensity, scenario.start, run.seconds))
@@ -156,4 +168,4 @@ def what_if(scenario: Scenario, settings: Settings, intensity: IntensitySource) 
         alternatives.append(steady("hindsight", label, best))
     outcome = simulate(scenario, settings, intensity)
     source = intensity.at(scenario.start).source
-    return WhatIf(scenario, settings, outcome, points, alternatives, source)
+    return WhatIf(scenario, settings, outcome, points, alternatives, source, figures)

@@ -12,11 +12,15 @@ import click
 from rich.console import Console
 
 from greentrain.cli.options import F, parse_flag, setting_options, settings_from
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, naming
+from greentrain.core.gpus import gpu_named
 from greentrain.core.plotting import new_figure
 from greentrain.core.times import parse_time
 from greentrain.core.units import parse_ratio, parse_seconds
+from greentrain.report.pace import inherited
 from greentrain.settings.hardware import parse_host_watts
+from greentrain.settings.resolve import flag_name
+from greentrain.simulation.job import Job, job_of_file, job_of_run, job_on
 from greentrain.simulation.pipeline import MAX_GPUS, Pipeline, parse_straggler, read_pipelines
 from greentrain.simulation.plot import HEIGHT_INCHES, save_plot
 from greentrain.simulation.scenario import Scenario
@@ -30,6 +34,14 @@ from greentrain.simulation.what_if import (
     what_if,
 )
 
+_SOURCES = ("from_", "sweep", "pipeline", "gpu")  # `gpu` is one only without a file
+# The flags that describe the job, and the sources that they go with.
+_GOES_WITH = {
+    "gpu": ("gpu", "sweep", "pipeline"),
+    "workload": ("sweep", "pipeline"),
+    **dict.fromkeys(("gpus", "step_time", "gpu_watts"), ("gpu",)),
+    **dict.fromkeys(("straggler", "data_parallel"), ("pipeline",)),
+}
 _SETTINGS = (
     *("total_steps", "budget", "reserve", "scope", "deadline", "max_slowdown", "on_exhausted"),
     "power_limit",
@@ -44,37 +56,85 @@ def _file_option(flag: str, help: str) -> Callable[[F], F]:
     return click.option(flag, type=path, metavar="FILE", help=help)
 
 
-def _up_to(highest: float, parse: Callable[[str], float]) -> Callable[..., float | None]:
+def _up_to(
+    highest: float, parse: Callable[[str], float], lowest: float = 0
+) -> Callable[..., float | None]:
     def callback(_: click.Context, option: click.Parameter, text: str | None) -> float | None:
         value = None if text is None else parse_flag(option.opts[0], parse, text)
-        if value is not None and not 0 <= value <= highest:
-            raise SettingError(f"{option.opts[0]}: {text!r} should lie from 0 to {highest:g}")
+        if value is not None and not lowest <= value <= highest:
+            raise SettingError(
+                f"{option.opts[0]}: {text!r} should lie from {lowest:g} to {highest:g}"
+            )
         return value
 
     return callback
 
 
-def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
-    if (flags["sweep"] is None) == (flags["pipeline"] is None):
-        raise SettingError("give either --sweep FILE or --pipeline FILE")
-    if flags["pipeline"] is None:
-        if flags["straggler"] or flags["data_parallel"] > 1:
-            raise SettingError("--straggler and --data-parallel need --pipeline, not --sweep")
-        return None
-    pipeline = pick_sweep(read_pipelines(flags["pipeline"]), flags["gpu"], flags["workload"])
-    pipeline = dataclasses.replace(pipeline, replicas=flags["data_parallel"])
+def _flag(name: str) -> str:
+    return flag_name(name.rstrip("_"))
+
+
+def _source(flags: dict[str, Any]) -> str:
+    source, *others = [name for name in _SOURCES if flags[name] is not None] or [""]
+    if not source:
+        raise SettingError(
+            "say what to simulate: --gpu NAME, --from RUN, --sweep FILE or --pipeline FILE"
+        )
+    for name in others:
+        if source not in _GOES_WITH.get(name, ()):
+            raise SettingError(f"give either {_flag(source)} or {_flag(name)}: each is a whole job")
+    for name, sources in _GOES_WITH.items():
+        if flags[name] not in (None, ()) and source not in sources:
+            needs = " or ".join(map(_flag, sources))
+            raise SettingError(f"{_flag(name)} goes with {needs}, not with {_flag(source)}")
+    return source
+
+
+def _job(flags: dict[str, Any]) -> tuple[Job, Pipeline | None]:
+    source = _source(flags)
+    if source == "from_":
+        return job_of_run(flags[source]), None
+    if source == "gpu":
+        with naming("--gpu"):
+            gpu = gpu_named(flags[source])
+        return job_on(gpu, flags["gpus"] or 1, flags["step_time"], flags["gpu_watts"]), None
+    if source == "sweep":
+        sweep = pick_sweep(read_sweeps(flags[source]), flags["gpu"], flags["workload"])
+        return job_of_file(sweep), None
+    pipeline = pick_sweep(read_pipelines(flags[source]), flags["gpu"], flags["workload"])
+    pipeline = dataclasses.replace(pipeline, replicas=flags["data_parallel"] or 1)
     if pipeline.gpus > MAX_GPUS:
         raise SettingError(f"--data-parallel: at most {MAX_GPUS:,} GPUs can be simulated")
-    return pipeline
+    return job_of_file(pipeline.sweep()), pipeline
 
 
 @click.command("simulate")
+@click.option("--gpu", help="A GPU to model, such as h100. With a file, it picks among the file's.")
+@click.option(
+    "--gpus", type=click.IntRange(1, 10**7), metavar="N", help="How many of --gpu; 1 by default."
+)
+@click.option(
+    "--step-time",
+    callback=_up_to(1e5, parse_seconds, 1e-4),
+    help="Of an uncapped step on --gpu; 1s by default.",
+)
+@click.option(
+    "--gpu-watts",
+    callback=_up_to(1e5, parse_host_watts, 1),
+    help="What one --gpu draws under your job; by default as much as a busy one.",
+)
+@click.option(
+    "--from",
+    "from_",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="RUN",
+    help="A run directory, whose speed, power, GPUs, steps and cap curve are taken.",
+)
 @_file_option("--sweep", "A CSV file with power_limit_w, step_seconds and power_w for each cap.")
 @_file_option("--pipeline", "Instead of a sweep: a CSV file with a row for each stage and cap.")
 @click.option(
     "--data-parallel",
     type=click.IntRange(1, MAX_GPUS),
-    default=1,
     metavar="N",
     help="Copies of the pipeline; 1 by default.",
 )
@@ -83,7 +143,6 @@ def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
     multiple=True,
     help="A slow GPU of the pipeline, as in '3:10%', or '3:10%:500-1200' for those steps.",
 )
-@click.option("--gpu", help="Picks among the file's GPUs, if it has several.")
 @click.option("--workload", help="Picks among the file's workloads, if it has several.")
 @setting_options(*_SETTINGS)
 @click.option(
@@ -124,27 +183,31 @@ def _pipeline(flags: dict[str, Any]) -> Pipeline | None:
 @_file_option("--plot", "Draw the run into a .png, .svg or .pdf file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def command(plot: Path | None, as_json: bool, **flags: Any) -> None:
-    """Try a budget, deadline or slowdown on a measured cap sweep, with the real controller.
+    """Try a budget, deadline or slowdown on a GPU, a recorded run or a cap sweep.
 
     \b
-    greentrain simulate --sweep sweep.csv --total-steps 20000 --budget "5 kWh" --plot run.png
+    greentrain simulate --gpu h100 --gpus 8 --step-time 2s --total-steps 2000 --budget "7.5 kWh"
+    greentrain simulate --from runs/gpt --total-steps 20000 --budget "5 kWh" --plot run.png
     greentrain simulate --sweep sweep.csv --total-steps 20000 --max-slowdown 5% --host-watts 100
     greentrain simulate --pipeline stages.csv --total-steps 2000 --power-limit "900 W"
     """
-    settings = settings_from({name: flags[name] for name in _SETTINGS})
-    if pipeline := _pipeline(flags):
-        sweep = pipeline.sweep()
-    else:
-        sweep = pick_sweep(read_sweeps(flags["sweep"]), flags["gpu"], flags["workload"])
+    own = {name: flags[name] for name in _SETTINGS}
+    settings = settings_from(own)
+    job, pipeline = _job(flags)
+    steps = total_steps(job, settings)
+    settings = settings_from(own | inherited(job.place, settings) | {"total_steps": steps})
+    sweep = job.sweep
+    host_watts, host = host_watts_each(job, settings, flags["host_watts"])
     intensity, start = open_clock(settings, flags["start"])
     scenario = Scenario(
         sweep=sweep,
         pipeline=pipeline,
         stragglers=tuple(parse_straggler(text, sweep.gpus) for text in flags["straggler"]),
-        steps=total_steps(settings),
+        steps=steps,
         seed=flags["seed"],
         start=start,
-        host_watts=host_watts_each(sweep, settings, flags["host_watts"]),
+        host_watts=host_watts,
+        gpus_per_node=job.gpus_per_node,
         noise=flags["noise"],
         settle_seconds=flags["settle"],
         drift=flags["drift"],
@@ -154,7 +217,7 @@ def command(plot: Path | None, as_json: bool, **flags: Any) -> None:
         loss=lambda step, precision: 1.0,  # what a precision does to the loss is not simulated
     )
     figure = new_figure(plot, HEIGHT_INCHES) if plot else None  # a bad name fails before the run
-    answer = what_if(scenario, settings, intensity)
+    answer = what_if(scenario, settings, intensity, job.figures | {"host_power": host})
     if plot and figure:
         save_plot(figure, answer, plot)
     if as_json:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
 from greentrain.control.types import Range
@@ -23,25 +23,12 @@ from greentrain.planning.model.step_time import step_time
 from greentrain.planning.request import Request
 from greentrain.planning.result import Setup
 from greentrain.report.build import load_run
-from greentrain.report.model import Report
-from greentrain.sites import site_names
+from greentrain.report.pace import PilotPoint, mean_host_watts, measured_points, place_settings
 
 # Assumed: a longer run meets restarts and evaluation, and each doubling of size adds doubt.
 SAME_SIZE = Range(0.9, 1.0, 1.15)
 DOUBT_PER_DOUBLING = 0.08
 LOW_POWER_RATIO = 0.95
-LEAST_STEADY_STEPS = 20  # a row's step is rounded, which fewer steps would show
-
-
-@dataclass(frozen=True)
-class PilotPoint:
-    """The pilot's steps at one cap and precision."""
-
-    level: float
-    precision: str | None
-    setting: str
-    step_seconds: float
-    gpu_watts: float  # per device
 
 
 class Pilot:
@@ -66,8 +53,8 @@ class Pilot:
         if work.flops and not work.parameters:
             self._own_size = round(work.flops / work.processed_tokens / 6)
         self._per_node = math.ceil(run.gpus / run.attempt_list[-1].nodes)
-        self.place_settings = _place_settings(run)
-        self._points = _measured_points(run)
+        self.place_settings = place_settings(run)
+        self._points = measured_points(run)
         # The cap at level 1. None if the pilot moved a clock, or nothing.
         limits = (item.cap_watts / item.level for item in run.curve if item.cap_watts)
         self._limit_watts = next(limits, None)
@@ -170,7 +157,7 @@ class Pilot:
         if site and site.host_watts is not None and settings.site != run.site:
             methods.discard("estimated")
         if given is None and methods:
-            return _mean_host_watts(run) * choice.gpus / run.gpus
+            return mean_host_watts(run) * choice.gpus / run.gpus
         share = min((meter.share for meter in run.host_meters), default=1.0)
         per_node = self._request.gpus_per_node or (site and site.gpus_per_node)
         node = describe_node(
@@ -293,49 +280,3 @@ class Pilot:
 def _token_seconds(job: TrainingJob, layout: ParallelLayout) -> float:
     """GPU-seconds per token."""
     return step_time(job, layout).seconds * job.gpus / job.step_tokens
-
-
-def _mean_host_watts(run: Report) -> float:
-    return (run.energy.host_joules or 0.0) / run.duration_seconds
-
-
-def _measured_points(run: Report) -> list[PilotPoint]:
-    """The controller's curve or, if it measured none, the run as one point."""
-    pue = run.energy.pue if run.scope == "facility" else 1.0
-    host_watts = 0.0 if run.scope == "gpu" else _mean_host_watts(run)
-    points = []
-    for item in run.curve:
-        watts = max(0.0, item.step_joules / item.step_seconds / pue - host_watts) / run.gpus
-        points.append(
-            PilotPoint(item.level, item.precision, item.setting, item.step_seconds, watts)
-        )
-    return points or [_steady_point(run)]
-
-
-def _steady_point(run: Report) -> PilotPoint:
-    """Start-up and the last checkpoint are left out where they can be told apart from the steps."""
-    attempt = run.attempt_list[-1]
-    rows = [
-        row
-        for row in run.series
-        if row.attempt == attempt.number and attempt.first_step < row.step < attempt.last_step
-    ]
-    steps, seconds = run.throughput.processed_steps, run.duration_seconds
-    joules = run.energy.gpu_joules or 0.0
-    if rows and rows[-1].step - rows[0].step >= LEAST_STEADY_STEPS:
-        steps, seconds = rows[-1].step - rows[0].step, rows[-1].end_time - rows[0].end_time
-        joules = sum(row.gpu_joules or 0.0 for row in rows[1:])
-    return PilotPoint(1.0, None, "as found", seconds / steps, joules / seconds / run.gpus)
-
-
-def _place_settings(run: Report) -> dict[str, object]:
-    """The pilot's site, region, PUE and constant intensity, as far as they were given."""
-    given = all(source.resolution == "given" for source in run.emissions.sources)
-    grams = run.emissions.grams_per_kwh if given else None
-    values = {
-        "site": run.site if run.site and run.site.lower() in site_names() else None,
-        "region": run.region if grams is None else None,
-        "intensity": None if grams is None else f"{grams:g} g/kWh",
-        "pue": round(run.energy.pue, 6) if run.energy.pue_source else None,
-    }
-    return {name: value for name, value in values.items() if value is not None}
