@@ -34,7 +34,12 @@ from greentrain.simulation.what_if import (
     what_if,
 )
 
-_SOURCES = ("from_", "sweep", "pipeline", "gpu")  # `gpu` is one only without a file
+_SOURCES = {
+    "from_": "--from RUN",
+    "sweep": "--sweep FILE",
+    "pipeline": "--pipeline FILE",
+    "gpu": "--gpu NAME",  # only without a file
+}
 # The flags that describe the job, and the sources that they go with.
 _GOES_WITH = {
     "gpu": ("gpu", "sweep", "pipeline"),
@@ -77,12 +82,10 @@ def _flag(name: str) -> str:
 def _source(flags: dict[str, Any]) -> str:
     source, *others = [name for name in _SOURCES if flags[name] is not None] or [""]
     if not source:
-        raise SettingError(
-            "say what to simulate: --gpu NAME, --from RUN, --sweep FILE or --pipeline FILE"
-        )
+        raise SettingError(f"say what to simulate, with one of {', '.join(_SOURCES.values())}")
     for name in others:
         if source not in _GOES_WITH.get(name, ()):
-            raise SettingError(f"give either {_flag(source)} or {_flag(name)}: each is a whole job")
+            raise SettingError(f"give either {_SOURCES[source]} or {_SOURCES[name]}")
     for name, sources in _GOES_WITH.items():
         if flags[name] not in (None, ()) and source not in sources:
             needs = " or ".join(map(_flag, sources))
