@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from greentrain.control import messages
+from greentrain.control.annealing import Annealing
 from greentrain.control.cadence import Cadence
 from greentrain.control.cost import Cost
 from greentrain.control.estimator.estimator import Estimator
@@ -58,6 +59,7 @@ class Controller:
         self._policies = [make() for make in POLICIES]
         self._cadence = Cadence()
         self._forecasting = Forecasting()
+        self._annealing = Annealing(guard, self._memory.cooldown)
         self._state: State | None = None
         self._accepted: list[Proposal] = []  # in this decision
         self._notices: dict[str, Notice] = {}  # by key, until a decision carries them
@@ -73,6 +75,7 @@ class Controller:
         """What the controller wants. The guard has yet to rule on it."""
         self._accepted = []
         state = replace(self._state or self._begin(seen), seen=seen, round=None, timetable=None)
+        self._annealing.observe(seen)
         for policy in self._policies:
             state = self._accept(state, policy.observe(state), policy)
         held = state.choice.level if state.choice.by_group else None
@@ -103,6 +106,7 @@ class Controller:
             memory = self._estimator.remember(self._state.seen, memory)
             for policy in self._policies:
                 memory = policy.remember(memory)
+        memory = replace(memory, cooldown=self._annealing.cooldown)
         stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(memory))
         return stored
 
@@ -176,6 +180,7 @@ class Controller:
             state = self._accept(state, policy.review(state, outlook, has_learned), policy)
         if not outlook.remaining:
             self._say(*self._forecasting.without_work(outlook, estimator))
+            self._say(*self._annealing.plan(outlook, self._forecasting, may_help=False))
             return state
         outlook = outlook.under(state.timetable)
         if state.seen.goal.is_paced:
@@ -192,6 +197,7 @@ class Controller:
         if state.round is not None:
             may_help = state.choice.is_trial or any(one.may_help for one in self._accepted)
             self._say(*self._forecasting.update(state, state.round, may_help, self._guard))
+            self._say(*self._annealing.plan(state.round.outlook, self._forecasting, may_help))
 
     def _conclude(self, state: State) -> ControlPlan:
         seen, choice, estimator = state.seen, state.choice, self._estimator
@@ -209,6 +215,7 @@ class Controller:
             sharing=setting.sharing,
             precision=precision,
             affordable_steps=self._forecasting.affordable_steps,
+            cooldown=self._annealing.ordered(seen),
             check_steps=check_steps,
             observe_seconds=observe_seconds,
         )

@@ -22,6 +22,7 @@ UNSEEN_DRIFT = 0.01  # share by which a steady workload may still move, as with 
 OVERHEAD_DOUBT = 0.25  # share by which phases and stalls may differ from those seen so far
 MOST_SPREAD = 0.9  # of the remaining cost, so that a range's low end stays above zero
 SCHEDULE_SLACK = 0.005  # of the steps to come: how early a learning-rate schedule is made to end
+CUT_ERROR = 0.001  # of the steps to come, at which the bisection for the last one stops
 
 
 class Forecasting:
@@ -30,6 +31,8 @@ class Forecasting:
     def __init__(self) -> None:
         self.forecast: Forecast | None = None
         self.affordable_steps: int | None = None
+        self.is_cut_off = False  # by a budget, at that step
+        self.is_sure = False  # that it will be, whatever caps may do
         self._announcer = messages.Announcer()
 
     def update(self, state: State, round: Round, may_help: bool, guard: Guard) -> list[Notice]:
@@ -44,6 +47,7 @@ class Forecasting:
         forecast = _forecast(outlook, estimate, mix, doubt, is_cut_off=bool(short))
         shortfalls = {budget: outlook.shortfall(budget, mix.step) for budget in short}
         self._expect_end(outlook, shortfalls, mix.step)
+        self.is_sure = found.is_sure and bool(estimate.curve.windows)
         notices = []
         if found.measured is None:
             if not guard.recent.is_in_dip:
@@ -63,7 +67,7 @@ class Forecasting:
         has_total = estimate.remaining_steps(seen) is not None
         if not has_total or seen.steps_done > (seen.goal.total_steps or math.inf):
             self._expect_end(outlook, dict.fromkeys(outlook.budgets), step)
-        self.forecast = None
+        self.forecast, self.is_sure = None, bool(estimate.curve.windows)
         if has_total:
             self.forecast = _forecast(outlook, estimate, only(estimate.level, step), 0.0, False)
         elif seen.goal.is_paced and seen.newest_step:  # before a step, a Trainer may bring a total
@@ -80,7 +84,8 @@ class Forecasting:
         now, remaining = outlook.seen.mark.step, outlook.remaining or math.inf
         cuts = (_steps_until_stop(outlook, one, step, lack) for one, lack in shortfalls.items())
         cut, held = min(cuts, default=math.inf), self.affordable_steps
-        if cut >= remaining:
+        self.is_cut_off = cut < remaining
+        if not self.is_cut_off:
             is_endless = remaining == math.inf
             self.affordable_steps = None if is_endless else now + math.ceil(remaining - 1e-6)
             return
@@ -97,9 +102,15 @@ def _steps_until_stop(
         return math.inf
     kept = reserve.to_stop(budget, shortfall) + rate.of(step) / 2
     room = max(0.0, budget.left + rate.of(outlook.begun) - kept)
-    most = room / rate.of(step)
-    overhead = rate.of(reserve.phases.within(most))
-    return most * room / (room + overhead) if overhead else most
+    low, high = 0.0, min(MAX_STEP, room / rate.of(step))
+    if reserve.phases.within(high) == NOTHING:
+        return high
+    # A phase is paid for whole, so the run may end at the step before one.
+    while high - low > max(1 / 4, CUT_ERROR * low):
+        middle = (low + high) / 2
+        is_paid = rate.of(step * middle + reserve.phases.within(middle)) <= room
+        low, high = (middle, high) if is_paid else (low, middle)
+    return low
 
 
 def _forecast(

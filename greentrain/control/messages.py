@@ -16,6 +16,8 @@ from greentrain.core.formatting import format_duration, format_lever, format_tim
 ADVICE_MARGIN = 0.01  # a share on top of the doubt, so that the figure we name really would do
 MAX_ROUNDS = 3  # of announcing a conflict and withdrawing it; more would be noise
 
+_ANNEALS = " Its learning rate will be annealed to end with the budget."
+_COULD_ANNEAL = " For a finished model all the same, set anneal=True (--anneal)."
 GOAL_DROPPED = "there is no longer a budget or a limit to pace the run by"
 NO_TOTAL = Notice(
     "cannot_pace",
@@ -50,6 +52,8 @@ class Announcer:
             means = "even at the best cap" if seen.lever else "and nothing can be capped here"
             budget = conflict.budget.amount
             texts["budget_short"] = f"The run will not fit its budget of {budget}, {means}."
+            if seen.goal.stops:
+                texts["budget_short"] += _ANNEALS if seen.goal.anneal else _COULD_ANNEAL
             if not found.exploring:  # only one figure is named, so it waits for the last probe
                 texts["budget_needed"] = (
                     f"The run will {'stop' if seen.goal.stops else 'use up its budget'} near step "

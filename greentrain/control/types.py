@@ -6,18 +6,19 @@ the budget's scope. Times are Unix seconds that never step back.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from greentrain.control.timing import SHORTEST_OBSERVE_SECONDS
 from greentrain.core.energy import Lever, RatesAhead, Scope, Usage
+from greentrain.core.numeric import interpolate
 from greentrain.core.units import Amount
 
 if TYPE_CHECKING:
     from greentrain.settings import Settings
 
-ActionKind = Literal["power_cap", "clock", "precision", "pause", "stop"]
+ActionKind = Literal["power_cap", "clock", "precision", "anneal", "pause", "stop"]
 # "no_answer": the ranks reached the last step known to be affordable, and could not ask for more.
 StopReason = Literal["budget", "time_limit", "pause", "no_answer"]
 # The guard has more to say of a budget and of a pause, unless its agent was restarted meanwhile.
@@ -48,6 +49,7 @@ class Goal(Struct, frozen=True, kw_only=True):
     scope: Scope
     pue: float
     currency: str
+    anneal: bool = False
 
     @classmethod
     def of(cls, settings: Settings, run_started: float) -> Goal:
@@ -67,6 +69,7 @@ class Goal(Struct, frozen=True, kw_only=True):
             scope=settings.scope,
             pue=settings.pue,
             currency=settings.price.currency if settings.price else "",
+            anneal=settings.anneal,
         )
 
     @property
@@ -126,6 +129,33 @@ class LossSample(Struct, frozen=True):
     value: float | None  # None if it was not finite
 
 
+class Cooldown(Struct, frozen=True, omit_defaults=True):
+    """The scale on the user's learning rates. Its steps count over all attempts.
+
+    It is a line through `knots`, each a step and its scale, and flat beyond them.
+    """
+
+    knots: tuple[tuple[int, Annotated[float, Meta(ge=0, le=1)]], ...] = ()
+    starts: tuple[int, ...] = ()  # the step after which it begins, and any earlier one did
+    save_step: int | None = None  # after which the loop saves a checkpoint to go on from
+    # The attempt that it was planned in, and what that adds to its own count of steps:
+    attempt_time: float = 0.0
+    offset: int = 0
+
+    @property
+    def reason(self) -> str:
+        return f"the budget ends near step {self.knots[-1][0]}, and so will the learning rate"
+
+    def scale_at(self, step: int) -> float:
+        """Rounded, so that a knot that is added on the line changes nothing."""
+        return round(interpolate(step, *zip(*self.knots, strict=True)), 9) if self.knots else 1.0
+
+    def up_to(self, step: int) -> Cooldown:
+        """Without what has not begun by then."""
+        starts = tuple(start for start in self.starts if start < step)
+        return Cooldown(self.knots if self.scale_at(step) < 1 else (), starts)
+
+
 class Observation(Struct, frozen=True, kw_only=True):
     """The whole job at one moment, and the goal. It is all that the controller is ever told."""
 
@@ -155,6 +185,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     parameters: int | None = None  # of the model
     grace_seconds: float | None = None  # that the user says a command needs to save and exit
     ahead: RatesAhead | None = None  # None where no rate is known to change
+    cooldown: Cooldown | None = None  # of the checkpoint that was loaded
 
     @property
     def finished_step(self) -> int:
@@ -232,6 +263,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     stop: StopReason | None = None
     seconds_left: float = NEVER_SECONDS  # until a stop, at the present draw
     affordable_steps: int | None = None  # the step at which the run is expected to end
+    cooldown: Cooldown | None = None
     resume_time: float | None = None  # set if the stop is a pause
     check_steps: int = 1  # steps between two verdicts
     observe_seconds: float = SHORTEST_OBSERVE_SECONDS  # until the next observation

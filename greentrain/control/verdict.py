@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from greentrain.control.types import Orders, StopReason
+from greentrain.control.types import Cooldown, Orders, StopReason
 
 LONGEST_SHARE = 0.25  # of the way to the last step, that a verdict may cover: it is irrevocable
 NEAR_STEPS = 8  # from the last step, where a higher one is always followed, so that none waits
@@ -26,6 +26,7 @@ class Verdict(Struct, frozen=True):
     affordable_steps: int | None = None
     resume_time: float | None = None
     stop: StopReason | None = None
+    cooldown: Cooldown | None = None
 
     @property
     def fetch_step(self) -> int:
@@ -56,6 +57,7 @@ def next_verdict(previous: Verdict, orders: Orders) -> Verdict:
         affordable_steps=orders.affordable_steps,
         resume_time=orders.resume_time,
         stop=orders.stop,
+        cooldown=orders.cooldown,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.control.types import ActionKind, Balance, CurvePoint, Forecast
+from greentrain.control.types import ActionKind, Balance, Cooldown, CurvePoint, Forecast
 from greentrain.core.energy import (
     Covers,
     Energy,
@@ -222,6 +222,7 @@ class JobState(Entry, frozen=True, kw_only=True):
     lever: Lever | None = None
     level: float = 1.0
     precision: str | None = None
+    cooldown: Cooldown | None = None  # once one has begun
     workload: Workload = Workload()
     # Over the last few seconds, or the last step if that is longer:
     it_watts: float | None = None

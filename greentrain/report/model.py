@@ -204,6 +204,14 @@ class ActionTaken(Struct, frozen=True, kw_only=True):
     attempt: int
 
 
+class Annealed(Struct, frozen=True, kw_only=True):
+    """Where the learning-rate schedule was shortened."""
+
+    start_step: int  # after which the rate was scaled down
+    last_scale: float  # on the schedule's own rate, in the last step; 1 if it has risen again
+    earlier_start_steps: list[int] = []  # of cooldowns after which the rate rose again
+
+
 class AttemptUse(Struct, frozen=True, kw_only=True):
     number: int  # 0 stands for all that were carried in
     id: str = ""
@@ -349,6 +357,7 @@ class Report(Struct, frozen=True, kw_only=True):
     attempt_list: list[AttemptUse]
     shares: list[Share] = []
     actions: list[ActionTaken]
+    annealed: Annealed | None = None
     curve: list[SettingUse]
     series: list[Interval]
 

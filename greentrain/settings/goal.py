@@ -95,6 +95,9 @@ class GoalSettings:
         parse_precisions,
         "Those allowed, from fp32, tf32 and bf16. The run starts in the first.",
     )
+    anneal: bool = setting(
+        False, parse_switch, "If the budget ends the run early, end the learning rate with it."
+    )
     pause: bool = setting(
         False, parse_switch, "Allow a checkpoint and exit, to resume in cleaner or cheaper hours."
     )

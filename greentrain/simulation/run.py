@@ -177,6 +177,7 @@ class SimulatedAttempt:
                 phases = scenario.phases if number < scenario.steps else ()
                 self._due = [phase for phase in phases if number % phase.every_steps == 0]
             self._follow_verdicts()
+            self._follow_cooldown(self._first_step + step)
             if self._due or step >= end or self._verdict.stop or self._verdict.holds_at(step):
                 return
             self._queue.append(self._precision)
@@ -329,6 +330,20 @@ class SimulatedAttempt:
                 return
             (self._verdict, self._plan), self._next = self._next, None
             self._check(step)
+
+    def _follow_cooldown(self, step: int) -> None:
+        outcome, cooldown = self._job.outcome, self._verdict.cooldown
+        if cooldown is None:
+            return
+        if (scale := cooldown.scale_at(step + 1)) < 1:
+            outcome.lr_scales[step + 1] = scale
+            if cooldown.scale_at(step) == 1 and step not in outcome.lr_scales:
+                action = SimulatedAction(step, "anneal", None, cooldown.reason)
+                outcome.actions += [action] * (action not in outcome.actions)
+        last_saved = max(outcome.saved_steps, default=-1)
+        if cooldown.save_step is not None and last_saved < cooldown.save_step <= step:
+            outcome.saved_steps.append(step)
+            self._due += filter(None, [self._scenario.last_checkpoint])
 
     def _check(self, step: int) -> None:
         done = self._first_step + step

@@ -21,6 +21,7 @@ from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import add_arguments, given_arguments
 from greentrain.training import lifecycle
+from greentrain.training.annealing.annealer import Annealer
 from greentrain.training.cluster.world import World, find_world
 from greentrain.training.counters import NEVER, Counters, phase_label
 from greentrain.training.log import warn
@@ -87,6 +88,7 @@ class Monitor:
         """True on every rank from the same step on: save a checkpoint and leave the loop."""
         self._counters = Counters()
         self._progress = Progress(self._counters)
+        self._annealer = Annealer(self._progress)
         self._session: Session | None = None
         self._pending: _PendingStart | None = None
         self._switch = PrecisionSwitch()
@@ -218,6 +220,12 @@ class Monitor:
         if self._session:
             self._session.inspect_again()
 
+    def anneal(self, *optimizers: Any) -> None:
+        """If the budget will end the run early, end these optimizers' learning rates with it."""
+        self._annealer.add(optimizers)
+        if self._session:
+            self._annealer.follow(self._session)
+
     def describe_model(self, flops_per_token: float | None, parameters: int | None = None) -> None:
         """Give the whole model's training cost, for MFU. The `flops_per_token` setting wins."""
         self._described_by_user = True
@@ -244,6 +252,17 @@ class Monitor:
         if self.resume_time or not self.should_stop:
             affordable = max(expected + self._progress.offset, affordable)
         return min(affordable, total) if total else affordable
+
+    @property
+    def should_save(self) -> bool:
+        """True on every rank after one step before a cooldown: save a checkpoint, and keep it."""
+        return self._annealer.should_save
+
+    @property
+    def lr_scale(self) -> float:
+        """What annealing multiplies the learning rates by in the coming step."""
+        self._annealer.loop_scales = True
+        return self._annealer.next_scale()
 
     @property
     def resume_time(self) -> float | None:
@@ -291,6 +310,8 @@ class Monitor:
             self._progress.load_at_start(saved)
         elif not self._progress.load(session, saved, self.settings):
             self._restart(session, saved)
+        else:
+            self._annealer.follow(session)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as a spawned DataLoader worker gets, has the settings and nothing running."""
@@ -387,6 +408,7 @@ class Monitor:
         self._progress.recount_if_past_total(session)
         if session.check_if_due(loss, next_step=self._progress.recount_at):
             self.should_stop = session.state.stopped_at is not None
+            self._annealer.follow(session)
 
     def _catch_up(self, session: Session) -> None:
         """Take on the count of the ranks that went on stepping while this one had no data."""
@@ -422,6 +444,7 @@ class Monitor:
         """Stop talking to the agent: at the end of the run, and in a forked child."""
         self._session = None
         self._counters.attach(None)
+        self._annealer.end()
 
 
 def _from_given(given: dict[str, Any]) -> Monitor:

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from greentrain.agent.ipc.protocol import Loaded
+from greentrain.control.types import Cooldown
 from greentrain.core.energy import Totals
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger.attempts import beyond, read_history
@@ -56,6 +57,18 @@ class Progress:
     @property
     def steps(self) -> int:
         return self._counters.steps + self.offset
+
+    @property
+    def cooldown(self) -> Cooldown:
+        """As agreed; or the checkpoint's, until the lead has heard of that."""
+        if (session := self.session) is None:
+            return Cooldown()
+        agreed, loaded = session.follower.verdict.cooldown, session.state.loaded
+        if loaded and loaded.cooldown and (agreed is None or agreed.offset != self.offset):
+            agreed = loaded.cooldown
+        if agreed and not (session.state.anneal or session.settings.anneal):
+            return Cooldown(starts=agreed.starts)
+        return agreed or Cooldown()
 
     def read_steps(self) -> int:
         """`steps`, for the loop. One that asks before its first step goes on from the answer."""
@@ -129,7 +142,7 @@ class Progress:
             with suppress(OSError):  # the lead's totals hold the sum too
                 write_earlier(session.run_dir, header.attempt, lineage)
         runs = checkpoint_run.carried_runs(lineage, header.run_id)
-        session.announce(loaded=Loaded(saved.steps, saved.tokens, runs, steps))
+        session.announce(loaded=Loaded(saved.steps, saved.tokens, runs, steps, saved.cooldown))
         return True
 
     def _job_tokens(self, session: Session) -> float:
@@ -172,7 +185,7 @@ class Progress:
             settings=(settings,),
             spent_under=settings if session.state.stop == "budget" else None,
         )
-        return Origin(header.run_id, lineage, _folders(session.run_dir))
+        return Origin(header.run_id, lineage, _folders(session.run_dir), self.cooldown.up_to(steps))
 
 
 class _Snapshots:

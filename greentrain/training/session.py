@@ -359,7 +359,7 @@ class Session:
     def _make_hello(self, settings: Settings, carried: dict[str, Totals]) -> Callable[[], Hello]:
         """The start-up calls it once the ranks have agreed on the settings."""
         if saved := self._saved:
-            self.update(loaded=Loaded(saved.steps, saved.tokens, carried))
+            self.update(loaded=Loaded(saved.steps, saved.tokens, carried, cooldown=saved.cooldown))
         self._simulated_gpu = gpu = simulated.attach(settings, self.world.rank)
         self._switch.begin(settings.precisions, gpu is not None, settings.replicas)
         self.update(precision=self._switch.current)

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from greentrain.control.types import (
+    Cooldown,
     ExpectedPhase,
     GpuMark,
     LossSample,
@@ -40,6 +41,7 @@ class Loaded(Struct, frozen=True):
     tokens: float = 0.0
     runs: dict[str, Totals] = {}  # what was spent outside the folder, by run id
     at_step: int = 0  # of this attempt, when it was loaded
+    cooldown: Cooldown | None = None
 
 
 class RankState(Message, frozen=True, kw_only=True):
@@ -56,6 +58,7 @@ class RankState(Message, frozen=True, kw_only=True):
     workload: Workload = Workload()
     expected: tuple[ExpectedPhase, ...] = ()
     loaded: Loaded | None = None
+    anneal: bool = False  # the loop has asked for it, whatever the setting
     stopped_at: int | None = None
     stop: StopReason | None = None
     waiting_at: int | None = None  # the step after which it waits for orders, with nothing queued

@@ -6,7 +6,14 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from greentrain.agent.ipc.protocol import RankState
-from greentrain.control.types import STOP_REASONS, ActionKind, ControlPlan, Observation, StopReason
+from greentrain.control.types import (
+    STOP_REASONS,
+    ActionKind,
+    ControlPlan,
+    Cooldown,
+    Observation,
+    StopReason,
+)
 from greentrain.core.energy import Lever
 from greentrain.core.formatting import utc
 from greentrain.ledger.records import Action, Snapshot
@@ -31,6 +38,7 @@ class ActionLog:
         self._record = record
         self._lever: Lever | None = None
         self._precision_step = 0
+        self._cooldown_step = next((a.step for a in self.latest if a.kind == "anneal"), None)
         self._reasons: dict[str, str] = {}
         self._plan: ControlPlan | None = None
 
@@ -61,6 +69,13 @@ class ActionLog:
             if state.precision != last:
                 reason = self._reasons.get("precision", "")
                 self._add(time, step, "precision", reason, state.precision)
+
+    def note_cooldown(self, time: float, step: int, cooldown: Cooldown | None) -> None:
+        if cooldown and cooldown.knots and cooldown.starts:
+            start = cooldown.starts[-1]
+            if cooldown.offset <= start < step and start != self._cooldown_step:
+                self._cooldown_step = start
+                self._add(time, start, "anneal", cooldown.reason, None)
 
     def note_stop(
         self, time: float, step: int, stop: StopReason, resume_time: float | None

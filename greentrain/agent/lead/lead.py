@@ -139,6 +139,9 @@ class Lead:
             self._adopt(state.loaded, now)
         self._inherits_load = False
         self._actions.note_precision(now, state, self._progress(state.precision_step))
+        self._actions.note_cooldown(now, self._steps, self.orders.cooldown)
+        if state.anneal and not self._goal.anneal:
+            self._goal = replace(self._goal, anneal=True)
         resume_time = self._resume_time
         if state.stop and state.stopped_at is not None and (resume_time or not self.work_is_done):
             self._actions.note_stop(now, self._progress(state.stopped_at), state.stop, resume_time)
@@ -190,6 +193,7 @@ class Lead:
         reports, spending = self.totals.reports, self._spending
         spent = spending.spent()
         watts = self.totals.watts
+        cooldown = self.orders.cooldown and self.orders.cooldown.up_to(self._steps)
         job = JobState(
             time=round(self._time, 3),
             steps=self._steps,
@@ -218,6 +222,7 @@ class Lead:
             lever=self.totals.lever(),
             level=self._actions.level,
             precision=self._state.precision,
+            cooldown=cooldown if cooldown and cooldown.starts else None,
             workload=self._state.workload,
             it_watts=watts.it_joules,
             gpu_watts=watts.gpu_joules,
@@ -255,6 +260,7 @@ class Lead:
             grace_seconds=self._state.grace_seconds,
             ahead=self._spending.forecaster.at(now) if settings.steers else None,
             loss=mean_loss([report.loss for report in heard]),
+            cooldown=self._loaded and self._loaded.cooldown,
             phase=self._own.phase,
             phases=totals.phases(),
         )

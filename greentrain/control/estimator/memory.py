@@ -13,7 +13,7 @@ from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.estimator.curve import MAX_LEVELS, Curve
 from greentrain.control.estimator.kalman import LOG_ENERGY, LOG_TIME, Scatter
 from greentrain.control.estimator.sampling import Window
-from greentrain.control.types import Observation
+from greentrain.control.types import Cooldown, Observation
 from greentrain.core.energy import Lever
 
 VERSION = 1
@@ -48,6 +48,7 @@ class Memory(Struct, frozen=True, kw_only=True):
     checkpoint_step: int | None = None
     useless_precisions: list[str] = []
     precision_failed: bool = False
+    cooldown: Cooldown = Cooldown()
 
     def belongs_to(self, first: Observation) -> bool:
         """The ledger may have lost its last minutes, but another run's memory is far off."""

@@ -53,6 +53,13 @@ class Reserve(Struct, frozen=True, kw_only=True):
         measured = self.phases.checkpoint
         return None if measured is None else budget.rate.of(measured)
 
+    def one_save(self, budget: Budget) -> float:
+        """What a checkpoint costs, even if that is a guess."""
+        if (known := self.checkpoint(budget)) is not None:
+            return known
+        guess = budget.rate.of(self.step.lasting(self.save_seconds))
+        return min(guess, LARGEST_SHARE * budget.amount.value)
+
     def to_finish(self, budget: Budget, unsure: Cost = NOTHING) -> float:
         """The least that the last step must leave. `unsure` are phases that may never come."""
         return self._kept(budget, FINISH_GUESS, FINISH_SHARE, unsure)

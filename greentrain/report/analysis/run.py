@@ -29,7 +29,15 @@ from greentrain.report.analysis.pricing import PricedAttempt
 from greentrain.report.analysis.rates import new_rates, repriced_settings
 from greentrain.report.analysis.stalls import priced_stalls
 from greentrain.report.analysis.work import WorkTotals, saving_of
-from greentrain.report.model import AttemptUse, BudgetUse, EnergyUse, Interval, Report, Share
+from greentrain.report.model import (
+    Annealed,
+    AttemptUse,
+    BudgetUse,
+    EnergyUse,
+    Interval,
+    Report,
+    Share,
+)
 from greentrain.settings import Settings
 
 _INTENSITIES_KEPT = 1000  # the run's first, among which a carried attempt's source is looked for
@@ -90,7 +98,7 @@ def analyse_run(
     all_meters = [*(m for item in spendings for m in carried_meters(item, job, gpus)), *own_meters]
     energy = meters.energy_use(every, all_meters, now, settings)
     sources = pricing.merge_sources([*own, *carried])
-    is_steered = any(action.kind not in ("stop", "pause") for action in work.actions)
+    is_steered = any(action.kind not in ("stop", "pause", "anneal") for action in work.actions)
     listed = [_as_one(carried, as_run), *own] if carried else own
     steps, tokens = last.summary.last
     report = Report(
@@ -138,10 +146,20 @@ def analyse_run(
         attempt_list=list(map(_attempt_use, listed)),
         shares=list(_shares([*carried, *own])),
         actions=work.actions,
+        annealed=_annealed(job),
         curve=work.curve,
         series=list(_running_sums(row for priced in listed for row in priced.rows)),
     )
     return RunAnalysis(report, as_run, settings, summaries, warnings, reader.unreadable_files)
+
+
+def _annealed(job: JobState | None) -> Annealed | None:
+    """Of the last attempt's weights, so a cooldown that a resume has undone is left out."""
+    if job is None or job.cooldown is None or not job.cooldown.starts:
+        return None
+    *earlier, start = job.cooldown.starts
+    scale = job.cooldown.scale_at(job.steps)
+    return Annealed(start_step=start, last_scale=scale, earlier_start_steps=earlier)
 
 
 def _totals(attempts: Sequence[PricedAttempt]) -> tuple[Totals, Totals]:

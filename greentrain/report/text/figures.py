@@ -195,6 +195,9 @@ def _work(report: Report) -> Iterator[Figure]:
         yield Figure("GPU time", f"{format_large(report.gpu_hours)} GPU-hours", timed)
     if report.steps_counted:
         yield Figure("Steps", f"{report.steps:,}", "measured")
+    if annealed := report.annealed:
+        note = f"to {percent(annealed.last_scale, 2)} of the schedule's learning rate"
+        yield Figure("Annealed", f"after step {annealed.start_step:,}", "measured", note=note)
     if report.tokens:
         yield Figure("Tokens", format_large(report.tokens), "measured")
     if work.tokens_per_second:

@@ -129,8 +129,25 @@ def _work(report: Report) -> Iterator[str]:
     hours = f" ({format_large(report.gpu_hours)} GPU-hours)" if report.gpu_hours else ""
     duration = format_duration(report.duration_seconds)
     yield f"We trained for {steps}{duration}{hours}, using {report.hardware}."
+    yield from _schedule(report)
     if report.status in ("interrupted", "running"):
         yield "The run had not finished when these figures were taken."
+
+
+def _schedule(report: Report) -> Iterator[str]:
+    if (annealed := report.annealed) is None:
+        return
+    undone = annealed.earlier_start_steps + [annealed.start_step] * (annealed.last_scale == 1)
+    if undone:
+        steps = listed([f"{step:,}" for step in undone])
+        yield f"The learning rate was annealed after step {steps}, and later raised again."
+    if annealed.last_scale < 1:
+        planned = f", laid out for {report.total_steps:,} steps," if report.total_steps else ""
+        yield (
+            f"The learning-rate schedule{planned} was shortened to fit the budget: after step "
+            f"{annealed.start_step:,}, its rate was multiplied by a factor that went from 1 to "
+            f"{annealed.last_scale:.2f} at step {report.steps:,}."
+        )
 
 
 def _energy(report: Report) -> Iterator[str]:

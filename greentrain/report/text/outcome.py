@@ -38,6 +38,8 @@ def work_sentence(report: Report) -> str:
     steps, total = report.steps, report.total_steps
     if report.steps_counted:
         text += link + (f"{steps:,} of {plural(total, 'step')}" if total else plural(steps, "step"))
+    if report.annealed and report.annealed.last_scale < 1:
+        text += f", annealed after step {report.annealed.start_step:,}"
     if report.deadline_time is not None:
         late = report.end_time - report.deadline_time
         text += f", {format_duration(abs(late))} {'past' if late > 0 else 'before'} the deadline"

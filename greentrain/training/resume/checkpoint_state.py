@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from greentrain.control.types import Cooldown
 from greentrain.core.energy import Totals
 from greentrain.core.errors import SettingError
 from greentrain.ledger.lineage import sums_of
@@ -23,6 +24,7 @@ class Origin(Struct, frozen=True, array_like=True):
     run_id: str
     lineage: Lineage
     folders: tuple[str, ...] = ()  # its run directory: from the working folder, and in full
+    cooldown: Cooldown | None = None
 
 
 class Saved(Struct, frozen=True):
@@ -31,6 +33,10 @@ class Saved(Struct, frozen=True):
     steps: int
     tokens: float
     origin: Origin | None = None
+
+    @property
+    def cooldown(self) -> Cooldown | None:
+        return self.origin.cooldown if self.origin else None
 
 
 class _State(Struct):

@@ -16,7 +16,7 @@ from greentrain.training.log import warn
 _PLACE = ("region", "intensity")
 _OF_A_FILE = ("intensity_basis", "intensity_unit", "intensity_timezone", "intensity_date_order")
 _PRICE = ("price", "price_series")
-_BUDGET = ("budget", "scope", "reserve", "on_exhausted")
+_BUDGET = ("budget", "scope", "reserve", "on_exhausted", "anneal")
 _FACILITY = ("pue", "wue", "market_intensity", "host_watts")
 _EMBODIED = ("embodied_gpu", "embodied_node", "hardware_years")
 _TOTALS = ("total_steps", "total_tokens")

@@ -81,6 +81,7 @@ def test_the_learning_rate_ends_with_the_budget():
 
     steps, rate = re.search(r"steps (\d+), final rate ([\d.]+)%", result.stdout).groups()
     assert int(steps) < 200 and float(rate) < 25
+    assert 0 < torch.load("before-cooldown.pt")["monitor"]["steps"] < int(steps)
 
 
 def test_the_demo():
