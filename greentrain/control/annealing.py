@@ -79,9 +79,10 @@ class Annealing:
         """The last step whose scale must stay as it was ordered."""
         ordered = self.cooldown.knots[-1][0] if self.cooldown.knots else math.inf
         per_second = 1 / outlook.reserve.step.seconds
-        # An end that has moved far off must not keep the rate low for long.
-        left = min(end - now, max(ordered - now, ORDER_SECONDS * per_second / FIRM_SHARE))
+        left = min(end, ordered) - now
         steps = FIRM_SHARE * left if 0 < left < math.inf else 0.0
+        if self.cooldown.scale_at(now) < 1:  # orders come less often if the end has moved far off
+            steps = max(steps, min(FIRM_SHARE * (end - now), ORDER_SECONDS * per_second))
         if self._guard.allocation.is_command:
             steps += 1 + COMMAND_FIRM_SECONDS * per_second
         return now + int(steps)

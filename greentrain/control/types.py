@@ -29,6 +29,7 @@ STOP_REASONS: dict[StopReason, str] = {
     "no_answer": "no further step was known to be affordable, and the lead did not answer",
 }
 CHECKPOINT_PHASE = "checkpoint"
+SCALE_DIGITS = 9  # so that a knot that is added on a cooldown's line changes no rate
 NEVER_SECONDS = 1e9  # JSON has no infinity
 
 
@@ -147,8 +148,9 @@ class Cooldown(Struct, frozen=True, omit_defaults=True):
         return f"the budget ends near step {self.knots[-1][0]}, and so will the learning rate"
 
     def scale_at(self, step: int) -> float:
-        """Rounded, so that a knot that is added on the line changes nothing."""
-        return round(interpolate(step, *zip(*self.knots, strict=True)), 9) if self.knots else 1.0
+        if not self.knots:
+            return 1.0
+        return round(interpolate(step, *zip(*self.knots, strict=True)), SCALE_DIGITS)
 
     def up_to(self, step: int) -> Cooldown:
         """Without what has not begun by then."""
