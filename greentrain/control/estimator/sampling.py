@@ -10,7 +10,7 @@ from msgspec import Struct
 from greentrain.control.cost import NOTHING, Cost
 from greentrain.control.estimator.kalman import Pair, Scatter
 from greentrain.control.estimator.noise import Average, Noise, Slope, StepSample
-from greentrain.control.timing import WARM_UP_STEPS
+from greentrain.control.timing import TICK_SECONDS, WARM_UP_STEPS
 from greentrain.control.types import Observation, StepMark
 
 SPEEDING_RATIO = 0.7  # of the first step's time: while steps get this much quicker, they warm up
@@ -20,6 +20,7 @@ SETTLING_SHARE = 0.05  # of a step, that may lie in a cap's settling: clocks are
 # A sample that is slower by this share, and by so many standard deviations, holds a stall. So
 # many in a row, slower or quicker, show another workload.
 STALL_SHARE, STALL_SIGMAS, SHIFT_SAMPLES = 0.1, 6, 3
+MISREAD_SHARE = 0.2  # a sample whose draw is this far off the usual, beyond a tick, was misread
 TOKEN_MEMORY_STEPS = 500  # over which tokens per step are averaged
 FIRST_TOKEN_WEIGHT = 0.001  # in squared logs, of the guess that a step's cost follows its tokens
 CLOCK_DRIFT = 0.0001  # seconds per second, by which the clocks of nodes may run apart
@@ -129,7 +130,7 @@ class StepSampler:
         fewest = 1 if self._warm else FIRST_SAMPLES
         if not is_full or len(self._samples) < fewest or self.level is None:
             return None
-        samples = self._without_stalls()
+        samples = _without_misreadings(self._without_stalls())
         self._restart()
         self._warm = True
         cost = sum((sample.cost for sample in samples), NOTHING)
@@ -182,3 +183,12 @@ class StepSampler:
             else:
                 kept.append(sample)
         return kept
+
+
+def _without_misreadings(samples: list[StepSample]) -> list[StepSample]:
+    """A late reading moves energy between two samples, which would look like another workload."""
+    tick_share = TICK_SECONDS / min(sample.cost.seconds for sample in samples)
+    if len(samples) < FIRST_SAMPLES or tick_share > MISREAD_SHARE:  # there is no telling
+        return samples
+    usual = sorted(sample.cost.watts for sample in samples)[len(samples) // 2]
+    return [one for one in samples if abs(one.cost.watts / usual - 1) <= MISREAD_SHARE + tick_share]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from greentrain.core.energy import Lever, RatesAhead
 from tests.unit.control.unruly import CAP, SPEEDS, START, UNEVEN, Job
@@ -161,3 +162,16 @@ def test_any_upset_at_any_moment(seed):
     job.until(lambda: not job.holder, most=2000)
     job.aim()
     job.until(lambda: job.orders.level == 1 and not job.holder)
+
+
+@pytest.mark.parametrize("step", range(300, 306))
+def test_one_misreading_of_the_counter_is_not_taken_for_another_workload(step):
+    job = Job(budget="220 kJ", total_steps=600)
+    job.until(lambda: job.mark.step == step)
+    cost = job.state.estimate.curve.cost(0)
+    true, job.mark = job.mark, replace(job.mark, joules=job.mark.joules + 300)
+    job.look()
+    job.mark = true
+    for _ in range(30):
+        job.step()
+        assert job.state.estimate.curve.cost(0).joules == pytest.approx(cost.joules, rel=0.01)
