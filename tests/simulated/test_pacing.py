@@ -334,3 +334,13 @@ def test_a_narrow_dip_is_looked_for_before_a_budget_is_given_up(shape, share):
     for seed in range(3):
         outcome = run({"share": share}, sweep(shape), seed=seed)
         assert outcome.steps == 2000 and used(outcome, sweep(shape)) <= share
+
+
+def test_the_cap_is_not_raised_in_the_last_steps():
+    """A higher draw makes the reserve dearer, with no steps left to save for it."""
+    of = sweep([(cap, (350 / cap) ** 0.6, (cap / 350) ** 0.4) for cap in range(100, 351, 25)], 0.5)
+    for seed in range(6):
+        outcome = run({"share": 0.92}, of, 300, seed=seed, noise=0.03, order_delay=seed % 3)
+        caps = pairwise(changes(outcome, "power_cap"))
+        assert outcome.steps == 300
+        assert not [new for old, new in caps if new.value > old.value and new.step > 285]
