@@ -81,7 +81,9 @@ class StopDelivery:
 
     @property
     def is_asked_elsewhere(self) -> bool:
-        return self._world.size > 1 and self._board.peek(f"{self._round}/begun") is not None
+        with suppress(OSError):
+            return self._world.size > 1 and self._board.peek(f"{self._round}/begun") is not None
+        return False
 
     @property
     def overrun_warning(self) -> str:
@@ -200,14 +202,16 @@ class StopDelivery:
     def _gather(self, topic: str, value: int, seconds: float) -> list[int]:
         """The values of all tasks, or of those that give one in time."""
         key, give_up = f"{self._round}/{topic}", time.monotonic() + seconds
-        self._board.post(f"{key}-{self._world.rank}", b"%d" % value)
-        self._board.post_once(key, b"asked")
         values: dict[int, int] = {}
-        while True:
-            for task in set(range(self._world.size)) - values.keys():
-                if posted := self._board.peek(f"{key}-{task}"):
-                    values[task] = int(posted)
-            is_over = time.monotonic() > give_up or self._child.exit_code() is not None
-            if len(values) == self._world.size or is_over:
-                return [value, *values.values()]
-            time.sleep(0.02)
+        with suppress(OSError):  # without the shared folder, this task still stops its command
+            self._board.post(f"{key}-{self._world.rank}", b"%d" % value)
+            self._board.post_once(key, b"asked")
+            while True:
+                for task in set(range(self._world.size)) - values.keys():
+                    if posted := self._board.peek(f"{key}-{task}"):
+                        values[task] = int(posted)
+                is_over = time.monotonic() > give_up or self._child.exit_code() is not None
+                if len(values) == self._world.size or is_over:
+                    break
+                time.sleep(0.02)
+        return [value, *values.values()]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import signal
 import time
 from collections.abc import Sequence
@@ -27,7 +26,8 @@ from greentrain.ledger.records import JobState, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training.agreement.verdicts import ANSWER_SECONDS
-from greentrain.training.cluster.world import World, rendezvous_folder
+from greentrain.training.cluster.folder_store import FolderStore
+from greentrain.training.cluster.world import World
 from greentrain.training.log import command_runs, inform, warn
 from greentrain.training.monitor import Monitor
 from greentrain.training.resume import kept_settings
@@ -75,10 +75,11 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
             warn(kept_settings.spent_message(spent, "the command is not started"))
         return 128 + signal.SIGTERM
     while True:
-        start = _CommandRun(settings, options, task_world(settings, rank, size))
+        world = task_world(settings, rank, size)
+        start = _CommandRun(settings, options, world)
         code = start.run(command)
-        if rank == 0 and size > 1:
-            shutil.rmtree(rendezvous_folder(settings, layout.EXCHANGE), ignore_errors=True)
+        if isinstance(world.store, FolderStore):
+            world.store.close()
         if rank or start.attempt == 0 or start.child.told_to_end:
             return code
         until = pausing.resume_time(start.run_dir, start.attempt)

@@ -397,7 +397,8 @@ class Session:
             return  # rank 0 may simply have finished first
         has_limit = self.follower.verdict.last_step is not None
         outlook = " Training stops at the last step known to be affordable." if has_limit else ""
-        self.notice("store-lost", f"Lost torch's store ({type(error).__name__}).{outlook}")
+        store = "the shared folder" if self.world.meets_in_folder else "torch's store"
+        self.notice("store-lost", f"Lost {store} ({type(error).__name__}).{outlook}")
 
     def _inspect(self) -> None:
         if not self._simulated_gpu:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,13 @@ class FolderStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
+        self.add("opened", 1)
+
+    def close(self) -> None:
+        """The last to close it removes it. Until then, others may have a stop to hear of."""
+        with suppress(OSError):
+            if self.add("closed", 1) >= self.add("opened", 0):
+                shutil.rmtree(self._folder, ignore_errors=True)
 
     def set(self, key: str, value: str, /) -> None:
         self._draft(value).replace(self._path(key))

@@ -6,13 +6,13 @@ torch starts a second group safely only if the ranks come to it together and fin
 from __future__ import annotations
 
 import os
-import shutil
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from greentrain.training.cluster.folder_store import FolderStore
 from greentrain.training.cluster.group_store import BACKEND_KEYS, GLOO_ADDRESSES, GroupStore
 from greentrain.training.cluster.store import Board, poll
 from greentrain.training.cluster.world import World
@@ -48,10 +48,8 @@ class Teardown:
         world, board = self._world, self._board
         if self._leads:
             board.post("closed", b"1")
-        if world.folder:
-            root = Board(world.store)
-            if root.count("departures", 1) >= root.count("arrivals"):
-                shutil.rmtree(world.folder, ignore_errors=True)
+        if isinstance(world.store, FolderStore) and not world.wrapper:  # it has further turns
+            world.store.close()
         elif isinstance(world.store, GroupStore) and board.count("joined") >= world.size:
             if together:
                 self._leave_together(world.store)

@@ -32,7 +32,10 @@ class World(Struct, frozen=True):
     # For when the others do not come:
     advice: str = "Every rank must start a Monitor, with no `if rank == 0` around it"
     wrapper: bool = False  # the ranks are tasks of `greentrain run`
-    folder: Path | None = None  # of the store, if the last rank to leave should remove it
+
+    @property
+    def meets_in_folder(self) -> bool:
+        return isinstance(self.store, FolderStore)
 
     def collective_partners(self) -> set[int]:
         """The ranks with which this one has finished a collective, as far as can be told."""
@@ -68,7 +71,7 @@ def find_world(settings: Settings) -> World:
         )
     if place and variable:
         folder = rendezvous_folder(settings, f"{layout.EXCHANGE}-ranks")
-        return World(place.rank, place.size, FolderStore(folder), folder=folder)
+        return World(place.rank, place.size, FolderStore(folder))
     return World(0, 1, LocalStore())
 
 

@@ -122,7 +122,7 @@ class Rendezvous:
     def goes_ahead(self) -> bool:
         """For a rank without a goal: wait a moment for a lead, and say whether none has come."""
         world = self.world
-        if world.rank == 0 or world.folder or world.wrapper:  # these have no collectives to go by
+        if world.rank == 0 or world.meets_in_folder:  # these have no collectives to go by
             return False
         self.wait(lambda: self.find_lead() or self._vacant_seconds() > _RANK_0_SECONDS, "rank 0")
         if self._vacant_seconds() > _RANK_0_SECONDS:
@@ -257,7 +257,7 @@ class Rendezvous:
         with suppress(Exception):  # the relay deals with a lost store
             board.count("loading", 1)
             if self.leads:
-                wanted = wanted and not self.world.folder
+                wanted = wanted and not self.world.meets_in_folder
                 wanted = wanted and bool(poll(all_ask, size, _LOADING_SECONDS))
             else:
                 wanted = False

@@ -1,15 +1,22 @@
 """`greentrain run`, around commands that were not written for it."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from greentrain import SettingError, load_run
+from greentrain.launch.child import Child
+from greentrain.launch.step_file import StepFile
+from greentrain.launch.stop_delivery import Options, StopDelivery
 from greentrain.launch.tasks import find_task
+from greentrain.training.cluster.folder_store import FolderStore
+from greentrain.training.cluster.world import World
 from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, steady_joules
 from tests.tools import ROOT, free_port, greentrain, wait_until
 
@@ -196,6 +203,44 @@ def test_nodes_share_one_budget_through_the_run_directory(tmp_path):
     ] * 2 + ["node1"] * 2
     assert 4000 < report["energy"]["gpu_joules"] <= 8000
     assert len(snapshots("run")) == 2
+
+
+def test_the_first_task_leaves_the_shared_folder_to_those_that_end_later():
+    """They may have yet to read its order to stop."""
+    flags = ("--run-dir", "run", "--budget", "1 kWh", "--", "sh", "-c")
+    first = start("--task", "0/2", "--node-name", "a", *flags, "true")
+    last = start("--task", "1/2", "--node-name", "b", *flags, "until [ -e go ]; do sleep .1; done")
+
+    first.communicate()
+    was_kept = Path("run/.exchange").exists()
+    Path("go").touch()
+    last.communicate()
+
+    assert was_kept and not Path("run/.exchange").exists()
+
+
+def test_a_task_that_has_lost_the_shared_folder_still_saves_and_stops(tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # Child would take over pytest's
+    script = (
+        "import time, torch\n"
+        "optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)\n"
+        "while True:\n"
+        "    optimizer.step(); time.sleep(0.02)\n"
+    )
+    world = World(1, 2, FolderStore(tmp_path / "shared"), wrapper=True)
+    shutil.rmtree(tmp_path / "shared")
+    options = Options(signal.SIGTERM, False, None, False, True, None)
+    with closing(StepFile.create(signal.SIGTERM)) as steps:
+        child = Child([sys.executable, "-c", script], os.environ | steps.environ())
+        delivery = StopDelivery(child, steps, options, world, "start")
+        try:
+            wait_until(lambda: steps.count, "a step")
+            wait_until(lambda: delivery.advance(tmp_path, False) or delivery.cut_off, "the stop")
+        finally:
+            child.kill()
+            child.wait()
+
+    assert not delivery.lost_work and list(tmp_path.glob("state*.pt"))
 
 
 def test_a_run_directory_that_is_not_shared_is_refused(tmp_path):
