@@ -222,9 +222,14 @@ class Agent:
             rank.channel.send(Done(summary=summary if rank is self._ranks.timing else "", job=job))
         if self._lead and recorded and not self._ranks.timing.state.handed_over:
             with self._notices.guard("Writing report.html"):
-                from greentrain.report.build import write_html
+                from greentrain.report.build import load_run, write_html
+                from greentrain.report.text.waste import summary_lines
 
-                write_html(self._run_dir)
+                whole = load_run(self._run_dir)
+                if summary and whole.waste:  # the rank prints its summary once the page is written
+                    summary += summary_lines(whole.waste)
+                    self._ranks.timing.channel.send(Done(summary=summary, job=job))
+                write_html(self._run_dir, whole)
 
     def _local_status(self) -> Status:
         states = [rank.state for rank in self._ranks.all]

@@ -111,5 +111,6 @@ class Recorder:
             step_energy=node.timeline.step_energy,
             faults=dict(self._notices.faults),
             agent_restarts=self._restarts,
+            activity=node.activity.now(node.ranks.all, node.timeline, node.hardware),
         )
         return self._lead.add_to(snapshot) if self._lead else snapshot

@@ -16,7 +16,7 @@ from greentrain.hardware.capping.leased_knob import undo_stale_leases
 from greentrain.hardware.capping.leases import LeaseError, stale_terms
 from greentrain.hardware.interface import DeviceRef, HardwareNotice, NoticeQueue, RankView
 from greentrain.hardware.job_processes import JobProcesses
-from greentrain.hardware.metering import host_meters
+from greentrain.hardware.metering import host_meters, idle
 from greentrain.hardware.metering.host import REST, Host
 from greentrain.hardware.metering.rest_of_node import host_parts
 from greentrain.hardware.metering.sampler import MeterSampler
@@ -52,6 +52,7 @@ class NodeHardware:
         self._final: Sequence[MeterState] | None = None
         self._unused_seconds: dict[Sensor, float] = {}  # by GPU: when it became the job's
         self._excluded: dict[Sensor, MeterState] = {}  # by host meter: energy before that
+        self._unclaimed: dict[Sensor, float | None] = {}  # mean watts; None once it has worked
         offered = self._select()
         searches = self._selection.follows_use or any(rank.unmonitored for rank in ranks)
         self._next_search = 0.0 if searches else math.inf
@@ -74,6 +75,9 @@ class NodeHardware:
             text = "The host is not counted, since /proc does not show this job. Set host_watts."
             self._notices.add("no-proc", text)
         self._list_meters()
+        for gpu in selection.unclaimed():
+            self._unclaimed[gpu] = 0.0
+            self._sampler(gpu).start_telemetry()
         deadline = time.monotonic() + FIRST_READ_SECONDS
         for sampler in self._samplers.values():
             for thread in filter(None, (sampler.counter, sampler.power, sampler.telemetry)):
@@ -109,6 +113,21 @@ class NodeHardware:
         wake_and_wait([self._sampler(sensor).counter for sensor in sensors], wait_seconds)
         states = self._states(time.monotonic())
         return [_less(states[sensor], self._excluded.get(sensor)) for sensor in self._meters]
+
+    def idle_gpus(self) -> tuple[dict[str, float], dict[str, float]]:
+        """By id: the idle power of each of the job's GPUs, and the power of those it never used."""
+        now, selection = time.monotonic(), self._selection
+        if self._final is None:
+            self._unclaimed = {
+                gpu: idle.unused_watts(self._samplers[gpu], now, now - self._zero_time)
+                for gpu in selection.unclaimed()
+                if self._unclaimed.get(gpu) is not None  # once used, it stays so
+            }
+        resting = {gpu: idle.idle_watts(self._sampler(gpu)) for gpu in selection.held}
+        return (
+            {gpu.id: round(w * selection.share(gpu), 1) for gpu, w in resting.items() if w},
+            {gpu.id: round(watts, 1) for gpu, watts in self._unclaimed.items() if watts},
+        )
 
     def add_devices(self, devices: Sequence[DeviceRef]) -> None:
         """A rank has begun to use these."""

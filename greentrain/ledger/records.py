@@ -194,6 +194,20 @@ class Workload(Struct, frozen=True, omit_defaults=True):
     parameters: int | None = None
 
 
+class Activity(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a node spent the attempt. The advice on waste is derived from it."""
+
+    start_up: PhaseTotal | None = None  # outside phases, up to the end of the first `count` steps
+    step_phases: tuple[str, ...] = ()  # those that are training by another name
+    resolved_seconds: dict[str, Figure] = {}  # of each phase: how well the samples tell it apart
+    data_seconds: Figure = 0.0  # that a GPU stood idle for its DataLoader, on the worst rank
+    long_data_seconds: Figure = 0.0  # of those, in waits long enough to be stalls
+    precision: str | None = None  # as the first backward pass showed it
+    has_bf16: bool = True
+    idle_watts: dict[str, Figure] = {}  # by GPU: the job's share of its lowest power
+    unused_gpus: dict[str, Figure] = {}  # mean watts of those it was given, and has never used
+
+
 class JobState(Entry, frozen=True, kw_only=True):
     """The lead's view of the whole job, over all nodes and attempts."""
 
@@ -255,6 +269,7 @@ class Snapshot(Entry, frozen=True, kw_only=True):
     step_energy: Energy | None = None
     faults: dict[str, int] = {}  # how often each warning was raised
     agent_restarts: int = 0
+    activity: Activity | None = None
     # On the lead only:
     job: JobState | None = None
     actions: tuple[Action, ...] = ()  # the latest few

@@ -15,6 +15,7 @@ from greentrain.report.render.formats import render
 from greentrain.report.text.advice import list_advice
 from greentrain.report.text.caveats import list_caveats, list_warnings
 from greentrain.report.text.outcome import budget_sentence, work_sentence
+from greentrain.report.text.waste import worded
 
 SERIES_ROWS = 360
 
@@ -37,17 +38,18 @@ def load_run(
         if value is not None
     }
     run = analyse_run(Path(path).expanduser(), rows, asked, progress)
+    report = replace(run.report, waste=worded(run.report))
     return replace(
-        run.report,
+        report,
         verdict=f"{budget_sentence(run.report)} {work_sentence(run.report)}",
         caveats=list_caveats(run),
         warnings=list_warnings(run),
-        advice=list_advice(run.report, run.as_run),
+        advice=list_advice(report, run.as_run),
     )
 
 
-def write_html(run_dir: str | os.PathLike[str]) -> Path:
+def write_html(run_dir: str | os.PathLike[str], report: Report | None = None) -> Path:
     """Write the run's page into its directory, and return the page's path."""
     path = Path(run_dir) / "report.html"
-    write_atomically(path, render(load_run(run_dir), "html").encode())
+    write_atomically(path, render(report or load_run(run_dir), "html").encode())
     return path

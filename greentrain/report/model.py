@@ -20,6 +20,10 @@ from greentrain.ledger.records import Status
 from greentrain.report.coverage import Coverage
 
 NodeState = Literal["recorded", "silent", "missing"]
+WasteKind = Literal[
+    "data", "start_up", "checkpoint", "eval", "phase", "repeated", "stalls", "unused_gpus",
+    "precision", "mfu",
+]  # fmt: skip
 S = TypeVar("S", bound=Struct)
 
 
@@ -261,6 +265,28 @@ class Saving(Struct, frozen=True, kw_only=True):
     extra_seconds: float | None
 
 
+class Waste(Struct, frozen=True, kw_only=True):
+    """Energy that the next run could save without root. No two count the same joule."""
+
+    kind: WasteKind
+    joules: float  # the saving, with the PUE
+    ratio: float  # to the run's energy
+    basis: str
+    gpu_joules: float  # the saving's parts, without the PUE
+    host_joules: float
+    seconds: float  # by which the run would be shorter
+    spent_joules: float  # on what the saving is a part of, with the PUE
+    spent_seconds: float
+    count: int = 0  # of visits, starts, stalls, GPUs or repeated steps
+    name: str = ""  # of the phase or the precision
+    every_steps: int | None = None  # the interval that is advised for a phase
+    mfu: float | None = None  # during the steps alone
+    gpus: list[str] = []
+    uncounted_joules: float = 0.0  # of `joules`, by unused GPUs that the run's totals leave out
+    finding: str = ""
+    remedy: str = ""
+
+
 class Outlier(Struct, frozen=True, kw_only=True):
     node: str
     uuid: str
@@ -349,6 +375,7 @@ class Report(Struct, frozen=True, kw_only=True):
     caveats: list[str] = []  # what is incomplete about this report
     warnings: list[str] = []  # what the user was told during the run
     advice: list[str] = []
+    waste: list[Waste] = []  # the largest first; each has a line in `advice` too
     devices: list[MeterUse]  # the GPUs
     host_meters: list[MeterUse]
     outliers: list[Outlier]

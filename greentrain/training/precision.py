@@ -11,10 +11,10 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from greentrain.core.errors import SettingError
+from greentrain.training.observers.compute_type import matmul_uses_tf32
 
 UNNAMED = "original"  # the starting precision of a run that only has a user's own steps
 # Why bf16 cannot be switched on under each of these packages.
@@ -180,12 +180,7 @@ class PrecisionSwitch:
             return "it needs an NVIDIA GPU"
         if torch.cuda.get_device_capability()[0] < 8:
             return "this GPU is older than Ampere"
-        matmul = torch.backends.cuda.matmul
-        mode = None
-        with suppress(AttributeError, AssertionError):  # older releases raise either
-            mode = matmul.fp32_precision
-        on = mode == "tf32" if mode else matmul.allow_tf32
-        return "it is on already" if on else None
+        return "it is on already" if matmul_uses_tf32() else None
 
     def _bf16_refusal(self) -> str | None:
         if not self._models:

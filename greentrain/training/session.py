@@ -45,6 +45,7 @@ from greentrain.training.counters import NEVER, Counters
 from greentrain.training.gpu.deferred import Deferred
 from greentrain.training.gpu.devices import devices_in_use, event_recorder, rank_view
 from greentrain.training.log import inform, warn
+from greentrain.training.loop_watch import LoopWatch
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.resume.carryover import Reopened, ResumeRequest
 from greentrain.training.startup import wrapper_turns
@@ -98,6 +99,7 @@ class Session:
         self._last_check = (0, time.monotonic())
         self._heard_from_agent = time.monotonic()
         self._summary = ""
+        self._watch = LoopWatch(counters)
         self._recorded = threading.Event()
         start = Startup(settings, rendezvous, resume)
         descriptor, ring = create_ring()
@@ -197,6 +199,8 @@ class Session:
             self.find_devices()
         self.mark()
         if is_due:
+            with self.guard("Watching for waste"):
+                self.update(observed=self._watch.look())
             if own.work_seconds:
                 self.update(work=Work(own.steps, own.work_seconds))
             own.check_due = own.steps + 1  # should the check fail, the next step tries again
@@ -279,6 +283,7 @@ class Session:
         return self._recorded.wait(seconds)
 
     def end(self, outcome: Status) -> None:
+        self.update(observed=self._watch.close())
         with self.guard("Restoring the precision"):
             self._switch.switch(None, self.state.precisions)
         self.find_devices()

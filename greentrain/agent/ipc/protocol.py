@@ -44,6 +44,15 @@ class Loaded(Struct, frozen=True):
     cooldown: Cooldown | None = None
 
 
+class Observed(Struct, frozen=True, omit_defaults=True):
+    """What a rank has found out about its loop."""
+
+    data_seconds: dict[str, float] = {}  # of an idle GPU, by phase; "" is outside any
+    long_data_seconds: float = 0.0
+    precision: str | None = None
+    has_bf16: bool = True
+
+
 class RankState(Message, frozen=True, kw_only=True):
     """All that a rank tells its agent, apart from its marks."""
 
@@ -57,6 +66,7 @@ class RankState(Message, frozen=True, kw_only=True):
     work: Work | None = None
     workload: Workload = Workload()
     expected: tuple[ExpectedPhase, ...] = ()
+    observed: Observed = Observed()
     loaded: Loaded | None = None
     anneal: bool = False  # the loop has asked for it, whatever the setting
     stopped_at: int | None = None

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from greentrain.agent.ipc.gpu_levels import node_levels
 from greentrain.agent.ipc.protocol import Assignment, NodeReport, mean_loss, shared_precisions
+from greentrain.agent.measuring.activity import ActivityLog
 from greentrain.agent.measuring.gpu_marks import GpuMarks
 from greentrain.agent.measuring.meter_totals import MeterTotals, Readings
 from greentrain.agent.measuring.ranks import Ranks
@@ -53,6 +54,8 @@ class Node:
         self.timeline = Timeline(started, now, energy, phases, settings.scope, self.header.pue)
         if predecessor:  # it has counted the marks so far; only the phase in force is still needed
             self.timeline.add(now, energy, ranks.read_marks(now)[-1:])
+        earlier = predecessor.snapshot.activity if predecessor and predecessor.snapshot else None
+        self.activity = ActivityLog(earlier, assignment.restarts > 0, settings.replicas)
         self._assignment = assignment
         self._notices = notices
         self._replicas = settings.replicas

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import pairwise
 
 from greentrain.agent.ipc.marks import Mark
 from greentrain.control.types import PhaseCost, StepMark
@@ -41,7 +42,11 @@ class Timeline:
         self._streaks: dict[str, tuple[int, int]] = {}  # its latest step, and how many in a row
         self.phase: str | None = None
         self.phases = dict(phases)
+        # By phase, its seconds, each weighted by the phase's share of the sample that it fell in.
+        self.resolved_seconds: dict[str, float] = {}
+        self._in_sample: dict[str, tuple[float, float]] = {}  # the latest's start, and its seconds
         self.mark = StepMark()
+        self.start_up: PhaseTotal | None = None  # training up to the first step that was seen
         self.step_seconds: float | None = None
         self.step_energy: Energy | None = None
 
@@ -101,6 +106,8 @@ class Timeline:
     def _advance(self, time: float) -> None:
         then, before = self._cursor
         time = max(then, time)
+        if self.phase is not None:
+            self._resolve(self.phase, then, time)
         energy = self._energy_at(time)
         if self.phase is not None:
             total = self.phases[self.phase]
@@ -108,6 +115,17 @@ class Timeline:
                 total.count, total.seconds + time - then, total.energy + energy.minus(before)
             )
         self._cursor = (time, energy)
+
+    def _resolve(self, phase: str, since: float, until: float) -> None:
+        for (start, _), (end, _) in pairwise(self._samples):
+            if start >= until:
+                break
+            if (seconds := min(end, until) - max(start, since)) > 0:
+                sample, before = self._in_sample.get(phase, (start, 0.0))
+                before = before if sample == start else 0.0
+                self._in_sample[phase] = start, before + seconds
+                gain = ((before + seconds) ** 2 - before**2) / (end - start)
+                self.resolved_seconds[phase] = self.resolved_seconds.get(phase, 0.0) + gain
 
     def _end_step(self, mark: Mark) -> None:
         inner = (name for name, (_, run) in self._streaks.items() if run >= _INNER_STEPS)
@@ -121,6 +139,7 @@ class Timeline:
         self.step_seconds = (seconds - self.mark.seconds) / steps
         self.step_energy = energy.minus(self._training_energy).times(1 / steps)
         self._training_energy = energy
+        self.start_up = self.start_up or PhaseTotal(mark.step, seconds, energy)
         self.mark = StepMark(
             mark.step, mark.tokens, seconds, energy.in_scope(self._scope, self._pue)
         )

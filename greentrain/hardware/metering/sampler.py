@@ -46,6 +46,8 @@ class MeterSampler:
 
     def __init__(self, sensor: Sensor, notices: NoticeQueue) -> None:
         self.sensor = sensor
+        self.lowest_watts: float | None = None
+        self.peak_utilization = 0.0
         self._notices = notices
         self._lock = threading.Lock()
         self._started = time.monotonic()
@@ -196,6 +198,7 @@ class MeterSampler:
             now = time.monotonic()
             if watts is not None:
                 self._sum.add_power(now, watts)
+                self.lowest_watts = min(watts, self.lowest_watts or watts)
             is_checked = now - self._started > PROBATION_SECONDS
             # While power rests the counter is read seldom, which must not count as silence.
             counts = self._sum.counter_live_at(now - UNASKED_SECONDS * self._power_rests)
@@ -213,6 +216,8 @@ class MeterSampler:
             # This raises if a plug-in has returned anything else.
             self._telemetry = Telemetry(**asdict(self.sensor.read_telemetry()))
             self._telemetry_time = time.monotonic()
+            load = self._telemetry.utilization_ratio or 0.0
+            self.peak_utilization = max(self.peak_utilization, load)
         except Exception:
             self._failed_reads += 1
         if self._found_cap_watts is None:

@@ -42,6 +42,7 @@ class JobGpus:
         self._told: set[DeviceRef] = set()  # named by the ranks
         self._matched: set[Device] = set()
         self._has_warned = False
+        self._shared: set[Sensor] = set()  # another job has been seen on them
 
     def choose(self, names: Sequence[str] | None) -> None:
         if names is not None:
@@ -112,6 +113,18 @@ class JobGpus:
         fraction = sum(device.fraction for device in self.held.get(gpu, ()))
         return 1.0 if fraction > 0.999 else fraction
 
+    def unclaimed(self) -> list[Sensor]:
+        """Whole GPUs that were set aside for the job, and that no rank says it uses.
+
+        A GPU that merely happens to be free may be anyone's.
+        """
+        given = {d for r in self._ranks for d in visibility.allocated_devices(r.environ, self.gpus)}
+        if self.fixed:  # the others may be those of another run in the same allocation
+            given = {device for devices in self.held.values() for device in devices}
+        given -= {device for ref in self._told for device in visibility.by_ref(ref, self.gpus)}
+        whole = (gpu for gpu in self.gpus if sum(d.fraction for d in gpu.devices) > 0.999)
+        return [gpu for gpu in whole if given >= set(gpu.devices) and gpu not in self._shared]
+
     def count(self, gpu: Sensor) -> int:
         """The job's devices in the package, as torch counts them."""
         if gpu.kind == "xpu" and any(visibility.is_composite(r.environ) for r in self._ranks):
@@ -151,6 +164,7 @@ class JobGpus:
         listed = self._scanner.scan(gpus)
         for gpu, users in listed.items():
             if users.stranger:
+                self._shared.add(gpu)
                 self._notices.add(
                     f"shared-{gpu.id}",
                     f"Another job ({users.stranger}) is using {gpu}. Its meter "

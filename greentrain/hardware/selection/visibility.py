@@ -127,6 +127,15 @@ def _xpu(environ: Mapping[str, str], gpus: Sequence[Sensor]) -> list[Device] | N
     return chosen
 
 
+def allocated_devices(environ: Mapping[str, str], gpus: Sequence[Sensor]) -> list[Device]:
+    """All that a rank's variables, its scheduler or its container's runtime set aside for it."""
+    if re.match(r"GPU-|[0-9]", environ.get("NVIDIA_VISIBLE_DEVICES", "")):  # as against "all"
+        return runtime_list(gpus)  # the container shows no others
+    of_the_job = {"SLURM_JOB_GPUS": environ.get("SLURM_JOB_GPUS", "")}
+    views = (environ, of_the_job)
+    return [device for view in views for device in visible_devices(view, gpus) or ()]
+
+
 def _scheduled(environ: Mapping[str, str], gpus: Sequence[Sensor]) -> list[Device] | None:
     """Slurm's numbers are the whole node's, even where a cgroup has renumbered the job's GPUs."""
     value = environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS") or ""

@@ -28,6 +28,8 @@ from greentrain.report.analysis.checkpoint_attempts import (
 from greentrain.report.analysis.pricing import PricedAttempt
 from greentrain.report.analysis.rates import new_rates, repriced_settings
 from greentrain.report.analysis.stalls import priced_stalls
+from greentrain.report.analysis.waste.breakdown import RunParts
+from greentrain.report.analysis.waste.savings import find_waste
 from greentrain.report.analysis.work import WorkTotals, saving_of
 from greentrain.report.model import (
     Annealed,
@@ -73,12 +75,14 @@ def analyse_run(
     pricer = pricing.Pricer(rows, as_run, own_rates)
     stalls = []
     breakdown, work = meters.EnergyBreakdown(), WorkTotals()
+    parts = RunParts()
     intensities: list[Intensity] = []
     warnings: dict[str, tuple[int, str]] = {}
     for attempt in chain([first], recorded):
         for totals in (pricer, breakdown, work):
             totals.add(attempt)
         stalls += priced_stalls(attempt, attempt.rates._replace(**own_rates), settings)
+        parts.add(attempt, [stall for stall in stalls if stall.attempt == attempt.summary.number])
         intensities += islice(attempt.rates.intensities, _INTENSITIES_KEPT - len(intensities))
         notes = (note for node in attempt.ledger.nodes for note in node.of_type(Note))
         warnings |= {n.key: (attempt.ledger.number, n.text) for n in notes if n.warning}
@@ -150,6 +154,7 @@ def analyse_run(
         curve=work.curve,
         series=list(_running_sums(row for priced in listed for row in priced.rows)),
     )
+    report = replace(report, waste=find_waste(report, parts))
     return RunAnalysis(report, as_run, settings, summaries, warnings, reader.unreadable_files)
 
 

@@ -14,12 +14,12 @@ from greentrain.core.formatting import (
     format_number,
     format_power,
     percent,
-    plural,
 )
 from greentrain.core.sweeps import OFFERED_LEVELS, TYPICAL
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.analysis.work import is_noisy
 from greentrain.report.model import Interval, Report, SettingUse
+from greentrain.report.text.waste import waste_sentence
 from greentrain.settings import Settings
 from greentrain.sites import Site
 
@@ -32,9 +32,10 @@ def list_advice(report: Report, settings: Settings) -> list[str]:
     """`settings` are those that the run had, however it is priced now."""
     return [
         *_budget(report),
+        *map(waste_sentence, report.waste),
         *_cheapest_point(report, settings),
         *_untried_caps(report, settings),
-        *_waste(report),
+        *_outlier(report),
         *_timing(report),
         *_accounting(report),
     ]
@@ -126,23 +127,9 @@ def _submission_cap(report: Report, site: Site, max_slowdown: float | None) -> I
         )
 
 
-def _waste(report: Report) -> Iterator[str]:
-    total = report.energy.it_joules
-    if not total:
-        return
-    if report.repeated and report.repeated.it_joules > WORTH_SAYING / 2 * total:
-        joules = report.repeated.it_joules
-        yield (
-            f"Doing {plural(report.repeated.steps, 'step')} again took {format_energy(joules)} "
-            f"({percent(joules / total)}). Checkpoints twice as often would about halve that."
-        )
-    for phase in report.phases[1:]:
-        if phase.it_joules and phase.it_joules > 0.1 * total:
-            yield (
-                f"The phase '{phase.name}' took {format_energy(phase.it_joules)} "
-                f"({percent(phase.it_joules / total)}). See whether it can be shorter or rarer."
-            )
-    if report.outliers:
+def _outlier(report: Report) -> Iterator[str]:
+    unused = {name for waste in report.waste for name in waste.gpus}
+    if report.outliers and unused.isdisjoint(gpu.uuid for gpu in report.devices):
         worst = report.outliers[0]
         yield (
             f"Check {worst.uuid} on {worst.node}: it drew {worst.mean_watts:.0f} W against a "

@@ -11,6 +11,7 @@ from greentrain.report.model import Interval, Report
 from greentrain.report.render.html.geometry import XY, Axis, Bar, Chart, Label, bars
 from greentrain.report.text.advice import point_name
 from greentrain.report.text.figures import describe_action, describe_sources, energy_like
+from greentrain.report.text.waste import waste_label
 
 MAX_BARS = 8
 FLAG_SPACING_PERCENT = 8.0
@@ -166,6 +167,10 @@ class ReportCharts:
         own = saving.uncontrolled_joules - saving.joules
         items = [("Uncontrolled", saving.uncontrolled_joules, "plan"), ("This run", own, "good")]
         return bars(items, format_energy)
+
+    def waste(self) -> list[Bar]:
+        items = [(waste_label(waste), waste.joules, "good") for waste in self._report.waste]
+        return bars(items, _with_share(self._report.energy.facility_joules or 1.0))
 
     def _over_time(self, title: str, y: Axis) -> Chart:
         chart = Chart(title, self._time, y)

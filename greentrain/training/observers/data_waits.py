@@ -1,0 +1,127 @@
+"""How long the GPU stands idle while the training thread waits for a DataLoader.
+
+Every wait is timed on the CPU, but the GPU may spend it on queued work. So some waits get a timing
+event before and after them. The time between the two is what the GPU had nothing to do: an event
+behind a kernel or a collective is not reached until that has ended.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+# Between two waits that get events: while the loader keeps up, and while it is under suspicion.
+_CALM_SECONDS, _ALERT_SECONDS = 1.0, 0.02
+# Suspicion lasts this many times as long as its cause, so any wait that is 1% of a run is followed.
+_ALERT_RATIO = 100
+_NOISE_SECONDS = 5e-4  # of a wait's length, and of what it takes to record two events
+_MAX_PENDING, _MAX_PHASES = 256, 32
+LONG_WAIT_SECONDS = 60.0  # a wait that may count as a stall too
+
+Recorder = Callable[[], Any]  # gives an event, or None if none may be recorded now
+_watching: list[DataWaits] = []
+
+
+class DataWaits:
+    """Owns one thread's total of idle seconds, by the phase that they fell in."""
+
+    def __init__(
+        self, phase: Callable[[], str | None], recorder: Callable[[], Recorder | None]
+    ) -> None:
+        """`phase` is None while waits do not count. With no recorder, work is not queued."""
+        self.seconds: dict[str, float] = {}
+        self.long_seconds = 0.0  # outside phases, in waits of LONG_WAIT_SECONDS or more
+        self._phase, self._recorder = phase, recorder
+        self._thread: int | None = None  # None inside a wait too: a dataset may use a loader itself
+        self._pending: deque[tuple[str, float, Any, Any]] = deque(maxlen=_MAX_PENDING)
+        self._queued_seconds = 0.0  # the longest wait that the GPU's queue is taken to cover
+        self._next_events = self._alert_until = 0.0
+
+    def watch(self) -> None:
+        """Count the calling thread's waits. A thread that prefetches keeps no GPU waiting."""
+        self._thread = threading.get_ident()
+        if self not in _watching:
+            _watching.append(self)
+        _hook_loaders(True)
+
+    def close(self) -> None:
+        if self in _watching:
+            _watching.remove(self)
+        self._pending.clear()
+        _hook_loaders(bool(_watching))
+
+    def time(self, fetch: Callable[[Any], Any], owner: Any, begins_epoch: bool) -> Any:
+        thread = self._thread
+        if thread != threading.get_ident() or (phase := self._phase()) is None:
+            return fetch(owner)
+        record, began, self._thread = self._recorder(), monotonic(), None
+        before = self._event(record) if begins_epoch or began >= self._next_events else None
+        try:
+            return fetch(owner)
+        finally:
+            self._thread, seconds = thread, monotonic() - began
+            if record is None:
+                self._add(phase, seconds)
+            elif before is not None and (after := self._event(record)) is not None:
+                self._pending.append((phase, seconds, before, after))
+                is_alert = began < self._alert_until
+                self._next_events = began + (_ALERT_SECONDS if is_alert else _CALM_SECONDS)
+            elif seconds > self._queued_seconds:
+                self._add(phase, seconds - self._queued_seconds)
+
+    def _event(self, record: Recorder | None) -> Any:
+        """It also reads the pairs that the GPU has passed, which is safe whenever recording is."""
+        try:
+            event = record() if record else None
+            while event is not None and self._pending and self._pending[0][-1].query():
+                phase, seconds, before, after = self._pending.popleft()
+                idle = min(seconds, before.elapsed_time(after) / 1000)
+                known = self._queued_seconds if idle < min(seconds / 2, _NOISE_SECONDS) else 0.0
+                self._queued_seconds = max(known, seconds - idle)
+                self._add(phase, idle)
+        except Exception:  # the loop will meet the GPU's error by itself
+            self._pending.clear()
+            return None
+        return event
+
+    def _add(self, phase: str, idle: float) -> None:
+        if phase in self.seconds or len(self.seconds) < _MAX_PHASES:
+            self.seconds[phase] = self.seconds.get(phase, 0.0) + idle
+        if idle > _NOISE_SECONDS:
+            now = monotonic()
+            self._alert_until = max(self._alert_until, now + _ALERT_RATIO * idle)
+            self._next_events = min(self._next_events, now + _ALERT_SECONDS)
+            if idle >= LONG_WAIT_SECONDS and not phase:
+                self.long_seconds += idle
+
+
+def _hook_loaders(on: bool) -> None:
+    """On the classes, so that it reaches the loaders of every trainer, and those in mid-epoch."""
+    module = sys.modules.get("torch.utils.data.dataloader")
+    for kind_name, name in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "__next__")):
+        kind = getattr(module, kind_name, None)
+        if (method := getattr(kind, name, None)) is None:
+            continue
+        # Another library's wrapper around ours inherits the mark, and is left in place.
+        ours = getattr(method, "greentrain_hook", None)
+        if on and ours is None:
+            setattr(kind, name, _timed(method))
+        elif not on and ours is method:
+            setattr(kind, name, method.__wrapped__)
+
+
+def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(fetch)
+    def timed(owner: Any) -> Any:
+        for waits in _watching[-1:]:
+            # Workers start, and have nothing ready, at the beginning of an epoch.
+            return waits.time(fetch, owner, not getattr(owner, "_num_yielded", 0))
+        return fetch(owner)
+
+    vars(timed)["greentrain_hook"] = timed
+    return timed

@@ -1,0 +1,162 @@
+import random
+import threading
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, dataloader
+
+from greentrain.training.observers import data_waits
+from greentrain.training.observers.compute_type import ComputeType
+from greentrain.training.observers.data_waits import DataWaits
+
+
+class Machine:
+    """A CPU and a GPU's queue, on a virtual clock. It knows how long the GPU really waited."""
+
+    def __init__(self):
+        self.now = self.free_at = self.starved = 0.0
+        self.events, self.phase = 0, ""
+
+    def record(self):
+        self.events += 1
+        return Event(self, max(self.now, self.free_at))
+
+    def launch(self, seconds, ahead):
+        """The CPU goes on once the GPU is at most `ahead` seconds behind."""
+        self.free_at = max(self.now, self.free_at) + seconds
+        self.now = max(self.now, self.free_at - ahead)
+
+    def load(self, seconds):
+        self.starved += max(0.0, self.now + seconds - max(self.now, self.free_at))
+        self.now += seconds
+        return 0
+
+
+class Event:
+    def __init__(self, machine, time):
+        self.machine, self.time = machine, time
+
+    def query(self):
+        return self.machine.now >= self.time
+
+    def elapsed_time(self, other):
+        return 1000 * (other.time - self.time)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    machine = Machine()
+    monkeypatch.setattr(data_waits, "monotonic", lambda: machine.now)
+    machine.waits = DataWaits(lambda: machine.phase, lambda: machine.record)
+    originals = DataLoader.__iter__, dataloader._BaseDataLoaderIter.__next__
+    machine.waits.watch()
+    yield machine
+    machine.waits.close()
+    assert originals == (DataLoader.__iter__, dataloader._BaseDataLoaderIter.__next__)
+
+
+def loader(machine, seconds):
+    return DataLoader(list(seconds), batch_size=None, collate_fn=machine.load)
+
+
+JITTER = random.Random(0)
+LOADS = {  # a step's seconds, how far the CPU may run ahead, and each batch's seconds
+    "hidden by the queue": (0.1, 0.2, [JITTER.uniform(0.02, 0.09) for _ in range(1500)]),
+    "bursts hidden by a deep queue": (0.1, 2.0, [0.0001] * 30 + [0.0001, 0.0, 0.0, 0.3] * 400),
+    "partly hidden": (0.1, 0.2, [0.15] * 500),
+    "a loop that synchronises": (0.1, 0.0, [0.03] * 500),
+    "too few workers": (0.1, 0.1, [0.0001, 0.0001, 0.0001, 0.6] * 200),
+    "a rare long wait": (0.1, 0.1, ([0.0001] * 299 + [5.0]) * 5),
+    "very quick steps": (0.003, 0.0, [JITTER.uniform(0.0007, 0.0013) for _ in range(3000)]),
+}
+
+
+@pytest.mark.parametrize("name", LOADS)
+def test_only_the_time_that_the_gpu_stands_idle_counts(machine, name):
+    step, ahead, seconds = LOADS[name]
+    for _ in loader(machine, seconds):
+        machine.launch(step, ahead)
+    assert machine.waits.seconds[""] == pytest.approx(machine.starved, abs=0.01 * machine.now)
+    assert (machine.starved < 0.001 * machine.now) == ("hidden by" in name)
+    if "hidden by" in name:  # most steps of a job that is fed in time make no call to the driver
+        assert machine.events / 2 < 0.35 * len(seconds)
+
+
+def test_waits_go_by_phase_and_other_threads_and_inner_loaders_add_nothing(machine):
+    def nested(seconds):
+        return list(loader(machine, [seconds]))
+
+    list(DataLoader([1.0, 70.0], batch_size=None, collate_fn=nested))
+    prefetcher = threading.Thread(target=nested, args=(4.0,))
+    prefetcher.start()
+    prefetcher.join()
+    for machine.phase in ("eval", None, ""):
+        nested(2.0)
+    assert (machine.waits.seconds, machine.waits.long_seconds) == ({"": 73, "eval": 2}, 70)
+
+
+def test_a_failing_gpu_does_not_reach_the_loop_but_the_loaders_own_error_does(machine):
+    machine.record = lambda: 1 / 0
+    assert list(loader(machine, [1.0])) == [0]
+    with pytest.raises(TypeError):
+        list(loader(machine, ["no number"]))
+
+
+def precision_seen(step):
+    seen, original = ComputeType(), torch.autograd._engine_run_backward
+    seen.watch()
+    step()
+    assert torch.autograd._engine_run_backward is original
+    return seen.precision
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("way", ["eager", "checkpointed", "compiled"])
+def test_the_precision_is_that_of_the_computation_not_of_the_weights(dtype, way):
+    model, calls = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)), []
+
+    def loss_of(inputs):
+        return model(inputs).float().sum()
+
+    def counted(inputs):
+        calls.append(way)
+        return loss_of(inputs)
+
+    forward = {
+        "eager": loss_of,
+        "checkpointed": lambda inputs: checkpoint(counted, inputs, use_reentrant=False),
+        "compiled": torch.compile(loss_of, backend="aot_eager"),
+    }[way]
+
+    def step():
+        with torch.autocast("cpu", dtype) if dtype else nullcontext():
+            loss = forward(torch.ones(2, 4))
+        loss.backward()
+
+    names = {None: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+    assert precision_seen(step) == names[dtype]
+    assert len(calls) == 2 * (way == "checkpointed")
+
+
+def test_tf32_is_told_from_fp32_and_a_graph_without_products_says_nothing():
+    weights = torch.ones(2, 2, requires_grad=True)
+    assert precision_seen(lambda: weights.sum().backward()) is None
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert precision_seen(lambda: (weights @ weights).sum().backward()) == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_compiled_step_that_calls_backward_is_not_compiled_again():
+    model, graphs = torch.nn.Linear(4, 1), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    def step(inputs):
+        model(inputs).sum().backward()
+
+    assert precision_seen(lambda: step(torch.ones(2, 4))) == "fp32"
+    step(torch.ones(2, 4))
+    assert len(graphs) == 1
