@@ -12,7 +12,15 @@ from itertools import count
 from string import ascii_uppercase
 from typing import Any
 
-from grafana_foundation_sdk.builders import bargauge, common, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.builders import (
+    bargauge,
+    common,
+    prometheus,
+    stat,
+    table,
+    timeseries,
+    trend,
+)
 from grafana_foundation_sdk.builders import dashboard as builders
 from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models.common import DataSourceRef
@@ -118,8 +126,12 @@ def graph(
     height: int = 8,
     from_zero: bool = True,
     missing: str = "Not reported in this range",
-) -> timeseries.Panel:
-    panel = _common(timeseries.Panel(), title, description, unit, width, height)
+    across: Line | None = None,
+) -> Any:
+    """Lines over time, or else against `across`, which must never fall."""
+    panel = _common(
+        trend.Panel() if across else timeseries.Panel(), title, description, unit, width, height
+    )
     panel.max_data_points(POINTS_PER_COLUMN * width).line_width(2).show_points("never").no_value(
         missing
     )
@@ -137,6 +149,11 @@ def graph(
         if line.dashes:
             style["custom.lineStyle"] = {"fill": "dash", "dash": line.dashes}
         _override(panel, line.name, style)
+    if across:
+        panel.with_target(_target(len(lines), across.query, across.name, instant=False))
+        join = {"byField": "Time", "mode": "outer"}
+        panel.with_transformation(models.DataTransformerConfig(id_val="joinByField", options=join))
+        panel.x_field(across.name)
     return panel
 
 

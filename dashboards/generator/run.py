@@ -26,7 +26,7 @@ def build() -> builders.Dashboard:
         "Run",
         "One training run against its budget.",
         p.run_variables(),
-        {"": _headline() + _budget(), "Work": _work(), "Carbon": _carbon()}
+        {"": _headline() + _budget(), "Work": _work(), "Loss": _loss(), "Carbon": _carbon()}
         | {"Actions": _actions(), "greentrain's own health": _health()},
     )
     for annotation in _annotations():
@@ -133,13 +133,30 @@ def _work() -> list[Any]:
         line = Line(title, RUN.live(metric), "blue")
         return p.graph(title, description, unit, [line], height=7, missing=missing)
 
-    tokens = "Needs step(tokens=...)"
+    def counted(title: str, description: str, unit: str, **metrics: m.Metric) -> Any:
+        """In tokens, or in samples for a job that has none."""
+        (first, tokens), (second, samples) = metrics.items()
+        without_tokens = f"{RUN.live(samples)} unless on (run_id) {RUN.raw(m.RUN_TOKENS)}"
+        lines = [Line(first, RUN.live(tokens), "blue"), Line(second, without_tokens, "green")]
+        missing = "Needs tokens= or samples= in step()"
+        return p.graph(title, description, unit, lines, height=7, missing=missing)
+
     steps = "No steps in this range"
     return [
-        single(
-            "Energy per token", "Within the budget's scope.", "joule", m.RUN_TOKEN_JOULES, tokens
+        counted(
+            "Energy per token or sample",
+            "Within the budget's scope.",
+            "joule",
+            Token=m.RUN_TOKEN_JOULES,
+            Sample=m.RUN_SAMPLE_JOULES,
         ),
-        single("Tokens per second", "Of the whole job.", "short", m.RUN_TOKEN_RATE, tokens),
+        counted(
+            "Throughput",
+            "Of the whole job, each second.",
+            "short",
+            Tokens=m.RUN_TOKEN_RATE,
+            Samples=m.RUN_SAMPLE_RATE,
+        ),
         single(
             "MFU",
             "Model FLOPs over the GPUs' peak in the precision in use, or else in bf16.",
@@ -159,6 +176,29 @@ def _work() -> list[Any]:
             ],
             height=7,
         ),
+    ]
+
+
+def _loss() -> list[Any]:
+    lines = [
+        Line("Training", RUN.current(m.RUN_LOSS), "blue"),
+        Line("Held-out", RUN.current(m.RUN_EVAL_LOSS), "orange"),
+    ]
+
+    def against(title: str, across: Line | None) -> Any:
+        description = "The mean over the ranks. The held-out loss is that of the latest evaluation."
+        missing = "Needs step(loss=...)"
+        return p.graph(
+            title, description, "none", lines, from_zero=False, missing=missing, across=across
+        )
+
+    energy = Line("Facility energy", f"{RUN.current(m.RUN_FACILITY_JOULES)} / 3.6e6")
+    return [
+        against("Loss against energy (kWh)", energy),
+        against(
+            "Loss against carbon (kg CO₂e)", Line("Carbon", f"{RUN.current(m.RUN_GRAMS)} / 1000")
+        ),
+        against("Loss over time", None),
     ]
 
 

@@ -248,6 +248,7 @@ class Agent:
             self._listen(0.2)
             time.sleep(0.02)
         self._add_up(lead)
+        lead.losses.finish(self._node.time)
         failed = any(report.status == "interrupted" for report in lead.totals.reports)
         state = self._ranks.timing.state
         if state.stop and state.outcome == "completed" and lead.work_is_done:

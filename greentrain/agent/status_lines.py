@@ -11,6 +11,7 @@ from greentrain.core.formatting import (
     format_duration,
     format_energy,
     format_lever,
+    format_loss,
     percent,
     plural,
 )
@@ -69,6 +70,9 @@ def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path
     ]
     if job.budgets:
         lines.append(f"  budget  {_budget_outcome(job, settings)}: {_budgets(job, settings)}")
+    losses = {"in training": job.loss, "held out": job.eval_loss}
+    if known := [f"{format_loss(x)} {kind}" for kind, x in losses.items() if x is not None]:
+        lines.append(f"  loss    {', '.join(known)}")
     if coverage := partial_coverage(snapshot.header, job):
         lines.append(f"  covers  {describe_coverage(coverage)}")
     lines.append(f"  report  greentrain report {shlex.quote(str(run_dir))}")

@@ -90,6 +90,7 @@ class StepMark(Struct, frozen=True):
     tokens: float = 0.0
     seconds: float = 0.0
     joules: float = 0.0
+    samples: float = 0.0
 
 
 class PhaseCost(Struct, frozen=True):

@@ -50,6 +50,10 @@ def format_large(number: float) -> str:
     return f"{number:,.0f}" if number >= 1000 else format_number(number)
 
 
+def format_loss(loss: float) -> str:
+    return format_number(loss, 4) if 1e-4 <= abs(loss) < 1e6 else f"{loss:.4g}"
+
+
 def format_energy(joules: float) -> str:
     return fitting_unit(joules, ENERGY_UNITS).format(joules)
 

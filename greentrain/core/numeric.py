@@ -23,6 +23,11 @@ def interpolate(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
     return ys[after - 1] + share * (ys[after] - ys[after - 1])
 
 
+def power_of_two(most: float) -> int:
+    """The largest up to `most`, and at least 1."""
+    return 1 << max(0, int(most).bit_length() - 1)
+
+
 def lower_hull(items: Iterable[T], xy: Callable[[T], tuple[float, float]]) -> list[T]:
     """The convex frontier of a trade-off in which less is better in both x and y.
 

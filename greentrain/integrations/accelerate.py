@@ -31,6 +31,7 @@ class AccelerateMonitor(LoopMonitor):
         self._changes.callback(accelerator.register_save_state_pre_hook(save).remove)
         self._changes.callback(accelerator.register_load_state_pre_hook(load).remove)
         self._log_energy_with("log", "values")
+        self._see_loss_in_backward("loss")
 
     def _known_settings(self) -> dict[str, float | None]:
         tensor = getattr(self._module, "mp_world_size", None)  # a DeepSpeed engine has it
@@ -38,6 +39,7 @@ class AccelerateMonitor(LoopMonitor):
         return {"replicas": tensor * parallel_size(self._host, "cp_size")}
 
     def _started(self) -> None:
+        self.sequence_parts = parallel_size(self._host, "sp_size")
         self.watch_model(self._module, fixed=fixed_precision(self._host))
 
     def _optimizer_stepped(self) -> bool:

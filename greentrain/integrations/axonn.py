@@ -27,12 +27,21 @@ class AxonnMonitor(LoopMonitor):
         self._counts_by_itself = hooked
 
     def step(
-        self, tokens: Any = None, loss: Any = None, *, batch: Any = None, accumulating: bool = False
+        self,
+        tokens: Any = None,
+        loss: Any = None,
+        samples: Any = None,
+        *,
+        batch: Any = None,
+        accumulating: bool = False,
     ) -> None:
         self._accumulating = accumulating
-        # The engine returns 0 on every stage but the last.
-        has_loss = not self.running or config.inter_layer_parallel_rank == config.G_inter - 1
-        super().step(tokens, loss if has_loss else None, batch=batch)
+        super().step(tokens, self._if_last_stage(loss), samples, batch=batch)
+
+    def _if_last_stage(self, loss: Any) -> Any:
+        """The engine returns 0 on every other."""
+        has_loss = self.running and config.inter_layer_parallel_rank == config.G_inter - 1
+        return loss if has_loss else None
 
     def _run_batch(
         self,
@@ -47,9 +56,13 @@ class AxonnMonitor(LoopMonitor):
     ) -> Any:
         if eval_mode:
             with self.phase("eval"):
-                return inner(batch, labels, optimizer, eval_mode, *args, **kwargs)
+                loss = inner(batch, labels, optimizer, eval_mode, *args, **kwargs)
+            self.evaluated(self._if_last_stage(loss))
+            return loss
         self.add_micro_batch(batch)
-        return inner(batch, labels, optimizer, eval_mode, *args, **kwargs)
+        loss = inner(batch, labels, optimizer, eval_mode, *args, **kwargs)
+        self._see_loss(self._if_last_stage(loss))
+        return loss
 
     def _known_settings(self) -> dict[str, float | None]:
         if not axonn.is_initialized:

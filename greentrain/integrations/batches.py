@@ -1,7 +1,8 @@
-"""Counting a batch's tokens from its shape, so that no device is waited for."""
+"""Counting a batch's tokens and samples from its shape, so that no device is waited for."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,35 @@ def token_shape(batch: Any) -> tuple[int, ...] | None:
         return token_shape(batch[0]) if batch else None
     is_ids = str(getattr(batch, "dtype", "")) in _ID_TYPES and batch.ndim == 2
     return tuple(batch.shape) if is_ids else None
+
+
+def sample_count(batch: Any) -> int | None:
+    """The batch's rows: the first size of its tokens, or else of its first tensor."""
+    if shape := token_shape(batch):
+        return math.prod(shape[:-1])
+    if isinstance(graphs := getattr(batch, "num_graphs", None), int):  # PyTorch Geometric's
+        return graphs
+    if shape := getattr(batch, "shape", None):
+        return int(shape[0])
+    if isinstance(batch, Mapping):
+        parts = list(batch.values())
+    elif isinstance(batch, tuple | list):
+        parts = list(batch)
+    else:
+        return None
+    if sized := [part for part in parts if getattr(part, "shape", None)]:
+        return int(sized[0].shape[0])
+    for part in parts:
+        if isinstance(part, tuple | list) and part and _is_one_sample(part[0]):
+            return len(part)
+        if count := sample_count(part):
+            return count
+    return None
+
+
+def _is_one_sample(item: Any) -> bool:
+    """A text, or an image in a list of its own because sizes differ, as in detection."""
+    return isinstance(item, str) or getattr(item, "ndim", None) == 3
 
 
 def unpadded_tokens(batch: Mapping[str, Any]) -> Any:

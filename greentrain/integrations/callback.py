@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from greentrain.integrations.hooks import Changes
-from greentrain.integrations.monitor import TokenCounter, TrainerMonitor, with_flags
+from greentrain.integrations.monitor import TrainerMonitor, with_flags
 
 Self = TypeVar("Self", bound="MonitorCallback")
 _FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
@@ -18,8 +18,8 @@ _FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
 class MonitorCallback:
     """Base of the callbacks. It owns a TrainerMonitor, and the hooks set on the trainer."""
 
-    def __init__(self, *, count_tokens: TokenCounter | None = None, **settings: Any) -> None:
-        self.monitor = TrainerMonitor(count_tokens=count_tokens, **settings)
+    def __init__(self, **settings: Any) -> None:
+        self.monitor = TrainerMonitor(**settings)
         """The latest training's Monitor: `run_dir`, `summary()`, `affordable_steps` and so on."""
         self._changes = Changes()
 

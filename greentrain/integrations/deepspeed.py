@@ -23,23 +23,21 @@ class DeepSpeedMonitor(LoopMonitor):
         super().__init__(engine, **settings)
         self._global_steps = engine.global_steps
         self._logged_time = 0.0
-        self._counted_for_stages = 0
         self._changes.hook(engine, "save_checkpoint", self._save)
         self._changes.hook(engine, "load_checkpoint", self._load)
         self._counts_by_itself = self._changes.hook(engine, "_next_batch", self._next_batch)
-        self._changes.hook(engine, "eval_batch", self.as_phase("eval"))
+        self._changes.hook(engine, "eval_batch", self._eval_batch)
+        self._changes.hook(engine, "train_batch", self._train_batch)
+        self._see_loss_in_backward("loss")
 
     def end_step(self, losses_add_up: bool = False) -> None:
+        if self._step_samples is None and not self._counts_by_itself:  # no batch was given
+            engine = self._host
+            rows = engine.train_micro_batch_size_per_gpu() * engine.gradient_accumulation_steps()
+            self.add_micro_batch(samples=rows)
         super().end_step(losses_add_up)
         with self.guard("Logging energy"):
             self._log()
-
-    def state_dict(self) -> dict[str, Any]:
-        state, job = super().state_dict(), self.live
-        if job and self._counted_for_stages:
-            # The steps since the last totals were scaled up from this rank's, as if all counted.
-            state["tokens"] = job.tokens + (state["tokens"] - job.tokens) / self._counted_for_stages
-        return state
 
     def _known_settings(self) -> dict[str, float | None]:
         engine = self._host
@@ -54,6 +52,7 @@ class DeepSpeedMonitor(LoopMonitor):
 
     def _started(self) -> None:
         self._global_steps = self._host.global_steps
+        self.sequence_parts = getattr(self._host, "sequence_parallel_size", None) or 1
         self.resume_at(self._global_steps, None)
         self.watch_model(self._host.module, fixed=FIXED_ENGINES["deepspeed"])
 
@@ -65,9 +64,30 @@ class DeepSpeedMonitor(LoopMonitor):
         """Only the first and last stages read data, so the first counts for its whole pipeline."""
         batch, engine = inner(), self._host
         if engine.module.training and engine.is_first_stage():
-            self._counted_for_stages = engine.num_stages
+            self._progress.counts_for = engine.num_stages
             self.add_micro_batch(batch, copies=engine.num_stages)
         return batch
+
+    def _train_batch(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._see_loss(loss := inner(*args, **kwargs))
+        return loss
+
+    def _eval_batch(
+        self,
+        inner: Callable[..., Any],
+        /,
+        data_iter: Any,
+        return_logits: bool = False,
+        compute_loss: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        with self.phase("eval"):
+            result = inner(data_iter, return_logits, compute_loss, *args, **kwargs)
+        loss = result[0] if return_logits else result
+        if compute_loss and self._host.module.loss_fn is not None and torch.is_tensor(loss):
+            self.evaluated(loss)
+        return result
 
     def _save(
         self,
@@ -87,7 +107,7 @@ class DeepSpeedMonitor(LoopMonitor):
         path, client_state = inner(*args, **kwargs)
         if kwargs.get("load_module_only") and self._host.global_steps == self._global_steps > 0:
             return path, client_state  # other weights in mid-run leave the progress as it is
-        self._global_steps, self._counted_for_stages = self._host.global_steps, 0
+        self._global_steps = self._host.global_steps
         state = (client_state or {}).get(STATE_KEY)
         # Weights alone, as for fine-tuning, leave the engine at step 0 and begin a new run.
         self.resume_at(self._global_steps, state if self._global_steps else None)

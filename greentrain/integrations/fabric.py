@@ -21,6 +21,9 @@ class FabricMonitor(LoopMonitor):
         self._changes.hook(fabric.strategy, "optimizer_step", self._optimizer_step)
         self._changes.hook(fabric, "save", self.as_phase("checkpoint"))
         self._log_energy_with("log_dict", "metrics")
+        self._see_loss_in_backward("tensor")
+        # Fabric leaves it to the loop to scale a micro-batch's loss, which DeepSpeed does itself.
+        self._seen_losses_add_up = _engine_of(fabric.strategy) != "deepspeed"
 
     def _known_settings(self) -> dict[str, float | None]:
         return {"replicas": strategy_replicas(self._host.strategy)}
@@ -50,9 +53,13 @@ def strategy_replicas(strategy: Any) -> int:
     return int(strategy.world_size // sampler["num_replicas"]) if sampler else 1
 
 
+def _engine_of(strategy: Any) -> str | None:
+    names = (_FIXED_STRATEGIES.get(kind.__name__) for kind in type(strategy).__mro__)
+    return next(filter(None, names), None)
+
+
 def fixed_precision(strategy: Any, precision: str) -> str | None:
     """Why bf16 cannot be switched on, if it cannot."""
-    for kind in type(strategy).__mro__:
-        if kind.__name__ in _FIXED_STRATEGIES:
-            return FIXED_ENGINES[_FIXED_STRATEGIES[kind.__name__]]
+    if engine := _engine_of(strategy):
+        return FIXED_ENGINES[engine]
     return None if precision == "32-true" else f"Lightning already runs in {precision}"

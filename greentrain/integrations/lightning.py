@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.fabric import FabricMonitor, fixed_precision, strategy_replicas
 from greentrain.integrations.monitor import STATE_KEY
 from greentrain.training.log import inform
+from greentrain.training.losses import READING_LOSS
 
 # The same code is published under two names, and a Trainer takes only its own Callback class.
 if TYPE_CHECKING or (
@@ -26,10 +28,15 @@ else:
     from pytorch_lightning import Callback
 
 __all__ = ["FabricMonitor", "GreenTrainCallback"]
+_VAL_LOSS = re.compile(
+    r"((val|valid|validation|eval)[_/ .-]loss|loss[_/ .-](val|valid|validation|eval))"
+    r"(_epoch)?(/dataloader_idx_0)?",
+    re.IGNORECASE,
+)
 
 
 class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
-    """Takes the settings of Monitor, and `count_tokens`, a function from a batch to a number."""
+    """Takes the settings of Monitor, and `count_tokens` and `count_samples`, from a batch."""
 
     _restored: Mapping[str, Any] | None = None
     _global_step = 0
@@ -84,11 +91,13 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
     ) -> None:
         monitor = self.monitor
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        monitor.add_micro_batch(batch, loss=loss)
+        monitor.add_micro_batch(batch)
+        # Lightning divides the loss by this, also in an epoch's last step of fewer batches.
+        monitor.add_loss(loss, scale=trainer.accumulate_grad_batches)
         if trainer.global_step == self._global_step:
             return
         self._global_step = trainer.global_step
-        monitor.end_step(losses_add_up=pl_module.automatic_optimization)
+        monitor.end_step()
         with monitor.guard("Logging energy"):
             if trainer._logger_connector.should_update_logs:
                 self._log(trainer)
@@ -98,6 +107,11 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._has_validated = True
+        with self.monitor.guard(READING_LOSS):
+            logged = trainer.callback_metrics if self.monitor.running else {}
+            self.monitor.evaluated(
+                next((logged[k] for k in logged if _VAL_LOSS.fullmatch(k)), None)
+            )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         # ModelCheckpoint may still save, so the run ends only with the fit.

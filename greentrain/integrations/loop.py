@@ -22,6 +22,8 @@ class LoopMonitor(TrainerMonitor):
     is loaded before `start`, or saved after `stop`, has the state too.
     """
 
+    _seen_losses_add_up = False  # as against being averaged over the micro-batches
+
     def __init__(self, host: Any, **settings: Any) -> None:
         super().__init__(**settings)
         if earlier := _attached.get(id(host)):  # a notebook cell was run again
@@ -31,6 +33,7 @@ class LoopMonitor(TrainerMonitor):
         self._host = host
         self._changes: Changes = Changes()
         self._counts_by_itself = False
+        self._sees_loss = True  # until the user gives one
 
     @classmethod
     def from_args(cls: type[Self], args: Namespace, *objects: Any, **settings: Any) -> Self:
@@ -44,13 +47,19 @@ class LoopMonitor(TrainerMonitor):
             self._started()
         return self
 
-    def step(self, tokens: Any = None, loss: Any = None, *, batch: Any = None) -> None:
-        """Call after each micro-batch, with the batch or its tokens. Optimizer steps are seen."""
+    def step(
+        self, tokens: Any = None, loss: Any = None, samples: Any = None, *, batch: Any = None
+    ) -> None:
+        """Call after each micro-batch, with the batch or its counts. Optimizer steps are seen."""
         if self._counts_by_itself and (tokens is not None or batch is not None):
             self._step_tokens = None  # the user's count replaces ours
-        self.add_micro_batch(batch, tokens, loss)
+        if self._counts_by_itself and (samples is not None or batch is not None):
+            self._step_samples = None
+        if loss is not None and self._sees_loss:
+            self._sees_loss, self._step_losses = False, 0
+        self.add_micro_batch(batch, tokens, loss, samples=samples)
         if self._optimizer_stepped():
-            self.end_step()
+            self.end_step(losses_add_up=self._sees_loss and self._seen_losses_add_up)
 
     def _known_settings(self) -> dict[str, float | None]:
         raise NotImplementedError
@@ -61,6 +70,19 @@ class LoopMonitor(TrainerMonitor):
     def _optimizer_stepped(self) -> bool:
         """Since the last call. The answer must be the same on every rank."""
         raise NotImplementedError
+
+    def _see_loss(self, loss: Any) -> None:
+        if self._sees_loss:
+            self.add_loss(loss)
+
+    def _see_loss_in_backward(self, keyword: str) -> None:
+        def backward(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            loss = args[0] if args else kwargs.get(keyword)
+            if getattr(loss, "ndim", None) == 0:  # not an output that is given a gradient
+                self._see_loss(loss)
+            return inner(*args, **kwargs)
+
+        self._changes.hook(self._host, "backward", backward)
 
     def _log_energy_with(self, name: str, keyword: str) -> None:
         """Add our figures to whatever the user logs through the host's method `name`."""

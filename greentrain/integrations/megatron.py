@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,10 @@ from megatron.core import dist_checkpointing, parallel_state
 
 from greentrain.integrations.loop import LoopMonitor
 from greentrain.integrations.monitor import STATE_KEY
+from greentrain.training.losses import READING_LOSS
 from greentrain.training.precision import FIXED_ENGINES
+
+_LOSS_KEYS = ("lm loss", "loss")
 
 
 class MegatronMonitor(LoopMonitor):
@@ -24,17 +27,24 @@ class MegatronMonitor(LoopMonitor):
         super().__init__(model[0] if isinstance(model, list | tuple) else model, **settings)
 
     def wrap_schedule(self, forward_backward: Callable[..., Any]) -> Callable[..., Any]:
-        """For `get_forward_backward_func()`: counts tokens, and makes `forward_only` a phase."""
+        """For `get_forward_backward_func()`: takes counts and losses. `forward_only` is a phase."""
 
         def schedule(**kwargs: Any) -> Any:
             if kwargs.get("forward_only"):
                 with self.phase("eval"):
-                    return forward_backward(**kwargs)
+                    results = forward_backward(**kwargs)
+                with self.guard(READING_LOSS):
+                    self.evaluated(_mean_loss(results))
+                return results
             with self.guard("Counting a batch's tokens"):
                 rows = kwargs["num_microbatches"] * kwargs["micro_batch_size"]
                 self.add_rows(rows, kwargs["seq_length"])
-                self.add_micro_batch(tokens=rows * kwargs["seq_length"])
-            return forward_backward(**kwargs)
+                self.add_micro_batch(tokens=rows * kwargs["seq_length"], samples=rows)
+            results = forward_backward(**kwargs)
+            if self._sees_loss and self.wants_loss:
+                with self.guard(READING_LOSS):
+                    self.add_loss(_mean_loss(results))
+            return results
 
         self._counts_by_itself = True
         return schedule
@@ -66,3 +76,21 @@ class MegatronMonitor(LoopMonitor):
 
     def _optimizer_stepped(self) -> bool:
         return True
+
+
+def _mean_loss(results: Any) -> Any:
+    """From what the loss function returned for each micro-batch, which only the last stage has.
+
+    Megatron-LM's gives the loss either as a mean, or as a sum and the number of its tokens.
+    """
+    values = list(results or ())
+    if values and isinstance(values[0], Mapping):
+        key = next((key for key in _LOSS_KEYS if key in values[0]), None)
+        values = [item[key] for item in values if key in item]
+    elif values and getattr(values[0], "ndim", None) != 0:
+        return None  # such as the model's outputs
+    if not values:
+        return None
+    if isinstance(values[0], tuple | list) or getattr(values[0], "shape", None) == (2,):
+        return sum(value[0] for value in values) / sum(value[1] for value in values)
+    return sum(values) / len(values)

@@ -12,35 +12,47 @@ from typing import Any
 from greentrain.carbon.sources import check_carbon_settings
 from greentrain.core.errors import SettingError
 from greentrain.core.units import JOULES_PER_KWH
-from greentrain.integrations.batches import token_shape
-from greentrain.ledger.records import Workload
+from greentrain.integrations.batches import sample_count, token_shape
+from greentrain.ledger.records import JobState, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import given_arguments
 from greentrain.training.flops import model_workload
+from greentrain.training.losses import READING_LOSS
 from greentrain.training.monitor import Monitor
-from greentrain.training.resume.checkpoint_state import from_state
+from greentrain.training.resume.checkpoint_state import Saved, from_state
 
 STATE_KEY = "greentrain"  # the name of our state in a framework's checkpoint
 SHARED_TOKENS = "ranks exchange activations, and could not all change their type safely"
-TokenCounter = Callable[[Any], Any]
+BatchCounter = Callable[[Any], Any]
+_COUNTERS = ("count_tokens", "count_samples")
 
 
 class TrainerMonitor(Monitor):
     """A Monitor that adds up micro-batches into steps, and takes defaults from a framework.
 
-    It owns the current step's tokens and loss, and the model whose FLOPs it reports.
+    It owns the current step's tokens, samples and loss, and the model whose FLOPs it reports.
     """
 
-    def __init__(self, *, count_tokens: TokenCounter | None = None, **settings: Any) -> None:
-        if count_tokens is not None and not callable(count_tokens):
-            raise SettingError("count_tokens should be a function from a batch to its token count")
+    def __init__(
+        self,
+        *,
+        count_tokens: BatchCounter | None = None,
+        count_samples: BatchCounter | None = None,
+        **settings: Any,
+    ) -> None:
+        for unit, counter in (("token", count_tokens), ("sample", count_samples)):
+            if counter is not None and not callable(counter):
+                raise SettingError(
+                    f"count_{unit}s should be a function from a batch to its {unit} count"
+                )
         super().__init__(**settings)
-        self.token_counter = count_tokens
+        self.token_counter, self.sample_counter = count_tokens, count_samples
 
     def _prepare(self, settings: Settings) -> None:
         super()._prepare(settings)
         self._user_settings = dict(settings.given)
-        self.token_counter = None
+        self.token_counter = self.sample_counter = None
+        self.sequence_parts = 1  # ranks that are each given a part of the same samples
         self._model: Any = None
         self._model_parts = 1
         self._described_length = 0.0
@@ -62,6 +74,7 @@ class TrainerMonitor(Monitor):
             "kg_co2e": job.totals.facility_grams / 1000,
             "it_watts": job.it_watts,
             "tokens_per_second": job.tokens_per_second,
+            "samples_per_second": None if job.tokens else job.samples_per_second,
             "budget_used": max(used, default=None),
             # Loggers take only numbers, so this is how a chart says what it rests on.
             "estimated": "estimated" in methods or bool(job.silent_nodes),
@@ -102,12 +115,10 @@ class TrainerMonitor(Monitor):
         if state:
             saved = from_state(state)
             if step is not None and step != saved.steps:  # it was saved before we saw the step
-                state = {**state, "steps": step, "tokens": step * saved.tokens / (saved.steps or 1)}
+                state = {**state, **_at_the_rate_of(saved, step)}
             self.load_state_dict(state)
         elif step is not None and (step != self.steps or self._pending):
-            job = self.live
-            tokens_per_step = job.tokens / job.steps if job and job.steps else 0.0
-            self.load_state_dict({"steps": step, "tokens": step * tokens_per_step})
+            self.load_state_dict(_at_the_rate_of(self.live or Saved(0, 0.0), step))
 
     def is_continued_by(self, step: int, state: Mapping[str, Any] | None) -> bool:
         """Whether training from `step` goes on with this monitor's run, or begins another."""
@@ -144,18 +155,35 @@ class TrainerMonitor(Monitor):
         self._describe(0.0)
 
     def add_micro_batch(
-        self, batch: Any = None, tokens: Any = None, loss: Any = None, copies: int = 1
+        self,
+        batch: Any = None,
+        tokens: Any = None,
+        loss: Any = None,
+        copies: int = 1,
+        samples: Any = None,
     ) -> None:
         """`copies` lets one rank count for those of its replicas that never see the batch."""
         if not self.running:
             return
         with self.guard("Counting a batch's tokens"):
             self._add_tokens(batch, tokens, copies)
-        # Only the guard on a lowered precision reads the loss.
-        if loss is not None and self._switch.has_choice:
-            with self.guard("Reading the loss"):
-                self._step_loss += loss.detach().mean() if hasattr(loss, "detach") else loss
+        with self.guard("Counting a batch's samples"):
+            self._add_samples(batch, samples, copies)
+        self.add_loss(loss)
+
+    def add_loss(self, loss: Any, scale: float = 1) -> None:
+        """A micro-batch's. Only a step whose loss will be sampled does any work on the GPU."""
+        if loss is not None and self.wants_loss:
+            with self.guard(READING_LOSS):
+                loss = loss.detach().float().mean() if hasattr(loss, "detach") else loss
+                loss = loss if scale == 1 else loss * scale
+                self._step_loss = self._step_loss + loss if self._step_losses else loss
                 self._step_losses += 1
+
+    @property
+    def wants_loss(self) -> bool:
+        own = self._counters
+        return self.running and (own.steps + 1 >= own.next_loss or self._switch.has_choice)
 
     def add_rows(self, rows: int, seq_len: int) -> None:
         """Attention costs a token its row's length, so that is averaged over tokens, not rows."""
@@ -165,10 +193,11 @@ class TrainerMonitor(Monitor):
     def end_step(self, losses_add_up: bool = False) -> None:
         """The optimizer has stepped. Some frameworks give each micro-batch's share of the loss."""
         tokens, loss, count = self._step_tokens, self._step_loss, self._step_losses
+        samples = self._step_samples
         self._clear_step()
         if count > 1 and not losses_add_up:
             loss = loss / count
-        Monitor.step(self, tokens, loss if count else None)
+        Monitor.step(self, tokens, loss if count else None, samples)
         steps = self._counters.steps
         if self._positions and steps & (steps - 1) == 0:  # at steps 1, 2, 4, 8, ...
             length = self._position_pairs / self._positions
@@ -179,13 +208,13 @@ class TrainerMonitor(Monitor):
         self.__exit__(None, error, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        counter = self.token_counter
-        if self.running:  # a copy for a loader's worker must not fail over a lambda
-            try:
+        counters = [self.token_counter, self.sample_counter]
+        for index, counter in enumerate(counters if self.running else ()):
+            try:  # a copy for a loader's worker must not fail over a lambda
                 pickle.dumps(counter)
             except Exception:
-                counter = None
-        return _unstarted, (self._user_settings, counter)
+                counters[index] = None
+        return _unstarted, (self._user_settings, *counters)
 
     def _end(self, outcome: Any) -> None:
         self._clear_step()
@@ -193,6 +222,7 @@ class TrainerMonitor(Monitor):
 
     def _clear_step(self) -> None:
         self._step_tokens: Any = None
+        self._step_samples: Any = None
         self._step_loss: Any = 0.0
         self._step_losses = 0
 
@@ -207,6 +237,15 @@ class TrainerMonitor(Monitor):
             tokens = tokens if copies == 1 else tokens * copies
             self._step_tokens = tokens if self._step_tokens is None else self._step_tokens + tokens
 
+    def _add_samples(self, batch: Any, samples: Any, copies: int) -> None:
+        if samples is None and batch is not None:
+            samples = (self.sample_counter or sample_count)(batch)
+        if samples is not None:
+            if copies != self.sequence_parts:
+                samples = samples * copies / self.sequence_parts
+            before = self._step_samples
+            self._step_samples = samples if before is None else before + samples
+
     def _describe(self, seq_len: float) -> None:
         if self._described_by_user:
             return
@@ -216,16 +255,26 @@ class TrainerMonitor(Monitor):
             self._set_workload(workload.flops_per_token, workload.parameters)
 
 
+def _at_the_rate_of(done: Saved | JobState, step: int) -> dict[str, Any]:
+    """The state's counts at another step."""
+    tokens, samples = (step * count / (done.steps or 1) for count in (done.tokens, done.samples))
+    return {"steps": step, "tokens": tokens, "samples": samples}
+
+
 def with_flags(args: Namespace, settings: dict[str, Any]) -> dict[str, Any]:
     """Keywords for a constructor. A bad flag is reported under the flag's name."""
-    keywords = {name: value for name, value in settings.items() if name != "count_tokens"}
+    keywords = {name: value for name, value in settings.items() if name not in _COUNTERS}
     resolved = resolve_settings(keywords, given_arguments(args), check=check_carbon_settings)
     return {**settings, **resolved.given}
 
 
-def _unstarted(given: dict[str, Any], count_tokens: TokenCounter | None) -> TrainerMonitor:
+def _unstarted(
+    given: dict[str, Any],
+    count_tokens: BatchCounter | None,
+    count_samples: BatchCounter | None = None,
+) -> TrainerMonitor:
     """Pickles name this function, so it must keep its name and module."""
     monitor = TrainerMonitor.__new__(TrainerMonitor)
     monitor._prepare(Settings.parse(given))
-    monitor.token_counter = count_tokens
+    monitor.token_counter, monitor.sample_counter = count_tokens, count_samples
     return monitor

@@ -23,6 +23,7 @@ class History(Struct, frozen=True):
     snapshots: list[Snapshot]
     steps: int
     tokens: float
+    samples: float
     runs: dict[str, Totals]  # spending by run id
     lead: Snapshot | None
 
@@ -48,7 +49,9 @@ def attempt_history(run_dir: Path, number: int) -> History | None:
         runs[header.run_id] = beyond(runs[header.run_id], sum(earlier, _counted_twice(attempt)))
     snapshots = [node.snapshot for node in nodes if node.snapshot]
     lead = attempt.lead.snapshot
-    return History(header, attempt.status, snapshots, job.steps, job.tokens, runs, lead)
+    return History(
+        header, attempt.status, snapshots, job.steps, job.tokens, job.samples, runs, lead
+    )
 
 
 def earlier_use(run_dir: Path, attempt: int, node: str) -> tuple[dict[str, float], Energy]:

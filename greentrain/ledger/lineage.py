@@ -72,10 +72,10 @@ def meter_kinds(snapshot: Snapshot) -> tuple[MeterKind, ...]:
     return tuple(MeterKind(*astuple(kind)[:4], *sums) for kind, sums in kinds.items())
 
 
-def processed_tokens(done_steps: int, first: tuple[int, float], last: tuple[int, float]) -> float:
-    """At the rate between two points of progress, each a step and the tokens up to it."""
-    steps, tokens = last[0] - first[0], last[1] - first[1]
-    return max(0.0, tokens * done_steps / steps) if steps > 0 else 0.0
+def processed_count(done_steps: int, first: tuple[int, float], last: tuple[int, float]) -> float:
+    """At the rate between two points of progress, each a step and the count up to it."""
+    steps, count = last[0] - first[0], last[1] - first[1]
+    return max(0.0, count * done_steps / steps) if steps > 0 else 0.0
 
 
 def write_earlier(run_dir: Path, attempt: int, earlier: Lineage) -> None:
@@ -111,9 +111,9 @@ def _with_attempt(run_dir: Path, earlier: Lineage, history: History) -> Lineage:
     lead = read_node(path, max_readings=1)
     done = sum(reading.executed_steps for reading in (*lead.turns, lead.last)) if lead else 0
     began = lead.header if lead else header
-    first = began.first_step, began.first_tokens
+    step, tokens, samples = began.first_step, began.first_tokens, began.first_samples
     if lead and (restores := lead.of_type(Restored)):
-        first = restores[-1].step, restores[-1].tokens
+        step, tokens, samples = restores[-1].step, restores[-1].tokens, restores[-1].samples
     others = sums_of(other_runs(history.runs, header.run_id))
     own = history.runs[header.run_id]
     attempt = Spending(
@@ -124,7 +124,9 @@ def _with_attempt(run_dir: Path, earlier: Lineage, history: History) -> Lineage:
         steps=history.steps,
         tokens=history.tokens,
         done_steps=done,
-        done_tokens=processed_tokens(done, first, (history.steps, history.tokens)),
+        done_tokens=processed_count(done, (step, tokens), (history.steps, history.tokens)),
+        samples=history.samples,
+        done_samples=processed_count(done, (step, samples), (history.steps, history.samples)),
         meters=meter_kinds(history.lead) if history.lead else (),
     )
     is_spent = history.status == "budget_exhausted"

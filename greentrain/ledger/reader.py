@@ -23,6 +23,7 @@ from greentrain.ledger.records import (
     Header,
     IntensityChanged,
     JobState,
+    Loss,
     MeterAdded,
     Methods,
     PriceChanged,
@@ -33,7 +34,7 @@ from greentrain.ledger.records import (
 )
 
 R = TypeVar("R")
-Periodic = Reading | JobState | IntensityChanged | PriceChanged  # a long run has thousands
+Periodic = Reading | JobState | Loss | IntensityChanged | PriceChanged  # a long run has thousands
 # A live agent rewrites its side file every second; the rest allows for clocks and caches.
 STALE_SECONDS = 90.0
 _TYPICAL_READING_BYTES = 300
@@ -179,9 +180,8 @@ def read_node(
     if not headers:
         return None
     first = headers[0]
-    header = replace(
-        headers[-1], time=first.time, first_step=first.first_step, first_tokens=first.first_tokens
-    )
+    kept = ("time", "first_step", "first_tokens", "first_samples")
+    header = replace(headers[-1], **{name: getattr(first, name) for name in kept})
     _check_format(header, path)
     node = NodeLedger(header, snapshot=snapshot, damaged_lines=damaged, opening=first)
     last_start = max((n for n, item in enumerate(records) if isinstance(item, Header)), default=0)

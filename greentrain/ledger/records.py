@@ -59,6 +59,7 @@ class Header(Entry, frozen=True, kw_only=True):
     time_limit: float | None = None  # when the scheduler will end the job
     first_step: int = 0
     first_tokens: Figure = 0.0
+    first_samples: Figure = 0.0
     pue: Figure = 1.0
     settings: dict[str, Any] = {}  # as given; `Settings.parse` reads them
 
@@ -80,6 +81,7 @@ class Reading(Entry, frozen=True, kw_only=True):
     step: int = 0  # progress, which a resume from an older checkpoint can set back
     executed_steps: int = 0  # in this attempt
     tokens: Figure = 0.0  # of this node's ranks in this attempt, each token once
+    samples: Figure = 0.0  # likewise
     joules: list[Figure | None] = []
     caps: list[Figure | None] = []  # watts; trailing nulls are left out
 
@@ -126,6 +128,19 @@ class Restored(Entry, frozen=True, kw_only=True):
     step: int
     tokens: Figure
     carried: Totals | None = None  # spent under another run directory, and counted in the budget
+    samples: Figure = 0.0
+
+
+class Loss(Entry, frozen=True, kw_only=True):
+    """The job's loss over a stretch of steps, or in an evaluation. Written by the lead."""
+
+    step: int  # the progress at the end of the stretch
+    step_time: UnixTime  # when that step ended, or the evaluation did
+    steps: int = 1  # that it spans
+    mean: Figure | None = None  # of the finite values; None if there was none
+    count: int = 1  # of those, over all ranks
+    not_finite: int = 0
+    held_out: bool = False
 
 
 class Stall(Entry, frozen=True, kw_only=True):
@@ -166,6 +181,8 @@ class Spending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tokens: Figure = 0.0
     done_steps: int = 0  # in this attempt, repeated ones included
     done_tokens: Figure = 0.0
+    samples: Figure = 0.0
+    done_samples: Figure = 0.0
     meters: tuple[MeterKind, ...] = ()  # of its lead node
 
     @property
@@ -213,6 +230,10 @@ class JobState(Entry, frozen=True, kw_only=True):
 
     steps: int = 0
     tokens: Figure = 0.0
+    samples: Figure = 0.0
+    loss: Figure | None = None  # of the latest steps; once the attempt has ended, as in the report
+    eval_loss: Figure | None = None  # of this attempt's latest evaluation
+    not_finite_losses: int = 0  # sampled in this attempt
     totals: Totals = Totals()  # including `carried`
     carried: Totals | None = None
     runs: dict[str, Totals] = {}  # `totals` by run id, where anything was carried
@@ -244,6 +265,7 @@ class JobState(Entry, frozen=True, kw_only=True):
     step_seconds: float | None = None
     step_joules: float | None = None  # within the budget's scope
     tokens_per_second: float | None = None
+    samples_per_second: float | None = None
 
     def spending_by_run(self, run_id: str) -> dict[str, Totals]:
         return self.runs or {run_id: self.totals}
@@ -291,6 +313,7 @@ Record = (
     | Note
     | Restored
     | Stall
+    | Loss
     | Lineage
     | JobState
     | Snapshot

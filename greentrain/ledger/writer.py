@@ -12,9 +12,9 @@ from pathlib import Path
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
-from greentrain.ledger.records import JobState, Reading, Record, Snapshot
+from greentrain.ledger.records import JobState, Loss, Reading, Record, Snapshot
 
-# Past this backlog only events are kept. Readings are cumulative, so the next makes up for them.
+# Past this backlog only events are kept. Readings are cumulative, and losses are only samples.
 _BACKLOG_FOR_READINGS = 1_000
 _BACKLOG = 20_000
 _RETRY_SECONDS = 2.0
@@ -44,7 +44,7 @@ class LedgerWriter:
         return True
 
     def append(self, record: Record) -> None:
-        periodic = isinstance(record, Reading | JobState)
+        periodic = isinstance(record, Reading | JobState | Loss)
         if len(self._lines) < (_BACKLOG_FOR_READINGS if periodic else _BACKLOG):
             self._lines.append(encode_line(record))
             self._wake.set()

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from greentrain.core.io.atomic import write_atomically
+from greentrain.report.analysis.losses import check_target, with_target
 from greentrain.report.analysis.run import analyse_run
 from greentrain.report.model import Report
 from greentrain.report.render.formats import render
@@ -25,13 +26,16 @@ def load_run(
     *,
     rows: int = SERIES_ROWS,
     progress: Callable[[int, int], None] | None = None,
+    target_loss: float | None = None,
     **repricing: object,
 ) -> Report:
     """The report of the run in `path`, whether it has ended, is live or was killed.
 
     Settings such as `region`, `intensity` and `pue` price it again. `rows` is about the most rows
     that its series has. `progress` is told how many of how many ledger files have been read.
+    With `target_loss`, each curve of the loss says where it first `reached` that.
     """
+    check_target(target_loss)
     asked = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in repricing.items()
@@ -41,6 +45,9 @@ def load_run(
     report = replace(run.report, waste=worded(run.report))
     return replace(
         report,
+        target_loss=target_loss,
+        training_loss=with_target(run.report.training_loss, target_loss),
+        eval_loss=with_target(run.report.eval_loss, target_loss),
         verdict=f"{budget_sentence(run.report)} {work_sentence(run.report)}",
         caveats=list_caveats(run),
         warnings=list_warnings(run),

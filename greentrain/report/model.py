@@ -114,6 +114,7 @@ class Share(Struct, frozen=True, kw_only=True):
     gpu_hours: float
     steps: int  # of progress, up to where the next attempt set out
     tokens: float
+    samples: float = 0.0
     gpu_joules: float | None
     host_joules: float | None
     facility_joules: float | None
@@ -230,12 +231,15 @@ class AttemptUse(Struct, frozen=True, kw_only=True):
 
 
 class Throughput(Struct, frozen=True, kw_only=True):
-    """Over the whole duration, and over all tokens processed, repeated ones included."""
+    """Over the whole duration, and over all the work processed, repeated steps included."""
 
     processed_steps: int
     processed_tokens: float
     tokens_per_second: float | None
     joules_per_token: float | None  # IT energy, here and below
+    processed_samples: float = 0.0
+    samples_per_second: float | None = None
+    joules_per_sample: float | None = None
     joules_per_step: float | None
     parameters: int | None
     flops: float | None
@@ -243,6 +247,28 @@ class Throughput(Struct, frozen=True, kw_only=True):
     gflops_per_joule: float | None
     mfu: float | None
     mfu_precision: str
+
+
+class LossPoint(Struct, frozen=True, kw_only=True):
+    """A loss, and all that the run had spent by then, lost steps and earlier attempts included."""
+
+    step: int
+    loss: float | None  # the mean since the point before, over all ranks; None if not finite
+    smoothed: float | None  # in training, the median of the points around; in evaluation, `loss`
+    seconds: float
+    it_joules: float | None
+    facility_joules: float | None
+    grams: float | None
+
+
+class LossCurve(Struct, frozen=True, kw_only=True):
+    """Without the steps that a resume went back on. Its figures go by the points' `smoothed`."""
+
+    last: float | None
+    best: LossPoint | None
+    reached: LossPoint | None = None  # the first at or below the report's `target_loss`
+    not_finite: int  # sampled values
+    points: list[LossPoint]
 
 
 class SettingUse(Struct, frozen=True, kw_only=True):
@@ -330,6 +356,8 @@ class Interval(Struct, frozen=True, kw_only=True):
     gpus: int
     cap_watts: float | None  # the mean over the lead node's GPUs
     spent: list[float]  # of each budget, up to `end_time`
+    loss: float | None = None  # the mean in training
+    eval_loss: float | None = None  # of its last evaluation
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -347,6 +375,7 @@ class Report(Struct, frozen=True, kw_only=True):
     total_steps: int | None
     tokens: float
     total_tokens: int | None
+    samples: float = 0.0
     duration_seconds: float  # of the attempts, without the waits between them
     start_time: float
     end_time: float
@@ -370,6 +399,9 @@ class Report(Struct, frozen=True, kw_only=True):
     repeated: Repeated | None
     stalls: list[StallUse] = []
     throughput: Throughput
+    target_loss: float | None = None
+    training_loss: LossCurve | None = None
+    eval_loss: LossCurve | None = None  # on held-out data
     saving: Saving | None
     balance: BalanceUse | None = None  # None where all GPUs drew alike
     caveats: list[str] = []  # what is incomplete about this report
@@ -430,3 +462,13 @@ class RunLine(Struct, frozen=True, kw_only=True):
     operational_grams: float | None = None
     it_joules_per_token: float | None = None
     covers: str | None = None  # where some of the job's ranks were not measured
+    samples: float | None = None
+    it_joules_per_sample: float | None = None
+    loss_kind: Literal["held-out", "training"] | None = None
+    best_loss: float | None = None
+    target_loss: float | None = None
+    # Up to where the run's whole lineage first reached it; None if it never did:
+    target_step: int | None = None
+    target_seconds: float | None = None
+    target_facility_joules: float | None = None
+    target_grams: float | None = None

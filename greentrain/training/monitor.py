@@ -23,7 +23,7 @@ from greentrain.settings.arguments import add_arguments, given_arguments
 from greentrain.training import lifecycle
 from greentrain.training.annealing.annealer import Annealer
 from greentrain.training.cluster.world import World, find_world
-from greentrain.training.counters import NEVER, Counters, phase_label
+from greentrain.training.counters import NEVER, Counters, Unit, phase_label
 from greentrain.training.log import warn
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.progress import Progress
@@ -129,22 +129,34 @@ class Monitor:
         if self.running:  # a generator may be closed only as Python exits, with `lifecycle` gone
             self._end(lifecycle.outcome_of(error))
 
-    def step(self, tokens: Any = None, loss: Any = None) -> None:
-        """Call once per optimizer step, with the tokens that this rank processed and its loss."""
+    def step(self, tokens: Any = None, loss: Any = None, samples: Any = None) -> None:
+        """Call once per optimizer step, with this rank's loss, and its tokens or samples."""
         own = self._counters
         own.steps = steps = own.steps + 1
         if tokens is not None:
             if tokens.__class__ is int and 0 <= tokens < NEVER:
                 own.tokens += tokens
             else:
-                self._count_tokens(tokens)
+                self._count("tokens", tokens)
+        if samples is not None:
+            if samples.__class__ is int and 0 <= samples < NEVER:
+                own.samples += samples
+            else:
+                self._count("samples", samples)
         if steps >= own.next_check:
             self._check(loss)
             return
         own.marks = n = own.marks + 1  # `Counters.mark`, without the cost of a call
-        _write_mark(
-            own.ring, n % SLOTS * _MARK_BYTES, n, steps, monotonic(), own.tokens, own.phase, n
-        )
+        at = n % SLOTS * _MARK_BYTES
+        _write_mark(own.ring, at, n, steps, monotonic(), own.tokens, own.samples, own.phase, n)
+        if steps >= own.next_loss and loss is not None and self._session:
+            self._session.sample_loss(loss)
+
+    def evaluated(self, loss: Any) -> None:
+        """Optional: the loss on held-out data. Calls between the same two steps are averaged."""
+        self._finish_start_if_lead_came()
+        if self._session and loss is not None:
+            self._session.sample_loss(loss, held_out=True)
 
     def worked(self, seconds: float) -> None:
         """Optional: this rank's GPU has computed for so long, not counting waits for others."""
@@ -385,11 +397,11 @@ class Monitor:
         with self._counters.preserved(), measuring_is_optional(settings):
             self._open_session(settings, self._rendezvous(settings), reopened)
 
-    def _count_tokens(self, tokens: Any) -> None:
+    def _count(self, unit: Unit, count: Any) -> None:
         self._finish_start()
         if self._session:
-            with self._session.guard("Counting tokens (give one number, at least zero)"):
-                self._counters.add_tokens(tokens)
+            with self._session.guard(f"Counting {unit} (give one number, at least zero)"):
+                self._counters.add(unit, count)
 
     def _check(self, loss: Any) -> None:
         """The rest of a step that is due for more than a mark."""
@@ -428,7 +440,7 @@ class Monitor:
             self._progress.correct_recount(session, outcome)
             if outcome == "completed":  # after an error, the GPU may never answer
                 session.mark(wait=True)
-                session.collect_device_tokens()
+                session.collect_device_counts()
                 session.rendezvous.wait_for_latecomers()
         finally:
             lifecycle.unregister(session)

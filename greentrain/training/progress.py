@@ -14,11 +14,11 @@ from greentrain.control.types import Cooldown
 from greentrain.core.energy import Totals
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger.attempts import beyond, read_history
-from greentrain.ledger.lineage import meter_kinds, processed_tokens, write_earlier
+from greentrain.ledger.lineage import meter_kinds, processed_count, write_earlier
 from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import JobState, Lineage, MeterKind, Snapshot, Spending, Status
 from greentrain.settings import Settings
-from greentrain.training.counters import NEVER, Counters
+from greentrain.training.counters import NEVER, Counters, Unit
 from greentrain.training.resume import checkpoint_run, kept_settings
 from greentrain.training.resume.checkpoint_state import Origin, Saved
 from greentrain.training.resume.new_run import has_own_budget
@@ -41,6 +41,7 @@ class Progress:
         self.to_load: Saved | None = None  # at the next start
         self.guessed_first_step: int | None = None  # while a start waits for rank 0
         self.recount_at = NEVER
+        self.counts_for = 1  # ranks, where this one counts a batch for others that never see it
         self._counters = counters
         self._has_recounted = False
 
@@ -102,15 +103,16 @@ class Progress:
         first, header = (session.settings.total_steps or 0) - self._counters.steps, session.header
         is_done = outcome == "completed" and not session.state.stop
         if self._has_recounted and session.carryover.was_interrupted and is_done and first > 0:
-            tokens = header.first_tokens * first / header.first_step
-            session.announce(loaded=Loaded(first, tokens))
+            share = first / header.first_step
+            tokens, samples = share * header.first_tokens, share * header.first_samples
+            session.announce(loaded=Loaded(first, tokens, samples=samples))
 
     def save(self) -> Saved:
         if self.to_load or self.session is None:
             return self.to_load or Saved(0, 0.0)
-        self.session.collect_device_tokens()
-        steps, tokens = self.steps, self._job_tokens(self.session)
-        return Saved(steps, tokens, self._origin(self.session, steps, tokens))
+        self.session.collect_device_counts()
+        tokens, samples = (self._job_count(self.session, unit) for unit in ("tokens", "samples"))
+        return Saved(self.steps, tokens, self._origin(self.session, tokens, samples), samples)
 
     def load_at_start(self, saved: Saved) -> None:
         self.to_load, self.recount_at, self._has_recounted = saved, NEVER, False
@@ -142,25 +144,26 @@ class Progress:
             with suppress(OSError):  # the lead's totals hold the sum too
                 write_earlier(session.run_dir, header.attempt, lineage)
         runs = checkpoint_run.carried_runs(lineage, header.run_id)
-        session.announce(loaded=Loaded(saved.steps, saved.tokens, runs, steps, saved.cooldown))
+        loaded = Loaded(saved.steps, saved.tokens, runs, steps, saved.cooldown, saved.samples)
+        session.announce(loaded=loaded)
         return True
 
-    def _job_tokens(self, session: Session) -> float:
+    def _job_count(self, session: Session, unit: Unit) -> float:
         """The whole job's, without asking any other rank.
 
         The lead's count is a few steps old, so this rank's rate covers the rest. Counts that are
         kept on a GPU reach the agent later still, and then the rate covers the whole attempt.
         """
         own, loaded, update = self._counters, session.state.loaded, session.relay.lead_update
-        agent_lags = own.device_tokens is not None
-        steps, tokens = update.steps_done, update.tokens_done
-        if agent_lags or (loaded and loaded.at_step == own.steps):
-            steps, tokens = _starting_point(session)
-        rate = own.tokens / max(1, own.steps)
-        return tokens + (self.steps - steps) * rate * session.world.size / session.settings.replicas
+        steps, count = update.steps_done, getattr(update, f"{unit}_done")
+        if unit in own.on_device or (loaded and loaded.at_step == own.steps):
+            steps, count = _starting_point(session, unit)
+        rate = getattr(own, unit) / max(1, own.steps) / self.counts_for
+        ranks = session.world.size / session.settings.replicas
+        return float(count + (self.steps - steps) * rate * ranks)
 
-    def _origin(self, session: Session, steps: int, tokens: float) -> Origin:
-        header, carryover = session.header, session.carryover
+    def _origin(self, session: Session, tokens: float, samples: float) -> Origin:
+        header, carryover, steps = session.header, session.carryover, self.steps
         job, snapshot = session.job, self._snapshots.fresh(self._counters.steps)
         if snapshot and snapshot.job and snapshot.job.time >= job.time:
             job = snapshot.job
@@ -174,7 +177,11 @@ class Progress:
             steps=steps,
             tokens=tokens,
             done_steps=done,
-            done_tokens=processed_tokens(done, _starting_point(session), (steps, tokens)),
+            done_tokens=processed_count(done, _starting_point(session, "tokens"), (steps, tokens)),
+            samples=samples,
+            done_samples=processed_count(
+                done, _starting_point(session, "samples"), (steps, samples)
+            ),
             meters=meter_kinds(snapshot) if snapshot else _meters_by_method(job),
         )
         attempts = () if session.found_budget_spent else (attempt,)
@@ -185,7 +192,8 @@ class Progress:
             settings=(settings,),
             spent_under=settings if session.state.stop == "budget" else None,
         )
-        return Origin(header.run_id, lineage, _folders(session.run_dir), self.cooldown.up_to(steps))
+        cooldown = self.cooldown.up_to(steps)
+        return Origin(header.run_id, lineage, _folders(session.run_dir), cooldown, samples)
 
 
 class _Snapshots:
@@ -210,11 +218,11 @@ class _Snapshots:
         return self._newest if is_ours else None
 
 
-def _starting_point(session: Session) -> tuple[int, float]:
-    """The run's steps and tokens from which this attempt counts on."""
+def _starting_point(session: Session, unit: Unit) -> tuple[int, float]:
+    """The run's steps, and its tokens or samples, from which this attempt counts on."""
     if loaded := session.state.loaded:
-        return loaded.steps, loaded.tokens
-    return session.header.first_step, session.header.first_tokens
+        return loaded.steps, getattr(loaded, unit)
+    return session.header.first_step, getattr(session.header, f"first_{unit}")
 
 
 def _is_new_run(session: Session, saved: Saved) -> bool:

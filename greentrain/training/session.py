@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 import threading
@@ -26,7 +25,7 @@ from greentrain.agent.ipc.protocol import (
     RankState,
     Say,
 )
-from greentrain.control.types import LossSample, Notice, StopReason, Work
+from greentrain.control.types import Notice, StopReason, Work
 from greentrain.core.energy import Totals
 from greentrain.core.processes import machine_id
 from greentrain.hardware import simulated
@@ -42,10 +41,10 @@ from greentrain.training.agreement.verdicts import (
     LoneFollower,
 )
 from greentrain.training.counters import NEVER, Counters
-from greentrain.training.gpu.deferred import Deferred
 from greentrain.training.gpu.devices import devices_in_use, event_recorder, rank_view
 from greentrain.training.log import inform, warn
 from greentrain.training.loop_watch import LoopWatch
+from greentrain.training.losses import READING_LOSS, LossSampler
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.resume.carryover import Reopened, ResumeRequest
 from greentrain.training.startup import wrapper_turns
@@ -94,7 +93,7 @@ class Session:
         self._simulated_gpu: SimulatedGpu | None = None
         self._switch, self._saved = switch, resume.saved
         self._state_lock = threading.RLock()
-        self._loss: tuple[int, Deferred] | None = None
+        self.losses = LossSampler(counters)
         self._inspections_left = _INSPECTED_CHECKS
         self._last_check = (0, time.monotonic())
         self._heard_from_agent = time.monotonic()
@@ -193,10 +192,12 @@ class Session:
         """Mark the step, check it if due, and schedule the next call, by `next_step` at latest."""
         own = self.counters
         if is_due := own.steps >= own.check_due:
-            if own.device_tokens:
-                with self.guard("Reading the token count"):
-                    own.tokens += own.device_tokens.take_arrived()
+            if own.on_device:
+                with self.guard("Reading the count of tokens or samples"):
+                    own.collect(wait=False)
             self.find_devices()
+        if loss is not None and (own.steps >= own.next_loss or self._switch.has_choice):
+            self.sample_loss(loss)
         self.mark()
         if is_due:
             with self.guard("Watching for waste"):
@@ -205,22 +206,21 @@ class Session:
                 self.update(work=Work(own.steps, own.work_seconds))
             own.check_due = own.steps + 1  # should the check fail, the next step tries again
             with self.guard("Checking the budget"):
-                own.check_due = self.check(own.steps, loss)
+                own.check_due = self.check(own.steps)
         if own.queue.record is not None:
             seconds = min(_LONGEST_EVENT_SECONDS, self.relay.lead_update.orders.observe_seconds / 2)
             next_step = min(next_step, own.steps + own.queue.steps_within(seconds))
         own.next_check = 0 if self._simulated_gpu else min(own.check_due, next_step)
         return is_due
 
-    def check(self, step: int, loss: Any) -> int:
+    def check(self, step: int) -> int:
         """Follow the verdict: stop, wait or change precision. Returns the next step to check."""
         if (self._inspections_left or self._switch.has_failed) and step > 0:
             self._inspections_left = max(0, self._inspections_left - 1)
             with self.guard("Finding this rank's GPU and precisions"):
                 self._inspect()
         if self._switch.has_choice:
-            with self.guard("Reading the loss"):
-                self._sample_loss(step, loss)
+            self.update(loss=self.losses.newest)
         if not self._follows_verdicts:
             self.relay.ask(step)
             return self._next_idle_check(step)
@@ -268,12 +268,18 @@ class Session:
                 own.queue.note(own.marks, own.steps)
                 if wait:
                     own.queue.wait()
+        with self.guard(READING_LOSS):
+            self.losses.pass_on()
 
-    def collect_device_tokens(self) -> None:
+    def sample_loss(self, loss: Any, held_out: bool = False) -> None:
+        with self.guard(READING_LOSS):
+            self.losses.take(loss, held_out)
+
+    def collect_device_counts(self) -> None:
         """It waits for the GPU, so it is only for a checkpoint or the end."""
-        if (own := self.counters).device_tokens:
-            with self.guard("Reading the token count"):
-                own.tokens += own.device_tokens.take_all()
+        if (own := self.counters).on_device:
+            with self.guard("Reading the count of tokens or samples"):
+                own.collect(wait=True)
                 own.mark()
 
     def wait_for_record(self, seconds: float = _RECORD_SECONDS) -> bool:
@@ -364,7 +370,8 @@ class Session:
     def _make_hello(self, settings: Settings, carried: dict[str, Totals]) -> Callable[[], Hello]:
         """The start-up calls it once the ranks have agreed on the settings."""
         if saved := self._saved:
-            self.update(loaded=Loaded(saved.steps, saved.tokens, carried, cooldown=saved.cooldown))
+            loaded = Loaded(saved.steps, saved.tokens, carried, 0, saved.cooldown, saved.samples)
+            self.update(loaded=loaded)
         self._simulated_gpu = gpu = simulated.attach(settings, self.world.rank)
         self._switch.begin(settings.precisions, gpu is not None, settings.replicas)
         self.update(precision=self._switch.current)
@@ -414,13 +421,6 @@ class Session:
             self.update(precisions=offered, precision=self._switch.current or offered[0])
             for name, reason in refusals.items():
                 self.notice(f"no-{name}", f"Precision will not be changed to {name}: {reason}.")
-
-    def _sample_loss(self, step: int, loss: Any) -> None:
-        if self._loss is None and loss is not None:
-            self._loss = (step, Deferred(loss))
-        if self._loss and (value := self._loss[1].result()) is not None:
-            self.update(loss=LossSample(self._loss[0], value if math.isfinite(value) else None))
-            self._loss = None
 
     def _follow_precision(self, ordered: str | None, step: int) -> None:
         offered = self.state.precisions

@@ -86,6 +86,9 @@ RUN_INTENSITY = _spent(
 _work = partial(_declare, "Work", "run")
 RUN_STEPS = _work("run_steps", "Optimizer steps done. An older checkpoint sets it back.")
 RUN_TOKENS = _work("run_tokens", "Tokens done. An older checkpoint sets it back.")
+RUN_SAMPLES = _work(
+    "run_samples", "Samples done, such as images. An older checkpoint sets it back."
+)
 RUN_PLANNED_STEPS = _work("run_planned_steps", "The total_steps setting.")
 RUN_PLANNED_TOKENS = _work("run_planned_tokens", "The total_tokens setting.")
 RUN_PROGRESS = _work("run_progress_ratio", "The share of the planned work that is done.")
@@ -97,6 +100,15 @@ RUN_TOKEN_JOULES = _work(
     "run_token_energy_joules", "Energy of a recent token, in the run's scope.", live=True
 )
 RUN_TOKEN_RATE = _work("run_tokens_per_second", "Recent throughput.", live=True)
+RUN_SAMPLE_JOULES = _work(
+    "run_sample_energy_joules", "Energy of a recent sample, in the run's scope.", live=True
+)
+RUN_SAMPLE_RATE = _work("run_samples_per_second", "Recent throughput in samples.", live=True)
+RUN_LOSS = _work("run_loss", "The training loss of the latest steps, over the ranks that have one.")
+RUN_EVAL_LOSS = _work("run_eval_loss", "The held-out loss in this attempt's latest evaluation.")
+RUN_BAD_LOSSES = _work(
+    "run_nonfinite_losses", "Sampled losses of this attempt that were not finite."
+)
 RUN_MFU = _work(
     "run_mfu_ratio",
     "Model FLOPs as a share of the GPUs' peak; that of bf16 if the precision is unknown.",

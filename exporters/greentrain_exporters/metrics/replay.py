@@ -116,8 +116,10 @@ def _run_snapshots(
             it_watts=power.it_joules,
             gpu_watts=power.gpu_joules,
         )
+        if row.loss is not None and not is_last:
+            job = replace(job, loss=row.loss)
         if row is report.series[-1]:
-            job = replace(job, tokens=report.tokens)
+            job = replace(job, tokens=report.tokens, samples=report.samples)
         yield Snapshot(
             time=row.end_time,
             header=lead.header,
@@ -132,13 +134,15 @@ def _run_snapshots(
 
 
 def _state_at(states: Sequence[JobState], times: Sequence[float], time: float) -> JobState:
-    """The lead's last recorded view, which can be minutes old; tokens are interpolated."""
+    """The lead's last recorded view, which can be minutes old; counts are interpolated."""
     if not states:
         return JobState(time=time)
     after = bisect_right(times, time)
     around = states[max(0, after - 1) : after + 1]
-    tokens = interpolate(time, [state.time for state in around], [state.tokens for state in around])
-    return replace(around[0], tokens=tokens)
+    at = [state.time for state in around]
+    tokens = interpolate(time, at, [state.tokens for state in around])
+    samples = interpolate(time, at, [state.samples for state in around])
+    return replace(around[0], tokens=tokens, samples=samples)
 
 
 def _node_snapshots(

@@ -71,8 +71,16 @@ def progress_ratio(job: JobState, settings: Settings) -> float | None:
 
 
 def token_joules(job: JobState) -> float | None:
-    if job.step_joules and job.step_seconds and job.tokens_per_second:
-        return job.step_joules / (job.step_seconds * job.tokens_per_second)
+    return _joules_each(job, job.tokens_per_second)
+
+
+def sample_joules(job: JobState) -> float | None:
+    return _joules_each(job, job.samples_per_second)
+
+
+def _joules_each(job: JobState, per_second: float | None) -> float | None:
+    if job.step_joules and job.step_seconds and per_second:
+        return job.step_joules / (job.step_seconds * per_second)
     return None
 
 
@@ -89,6 +97,7 @@ def mfu_ratio(snapshot: Snapshot, job: JobState, settings: Settings) -> float | 
 def _work(snapshot: Snapshot, job: JobState, settings: Settings) -> Values:
     yield m.RUN_STEPS, (), job.steps
     yield m.RUN_TOKENS, (), job.tokens or None  # none counted is not none processed
+    yield m.RUN_SAMPLES, (), job.samples or None
     yield m.RUN_PLANNED_STEPS, (), settings.total_steps
     yield m.RUN_PLANNED_TOKENS, (), settings.total_tokens
     yield m.RUN_PROGRESS, (), progress_ratio(job, settings)
@@ -96,6 +105,12 @@ def _work(snapshot: Snapshot, job: JobState, settings: Settings) -> Values:
     yield m.RUN_STEP_JOULES, (), job.step_joules
     yield m.RUN_TOKEN_JOULES, (), token_joules(job)
     yield m.RUN_TOKEN_RATE, (), job.tokens_per_second
+    yield m.RUN_SAMPLE_JOULES, (), sample_joules(job)
+    yield m.RUN_SAMPLE_RATE, (), job.samples_per_second
+    yield m.RUN_LOSS, (), job.loss
+    yield m.RUN_EVAL_LOSS, (), job.eval_loss
+    if job.not_finite_losses or job.loss is not None:
+        yield m.RUN_BAD_LOSSES, (), job.not_finite_losses
     yield m.RUN_MFU, (), mfu_ratio(snapshot, job, settings)
 
 

@@ -42,6 +42,19 @@ class Loaded(Struct, frozen=True):
     runs: dict[str, Totals] = {}  # what was spent outside the folder, by run id
     at_step: int = 0  # of this attempt, when it was loaded
     cooldown: Cooldown | None = None
+    samples: float = 0.0
+
+
+class LossSpan(Struct, frozen=True, array_like=True):
+    """The sampled losses of a stretch of steps, or of one evaluation, added up."""
+
+    first: int
+    step: int  # the last
+    time: float  # of that step; in a node's report, in seconds since the node began to measure
+    total: float  # of the finite values
+    count: int
+    not_finite: int
+    held_out: bool
 
 
 class Observed(Struct, frozen=True, omit_defaults=True):
@@ -114,6 +127,8 @@ class NodeReport(Message, frozen=True, kw_only=True):
     finished_step: int = 0  # by its GPUs
     waiting_at: int | None = None
     tokens: float = 0.0
+    samples: float = 0.0
+    losses: tuple[LossSpan, ...] = ()  # of the last few reports, since the lead may miss some
     phase: str | None = None
     phases: dict[str, PhaseCost] = {}
     devices: int = 0
@@ -160,6 +175,7 @@ class LeadUpdate(Message, frozen=True, kw_only=True):
     verdict_index: int = 0  # of the job's slowest rank
     steps_done: int = 0  # the latest that every node has reported
     tokens_done: float = 0.0  # by that step
+    samples_done: float = 0.0
     # For each node that shares meters, the part that it counts of the host, then of each GPU:
     parts: dict[str, tuple[float, ...]] = {}
 

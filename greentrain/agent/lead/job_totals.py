@@ -99,6 +99,7 @@ class JobTotals:
             sum(mark.tokens for mark, _ in marks),
             fmean(mark.seconds for mark, _ in marks),
             sum(mark.joules * ratio for mark, ratio in marks),
+            sum(mark.samples for mark, _ in marks),
         )
 
     def phases(self) -> dict[str, PhaseCost]:

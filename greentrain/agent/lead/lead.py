@@ -20,6 +20,7 @@ from greentrain.agent.ipc.protocol import (
 )
 from greentrain.agent.lead.action_log import ActionLog
 from greentrain.agent.lead.job_totals import JobTotals
+from greentrain.agent.lead.loss_log import LossLog
 from greentrain.agent.lead.spending import RunSpending
 from greentrain.agent.notices import Notices
 from greentrain.carbon.intensity import IntensitySource
@@ -64,10 +65,10 @@ class Lead:
         self._state = RankState()
         self._loaded: Loaded | None = None
         self._inherits_load = assignment.restarts > 0  # the agent before has recorded it
-        self._tokens_offset = header.first_tokens
+        self._offsets = {"tokens": header.first_tokens, "samples": header.first_samples}
         self._recent_marks: deque[StepMark] = deque(maxlen=64)
         self._last_step_time = header.time
-        self._done = (header.first_step, header.first_tokens)
+        self._done = (header.first_step, header.first_tokens, header.first_samples)
         self._plan = ControlPlan(orders=Orders())
         self.totals = JobTotals(settings.scope)
         snapshot = predecessor.snapshot if predecessor else None
@@ -79,6 +80,7 @@ class Lead:
         # The ranks may have heard of more than was recorded, and their totals must not fall.
         if assignment.last_job and (job is None or assignment.last_job.time >= job.time):
             job = assignment.last_job
+        self.losses = LossLog(header, record, predecessor)
         self._spending = RunSpending(
             settings, header, job or assignment.earlier.runs, intensity, record
         )
@@ -111,14 +113,14 @@ class Lead:
     def hear(self, encoded_reports: Iterable[str], now: float) -> None:
         for encoded in encoded_reports:
             report = _report_decoder.decode(encoded)
-            self.totals.update(report, now)
+            self._take(report, now)
             for notice in report.notices:
                 self._notices.add_once(Notice(notice.key, f"{report.node}: {notice.text}"))
 
     def add_up(self, own: NodeReport, state: RankState, now: float) -> None:
         """Bring the job's totals up to date, with this node's report and rank 0's state."""
         self._own, self._state, self._time = own, state, now
-        self.totals.update(own, now)
+        self._take(own, now)
         self.totals.share_out()
         if sharing := self.totals.sharing_gpus:
             text = (
@@ -138,6 +140,7 @@ class Lead:
         if state.loaded and state.loaded != self._loaded:
             self._adopt(state.loaded, now)
         self._inherits_load = False
+        self.losses.write_due(now, len(self.totals.nodes))
         self._actions.note_precision(now, state, self._progress(state.precision_step))
         self._actions.note_cooldown(now, self._steps, self.orders.cooldown)
         if state.anneal and not self._goal.anneal:
@@ -148,7 +151,8 @@ class Lead:
 
     def steer(self, now: float) -> None:
         observation = self._observe(now)
-        self._done = (observation.steps_done, observation.tokens_done)
+        samples = self._offsets["samples"] + observation.mark.samples
+        self._done = (observation.steps_done, observation.tokens_done, samples)
         self._actions.note_level(observation, self._steps)
         if not self._recent_marks or observation.mark.step > self._recent_marks[-1].step:
             self._recent_marks.append(observation.mark)
@@ -162,13 +166,14 @@ class Lead:
         self._actions.note_plan(plan)
 
     def update(self) -> LeadUpdate:
-        steps, tokens = self._done
+        steps, tokens, samples = self._done
         return LeadUpdate(
             orders=self.orders,
             job=self.job(),
             verdict_index=min(report.verdict_index for report in self.totals.reports),
             steps_done=steps,
             tokens_done=tokens,
+            samples_done=samples,
             parts=self.totals.parts,
         )
 
@@ -197,7 +202,11 @@ class Lead:
         job = JobState(
             time=round(self._time, 3),
             steps=self._steps,
-            tokens=self._tokens_offset + self._attempt_tokens(),
+            tokens=self._count("tokens"),
+            samples=self._count("samples"),
+            loss=self.losses.training,
+            eval_loss=self.losses.evaluation,
+            not_finite_losses=self.losses.not_finite,
             totals=spending.totals,
             carried=spending.carried,
             runs=spending.runs,
@@ -229,6 +238,10 @@ class Lead:
         )
         return self._with_rates(job)
 
+    def _take(self, report: NodeReport, now: float) -> None:
+        self.totals.update(report, now)
+        self.losses.hear(report, self.totals.nodes[report.node].began, now)
+
     def _observe(self, now: float) -> Observation:
         totals, settings, heard = self.totals, self._settings, self.totals.heard
         mark = totals.mark()
@@ -245,7 +258,7 @@ class Lead:
             is_waiting=is_waiting,
             watts=totals.watts.in_scope(settings.scope, settings.pue),
             steps_done=self._progress(mark.step),
-            tokens_done=self._tokens_offset + mark.tokens,
+            tokens_done=self._offsets["tokens"] + mark.tokens,
             per_joule=self._spending.per_joule(),
             per_second=self._spending.per_second(totals.machines, totals.devices),
             lag_seconds=max(totals.nodes[report.node].age_seconds(now) for report in heard),
@@ -273,12 +286,15 @@ class Lead:
             return job
         steps = marks[-1].step - marks[0].step
         if job.time - self._last_step_time > max(_HUNG_AFTER_SECONDS, 10 * seconds / steps):
-            return replace(job, tokens_per_second=0.0)  # a job that hangs must not look busy
+            # A job that hangs must not look busy.
+            tokens, samples = (0.0 if count else None for count in (job.tokens, job.samples))
+            return replace(job, tokens_per_second=tokens, samples_per_second=samples)
         return replace(
             job,
             step_seconds=seconds / steps,
             step_joules=(marks[-1].joules - marks[0].joules) / steps,
             tokens_per_second=max(0.0, marks[-1].tokens - marks[0].tokens) / seconds or None,
+            samples_per_second=max(0.0, marks[-1].samples - marks[0].samples) / seconds or None,
         )
 
     def _adopt(self, loaded: Loaded, now: float) -> None:
@@ -286,27 +302,31 @@ class Lead:
         before = self._loaded or Loaded(self._header.first_step)
         self._loaded = loaded
         self._spending.adopt(loaded.runs)
-        tokens = sum(node.at_step(loaded.at_step).tokens for node in self.totals.nodes.values())
-        self._tokens_offset = loaded.tokens - tokens
+        self.losses.adopt(loaded)
+        marks = [node.at_step(loaded.at_step) for node in self.totals.nodes.values()]
+        for unit in self._offsets:
+            self._offsets[unit] = getattr(loaded, unit) - sum(getattr(m, unit) for m in marks)
         if not self._inherits_load:
             restored = Restored(
                 time=now,
                 from_step=before.steps + loaded.at_step - before.at_step,
                 step=loaded.steps,
                 tokens=loaded.tokens,
+                samples=loaded.samples,
                 carried=self._spending.carried,
             )
             self._record(restored)
 
-    def _attempt_tokens(self) -> float:
-        """A node that will not be heard from again is taken to have kept up."""
+    def _count(self, unit: str) -> float:
+        """Tokens or samples. A node that will not be heard from again is taken to have kept up."""
         step, ended = self._own.executed_steps, self._own.status != "running"
-        return sum(
-            max(node.report.tokens, node.at_step(step).tokens)
+        counts: Iterable[float] = (
+            max(getattr(node.report, unit), getattr(node.at_step(step), unit))
             if node.silent or (ended and node.running)
-            else node.report.tokens
+            else getattr(node.report, unit)
             for node in self.totals.nodes.values()
         )
+        return self._offsets[unit] + sum(counts)
 
     @property
     def _steps(self) -> int:

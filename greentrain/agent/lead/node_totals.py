@@ -32,7 +32,7 @@ class NodeTotals:
         self._samples = deque([(0.0, Energy()), (report.seconds, report.energy)], maxlen=64)
         self._shared_samples = deque([(report.seconds, report.shared_joules)], maxlen=64)
         self._shared_at_edges: dict[tuple[int, float], float] = {}
-        self._began = now - report.seconds
+        self.began = now - report.seconds
 
     def update(self, report: NodeReport, now: float) -> None:
         if report.seconds <= self.report.seconds and report.status == self.report.status:
@@ -40,7 +40,7 @@ class NodeTotals:
         self.report = report
         self.energy += report.energy.minus(self.energy)
         # Clocks differ between nodes. The report that came fastest places the node's start best.
-        self._began = min(self._began, now - report.seconds)
+        self.began = min(self.began, now - report.seconds)
         if report.mark.step > self._marks[-1].step:
             self._marks.append(report.mark)
         samples = self._samples
@@ -56,7 +56,7 @@ class NodeTotals:
         return self.report.status == "running"
 
     def age_seconds(self, now: float) -> float:
-        return max(0.0, now - self._began - self.report.seconds) if self.running else 0.0
+        return max(0.0, now - self.began - self.report.seconds) if self.running else 0.0
 
     def unreported(self, now: float) -> Energy:
         """What it has probably used beyond `energy`."""
@@ -84,6 +84,7 @@ class NodeTotals:
             low.tokens + share * (high.tokens - low.tokens),
             low.seconds + share * (high.seconds - low.seconds),
             low.joules + share * max(0.0, high.joules - low.joules),
+            low.samples + share * (high.samples - low.samples),
         )
 
     @property

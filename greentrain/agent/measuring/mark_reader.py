@@ -8,7 +8,17 @@ import struct
 from collections import deque
 from typing import Any
 
-from greentrain.agent.ipc.marks import ALL_MARKS, FINISHED, MARK, RING_BYTES, SLOTS, Mark
+from greentrain.agent.ipc.marks import (
+    ALL_MARKS,
+    FINISHED,
+    LOSS,
+    LOSS_OFFSET,
+    MARK,
+    RING_BYTES,
+    SLOTS,
+    LossRow,
+    Mark,
+)
 
 # A rank says nothing of its GPU inside a phase. The change is then placed by the pace of the steps
 # before it, once it is this much overdue.
@@ -16,7 +26,7 @@ OVERDUE_SECONDS = 1.0
 
 
 class _RingReader:
-    """Follows one of the two rings, and skips a row that is still being written."""
+    """Follows one of the rings, and skips a row that is still being written."""
 
     def __init__(self, memory: mmap.mmap, offset: int, row: struct.Struct) -> None:
         self._ring = memoryview(memory)[offset : offset + SLOTS * row.size]
@@ -48,6 +58,7 @@ class MarkReader:
         os.close(descriptor)
         self._marks = _RingReader(memory, 0, MARK)
         self._finishes = _RingReader(memory, SLOTS * MARK.size, FINISHED)
+        self._losses = _RingReader(memory, LOSS_OFFSET, LOSS)
         self._queued: deque[tuple[int, Mark]] = deque(maxlen=4 * SLOTS)
         self._follows_gpu = False
         self._step_seconds = 0.0
@@ -63,8 +74,8 @@ class MarkReader:
     def read(self, now: float, final: bool = False) -> list[Mark]:
         """The marks that the GPU has passed since the last call."""
         finishes = self._finishes.read()  # first, so that none speaks of a mark not yet read
-        for sequence, step, monotonic, tokens, phase, _ in self._marks.read():
-            self.newest = Mark(step, monotonic, tokens, phase.rstrip(b"\0"))
+        for sequence, step, monotonic, tokens, samples, phase, _ in self._marks.read():
+            self.newest = Mark(step, monotonic, tokens, phase.rstrip(b"\0"), samples)
             self._queued.append((sequence, self.newest))
         marks = []
         for _, sequence, when, _ in finishes:
@@ -75,6 +86,9 @@ class MarkReader:
         while guess := self._overdue(now, final):
             marks += self._take(*guess)
         return marks
+
+    def read_losses(self) -> list[LossRow]:
+        return [LossRow(*row[1:4], bool(row[4])) for row in self._losses.read()]
 
     def _take(self, sequence: int, when: float | None) -> list[Mark]:
         """Up to this mark, which the GPU passed at `when`. None: the marks' own times hold."""

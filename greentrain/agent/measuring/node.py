@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from greentrain.agent.ipc.protocol import Assignment, NodeReport, mean_loss, sha
 from greentrain.agent.measuring.activity import ActivityLog
 from greentrain.agent.measuring.gpu_marks import GpuMarks
 from greentrain.agent.measuring.meter_totals import MeterTotals, Readings
+from greentrain.agent.measuring.node_losses import NodeLosses
 from greentrain.agent.measuring.ranks import Ranks
 from greentrain.agent.measuring.timeline import Timeline
 from greentrain.agent.notices import Notices
@@ -60,6 +62,8 @@ class Node:
         self._notices = notices
         self._replicas = settings.replicas
         self._gpu_marks = GpuMarks()
+        read_until = predecessor.last.time - began if predecessor else -math.inf
+        self._losses = NodeLosses(started, read_until)
         self._asked_level = 1.0
         self._asked_each: tuple[float, ...] = ()
         self._devices = {device for rank in ranks.all for device in rank.hello.view.devices}
@@ -76,6 +80,7 @@ class Node:
         marks, until = self.ranks.read_marks(now, final), self.ranks.timing.marks.known_until
         self.timeline.add(now, self.totals.energy, marks, final, until)
         self._gpu_marks.add(now, readings, marks, until)
+        self._losses.read(self.ranks, now, final)
         self._collect_notices()
 
     def set_level(self, level: float, packed: Sharing | None) -> None:
@@ -99,7 +104,8 @@ class Node:
             time=round(self.time, 3),
             step=timing.state.progress(self.header.first_step, steps),
             executed_steps=steps,
-            tokens=self.ranks.tokens() / self._replicas,
+            tokens=self._count("tokens"),
+            samples=self._count("samples"),
             joules=[_short(state.joules) for state in self.totals.states],
             caps=[_short(cap) for cap in caps],
         )
@@ -120,13 +126,19 @@ class Node:
             most_gpu_watts=self.totals.most_gpu_watts,
             metering=metering_of(machine_id(), self.header.time, end, meters),
             shared_joules=shared_joules(meters, [_short(s.joules) for s in self.totals.states]),
-            mark=replace(mark, tokens=self.ranks.tokens(mark.step) / self._replicas),
+            mark=replace(
+                mark,
+                tokens=self._count("tokens", mark.step),
+                samples=self._count("samples", mark.step),
+            ),
             gpus=self._gpu_marks.report(self.ranks.all),
             executed_steps=self.ranks.timing.marks.newest.step,
             newest_step=max(rank.marks.newest.step for rank in self.ranks.all),
             finished_step=max(rank.marks.finished.step for rank in self.ranks.all),
             waiting_at=max(waiting, default=None),
-            tokens=self.ranks.tokens() / self._replicas,
+            tokens=self._count("tokens"),
+            samples=self._count("samples"),
+            losses=self._losses.recent,
             phase=self.timeline.overhead_phase,
             phases=self.timeline.overheads,
             devices=sum(meter.devices for meter in self.totals.meters),
@@ -142,6 +154,9 @@ class Node:
             verdict_index=min(state.verdict_index for state in states),
             notices=tuple(self._notices.latest_warnings),
         )
+
+    def _count(self, unit: str, step: int | None = None) -> float:
+        return self.ranks.count(unit, step) / self._replicas
 
     def _read(self, wait_seconds: float) -> Readings:
         states = self.hardware.read(wait_seconds)  # first, since it may find more meters

@@ -94,15 +94,16 @@ class Ranks:
             if index == 0 or index >= newest or mark.phase != marks[index - 1].phase
         ]
 
-    def tokens(self, step: int | None = None) -> float:
-        """The sum over ranks. One that is not at `step` is taken at its mean rate."""
+    def count(self, unit: str, step: int | None = None) -> float:
+        """All ranks' tokens or samples. One that is not at `step` is taken at its mean rate."""
         marks = [rank.marks.newest for rank in self.all]
-        return sum(
-            mark.tokens
+        total: float = sum(
+            getattr(mark, unit)
             if step is None or mark.step in (0, step)
-            else mark.tokens * step / mark.step
+            else getattr(mark, unit) * step / mark.step
             for mark in marks
         )
+        return total
 
     def find_the_dead(self) -> None:
         """A forked child can hold a killed rank's socket open, so its end alone will not do."""

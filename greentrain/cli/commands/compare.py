@@ -22,14 +22,20 @@ from greentrain.report.compare.runs import compare_runs
     default="table",
     help="What to print; a table by default.",
 )
+@click.option(
+    "--target-loss",
+    type=float,
+    metavar="LOSS",
+    help="Show what each run took to reach this loss; by default the lowest that all reached.",
+)
 @setting_options("region", "intensity", "pue")
-def command(runs: tuple[Path, ...], name: str, **flags: Any) -> None:
+def command(runs: tuple[Path, ...], name: str, target_loss: float | None, **flags: Any) -> None:
     """Put runs side by side, with their total.
 
     Each of RUNS is a run directory, a folder with runs at any depth, or a CSV file of CodeCarbon's.
     --region, --intensity and --pue price all run directories alike.
     """
-    comparison = compare_runs(runs, **given_flags(flags))
+    comparison = compare_runs(runs, target_loss=target_loss, **given_flags(flags))
     if name == "table":
         console = Console()
         console.print(for_terminal(comparison, console.width))

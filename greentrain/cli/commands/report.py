@@ -50,6 +50,12 @@ TRAINING_TYPES = ("pre-training", "fine-tuning")
     show_default=True,
     help="About the most rows of the series.",
 )
+@click.option(
+    "--target-loss",
+    type=float,
+    metavar="LOSS",
+    help="Show the energy, carbon and time that the run took to reach this loss.",
+)
 @setting_options(*REPRICING_SETTINGS)
 def command(
     run_dir: Path,
@@ -58,13 +64,14 @@ def command(
     model_card: Path | None,
     training_type: str | None,
     rows: int,
+    target_loss: float | None,
     **flags: Any,
 ) -> None:
     """Show what a run used and emitted.
 
     Flags such as --region, --intensity and --pue price the run again. Its ledger never changes.
     """
-    report = _load(run_dir, rows, given_flags(flags))
+    report = _load(run_dir, rows, given_flags(flags) | {"target_loss": target_loss})
     if name == "huggingface" and output and output.suffix.lower() == ".md" and output.is_file():
         model_card, output = model_card or output, None  # writing would wipe out the card
     name = name or (implied_format(output) if output else "huggingface" if model_card else "table")
@@ -84,7 +91,7 @@ def command(
         _write(render(report, name), output)
 
 
-def _load(run_dir: Path, rows: int, repricing: dict[str, Any]) -> Report:
+def _load(run_dir: Path, rows: int, options: dict[str, Any]) -> Report:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Reading ledgers", visible=False)
@@ -92,7 +99,7 @@ def _load(run_dir: Path, rows: int, repricing: dict[str, Any]) -> Report:
         def advance(done: int, files: int) -> None:
             bar.update(task, completed=done, total=files, visible=files >= FILES_FOR_PROGRESS)
 
-        return load_run(run_dir, rows=rows, progress=advance, **repricing)
+        return load_run(run_dir, rows=rows, progress=advance, **options)
 
 
 def _write(text: str, output: Path | None) -> None:

@@ -19,6 +19,7 @@ from greentrain.core.formatting import (
     format_energy,
     format_large,
     format_lever,
+    format_loss,
     format_number,
     format_power,
     percent,
@@ -26,7 +27,12 @@ from greentrain.core.formatting import (
     printable,
 )
 from greentrain.ledger.records import JobState
-from greentrain_exporters.metrics.run_values import mfu_ratio, progress_ratio, token_joules
+from greentrain_exporters.metrics.run_values import (
+    mfu_ratio,
+    progress_ratio,
+    sample_joules,
+    token_joules,
+)
 
 _STATUS_STYLES = {"running": "green", "completed": "blue", "budget_exhausted": "yellow"}
 _LATE_SECONDS = 10.0
@@ -142,9 +148,16 @@ def _trends(run: LiveRun) -> Iterator[Row]:
             "Speed", lambda job: job.tokens_per_second, lambda v: format_large(v) + unit
         )
         yield from trend("Per token", token_joules, lambda joules: f"{format_number(joules)} J")
+    elif run.job.samples:
+        yield from trend(
+            "Speed", lambda job: job.samples_per_second, lambda v: f"{format_large(v)} samples/s"
+        )
+        yield from trend("Per sample", sample_joules, lambda joules: f"{format_number(joules)} J")
     else:
         yield from trend("Step time", lambda job: job.step_seconds, format_duration)
         yield from trend("Per step", lambda job: job.step_joules, format_energy)
+    held_out = "" if (last := run.job.eval_loss) is None else f"; held out {format_loss(last)}"
+    yield from trend("Loss", lambda job: job.loss, lambda loss: format_loss(loss) + held_out)
 
 
 def _totals(run: LiveRun) -> Iterator[Text]:

@@ -19,13 +19,14 @@ from greentrain.integrations.monitor import STATE_KEY
 from greentrain.integrations.transformers.model_inputs import ModelInputs
 from greentrain.integrations.transformers.trainer_loop import ErrorHooks, skip_training
 from greentrain.training.log import warn
+from greentrain.training.losses import READING_LOSS
 
 _DATA_PARALLEL = "nn.DataParallel does not pass it on to its copies; launch one process per GPU"
 _GENERATED_COST = 3  # in evaluated rows. Generating is most of a training row's work too.
 
 
 class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc]
-    """Takes the settings of Monitor, and `count_tokens`, a function from a batch to a number.
+    """Takes the settings of Monitor, and `count_tokens` and `count_samples`, from a batch.
 
     It is not an ExportableState: the Trainer would replace it by one with the checkpoint's
     settings, and so undo a budget that was raised for the resume.
@@ -86,22 +87,27 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         skips_padding = trainer.args.include_num_input_tokens_seen == "non_padding"
         skips_padding &= monitor.token_counter is None
         model_inputs = ModelInputs(trainer.model, self._changes)
+        monitor.sequence_parts = parallel_size(trainer.accelerator, "sp_size")
 
-        def count(batch: Any) -> None:
-            monitor.add_micro_batch(batch, unpadded_tokens(batch) if skips_padding else None)
+        def count(batch: Any, samples: int | None = None) -> None:
+            tokens = unpadded_tokens(batch) if skips_padding else None
+            monitor.add_micro_batch(batch, tokens, samples=samples)
 
         def training_step(inner: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            is_counted = True
             with monitor.guard("Counting a batch's tokens"):
                 shows_tokens = isinstance(inputs, Mapping) and token_shape(inputs)
-                if shows_tokens or monitor.token_counter is not None:
+                if is_counted := bool(shows_tokens) or monitor.token_counter is not None:
                     count(inputs)
                 else:
                     model_inputs.begin()
             loss = inner(model, inputs, *args, **kwargs)
             with monitor.guard("Counting a batch's tokens"):
-                for batch in model_inputs.take():
-                    count(batch)
-            monitor.add_micro_batch(loss=loss)
+                for batch in (batches := model_inputs.take()):
+                    count(batch, samples=0 if monitor.sample_counter else None)
+                if not is_counted and (monitor.sample_counter or not batches):
+                    monitor.add_micro_batch(inputs)  # it has samples, such as images, but no tokens
+            monitor.add_loss(loss)
             return loss
 
         def save_checkpoint(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +118,9 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         def evaluate(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             with monitor.phase("eval"):
                 metrics = inner(*args, **kwargs)
+            if kwargs.get("metric_key_prefix", "eval") == "eval":  # not one of several data sets
+                with monitor.guard(READING_LOSS):
+                    monitor.evaluated(_held_out_loss(metrics, trainer.args.metric_for_best_model))
             self._budget_evaluation(trainer)
             return metrics
 
@@ -136,6 +145,13 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
 
     def _keep_state(self, state: Any) -> None:
         state.stateful_callbacks[STATE_KEY] = self.monitor.saved_state()
+
+
+def _held_out_loss(metrics: Mapping[str, Any], best_by: str | None) -> Any:
+    """Of several data sets: that which picks the best model, or else the first."""
+    losses = [key for key in metrics or () if key.startswith("eval_") and key.endswith("_loss")]
+    keys = ("eval_loss", best_by, f"eval_{best_by}", *losses)
+    return next((metrics[key] for key in keys if key in losses), None)
 
 
 def _is_finished(state: Any) -> bool:

@@ -18,6 +18,7 @@ from greentrain.ledger import layout
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, no_run_error, read_node
 from greentrain.ledger.records import Header, Restored, Status
 from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve, add_curves, latest_index
+from greentrain.report.analysis.losses import LossColumns
 from greentrain.report.analysis.meter_overlap import (
     MeterOverlap,
     counted_curve,
@@ -35,7 +36,7 @@ MIN_READINGS_PER_FILE = 100
 SKEW_SECONDS = 60.0
 _COVER_POINTS = 500
 _TIME_ROUNDING = 1e-3
-Progress = tuple[int, float]  # steps and tokens
+Progress = tuple[int, float, float]  # steps, tokens and samples
 
 
 class AttemptSummary(Struct, frozen=True, kw_only=True):
@@ -67,9 +68,17 @@ class RecordedAttempt:
     """
 
     def __init__(
-        self, ledger: Attempt, curves: list[EnergyCurve], series: NodeSeries, shared: MeterOverlap
+        self,
+        ledger: Attempt,
+        curves: list[EnergyCurve],
+        series: NodeSeries,
+        shared: MeterOverlap,
+        attempts: int,
     ) -> None:
-        """`curves` are in the order of the nodes. `series` is the lead's, or else the first's."""
+        """`curves` are in the order of the nodes. `series` is the lead's, or else the first's.
+
+        `attempts` is how many the run has, which share the room for losses.
+        """
         self.ledger, self.series, self.shared = ledger, series, shared
         header, lead, nodes = ledger.header, ledger.lead, ledger.nodes
         self.job = job = lead.job if lead else None
@@ -92,7 +101,7 @@ class RecordedAttempt:
         times = array("d", accumulate(series.times, max, initial=start))
         steps = array("d", [header.first_step]) + series.steps
         restores = lead.of_type(Restored) if lead else []
-        self.restores = _correct_first_step(header, restores, times, steps)
+        self.restores = _correct_first_step(header, restores, times, steps, series.losses)
         meters = [meter for node in nodes for meter in node.meters]
         self.curves = AttemptCurves(
             energy=[*curves, self.cover] if self.cover else curves,
@@ -102,6 +111,7 @@ class RecordedAttempt:
             times=times,
             steps=steps,
             caps=array("d", series.caps[:1] or [0.0]) + series.caps,
+            losses=series.losses.stretches(attempts),
         )
         intensities = series.intensities or recovered_intensities(header, job, end)
         self.rates = Rates(header.pue, intensities, series.surcharges)
@@ -136,7 +146,9 @@ class RecordedAttempt:
     def _summary(self, start: float, end: float) -> AttemptSummary:
         ledger, header, restores = self.ledger, self.ledger.header, self.restores
         processed = self._processed()
-        first = header.first_step, header.first_tokens
+        first = header.first_step, header.first_tokens, header.first_samples
+        if restores:
+            first = restores[0].step, restores[0].tokens, restores[0].samples
         carried = [item.carried for item in (self.job, *reversed(restores)) if item]
         return AttemptSummary(
             number=ledger.number,
@@ -148,8 +160,8 @@ class RecordedAttempt:
             nodes=self.node_count,
             energy=sum((curve.total for curve in self.curves.energy), Energy()),
             covered=self.cover.total if self.cover else Energy(),
-            first=(restores[0].step, restores[0].tokens) if restores else first,
-            last=self._last_progress(processed[1]),
+            first=first,
+            last=self._last_progress(processed),
             processed=processed,
             # A record that ends before a GPU's first reading does not show that it has none.
             unread_gpus=sum(
@@ -167,21 +179,28 @@ class RecordedAttempt:
     def _processed(self) -> Progress:
         # Each turn of `greentrain run`, or of a Monitor inside it, counts from zero.
         turns = [(*node.turns, node.last) for node in self.ledger.nodes]
-        done = [add_fields(ends, "executed_steps", "tokens") for ends in turns]
+        done = [add_fields(ends, "executed_steps", "tokens", "samples") for ends in turns]
         steps = max(node.executed_steps for node in done)
-        if self.cover is None:
-            return steps, sum(node.tokens for node in done)
-        per_step = [node.tokens / node.executed_steps for node in done if node.executed_steps]
-        return steps, steps * self.node_count * sum(per_step) / max(1, len(per_step))
 
-    def _last_progress(self, processed_tokens: float) -> Progress:
+        def total(unit: str) -> float:
+            if self.cover is None:
+                return float(sum(getattr(node, unit) for node in done))
+            per_step = [getattr(n, unit) / n.executed_steps for n in done if n.executed_steps]
+            return float(steps * self.node_count * sum(per_step) / max(1, len(per_step)))
+
+        return steps, total("tokens"), total("samples")
+
+    def _last_progress(self, processed: Progress) -> Progress:
         job, last = self.job, self.ledger.main_node.last
+        header, (_, tokens, samples) = self.ledger.header, processed
         if job is None:
-            return last.step, self.ledger.header.first_tokens + processed_tokens
+            return last.step, header.first_tokens + tokens, header.first_samples + samples
         if job.time >= last.time - 1 or last.step <= job.steps:
-            return job.steps, job.tokens
+            return job.steps, job.tokens, job.samples
         # The side file is lost, and readings went on after the last JobState.
-        return last.step, job.tokens * last.step / job.steps if job.steps else processed_tokens
+        if job.steps:
+            tokens, samples = (count * last.step / job.steps for count in (job.tokens, job.samples))
+        return last.step, tokens, samples
 
 
 class AttemptReader:
@@ -191,7 +210,7 @@ class AttemptReader:
         self._run_dir, self._progress = run_dir, progress
         self._numbers = layout.attempt_numbers(run_dir)
         self._files = sum(len(ledger_files(run_dir, number)) for number in self._numbers)
-        self._files_read = 0
+        self._attempts, self._files_read = len(self._numbers), 0
         self._max_readings = max(MIN_READINGS_PER_FILE, MAX_READINGS // max(1, self._files))
         self.unreadable_files: list[Path] = []
         while self._numbers:
@@ -229,7 +248,7 @@ class AttemptReader:
             raw = meter_curves(node, paths[id(node)], self._max_readings)
             curves[id(node)], joules = counted_curve(node, raw, spans)
             keep_counted(node, joules)
-        return RecordedAttempt(ledger, list(curves.values()), main_series, shared)
+        return RecordedAttempt(ledger, list(curves.values()), main_series, shared, self._attempts)
 
 
 def _has_ended(node: NodeLedger) -> bool:
@@ -261,9 +280,13 @@ def _weights(meters: Sequence[Meter], gpu: bool) -> list[float]:
 
 
 def _correct_first_step(
-    header: Header, restores: list[Restored], times: Sequence[float], steps: MutableSequence[float]
+    header: Header,
+    restores: list[Restored],
+    times: Sequence[float],
+    steps: MutableSequence[float],
+    losses: LossColumns,
 ) -> list[Restored]:
-    """Correct `steps` and the restores, if the attempt learned late from which step it set out.
+    """Correct `steps`, the losses and the restores, if the attempt learned late where it set out.
 
     A loop that loads no state is taken to go on from the last step. Once it runs past the total,
     it is known to have started again, and a restore records that.
@@ -279,6 +302,7 @@ def _correct_first_step(
     if len(early) == 1 and steps[latest_index(times, early[0].time - _TIME_ROUNDING)] == first:
         return restores  # a checkpoint that was loaded in time
     for record in early:
-        for index in range(bisect_left(times, record.time - _TIME_ROUNDING)):
-            steps[index] = max(0, steps[index] + record.step - record.from_step)
+        for written, column in ((times, steps), (losses.written, losses.steps)):
+            for index in range(bisect_left(written, record.time - _TIME_ROUNDING)):
+                column[index] = max(0, column[index] + record.step - record.from_step)
     return [replace(early[-1], time=header.time, from_step=first), *restores[len(early) :]]

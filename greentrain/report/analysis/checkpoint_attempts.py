@@ -45,8 +45,8 @@ def find_carried(
         if rest.facility_joules > _NOISE_RATIO * expected.facility_joules:
             found.insert(0, Spending(id=run_id, run_id=run_id, totals=rest))
     if found and not any(item.steps for item in found):  # sums say nothing of the work they bought
-        (step, tokens), last = first.first, found.pop()
-        found.append(replace(last, steps=step, tokens=tokens, done_steps=step, done_tokens=tokens))
+        done = dict(zip(("steps", "tokens", "samples"), first.first, strict=True))
+        found.append(replace(found.pop(), **done, **{f"done_{k}": n for k, n in done.items()}))
     return [
         replace(item, start=item.start or max(0.0, first.start - item.totals.seconds))
         for item in found
@@ -80,9 +80,13 @@ def price_carried(
         start=start,
         end=end,
         energy=energy,
-        first=(item.steps - item.done_steps, item.tokens - item.done_tokens),
-        last=(item.steps, item.tokens),
-        processed=(item.done_steps, item.done_tokens),
+        first=(
+            item.steps - item.done_steps,
+            item.tokens - item.done_tokens,
+            item.samples - item.done_samples,
+        ),
+        last=(item.steps, item.tokens, item.samples),
+        processed=(item.done_steps, item.done_tokens, item.done_samples),
         unread_gpus=len(_unread(item)),
     )
     grams = totals.facility_grams / joules * JOULES_PER_KWH if joules else 0.0

@@ -11,6 +11,7 @@ from operator import add
 
 from greentrain.core.energy import Energy
 from greentrain.core.numeric import interpolate
+from greentrain.report.analysis.losses import Stretch
 
 MAX_SAMPLES = 800_000  # look-ups in all nodes' curves, for one call of `sample`
 
@@ -68,6 +69,7 @@ class AttemptCurves:
     times: Sequence[float] = (0.0,)  # the start, then the lead node's readings
     steps: Sequence[float] = (0.0,)  # at those times
     caps: Sequence[float] = (0.0,)
+    losses: Sequence[Stretch] = ()  # in the order of time
 
     def sample(self, times: Sequence[float]) -> tuple[array[float], array[float]]:
         """The job's cumulative GPU and host joules at each time."""

@@ -9,7 +9,8 @@ from sys import intern
 
 from greentrain.core.energy import Lever
 from greentrain.ledger.reader import Periodic
-from greentrain.ledger.records import IntensityChanged, JobState, Reading
+from greentrain.ledger.records import IntensityChanged, JobState, Loss, Reading
+from greentrain.report.analysis.losses import LossColumns
 from greentrain.report.analysis.rates import IntensityHistory, RateHistory
 
 
@@ -28,6 +29,7 @@ class NodeSeries:
         self.precisions: list[str] = []
         self.first_lever: Lever | None = None
         self.intensities, self.surcharges = IntensityHistory(), RateHistory()
+        self.losses = LossColumns()
 
     def add(self, record: Periodic) -> None:
         if isinstance(record, Reading):
@@ -43,6 +45,8 @@ class NodeSeries:
             self.job_host.append(record.attempt_energy.host_joules or 0.0)
             self.precisions.append(intern(record.precision or ""))
             self.first_lever = self.first_lever or record.lever
+        elif isinstance(record, Loss):
+            self.losses.add(record)
         elif isinstance(record, IntensityChanged):
             self.intensities.add_intensity(record.time, record.intensity)
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterable, Mapping
 from heapq import heappop, heappush, merge
 from itertools import groupby
@@ -19,6 +20,7 @@ from greentrain.core.numeric import interpolate
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
 from greentrain.report.analysis.curves import AttemptCurves, latest_index
+from greentrain.report.analysis.losses import Stretch, mean_of
 from greentrain.report.analysis.rates import Rates
 from greentrain.report.model import IntensityUse, Interval, add_fields
 from greentrain.settings import Settings
@@ -32,6 +34,7 @@ class PricedAttempt(Struct):
     as_run: Totals  # at the rates of the time, by which the budget is judged
     rows: list[Interval]  # each one's `spent` is its own, not yet a running sum
     sources: list[IntensityUse]
+    losses: list[Stretch] = []  # with what this attempt had spent by each
 
 
 class Pricer:
@@ -84,7 +87,11 @@ def price(
     start, end, total = summary.start, summary.end, summary.energy
     pue, intensities, surcharges = rates
     edges = [start + (end - start) * row / rows for row in range(rows)]
-    changes = merge(edges, *(one.times_within(start, end) for one in (intensities, surcharges)))
+    waiting, losses = deque(curves.losses), list[Stretch]()
+    sampled = [item.time for item in waiting]
+    changes = merge(
+        edges, sampled, *(one.times_within(start, end) for one in (intensities, surcharges))
+    )
     knots = array("d", [start])
     knots.extend(time for time, _ in groupby(changes) if start < time < end)
     knots.append(end)
@@ -96,6 +103,7 @@ def price(
     sources: dict[object, IntensityUse] = {}
     for _, stretches in groupby(range(len(knots) - 1), lambda at: bisect_right(edges, knots[at])):
         row, row_start, is_filled = Totals(), end, False
+        earlier_losses = len(losses)
         for at in stretches:
             begin, finish = knots[at], knots[at + 1]
             energy = Energy(
@@ -112,6 +120,8 @@ def price(
             _add_source(sources, source_use(intensity, totals))
             row += totals
             row_start, is_filled = min(row_start, begin), is_filled or bool(intensity.filled)
+            while waiting and (waiting[0].time <= finish or finish == end):
+                losses.append(waiting.popleft().after(whole + row))
         whole += row
         series.append(
             series_row(
@@ -125,9 +135,11 @@ def price(
                 gpus=round(curves.gpus),
                 cap_watts=curves.caps[latest_index(curves.times, (row_start + finish) / 2)] or None,
                 spent=spent_by_budget(row, settings),
+                loss=mean_of(losses[earlier_losses:], held_out=False),
+                eval_loss=mean_of(losses[earlier_losses:], held_out=True),
             )
         )
-    return PricedAttempt(summary, whole, whole, series, list(sources.values()))
+    return PricedAttempt(summary, whole, whole, series, list(sources.values()), losses)
 
 
 def series_row(totals: Totals, idle_grams_per_kwh: float, **fields: Any) -> Interval:

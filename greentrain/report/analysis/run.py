@@ -25,6 +25,7 @@ from greentrain.report.analysis.checkpoint_attempts import (
     find_carried,
     price_carried,
 )
+from greentrain.report.analysis.losses import loss_curves
 from greentrain.report.analysis.pricing import PricedAttempt
 from greentrain.report.analysis.rates import new_rates, repriced_settings
 from greentrain.report.analysis.stalls import priced_stalls
@@ -104,7 +105,11 @@ def analyse_run(
     sources = pricing.merge_sources([*own, *carried])
     is_steered = any(action.kind not in ("stop", "pause", "anneal") for action in work.actions)
     listed = [_as_one(carried, as_run), *own] if carried else own
-    steps, tokens = last.summary.last
+    steps, tokens, samples = last.summary.last
+    training_loss, eval_loss = loss_curves(
+        ((priced.totals, priced.losses) for priced in (*carried, *own)),
+        has_energy=energy.it_joules is not None,
+    )
     report = Report(
         name=header.name,
         project=header.project,
@@ -117,6 +122,7 @@ def analyse_run(
         total_steps=settings.total_steps,
         tokens=tokens,
         total_tokens=settings.total_tokens,
+        samples=samples,
         duration_seconds=now.seconds,
         start_time=min(summary.start for summary in every),
         end_time=last.summary.end,
@@ -140,6 +146,8 @@ def analyse_run(
         repeated=work.repeated if work.repeated and work.repeated.steps else None,
         stalls=stalls,
         throughput=work.throughput(every, now, gpus, settings),
+        training_loss=training_loss,
+        eval_loss=eval_loss,
         saving=saving_of(last, then, now, settings.scope, work.curve) if is_steered else None,
         balance=work.balance,
         devices=gpus,
@@ -213,7 +221,9 @@ def _as_one(carried: Sequence[PricedAttempt], as_run: Settings) -> PricedAttempt
         cap_watts=None,
         spent=pricing.spent_by_budget(then, as_run),
     )
-    whole = replace(first, id="", end=end, nodes=nodes, energy=now.energy, first=(0, 0), last=last)
+    whole = replace(
+        first, id="", end=end, nodes=nodes, energy=now.energy, first=(0, 0, 0), last=last
+    )
     return PricedAttempt(whole, now, then, [row], [])
 
 
@@ -238,7 +248,7 @@ def _shares(attempts: Sequence[PricedAttempt]) -> Iterator[Share]:
     ordered = [*sorted(attempts[:-1], key=lambda priced: priced.summary.start), attempts[-1]]
     edges = [*(priced.summary.first for priced in ordered), attempts[-1].summary.last]
     # The first may have set out from a checkpoint whose work is no part of this run.
-    edges[0] = edges[0] if edges[0][0] > 0 else (0, 0.0)
+    edges[0] = edges[0] if edges[0][0] > 0 else (0, 0.0, 0.0)
     for priced, (first, last) in zip(ordered, pairwise(edges), strict=True):
         summary, totals = priced.summary, priced.totals
         is_known = totals.energy.it_joules is not None
@@ -251,6 +261,7 @@ def _shares(attempts: Sequence[PricedAttempt]) -> Iterator[Share]:
             gpu_hours=totals.gpu_seconds / HOUR,
             steps=last[0] - first[0],
             tokens=last[1] - first[1],
+            samples=last[2] - first[2],
             gpu_joules=totals.energy.gpu_joules,
             host_joules=totals.energy.host_joules,
             facility_joules=totals.facility_joules if is_known else None,

@@ -96,9 +96,9 @@ class WorkTotals:
         settings: Settings,
     ) -> Throughput:
         steps = sum(attempt.processed[0] for attempt in attempts)
-        tokens = sum(attempt.processed[1] for attempt in attempts)
+        tokens, samples = (sum(attempt.processed[at] for attempt in attempts) for at in (1, 2))
         if any(attempt.coverage and attempt.coverage.lacks_tokens for attempt in attempts):
-            tokens = 0.0  # no ratio would hold
+            tokens = samples = 0.0  # no ratio would hold
         flops = tokens * (settings.flops_per_token or self._workload.flops_per_token or 0) or None
         joules = totals.energy.it_joules
         per_gpu = _ratio(flops, totals.gpu_seconds)
@@ -108,6 +108,9 @@ class WorkTotals:
             processed_tokens=tokens,
             tokens_per_second=_ratio(tokens or None, totals.seconds),
             joules_per_token=_ratio(joules, tokens),
+            processed_samples=samples,
+            samples_per_second=_ratio(samples or None, totals.seconds),
+            joules_per_sample=_ratio(joules, samples),
             joules_per_step=_ratio(joules, steps),
             parameters=self._workload.parameters,
             flops=flops,

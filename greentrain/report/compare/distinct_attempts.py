@@ -27,7 +27,9 @@ def count_once(reports: Sequence[Report]) -> list[list[Share]]:
         # The steps after a checkpoint are no progress if the job went back to that checkpoint.
         lasting = [share for at, share in found if _lasts(share, reports[at])] or [best]
         most = max(lasting, key=lambda share: share.steps)
-        counted[index].append(replace(best, steps=most.steps, tokens=most.tokens))
+        counted[index].append(
+            replace(best, steps=most.steps, tokens=most.tokens, samples=most.samples)
+        )
     attempts = [share for shares in counted for share in shares]
     for index, whole in sums:  # of attempts that may be known one by one from another report
         here = {share.id for share in reports[index].shares}

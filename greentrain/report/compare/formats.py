@@ -13,6 +13,7 @@ from greentrain.core.formatting import (
     format_carbon,
     format_duration,
     format_large,
+    format_loss,
     format_number,
     percent,
 )
@@ -28,7 +29,10 @@ from greentrain.report.render.table import short_list
 from greentrain.report.text.figures import energy_text, or_unmeasured
 
 LATEX_CHARACTERS = 72  # about what a line of an article holds in a table's small type
-_LEAST_IMPORTANT_FIRST = (">Share", ">Steps", ">GPU-hours", "Status", ">J/token")
+_LEAST_IMPORTANT_FIRST = (
+    *(">Share", ">Time to target", ">CO2e to target", ">Steps", ">GPU-hours", "Status"),
+    *(">J/sample", ">J/token", ">Time", ">Best loss"),
+)
 _BASIS_KEY = "Basis of the energy: M measured, E estimated, S simulated, U unmeasured."
 
 
@@ -85,9 +89,20 @@ def _text_table(
     return list(widths), groups, [*comparison.notes, _BASIS_KEY]
 
 
+def _to_target(line: RunLine) -> dict[str, str]:
+    energy, carbon, time = "" if line.target_loss is None else "not reached", "", ""
+    if line.target_seconds is not None:
+        energy, time = (
+            energy_text(line.target_facility_joules),
+            format_duration(line.target_seconds),
+        )
+        carbon = or_unmeasured(line.target_grams, format_carbon).removesuffix(" CO2e")
+    return {">To target": energy, ">CO2e to target": carbon, ">Time to target": time}
+
+
 def _cells(line: RunLine, whole_grams: float | None) -> dict[str, str]:
     """By column. One whose name starts with ">" holds numbers."""
-    grams = line.operational_grams
+    grams, per_sample = line.operational_grams, line.it_joules_per_sample
     return {
         "Run": line.name,
         "Status": line.status.replace("_", " "),
@@ -98,5 +113,8 @@ def _cells(line: RunLine, whole_grams: float | None) -> dict[str, str]:
         ">CO2e": or_unmeasured(grams, format_carbon).removesuffix(" CO2e"),
         ">Share": percent(grams / whole_grams) if grams is not None and whole_grams else "",
         ">J/token": format_number(line.it_joules_per_token) if line.it_joules_per_token else "",
+        ">J/sample": format_number(per_sample) if per_sample else "",
+        ">Best loss": "" if line.best_loss is None else format_loss(line.best_loss),
+        **_to_target(line),
         "Basis": "+".join(word[:1].upper() for word in line.basis.split(" + ")),
     }

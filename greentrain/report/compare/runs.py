@@ -15,9 +15,11 @@ from greentrain.core.errors import LedgerError
 from greentrain.core.formatting import listed, plural
 from greentrain.ledger import layout
 from greentrain.ledger.reader import ledger_files
+from greentrain.report.analysis.losses import check_target
 from greentrain.report.analysis.meters import UNMEASURED, join_bases, lacking
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.compare.codecarbon_runs import CODECARBON, NO_ID, read_codecarbon
+from greentrain.report.compare.common_loss import only_new_bests, with_losses
 from greentrain.report.compare.concurrent_runs import ConcurrentRuns, LocatedAttempt
 from greentrain.report.compare.distinct_attempts import count_once, without
 from greentrain.report.model import LINE_FIGURES, Report, RunLine, Share, add_fields, share_sum
@@ -38,11 +40,15 @@ class Comparison(Struct, frozen=True):
         return [*self.runs, self.shared] if self.shared else self.runs
 
 
-def compare_runs(paths: Iterable[Path], **repricing: object) -> Comparison:
+def compare_runs(
+    paths: Iterable[Path], *, target_loss: float | None = None, **repricing: object
+) -> Comparison:
     """Each joule counts once, however many folders, checkpoints and files hold it."""
+    check_target(target_loss)
 
     def load(run_dir: Path, rows: int = SERIES_ROWS) -> Report:
-        return load_run(run_dir, rows=rows, progress=None, **repricing)
+        report = load_run(run_dir, rows=rows, progress=None, target_loss=None, **repricing)
+        return only_new_bests(report)
 
     reports, rows, read_notes = _read(paths, partial(load, rows=1))
     runs, attempts, reduced = [], [], []
@@ -61,6 +67,8 @@ def compare_runs(paths: Iterable[Path], **repricing: object) -> Comparison:
     names = Counter(run.name for run in runs)
     runs = [replace(run, name=run.path) if names[run.name] > 1 else run for run in runs]
     runs += filter(None, (_beyond(row, known[row.run_id]) for row in _fullest(rows)))
+    by_path = {str(path): report for path, report in reports.items()}
+    runs, loss_notes = with_losses(runs, by_path, target_loss)
     concurrent = ConcurrentRuns(load)
     overlaps = concurrent.counted_twice(attempts)
     shared = replace(add_fields(overlaps, *LINE_FIGURES), path="") if overlaps else None
@@ -70,6 +78,7 @@ def compare_runs(paths: Iterable[Path], **repricing: object) -> Comparison:
         totals.append(_total(name or "No project", [r for r in runs if r.project == name], within))
     notes = [
         *_about_repeats(runs, len(reports) + len(rows), reduced, [line.path for line in overlaps]),
+        *loss_notes,
         *read_notes,
         *_about_gaps(runs, any(repricing.values())),
     ]
@@ -137,6 +146,8 @@ def _run_line(report: Report, share: Share, path: Path) -> RunLine:
         facility_joules=share.facility_joules,
         operational_grams=share.operational_grams,
         it_joules_per_token=report.throughput.joules_per_token,
+        samples=share.samples or None,
+        it_joules_per_sample=report.throughput.joules_per_sample,
         covers=part.label if part and part.covered_ranks < part.ranks else None,
     )
 

@@ -35,11 +35,13 @@ def guarded(cell: Cell) -> Cell:
 def render(report: Report) -> str:
     columns = ["start", "end", "attempt", "step", "gpu_joules", "host_joules", "facility_joules"]
     columns += ["grams_per_kwh", "operational_grams", "cap_watts", "intensity_filled", "basis"]
+    columns += ["loss", "eval_loss"]
     basis, rows = report.with_coverage(report.energy.facility_basis), []
     for r in report.series:
         times = (utc(t).isoformat(timespec="milliseconds") for t in (r.start_time, r.end_time))
         is_known = r.gpu_joules is not None or r.host_joules is not None
         joules, grams = (r.facility_joules, r.grams) if is_known else (None, None)
         figures = (r.gpu_joules, r.host_joules, joules, r.grams_per_kwh, grams, r.cap_watts)
-        rows.append((*times, r.attempt, r.step, *figures, str(r.intensity_filled).lower(), basis))
+        filled = str(r.intensity_filled).lower()
+        rows.append((*times, r.attempt, r.step, *figures, filled, basis, r.loss, r.eval_loss))
     return csv_text(columns, rows)

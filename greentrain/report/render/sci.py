@@ -18,7 +18,7 @@ _SCI_NOTES = (
     "SCI = (E x I + M) / R. Offsets and market instruments are excluded.",
     "The boundary is this training run's nodes. A model's whole score also counts data "
     "preparation, other runs and evaluation.",
-    "Tokens and FLOPs are gross: steps that were repeated count.",
+    "Tokens, samples and FLOPs are gross: steps that were repeated count.",
 )
 
 
@@ -53,6 +53,7 @@ def _scores(report: Report) -> Iterator[tuple[str, str, str, str]]:
     for name, units in (
         ("training run", 1.0),
         ("million tokens", work.processed_tokens / 1e6),
+        ("million samples", 0.0 if work.processed_tokens else work.processed_samples / 1e6),
         ("exaFLOP", (work.flops or 0.0) / 1e18),
         ("billion parameters", (work.parameters or 0) / 1e9),
     ):

@@ -16,13 +16,21 @@ from greentrain.core.formatting import (
     format_energy,
     format_large,
     format_lever,
+    format_loss,
     format_number,
     format_power,
     listed,
     percent,
     plural,
 )
-from greentrain.report.model import ActionTaken, IntensityUse, Report, add_fields
+from greentrain.report.model import (
+    ActionTaken,
+    IntensityUse,
+    LossCurve,
+    LossPoint,
+    Report,
+    add_fields,
+)
 
 NOT_MEASURED = "not measured"
 SCOPE_NAMES = {"gpu": "GPUs alone", "it": "GPUs and hosts", "facility": "whole facility"}
@@ -52,6 +60,7 @@ def sections(report: Report) -> dict[str, list[Figure]]:
         "Energy": _energy(report),
         "Footprint": _footprint(report),
         "Work": _work(report),
+        "Loss": _loss(report),
         "Waiting": _waiting(report),
         "Stalls": _stalls(report),
     }
@@ -200,12 +209,18 @@ def _work(report: Report) -> Iterator[Figure]:
         yield Figure("Annealed", f"after step {annealed.start_step:,}", "measured", note=note)
     if report.tokens:
         yield Figure("Tokens", format_large(report.tokens), "measured")
-    if work.tokens_per_second:
-        yield Figure("Throughput", f"{format_large(work.tokens_per_second)} tokens/s", timed)
+    if report.samples:
+        yield Figure("Samples", format_large(report.samples), "measured")
+    if rate := work.tokens_per_second or work.samples_per_second:
+        unit = "tokens" if work.tokens_per_second else "samples"
+        yield Figure("Throughput", f"{format_large(rate)} {unit}/s", timed)
     if work.joules_per_token:
         value = f"{format_number(work.joules_per_token)} J"
         yield Figure("Energy per token", value, basis, note="IT energy")
-    elif work.joules_per_step:
+    if work.joules_per_sample:
+        value = f"{format_number(work.joules_per_sample)} J"
+        yield Figure("Energy per sample", value, basis, note="IT energy")
+    if work.joules_per_step and not (work.joules_per_token or work.joules_per_sample):
         value = format_energy(work.joules_per_step)
         yield Figure("Energy per step", value, basis, note="IT energy")
     if work.flops:
@@ -218,6 +233,48 @@ def _work(report: Report) -> Iterator[Figure]:
     if work.gflops_per_joule:
         value = f"{format_number(work.gflops_per_joule)} GFLOP/J"
         yield Figure("Efficiency", value, _derived(report), note="IT energy")
+
+
+def loss_kinds(report: Report) -> dict[str, LossCurve]:
+    """Those that were recorded. The held-out loss, which a target is about, comes first."""
+    curves = {"held-out": report.eval_loss, "training": report.training_loss}
+    return {kind: curve for kind, curve in curves.items() if curve}
+
+
+def _loss(report: Report) -> Iterator[Figure]:
+    target, curves = report.target_loss, loss_kinds(report)
+    if target is not None and not curves:
+        note = "no loss was recorded; pass loss= to step()"
+        yield Figure(f"To loss {target:g}", "not known", "unmeasured", note=note)
+    for kind, curve in curves.items():
+        last = curve.points[-1]
+        value = last.loss if curve.last is None and len(curve.points) == 1 else curve.last
+        notes = [f"{'smoothed, ' * (kind == 'training')}at step {last.step:,}"]
+        best = None if curve.best is None else curve.best.smoothed
+        if curve.best and best is not None and best != value:
+            notes.append(f"best {format_loss(best)} at step {curve.best.step:,}")
+        if curve.not_finite:
+            notes.append(f"not finite in {plural(curve.not_finite, 'sampled value')}")
+        text = "not finite" if value is None else format_loss(value)
+        yield Figure(f"{kind.capitalize()} loss", text, "measured", note="; ".join(notes))
+        if target is None:
+            continue
+        label = f"To {kind} loss {target:g}"
+        if point := curve.reached:
+            note = _cost_to(point)
+            if report.carried and point is curve.points[0]:
+                note += "; or sooner, since the losses before this folder are not on record"
+            value_text = energy_text(point.facility_joules)
+            yield Figure(label, value_text, report.energy.facility_basis, note=note)
+        else:
+            text = "not reached yet" if report.status == "running" else "never reached"
+            note = "" if best is None else f"the best was {format_loss(best)}"
+            yield Figure(label, text, "measured", note=note)
+
+
+def _cost_to(point: LossPoint) -> str:
+    carbon = "" if point.grams is None else f"facility energy; {format_carbon(point.grams)} and "
+    return f"{carbon}{format_duration(point.seconds)}, by step {point.step:,}"
 
 
 def _waiting(report: Report) -> Iterator[Figure]:

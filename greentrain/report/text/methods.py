@@ -123,9 +123,10 @@ def _how(meters: list[MeterUse]) -> str:
 
 
 def _work(report: Report) -> Iterator[str]:
-    has_tokens = report.tokens and not (report.coverage and report.coverage.lacks_tokens)
-    tokens = f" ({format_large(report.tokens)} tokens)" if has_tokens else ""
-    steps = f"{plural(report.steps, 'step')}{tokens} in " if report.steps_counted else ""
+    count, unit = (report.tokens, "tokens") if report.tokens else (report.samples, "samples")
+    is_whole = not (report.coverage and report.coverage.lacks_tokens)
+    counted = f" ({format_large(count)} {unit})" if count and is_whole else ""
+    steps = f"{plural(report.steps, 'step')}{counted} in " if report.steps_counted else ""
     hours = f" ({format_large(report.gpu_hours)} GPU-hours)" if report.gpu_hours else ""
     duration = format_duration(report.duration_seconds)
     yield f"We trained for {steps}{duration}{hours}, using {report.hardware}."

@@ -11,6 +11,14 @@ def is_on_device(value: Any) -> bool:
     return getattr(getattr(value, "device", None), "type", "cpu") != "cpu"
 
 
+def is_capturing(device: Any) -> bool:
+    """Whether a graph is being captured on `device`, which a copy or a query would break."""
+    backend: Any = device and getattr(sys.modules["torch"], device.type, None)
+    ask = getattr(backend, "is_current_stream_capturing", None)
+    # It asks about the current device, and would open a context on one that is not in use.
+    return bool(ask and device.index in (None, backend.current_device()) and ask())
+
+
 class Deferred:
     """The mean of a number or tensor. For a tensor on a device, the copy is only queued."""
 

@@ -25,14 +25,16 @@ class Origin(Struct, frozen=True, array_like=True):
     lineage: Lineage
     folders: tuple[str, ...] = ()  # its run directory: from the working folder, and in full
     cooldown: Cooldown | None = None
+    samples: float = 0.0  # of `Saved`, since the state can take no further key
 
 
 class Saved(Struct, frozen=True):
-    """A Monitor's state: the whole run's steps and tokens, and the run that they belong to."""
+    """A Monitor's state: the whole run's progress, and the run that it belongs to."""
 
     steps: int
     tokens: float
     origin: Origin | None = None
+    samples: float = 0.0
 
     @property
     def cooldown(self) -> Cooldown | None:
@@ -49,6 +51,10 @@ class _State(Struct):
     runs: str = "{}"
 
 
+class _Given(_State):
+    samples: float | None = None  # an integration's, in place of the origin's
+
+
 def to_state(saved: Saved) -> dict[str, Any]:
     runs = msgspec.json.encode(saved.origin or {}).decode()
     return asdict(_State(saved.steps, float(saved.tokens), runs))
@@ -56,14 +62,15 @@ def to_state(saved: Saved) -> dict[str, Any]:
 
 def from_state(state: Mapping[str, Any]) -> Saved:
     try:
-        found = msgspec.convert(state, _State)
+        found = msgspec.convert(state, _Given)
         runs = msgspec.json.decode(found.runs, type=Origin | dict[str, Totals])
     except (msgspec.ValidationError, msgspec.DecodeError) as error:
         raise SettingError(f"this is not the state_dict of a Monitor: {error}") from None
     origin = runs if isinstance(runs, Origin) else _from_sums(runs, found)
     if origin and not all(_is_possible(item.totals) for item in origin.lineage.attempts):
         raise SettingError("this is not the state_dict of a Monitor: its spending is impossible")
-    return Saved(found.steps, found.tokens, origin)
+    samples = origin.samples if origin and found.samples is None else found.samples
+    return Saved(found.steps, found.tokens, origin, samples or 0.0)
 
 
 def _from_sums(runs: dict[str, Totals], state: _State) -> Origin | None:

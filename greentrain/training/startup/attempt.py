@@ -136,6 +136,7 @@ def _open(
             time_limit=limit.unix_time(began) if limit else job.end_time(),
             first_step=history.steps if history else 0,
             first_tokens=history.tokens if history else 0.0,
+            first_samples=history.samples if history else 0.0,
         )
         if not takes_over:
             undo.callback(_quietly, layout.earlier_file(run_dir, number).unlink)

@@ -81,7 +81,7 @@ def test_it_needs_no_edit_to_load(dashboard):
 def test_panels_are_described_and_laid_out_without_overlap(dashboard):
     for panel in panels(dashboard):
         assert panel["title"] and panel["description"] and panel["fieldConfig"]["defaults"]["unit"]
-        assert panel["type"] in ("stat", "timeseries", "bargauge", "table")
+        assert panel["type"] in ("stat", "timeseries", "trend", "bargauge", "table")
     assert len({panel["id"] for panel in dashboard["panels"]}) == len(dashboard["panels"])
     cells = [
         cell

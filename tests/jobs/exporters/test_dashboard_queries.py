@@ -33,7 +33,7 @@ HOT = replace(
 
 
 def live_run(when):
-    job = job_state(when)
+    job = job_state(when, samples=320, samples_per_second=32, loss=2.5, eval_loss=2.75)
     forecast = replace(job.forecast, spent=job.forecast.spent | {"grams": Range(1.4, 1.5, 1.7)})
     budgets = (*job.budgets, BudgetState(Amount("grams", 6.0), 0.6))
     other = snapshot("n1", lead=False, time=when, faults={"ledger": 2}, agent_restarts=1)
@@ -97,6 +97,7 @@ def spread(low, mean, high):
 
 
 def test_the_run_dashboard(server):
+    losses = {"Training": 2.5, "Held-out": 2.75}
     expected = {
         "Status": {"running": 1},
         "Budget used": 0.3,
@@ -114,8 +115,11 @@ def test_the_run_dashboard(server):
             "Cap as found": 1600,
             "GPUs and hosts": 1160,
         },
-        "Energy per token": 0.15,
-        "Tokens per second": 4000,
+        "Energy per token or sample": {"Token": 0.15},
+        "Throughput": {"Tokens": 4000},
+        "Loss against energy (kWh)": losses | {"Facility energy": 6000 / 3.6e6},
+        "Loss against carbon (kg CO₂e)": losses | {"Carbon": 0.0006},
+        "Loss over time": losses,
         "MFU": 0.4,
         "Energy per step": 150,
         "Time per step": 0.25,
@@ -138,6 +142,16 @@ def test_the_run_dashboard(server):
         "Largest agent": 4e7,
     }
     check(read(server, "run"), expected)
+
+
+def test_a_job_without_tokens_is_shown_in_samples(tmp_path):
+    job = job_state(NOW, tokens=0, tokens_per_second=None, samples=320, samples_per_second=32)
+    samples = samples_of(snapshot(time=NOW, job=job), Settings())
+    lines = (f"{series_name(metric, labels)} {value} {NOW}\n" for metric, labels, value in samples)
+    with servers.back_filled(tmp_path, "".join(lines) + "# EOF\n") as server:
+        shown = read(server, "run")
+    assert shown["Throughput"] == {"Samples": 32}
+    assert shown["Energy per token or sample"] == {"Sample": 150 / 8}
 
 
 def test_the_gpus_dashboard(server):
@@ -216,7 +230,7 @@ def test_a_run_that_is_over_shows_its_totals_and_nothing_live(server, run_id, st
     run, gpus = read(server, "run", run_id), read(server, "gpus", run_id)
     assert run["Status"] == {status: 1}
     assert run["Facility energy"] == {"Facility energy": 1}
-    for title in ("Power against cap", "Forecast", "Tokens per second", "Cap or clock ceiling"):
+    for title in ("Power against cap", "Forecast", "Throughput", "Cap or clock ceiling"):
         assert run[title] == {}
     assert {title: shown for title, shown in gpus.items() if shown} == {
         "GPUs reporting": {"GPUs reporting": 0}

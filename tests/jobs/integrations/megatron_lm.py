@@ -23,7 +23,7 @@ def train(model, iteration):
     args = get_args()
     # In train
     while iteration < args.train_iters:
-        train_step()
+        loss_dict = train_step()
         iteration += 1
         batch_size = mpu.get_data_parallel_world_size() * args.micro_batch_size
         # In that loop
@@ -61,7 +61,7 @@ def pretrain(recipe, model, iteration, train_iters):
         "mpu": mpu,
         "get_args": lambda: args,
         "get_signal_handler": lambda: handler,
-        "train_step": dist.barrier,
+        "train_step": lambda: dist.barrier() or {"lm loss": 2.5},
         "evaluate": dist.barrier,
         "save_checkpoint": saved.append,
     }

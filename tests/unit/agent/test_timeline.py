@@ -72,13 +72,13 @@ def test_the_ring_gives_the_newest_marks_when_it_is_lapped():
 
     def write(first, last):
         for n in range(first, last + 1):
-            MARK.pack_into(ring, n % SLOTS * MARK.size, n, n, 0.0, 2.0 * n, b"", n)
+            MARK.pack_into(ring, n % SLOTS * MARK.size, n, n, 0.0, 2.0 * n, 0.5 * n, b"", n)
 
     write(1, 3)
     assert [mark.step for mark in reader.read(0.0)] == [1, 2, 3]
     assert reader.read(0.0) == []
     write(4, 5 * SLOTS)
-    assert reader.read(0.0)[-1] == Mark(5 * SLOTS, 0.0, 10.0 * SLOTS, b"")
+    assert reader.read(0.0)[-1] == Mark(5 * SLOTS, 0.0, 10.0 * SLOTS, b"", 2.5 * SLOTS)
 
 
 def test_the_controller_is_told_only_the_joules_in_scope():

@@ -5,7 +5,9 @@ import pickle
 from pkgutil import resolve_name
 
 import pytest
+import torch
 
+from greentrain.integrations.batches import sample_count
 from greentrain.integrations.hooks import Changes
 from greentrain.integrations.monitor import TrainerMonitor
 from greentrain.training.flops import model_workload
@@ -44,6 +46,39 @@ def test_figures_exist_from_the_start_but_none_for_a_gpu_that_is_not_measured(se
     assert 0 < metrics["greentrain/facility_kwh"] <= monitor.metrics()["greentrain/facility_kwh"]
     assert (metrics["greentrain/estimated"], metrics["greentrain/kg_co2e"] > 0) == (1, True)
     assert ("greentrain/gpu_kwh" in metrics) == (sensors != "estimate")
+
+
+IMAGES, LABELS = torch.zeros(5, 3, 2, 2), torch.zeros(5)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        IMAGES,
+        (IMAGES, LABELS),
+        ([IMAGES, IMAGES], LABELS),  # two views of each
+        (list(IMAGES), [{"boxes": torch.zeros(7, 4)}] * 5),
+        {"paths": None, "pixel_values": IMAGES},
+        {"pixel_values": torch.zeros(99, 4), "input_ids": tokens(5)},  # patches
+        {"inputs": {"image": IMAGES}},
+        {"prompt": ["why"] * 5},
+    ],
+)
+def test_samples_are_found_in_the_usual_shapes_of_a_batch(batch):
+    assert sample_count(batch) == 5
+
+
+def test_samples_count_once_over_the_parts_of_a_sequence_and_by_the_users_rule():
+    with TrainerMonitor(**MEASURE, count_samples=len) as monitor:
+        monitor.sequence_parts = 2
+        train(monitor, "abc", "de")
+        assert pickle.loads(pickle.dumps(monitor)).sample_counter is len
+        state = monitor.state_dict()
+    assert report_of(monitor).samples == 2.5
+    monitor.resume_at(4, state)
+    with monitor:
+        pass
+    assert report_of(monitor).samples == 10
 
 
 def test_a_resume_stands_at_the_frameworks_step():

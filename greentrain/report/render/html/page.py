@@ -11,6 +11,7 @@ import jinja2
 from greentrain.core import formatting
 from greentrain.report.model import Report
 from greentrain.report.render.html.charts import ReportCharts
+from greentrain.report.render.html.loss_charts import loss_charts
 from greentrain.report.text import figures, methods, outcome
 from greentrain.report.text.figures import Figure
 
@@ -28,6 +29,7 @@ def render(report: Report) -> str:
         tiles=list(_tiles(sections)),
         sections=sections,
         charts=ReportCharts(report),
+        loss_charts=list(loss_charts(report)),
         methods=methods.methods_paragraph(report),
         assumptions=methods.assumptions(report),
         max_open_rows=MAX_OPEN_ROWS,
@@ -41,7 +43,8 @@ def _tiles(sections: dict[str, list[Figure]]) -> Iterator[Figure]:
     yield by_label["Facility"]._replace(label="Facility energy")
     yield by_label["Emissions"]
     yield by_label["Duration"]
-    last = ("Saved by steering", "Energy per token", "Energy per step", "Steps", "IT equipment")
+    per = (f"Energy per {unit}" for unit in ("token", "sample", "step"))
+    last = ("Saved by steering", *per, "Steps", "IT equipment")
     yield next(by_label[label] for label in last if label in by_label)
 
 

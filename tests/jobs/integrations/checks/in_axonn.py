@@ -83,11 +83,16 @@ def pair_pipeline_evaluation_is_a_phase():
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), tokens(8, 32)
     engine = AxoNN_Inter_Layer_Engine(model, next_character_loss, torch.float32)
     with AxonnMonitor(engine, **REFUSE) as monitor:
+        losses = []
         for _ in range(2):
-            monitor.step(loss=engine.forward_backward_optimizer(batch, batch, optimizer))
-        engine.forward_backward_optimizer(batch, batch, optimizer, eval_mode=True)
+            losses.append(engine.forward_backward_optimizer(batch, batch, optimizer))
+            monitor.step()
+        losses.append(engine.forward_backward_optimizer(batch, batch, optimizer, eval_mode=True))
     report = report_of(monitor)
     assert (report.steps, report.tokens, phases(report)) == (2, 2 * 8 * 32, {"eval"})
+    *training, held_out = (2 * mean for mean in shared.mean_over_ranks(losses))  # of one stage
+    assert (training, report.samples) == (shared.losses(report.training_loss), 2 * 8)
+    assert [held_out] == shared.losses(report.eval_loss)
     assert "AxoNN fixes the type" in refusal(report)
 
 

@@ -95,16 +95,19 @@ def pair_pipeline_counts_a_token_once_and_stops_together():
     model = TinyTransformer(width=16, layers=1)
     layers = [model.characters, model.blocks, model.head]
     engine = new_engine(PipelineModule(layers, 2, loss_fn=next_character_loss))
-    batches = itertools.repeat((tokens(4), tokens(4)))
+    batches, losses = itertools.repeat((tokens(4), tokens(4))), []
     with DeepSpeedMonitor(engine, **shared.small_budget()) as monitor:
         while not monitor.should_stop:
-            monitor.step(loss=engine.train_batch(batches))
+            losses.append(float(engine.train_batch(batches)))
+            monitor.step()
             if engine.global_steps == 1:
-                engine.eval_batch(batches)
+                held_out = float(engine.eval_batch(batches))
         engine.save_checkpoint("saved")
     report, steps = report_of(monitor), agreed(engine.global_steps)
     assert (report.status, report.steps) == ("budget_exhausted", steps)
-    assert report.tokens == steps * 3 * 4 * 8
+    assert (report.tokens, report.samples) == (steps * 3 * 4 * 8, steps * 3 * 4)
+    assert losses == shared.losses(report.training_loss)
+    assert [held_out] == shared.losses(report.eval_loss)
     assert phases(report) == {"eval", "checkpoint"}
     assert report.throughput.parameters is None
     state = engine.load_checkpoint("saved")[1]["greentrain"]
@@ -128,5 +131,6 @@ def pair_tensor_parallel_ranks_count_a_token_once():
             engine.step()
             monitor.step(batch=batch)
     report = report_of(monitor)
-    assert (report.steps, report.tokens) == (3, 3 * 4 * 8)
+    assert (report.steps, report.tokens, report.samples) == (3, 3 * 4 * 8, 3 * 4)
+    assert len(report.training_loss.points) == 3
     assert report.throughput.flops == whole.flops_per_token * report.tokens

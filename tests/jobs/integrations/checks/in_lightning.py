@@ -38,13 +38,14 @@ class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.model = TinyTransformer(width=16, layers=1)
-        self.validations = 0
+        self.validations, self.losses = 0, []
 
     def training_step(self, batch):
         logits = self.model(batch)
         logits.detach().numpy()  # raises for bf16
         loss = next_character_loss(logits, batch)
         self.log("loss", loss)
+        self.losses.append(loss.item())
         return loss
 
     def validation_step(self, batch):
@@ -81,7 +82,12 @@ def solo_counts_logs_and_leaves_the_trainer_as_it_was():
         trainer = fit(module, [callback], rows=39, logger=logger, **options)
     report = report_of(callback.monitor)
     assert (report.status, report.steps, report.total_steps) == ("completed", 8, 8)
-    assert report.tokens == 2 * 39 * 8
+    assert (report.tokens, report.samples) == (2 * 39 * 8, 2 * 39)
+    epochs = (module.losses[:10], module.losses[10:])
+    steps = [epoch[at : at + 3] for epoch in epochs for at in (0, 3, 6, 9)]
+    assert [sum(step) / len(step) for step in steps] == shared.losses(report.training_loss)
+    validated = [float(row["val_loss"]) for row in logged(logger) if row["val_loss"]]
+    assert validated == shared.losses(report.eval_loss)
     assert phases(report) == {"eval", "checkpoint"}
     workload = model_workload(module)
     assert report.throughput.parameters == workload.parameters
@@ -264,7 +270,7 @@ def pair_tensor_parallel_ranks_count_a_token_once():
     strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
     fit(TensorParallel(), [callback], max_epochs=1, strategy=strategy, enable_checkpointing=False)
     report = report_of(callback.monitor)
-    assert (report.steps, report.tokens) == (10, 40 * 8)
+    assert (report.steps, report.tokens, report.samples) == (10, 40 * 8, 40)
     assert report.throughput.parameters == model_workload(Module()).parameters
     assert "exchange activations" in refusal(report)
 
@@ -277,20 +283,25 @@ def pair_fabric_accumulates_logs_and_switches():
     types = TypeLog(model.head[1])
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.01))
     batch, steps = tokens(2 + fabric.global_rank), 0
+    losses = []
     with shared.no_waiting(), FabricMonitor(fabric, model, **SWITCH) as monitor:
         while not types.enough():
             for last in (False, False, True):
                 loss = next_character_loss(model(batch), batch)
-                fabric.backward(loss)
+                fabric.backward(loss / 3)
                 if last:
                     optimizer.step()
                     optimizer.zero_grad()
-                monitor.step(batch=batch, loss=loss)
+                monitor.step(batch=batch)
             steps += 1
+            losses.append(loss.detach())
         fabric.log("loss", loss, step=steps)
     types.check(monitor)
     report = report_of(monitor)
     assert (report.steps, report.tokens) == (steps, steps * 3 * (2 + 3) * 8)
+    assert [report.training_loss.points[0].loss] == pytest.approx(
+        shared.mean_over_ranks(losses[:1])
+    )
     if fabric.is_global_zero:
         logger.save()
         (row,) = logged(logger)

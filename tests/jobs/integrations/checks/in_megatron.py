@@ -17,7 +17,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
 from greentrain.demo.text import Corpus
-from greentrain.integrations.megatron import MegatronMonitor
+from greentrain.integrations.megatron import MegatronMonitor, _mean_loss
 from greentrain.training.flops import model_workload
 from tests.jobs.integrations import megatron_lm
 from tests.jobs.integrations.checks import shared
@@ -32,13 +32,17 @@ def train(tensor):
     model, corpus = example.build_model(tensor, pipeline=1), Corpus()
     with shared.no_waiting(), MegatronMonitor([model], **REFUSE) as monitor:
         schedule = monitor.wrap_schedule(get_forward_backward_func())
+        losses = []
         for _ in range(3):
-            monitor.step(loss=example.train_step(schedule, model, corpus))
+            losses.append(example.train_step(schedule, model, corpus))
+            monitor.step()
         with torch.no_grad():
             data = {"forward_step_func": example.forward_step, "data_iterator": corpus}
             schedule(**data, model=model, forward_only=True, **example.SHAPE)
     report = report_of(monitor)
     assert (report.steps, phases(report)) == (3, {"eval"})
+    assert shared.mean_over_ranks(losses) == shared.losses(report.training_loss)
+    assert (report.samples, len(report.eval_loss.points)) == (report.tokens / 32, 1)
     assert "Megatron fixes the type" in refusal(report)
     return report, model
 
@@ -91,6 +95,13 @@ def pair_example_as_a_pipeline():
     assert dist.get_world_size() == parallel_state.get_pipeline_model_parallel_world_size()
 
 
+def solo_the_loss_is_found_in_each_form_that_megatron_lm_has_given_it():
+    pairs = [torch.tensor([6.0, 1.0]), torch.tensor([6.0, 3.0])]
+    for values in (pairs, map(tuple, pairs), map(torch.tensor, (2.0, 4.0))):
+        assert _mean_loss([{"lm loss": value, "z loss": 0.1} for value in values]) == 3
+    assert [_mean_loss(x) for x in ([], [{"accuracy": 1.0}], [torch.ones(2, 3)])] == [None] * 3
+
+
 def pair_importing_it_alone_refuses_nothing():
     shared.check_nothing_is_refused()
 
@@ -115,6 +126,7 @@ def pair_megatron_lms_recipe_stops_with_a_checkpoint_and_resumes():
     stopped, saved, exited = pretrain(0, shared.ENDLESS, **shared.small_budget())
     assert (stopped.status, saved, exited) == ("budget_exhausted", [stopped.steps], True)
     assert stopped.tokens == stopped.steps * 2 * STEP_TOKENS
+    assert (stopped.samples, stopped.training_loss.points[0].loss) == (stopped.tokens / 32, 2.5)
 
     last = stopped.steps + 3
     ended, saved, exited = pretrain(stopped.steps, last, **shared.MEASURE, budget="1 kWh")

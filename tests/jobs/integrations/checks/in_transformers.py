@@ -96,7 +96,11 @@ def solo_counts_logs_and_leaves_the_trainer_as_it_was():
         output = trainer.train()
     report = report_of(callback.monitor)
     assert (report.status, report.steps, report.total_steps) == ("completed", 8, 8)
-    assert report.tokens == 2 * 39 * 8
+    assert (report.tokens, report.samples) == (2 * 39 * 8, 2 * 39)
+    history, seen = trainer.state.log_history, [p.loss for p in report.training_loss.points]
+    logged = [entry["loss"] for entry in history if "loss" in entry]
+    assert [sum(seen[:4]) / 4, sum(seen[4:]) / 4] == pytest.approx(logged, abs=1e-3)
+    assert [e["eval_loss"] for e in history if "eval_loss" in e] == shared.losses(report.eval_loss)
     assert phases(report) == {"eval", "checkpoint"}
     assert report.throughput.flops == model_workload(trainer.model, 8).flops_per_token * 2 * 39 * 8
     for logs in (reporter.logs, trainer.state.log_history):
@@ -319,6 +323,21 @@ def solo_rows_that_only_the_model_sees_count_once():
     assert seen(llama, lambda ids: [llama(ids), llama(ids[:1])]) == [(2, 5), (1, 5)]
 
 
+def solo_an_image_model_counts_samples_and_the_set_that_picks_the_best_model():
+    sizes = {"image_size": 8, "patch_size": 4, "intermediate_size": 8, **SIZES}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes))
+    callback = GreenTrainCallback(**MEASURE)
+    options = {"num_train_epochs": 1, "eval_strategy": "epoch", "save_strategy": "no"}
+    trainer = new_trainer([callback], model=model, metric_for_best_model="b_loss", **options)
+    data = [{"pixel_values": torch.rand(3, 8, 8), "labels": row % 2} for row in range(10)]
+    trainer.train_dataset, trainer.eval_dataset = data, {"a": data[:3], "b": data[3:]}
+    trainer.train()
+    report = report_of(callback.monitor)
+    assert (report.steps, report.samples, report.tokens) == (3, 10, 0)
+    logged = [e["eval_b_loss"] for e in trainer.state.log_history if "eval_b_loss" in e]
+    assert logged == shared.losses(report.eval_loss)
+
+
 def solo_the_users_counter_wins_over_the_mask():
     callback = GreenTrainCallback(**MEASURE, count_tokens=lambda batch: 5)
     options = {"include_num_input_tokens_seen": "non_padding", "save_strategy": "no"}
@@ -435,7 +454,7 @@ def pair_accelerate_accumulates_logs_and_switches():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(tokens(32), 4))
     accelerator.save_state("before")
-    epochs = 0
+    epochs, losses = 0, []
     AccelerateMonitor(accelerator, model, **MEASURE)  # as a notebook's earlier cell would leave
     with shared.no_waiting(), AccelerateMonitor(accelerator, model, **SWITCH) as monitor:
         accelerator.wait_for_everyone()
@@ -447,13 +466,16 @@ def pair_accelerate_accumulates_logs_and_switches():
                     accelerator.backward(loss)
                     optimizer.step()
                     optimizer.zero_grad()
-                monitor.step(batch=batch, loss=loss)
+                monitor.step(batch=batch)
+                losses.append(loss.detach())
             epochs += 1
         accelerator.log(values={"loss": 1.0})
     accelerator.save_state("after")
     types.check(monitor)
     report = report_of(monitor)
     assert (report.steps, report.tokens) == (2 * epochs, epochs * 32 * 8)
+    first = [point.loss for point in report.training_loss.points[:2]]
+    assert first == pytest.approx(shared.mean_over_ranks([sum(losses[:3]) / 3, losses[3]]))
     assert json.loads(Path("after/greentrain.json").read_text())["steps"] == report.steps
     if accelerator.is_main_process:
         assert tracker.logs[0].keys() >= {"loss", "greentrain/facility_kwh", "greentrain/kg_co2e"}
@@ -471,7 +493,7 @@ def pair_tensor_parallel_ranks_count_a_token_once():
     callback = GreenTrainCallback(**REFUSE)
     new_trainer([callback], model=model, max_steps=3, save_strategy="no").train()
     report = report_of(callback.monitor)
-    assert (report.steps, report.tokens) == (3, 3 * 4 * 8)
+    assert (report.steps, report.tokens, report.samples) == (3, 3 * 4 * 8, 3 * 4)
     assert report.throughput.flops == model_workload(whole, 8).flops_per_token * report.tokens
     assert "exchange activations" in refusal(report)
 

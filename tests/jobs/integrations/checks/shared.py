@@ -70,6 +70,17 @@ def report_of(monitor_or_folder, failures=0):
     return report
 
 
+def losses(curve):
+    return pytest.approx([point.loss for point in curve.points], rel=1e-4)
+
+
+def mean_over_ranks(values):
+    total = torch.tensor([float(value) for value in values])
+    if dist.is_initialized():
+        dist.all_reduce(total)
+    return (total / ranks()).tolist()
+
+
 def phases(report):
     return {phase.name for phase in report.phases} & {"eval", "checkpoint"}
 

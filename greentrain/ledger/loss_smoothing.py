@@ -1,0 +1,22 @@
+"""How recorded training losses are smoothed, by the lead and by the report alike.
+
+A running median ignores a lucky batch, and does not lag behind a loss that falls steadily.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from statistics import median_high
+
+FEWEST_NEIGHBOURS, MOST_NEIGHBOURS = 2, 7  # on either side
+_POINTS_PER_NEIGHBOUR = 16
+
+
+def median_at(means: Sequence[float | None], index: int, points: int) -> float | None:
+    """`points` is the length of the whole curve. A mean that was not finite is None, and high."""
+    reach = min(MOST_NEIGHBOURS, max(FEWEST_NEIGHBOURS, points // _POINTS_PER_NEIGHBOUR))
+    reach = min(reach, max(1, index))  # or the first steps would be given a later loss
+    around = means[max(0, index - reach) : index + reach + 1]
+    median = median_high(math.inf if mean is None else mean for mean in around)
+    return median if len(around) > 1 and median < math.inf else None
