@@ -33,6 +33,9 @@ class TrainerMonitor(Monitor):
     It owns the current step's tokens, samples and loss, and the model whose FLOPs it reports.
     """
 
+    _step_loss: Any
+    _step_losses: int
+
     def __init__(
         self,
         *,
@@ -223,7 +226,7 @@ class TrainerMonitor(Monitor):
     def _clear_step(self) -> None:
         self._step_tokens: Any = None
         self._step_samples: Any = None
-        self._step_loss: Any = 0.0
+        self._step_loss = 0.0
         self._step_losses = 0
 
     def _add_tokens(self, batch: Any, tokens: Any, copies: int) -> None:

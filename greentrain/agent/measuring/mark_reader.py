@@ -88,7 +88,8 @@ class MarkReader:
         return marks
 
     def read_losses(self) -> list[LossRow]:
-        return [LossRow(*row[1:4], bool(row[4])) for row in self._losses.read()]
+        rows = self._losses.read()
+        return [LossRow(step, at, value, bool(kind)) for _, step, at, value, kind, _ in rows]
 
     def _take(self, sequence: int, when: float | None) -> list[Mark]:
         """Up to this mark, which the GPU passed at `when`. None: the marks' own times hold."""

@@ -36,7 +36,7 @@ def with_losses(
 
     Each project is compared on its own, since losses of different tasks have nothing in common.
     """
-    lines, notes = list(runs), []
+    lines, notes = list(runs), list[str]()
     projects = dict.fromkeys(run.project for run in runs)
     for project in projects:
         found = {

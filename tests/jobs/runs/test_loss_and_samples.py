@@ -72,10 +72,11 @@ def test_both_outlive_a_resume_that_repeats_steps():
 def test_a_branch_keeps_the_samples_and_bad_values_stop_nothing():
     with Monitor(**SETTINGS, quiet=True) as monitor:
         for step in range(1, 21):
-            monitor.step(samples=-1 if step == 3 else 4, loss="low" if step == 5 else 1 / step)
+            monitor.step(samples=4, loss="low" if step == 5 else 1 / step)
         state = monitor.state_dict()
+        monitor.step(samples=-1)
     report = load_run("run")
-    assert (report.samples, len(report.training_loss.points), len(report.warnings)) == (76, 19, 2)
+    assert (report.samples, len(report.training_loss.points), len(report.warnings)) == (80, 19, 2)
     assert format_loss(monitor.live.loss) == format_loss(report.training_loss.last)
 
     branch = Monitor(**SETTINGS | {"run_dir": "branch"}, quiet=True)
@@ -83,5 +84,5 @@ def test_a_branch_keeps_the_samples_and_bad_values_stop_nothing():
     with branch:
         branch.step(samples=4, loss=0.01)
     report = load_run("branch", target_loss=0.02)
-    assert (report.samples, report.throughput.processed_samples) == approx((80, 80), abs=1)
+    assert (report.samples, report.attempts) == (84, 2)
     assert report.training_loss.reached is None  # one batch shows nothing
