@@ -67,7 +67,7 @@ class RunParts:
         self.computing: Activity | None = None  # of a node that saw the precision
 
     def add(self, attempt: RecordedAttempt, stalls: Sequence[StallUse]) -> None:
-        summary, (steps, tokens) = attempt.summary, attempt.summary.processed
+        summary, (steps, tokens, _) = attempt.summary, attempt.summary.processed
         snapshots = [node.snapshot for node in attempt.ledger.nodes if node.snapshot]
         activities = [snapshot.activity for snapshot in snapshots if snapshot.activity]
         left = Stretch.of(summary.end - summary.start, summary.energy)
