@@ -14,6 +14,7 @@ from greentrain.agent.status_lines import closing
 from greentrain.control.types import StopReason
 from greentrain.launch import pausing
 from greentrain.launch.child import Child, check_command
+from greentrain.launch.findings import WorkerFindings
 from greentrain.launch.injected.shared import HAS_NO_WAY
 from greentrain.launch.step_file import StepFile
 from greentrain.launch.stop_delivery import Options, StopDelivery
@@ -233,6 +234,7 @@ class _CommandRun:
         """Until the command ends, or a Monitor in it asks for the run."""
         monitor, delivery, began = self._monitor, self._delivery, time.monotonic()
         first = newest = session.job
+        session.watch = WorkerFindings(self._steps, session.settings.replicas > 1)
         counted = self._steps.count if delivery.has_trained else 0
         next_look, arrived, reason = 0.0, began, None
         folder = layout.attempt_dir(self.run_dir, session.header.attempt)

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 from greentrain.agent.ipc.protocol import Observed
 from greentrain.training.counters import Counters
 from greentrain.training.observers.compute_type import ComputeType
 from greentrain.training.observers.data_waits import DataWaits
+
+
+class Watch(Protocol):
+    def look(self) -> Observed: ...
+    def close(self) -> Observed: ...
 
 
 class LoopWatch:

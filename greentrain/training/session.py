@@ -41,10 +41,11 @@ from greentrain.training.agreement.verdicts import (
     LoneFollower,
 )
 from greentrain.training.counters import NEVER, Counters
-from greentrain.training.gpu.devices import devices_in_use, event_recorder, rank_view
+from greentrain.training.gpu.devices import devices_in_use, rank_view
 from greentrain.training.log import inform, warn
-from greentrain.training.loop_watch import LoopWatch
+from greentrain.training.loop_watch import LoopWatch, Watch
 from greentrain.training.losses import READING_LOSS, LossSampler
+from greentrain.training.observers.events import event_recorder
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.resume.carryover import Reopened, ResumeRequest
 from greentrain.training.startup import wrapper_turns
@@ -98,7 +99,7 @@ class Session:
         self._last_check = (0, time.monotonic())
         self._heard_from_agent = time.monotonic()
         self._summary = ""
-        self._watch = LoopWatch(counters)
+        self.watch: Watch = LoopWatch(counters)
         self._recorded = threading.Event()
         start = Startup(settings, rendezvous, resume)
         descriptor, ring = create_ring()
@@ -201,7 +202,7 @@ class Session:
         self.mark()
         if is_due:
             with self.guard("Watching for waste"):
-                self.update(observed=self._watch.look())
+                self.update(observed=self.watch.look())
             if own.work_seconds:
                 self.update(work=Work(own.steps, own.work_seconds))
             own.check_due = own.steps + 1  # should the check fail, the next step tries again
@@ -289,7 +290,7 @@ class Session:
         return self._recorded.wait(seconds)
 
     def end(self, outcome: Status) -> None:
-        self.update(observed=self._watch.close())
+        self.update(observed=self.watch.close())
         with self.guard("Restoring the precision"):
             self._switch.switch(None, self.state.precisions)
         self.find_devices()

@@ -37,6 +37,7 @@ class _Follower:
         # In the order of their first steps: during which step each last stepped, and how often.
         self._optimizers: Any = weakref.WeakKeyDictionary()
         self._entered = self._given_up = False
+        self._watch: Any = None
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def before(self, optimizer: Any, *_: Any) -> None:
@@ -54,6 +55,9 @@ class _Follower:
             self._given_up = True
             self._file.unlock(self._worker.slot)  # the wrapper must not wait for us
             return
+        if begins:
+            with suppress(Exception):
+                self._observe()
         # Outside the `try`, since the script's own signal handler may raise while we wait.
         if begins and self._file.stop_at and self._is_due():
             self._stop()
@@ -110,6 +114,15 @@ class _Follower:
         worker.slot, worker.begun, worker.state = slot, 0, shared.STEPPING
         worker.in_group, worker.way = _rank() is not None, self._way()
         worker.pid = os.getpid()
+
+    def _observe(self) -> None:
+        if self._watch is None and not self._worker.has_monitor:
+            self._watch = False  # should it fail, it is not tried again
+            from .observing import CommandWatch
+
+            self._watch = CommandWatch(self._file, self._worker)
+        if self._watch:
+            self._watch.begin_step()
 
     def _way(self) -> int:
         if shared.handles(self._file.signal):

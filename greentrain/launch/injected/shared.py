@@ -32,6 +32,17 @@ class Worker(ctypes.Structure):
     _fields_ = _numbers("slot", "pid", "begun", "in_group", "has_monitor", "way", "state")
 
 
+class Findings(ctypes.Structure):
+    """What the observers have found in the workers that had one slot."""
+
+    _fields_ = (
+        ("data_seconds", ctypes.c_double),
+        ("long_data_seconds", ctypes.c_double),
+        ("precision", ctypes.c_char * 8),
+        ("has_bf16", ctypes.c_bool),
+    )
+
+
 class EarlierTrainers(ctypes.Structure):
     """What the Trainers that got our callback leave to the next, in whichever process."""
 
@@ -55,6 +66,7 @@ class SharedFile(ctypes.Structure):
         ("unmonitored_only", ctypes.c_int64),  # the stop is for the workers that have no Monitor
         ("trainers", EarlierTrainers),
         ("slots", Worker * _SLOTS),
+        ("findings", Findings * _SLOTS),
         ("folder", ctypes.c_char * 4096),  # in which workers save their state
     )
     descriptor: int

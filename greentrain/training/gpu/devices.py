@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from greentrain.hardware.interface import DeviceRef, RankView, describes_hardware
-from greentrain.training.gpu.device_queue import Event, Recorder
+from greentrain.training.observers.events import gpus_in_use
 
 
 def hardware_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -30,36 +30,8 @@ def devices_in_use() -> tuple[DeviceRef, ...]:
 
     The current device would mislead: it is 0 on every rank that never called set_device.
     """
-    kind, backend, used = _in_use()
+    kind, backend, used = gpus_in_use()
     return tuple(_identify(kind, backend.get_device_properties(index)) for index in used)
-
-
-def event_recorder() -> Recorder:
-    """Records a timing event on the current stream of a GPU that this process is known to use."""
-    _, backend, used = _in_use()
-    index = used[0] if used and backend.current_device() not in used else backend.current_device()
-    is_capturing = getattr(backend, "is_current_stream_capturing", lambda: False)
-
-    def record() -> Event | None:
-        # is_capturing() asks about the current device, and would open a context on it.
-        if backend.current_device() == index and is_capturing():
-            return None
-        event = backend.Event(enable_timing=True)
-        event.record(backend.current_stream(index))
-        return cast(Event, event)
-
-    return record
-
-
-def _in_use() -> tuple[str, Any, list[int]]:
-    torch: Any = sys.modules.get("torch")
-    for name in ("cuda", "xpu"):
-        backend = getattr(torch, name, None)
-        if backend is not None and backend.is_initialized():
-            kind = "hip" if name == "cuda" and torch.version.hip else name
-            indices = range(backend.device_count())
-            return kind, backend, [index for index in indices if backend.memory_reserved(index)]
-    return "", None, []
 
 
 def _identify(kind: str, properties: Any) -> DeviceRef:

@@ -8,6 +8,7 @@ behind a kernel or a collective is not reached until that has ended.
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import threading
 from collections import deque
@@ -98,6 +99,15 @@ class DataWaits:
             self._next_events = min(self._next_events, now + _ALERT_SECONDS)
             if idle >= LONG_WAIT_SECONDS and not phase:
                 self.long_seconds += idle
+
+
+def _leave_to_parent() -> None:
+    """A forked child must neither ask the GPU nor free its events."""
+    for waits in _watching:
+        waits._thread = None
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def _hook_loaders(on: bool) -> None:

@@ -2,13 +2,14 @@
 
 import json
 import os
+import sys
 
 import pytest
 
 from greentrain import load_run
 from greentrain.report.analysis.waste import savings
 from tests.jobs.harness.jobs import python, snapshots, wait_for_agents
-from tests.tools import ROOT
+from tests.tools import ROOT, greentrain
 
 # For the rank and its agent: no run is too short for advice, and a slow machine has time for it.
 PATIENT = """
@@ -51,3 +52,28 @@ def test_a_plain_loop_is_told_its_waste_at_the_end(tmp_path, patient):
     assert f"  advice  {run.waste[0].finding}" in result.stderr
     assert run.waste[0].finding in (tmp_path / "run/report.html").read_text()
     assert not json.loads((tmp_path / "truth.json").read_text())["blocking_calls"]
+
+
+UNCHANGED = """
+import time, torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def slowly(rows):
+    time.sleep(0.05)
+    return torch.stack(rows)
+for batch in torch.utils.data.DataLoader(torch.ones(12, 2), collate_fn=slowly):
+    with torch.autocast("cpu"):
+        model(batch).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_script_without_a_monitor_is_observed_too(tmp_path, patient):
+    command = ("run", "--run-dir", "run", "--", sys.executable, "-c", UNCHANGED)
+    result = greentrain(*command, env=patient)
+    assert result.returncode == 0, result.stderr
+    wait_for_agents("run")
+    (snapshot,) = snapshots("run")
+    assert snapshot.activity.precision == "bf16" and snapshot.activity.data_seconds >= 0.5
+    assert "data" in [waste.kind for waste in load_run("run").waste]
+    assert "  advice  " in result.stderr

@@ -317,3 +317,13 @@ def solo_the_manuals_fabric_sample():
     fabric = lightning.Fabric(**placed())
     train_step = shared.train_step_with(fabric.backward)
     shared.check_sample("Fabric", 96, fabric=fabric, train_step=train_step, **shared.small_model())
+
+
+def solo_sees_a_slow_loader_and_the_real_precision():
+    callback, module = GreenTrainCallback(**MEASURE), Module()
+    module.training_step = lambda batch: next_character_loss(module.model(batch), batch)
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+    options = {"max_steps": 6, "precision": "bf16-mixed", "enable_checkpointing": False}
+    trainer = lightning.Trainer(callbacks=[callback], **placed(), **quiet, **options)
+    trainer.fit(module, DataLoader(tokens(40), 4, collate_fn=shared.slowly(torch.stack)))
+    shared.check_waits_and_bf16_were_seen(callback.monitor)

@@ -511,3 +511,15 @@ def solo_the_manuals_accelerate_sample():
     accelerator = Accelerator()
     names = {"accelerator": accelerator, "train_step": shared.train_step_with(accelerator.backward)}
     shared.check_sample("Accelerate", 96, **names, **shared.small_model())
+
+
+def solo_sees_a_slow_loader_and_the_real_precision():
+    callback = GreenTrainCallback(**MEASURE)
+    AcceleratorState._reset_state()
+    try:
+        trainer = new_trainer([callback], bf16=True, max_steps=6, save_strategy="no")
+        trainer.data_collator = shared.slowly(trainer.data_collator)
+        trainer.train()
+    finally:
+        AcceleratorState._reset_state()
+    shared.check_waits_and_bf16_were_seen(callback.monitor)

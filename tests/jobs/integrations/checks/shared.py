@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from greentrain import Monitor, load_run
+from greentrain.ledger.attempts import read_history
 from tests.tools import ROOT, wait_until
 
 MEASURE = {"sensors": "simulated:a100@5ms", "quiet": True}
@@ -234,3 +236,19 @@ def small_model():
     model = torch.nn.Embedding(128, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     return {"model": model, "optimizer": optimizer, "loader": [tokens(4)] * 3}
+
+
+def slowly(collate):
+    """Each batch takes far longer than the simulated GPU's queue lasts."""
+
+    def slow(rows):
+        time.sleep(0.1)
+        return collate(rows)
+
+    return slow
+
+
+def check_waits_and_bf16_were_seen(monitor):
+    report_of(monitor)
+    activity = read_history(monitor.run_dir).lead.activity
+    assert activity.precision == "bf16" and activity.data_seconds > 0.1

@@ -1,0 +1,42 @@
+"""Sets a rank's observers on a loop that has no Monitor, and passes on what they find."""
+
+from __future__ import annotations
+
+import runpy
+from pathlib import Path
+from typing import Any
+
+from . import shared
+
+_OBSERVERS = Path(__file__).parents[2] / "training" / "observers"
+
+
+def _load(name: str) -> dict[str, Any]:
+    """By its path, since the command's Python need not have greentrain."""
+    return runpy.run_path(str(_OBSERVERS / f"{name}.py"))
+
+
+class CommandWatch:
+    """Owns the observers of one process, from its first step on."""
+
+    def __init__(self, file: shared.SharedFile, worker: shared.Worker) -> None:
+        events = _load("events")
+        record = events["event_recorder"]() if events["gpus_in_use"]()[2] else None
+        self._waits = _load("data_waits")["DataWaits"](lambda: "", lambda: record)
+        self._type = _load("compute_type")["ComputeType"]()
+        self._worker, self._found = worker, file.findings[worker.slot]
+        # An earlier program of the command may have had the slot.
+        self._earlier = self._found.data_seconds, self._found.long_data_seconds
+        self._is_watching = False
+
+    def begin_step(self) -> None:
+        """A Monitor has observers of its own."""
+        if self._is_watching == bool(self._worker.has_monitor):
+            self._is_watching = not self._is_watching
+            for observer in (self._waits, self._type):
+                observer.watch() if self._is_watching else observer.close()
+        found, waits = self._found, self._waits
+        found.data_seconds = self._earlier[0] + waits.seconds.get("", 0.0)
+        found.long_data_seconds = self._earlier[1] + waits.long_seconds
+        if self._type.precision:
+            found.precision, found.has_bf16 = self._type.precision.encode(), self._type.has_bf16
