@@ -44,6 +44,7 @@ class Core:
             plan.orders,
             last_step=ruling.last_step,
             stop=ruling.stop,
+            skips_phases=bool(ruling.stop) and not self._guard.has_room_at_stop(seen),
             seconds_left=min(ruling.seconds_left, NEVER_SECONDS),
             resume_time=ruling.resume_time,
         )

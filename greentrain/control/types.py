@@ -185,6 +185,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     phase: str | None = None
     phases: dict[str, PhaseCost] = {}
     expected: tuple[ExpectedPhase, ...] = ()
+    at_stop: tuple[str, ...] = ()  # phases that a stop sets off, besides its checkpoint
     parameters: int | None = None  # of the model
     grace_seconds: float | None = None  # that the user says a command needs to save and exit
     ahead: RatesAhead | None = None  # None where no rate is known to change
@@ -264,6 +265,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     precision: str | None = None  # None: as the run began
     last_step: int | None = None  # after which ranks wait for newer orders; None: they never do
     stop: StopReason | None = None
+    skips_phases: bool = False  # the stop has no room for those that it should set off
     seconds_left: float = NEVER_SECONDS  # until a stop, at the present draw
     affordable_steps: int | None = None  # the step at which the run is expected to end
     cooldown: Cooldown | None = None

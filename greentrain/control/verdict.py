@@ -26,6 +26,7 @@ class Verdict(Struct, frozen=True):
     affordable_steps: int | None = None
     resume_time: float | None = None
     stop: StopReason | None = None
+    skips_phases: bool = False
     cooldown: Cooldown | None = None
 
     @property
@@ -57,6 +58,7 @@ def next_verdict(previous: Verdict, orders: Orders) -> Verdict:
         affordable_steps=orders.affordable_steps,
         resume_time=orders.resume_time,
         stop=orders.stop,
+        skips_phases=orders.skips_phases,
         cooldown=orders.cooldown,
     )
 

@@ -6,7 +6,8 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ import torch
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.fabric import FabricMonitor, fixed_precision, strategy_replicas
 from greentrain.integrations.monitor import STATE_KEY
+from greentrain.training.annealing.annealer import BEFORE_COOLDOWN
 from greentrain.training.log import inform
 from greentrain.training.losses import READING_LOSS
 
@@ -41,6 +43,7 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
     _restored: Mapping[str, Any] | None = None
     _global_step = 0
     _has_validated = False
+    _stale_metrics: dict[str, Any] | None = None  # while a stop waits for its validation
     stop_checkpoint: str | None = None
     """The checkpoint that was written when the budget or the time limit stopped the training."""
 
@@ -73,7 +76,7 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             trainer.global_step if automatic or not trainer.global_step else None, state
         )
         self._global_step = trainer.global_step
-        self._has_validated, self.stop_checkpoint = False, None
+        self._has_validated, self._stale_metrics, self.stop_checkpoint = False, None, None
         with monitor.guard("Preparing the Trainer"):
             fixed = fixed_precision(trainer.strategy, trainer.precision)
             monitor.watch_model(pl_module, fixed=fixed, switched=list(_layers(pl_module)))
@@ -81,7 +84,11 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             self._changes.hook(
                 trainer.fit_loop.epoch_loop.val_loop, "run", monitor.as_phase("eval")
             )
+            for item in trainer.callbacks:  # a LearningRateMonitor
+                self._changes.hook(item, "_extract_stats", self._with_true_rates)
         with monitor.guard("Estimating the validation's cost"):
+            if trainer.enable_validation and _choosers(trainer):
+                monitor.expect_at_stop("eval", "checkpoint")
             self._expect_evaluation(_steps_between_validations(trainer), _validation_size(trainer))
         if monitor.should_stop:
             self._ask_to_stop(trainer)
@@ -102,8 +109,13 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             if trainer._logger_connector.should_update_logs:
                 self._log(trainer)
         if monitor.should_stop and self.stop_checkpoint is None and not _is_last_step(trainer):
-            self._ask_to_stop(trainer)
-            self._save_at_stop(trainer)
+            validates = monitor.may_evaluate_at_stop() and trainer.enable_validation
+            self._ask_to_stop(trainer, validates)
+            if not validates:
+                self._save_at_stop(trainer)
+        elif monitor.should_save:
+            save = partial(_save_as, trainer, BEFORE_COOLDOWN)
+            self._save_before_cooldown(save, trainer.global_rank, trainer.world_size)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._has_validated = True
@@ -112,6 +124,17 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             self.monitor.evaluated(
                 next((logged[k] for k in logged if _VAL_LOSS.fullmatch(k)), None)
             )
+        if (stale := self._stale_metrics) is not None:
+            self._stale_metrics = None
+            for item in _choosers(trainer):  # whether or not it is due
+                if trainer.callback_metrics.get(item.monitor) is not stale.get(item.monitor):
+                    item._save_topk_checkpoint(trainer, item._monitor_candidates(trainer))
+            self._save_at_stop(trainer)  # after those, so that it knows of the best
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._stale_metrics is not None:  # there was no batch to validate on
+            self._stale_metrics = None
+            self._save_at_stop(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         # ModelCheckpoint may still save, so the run ends only with the fit.
@@ -131,19 +154,28 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def _ask_to_stop(self, trainer: Any) -> None:
+    def _with_true_rates(self, inner: Callable[..., Any], /, trainer: Any, *args: Any) -> Any:
+        with self.monitor.true_rates(trainer.optimizers):
+            return inner(trainer, *args)
+
+    def _ask_to_stop(self, trainer: Any, validates: bool = False) -> None:
         trainer.should_stop = True
         with self.monitor.guard("Stopping the Trainer"):
             self._changes.set(trainer.fit_loop, "min_epochs", 0)
             self._changes.set(trainer.fit_loop.epoch_loop, "min_steps", None)
-            # A stop sets off a validation that no budget has allowed for. Only the first is let
-            # through, since callbacks that watch its metrics raise if there are none.
-            if self._has_validated:
+            if validates:
+                self._stale_metrics = dict(trainer.callback_metrics)
+                self._changes.set(trainer, "check_val_every_n_epoch", 1)
+                for item in _savers(trainer):  # they would save before the validation, or twice
+                    item._last_global_step_saved = trainer.global_step
+            # Else a stop sets off a validation that no budget has allowed for. Only the first is
+            # let through, since callbacks that watch its metrics raise if there are none.
+            elif self._has_validated:
                 self._changes.set(trainer, "limit_val_batches", 0)
 
     def _save_at_stop(self, trainer: Any) -> None:
         """A failure to save is Lightning's to raise: other ranks wait for this one in it."""
-        savers = [item for item in trainer.checkpoint_callbacks if hasattr(item, "save_last")]
+        savers = _savers(trainer)
         self.stop_checkpoint = path = _save_as_last(trainer, savers[0] if savers else None)
         for item in savers:
             if item.monitor is None and item.save_top_k:
@@ -182,14 +214,29 @@ def _validation_size(trainer: Any) -> float:
     return float(batches / trainer.accumulate_grad_batches)
 
 
+def _savers(trainer: Any) -> list[Any]:
+    return [item for item in trainer.checkpoint_callbacks if hasattr(item, "save_last")]
+
+
+def _choosers(trainer: Any) -> list[Any]:
+    """The ModelCheckpoints that choose by a metric."""
+    return [item for item in _savers(trainer) if item.monitor is not None and item.save_top_k]
+
+
+def _save_as(trainer: Any, name: str) -> str:
+    """Beside a ModelCheckpoint's files. It does not know of this one, and so never removes it."""
+    folder = next((item.dirpath for item in _savers(trainer)), trainer.default_root_dir)
+    # Not pathlib, since the folder may be a URL.
+    path = os.path.join(folder, f"{name}-step{trainer.global_step}.ckpt")  # noqa: PTH118
+    trainer.save_checkpoint(path, weights_only=False)
+    return path
+
+
 def _save_as_last(trainer: Any, saver: Any) -> str:
     """Under a name that `fit(ckpt_path="last")` finds. `saver` is the ModelCheckpoint, if any."""
     save_last = saver and not saver.save_weights_only and saver.save_last
     if save_last is not True:
-        folder = saver.dirpath if saver else trainer.default_root_dir
-        # Not pathlib, since the folder may be a URL.
-        path = os.path.join(folder, f"last-step{trainer.global_step}.ckpt")  # noqa: PTH118
-        trainer.save_checkpoint(path, weights_only=False)
+        path = _save_as(trainer, "last")
         if not save_last:
             return path
         saver._last_checkpoint_saved = path  # what save_last="link" points to

@@ -79,11 +79,39 @@ class TrainerMonitor(Monitor):
             "tokens_per_second": job.tokens_per_second,
             "samples_per_second": None if job.tokens else job.samples_per_second,
             "budget_used": max(used, default=None),
+            "lr_scale": self.last_lr_scale if self._progress.anneals else None,
             # Loggers take only numbers, so this is how a chart says what it rests on.
             "estimated": "estimated" in methods or bool(job.silent_nodes),
             "simulated": "simulated" in methods,
         }
         return {f"greentrain/{k}": float(v) for k, v in values.items() if v is not None}
+
+    @property
+    def last_lr_scale(self) -> float:
+        """What annealing multiplied the rates by in the latest step."""
+        return self._progress.cooldown.scale_at(self._progress.steps)
+
+    def true_rates(self, optimizers: Iterable[Any]) -> AbstractContextManager[None]:
+        """Inside, the optimizers show the rates of the coming step, for a logger."""
+        return self._annealer.scaler.shown(optimizers)
+
+    def expect_at_stop(self, *phases: str) -> None:
+        """A stop will set off these phases besides its checkpoint, so room is kept for them."""
+        if self._session:
+            self._session.announce(at_stop=phases)
+
+    def may_evaluate_at_stop(self) -> bool:
+        """After a stop; the same on every rank. If there is no room, the user is told."""
+        session = self._session
+        if session is None or not session.state.at_stop:
+            return False
+        if skips := session.follower.verdict.skips_phases:
+            session.notice(
+                "no-last-evaluation",
+                "There is no room for an evaluation at the stop, so the best model is chosen "
+                "without the latest steps. They are in the stop's checkpoint.",
+            )
+        return not skips
 
     def saved_state(self) -> dict[str, Any]:
         """`state_dict`, or nothing if that fails: a checkpoint matters more than our part of it."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
 
+from greentrain.control.types import Cooldown
 from greentrain.launch.injected import shared
 from greentrain.launch.injected.shared import SharedFile, Worker
 
@@ -55,6 +56,19 @@ class StepFile(SharedFile):
     def stop_before(self, step: int, folder: Path) -> None:
         self.folder = os.fsencode(folder)
         self.stop_at = step
+
+    def set_cooldown(self, cooldown: Cooldown | None, first_step: int, folder: Path) -> None:
+        """`first_step` is the run's step at which `count` was 0."""
+        cooldown, offset = cooldown or Cooldown(), first_step + self.count_before
+        knots, line = cooldown.knots[-shared.MOST_KNOTS :], shared.CooldownLine()
+        line.knots = len(knots)
+        line.save_step = 0 if cooldown.save_step is None else cooldown.save_step - offset
+        for index, (step, scale) in enumerate(knots):
+            line.steps[index], line.scales[index] = step - offset, scale
+        if bytes(line) != bytes(self.cooldowns[self.cooldown_version % 2]):
+            self.cooldown_folder = os.fsencode(folder)
+            self.cooldowns[(self.cooldown_version + 1) % 2] = line
+            self.cooldown_version += 1
 
     def release(self, signalled: Iterable[Worker] = ()) -> None:
         for worker in signalled:

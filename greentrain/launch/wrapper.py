@@ -27,6 +27,7 @@ from greentrain.ledger.records import JobState, Snapshot
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training.agreement.verdicts import ANSWER_SECONDS
+from greentrain.training.annealing.annealer import BEFORE_COOLDOWN
 from greentrain.training.cluster.folder_store import FolderStore
 from greentrain.training.cluster.world import World
 from greentrain.training.log import command_runs, inform, warn
@@ -182,6 +183,7 @@ class _CommandRun:
             cleanup.callback(turns.close)
             cleanup.callback(lambda: self._monitor.end(completed=False))
             session.wait_for_record()  # a Monitor in the command must find this run
+            self._pass_on_cooldown(session, 0)
             self.child = Child(command, self._environ())
             self._delivery = StopDelivery(
                 self.child, self._steps, self._options, self._world, turns.folder.name
@@ -223,6 +225,7 @@ class _CommandRun:
                 self._monitor.end(completed=code == 0 and not failed)
                 return
             self._delivery.withdraw()
+            self._steps.set_cooldown(None, 0, self.run_dir)
             self._monitor.end(completed=False, handed_over=True)
             self._turns.let_go()
             if self._wait_for_turn():
@@ -244,6 +247,7 @@ class _CommandRun:
                 monitor.step()
             if code is not None:
                 return code
+            self._pass_on_cooldown(session, counted)
             if (now := time.monotonic()) >= next_look and (job := monitor.live):
                 next_look = now + _LOOK_AROUND_SECONDS
                 if self._turns.requests():
@@ -271,6 +275,12 @@ class _CommandRun:
                 orders = session.relay.lead_update.orders
                 session.stop_now(orders.stop or reason, orders.resume_time)
             time.sleep(_POLL_SECONDS)
+
+    def _pass_on_cooldown(self, session: Session, counted: int) -> None:
+        if session.settings.anneal:
+            folder = layout.attempt_dir(self.run_dir, session.header.attempt) / BEFORE_COOLDOWN
+            cooldown = session.relay.lead_update.orders.cooldown
+            self._steps.set_cooldown(cooldown, self._monitor.steps - counted, folder)
 
     def _warn_if_unprotected(self, session: Session, first: JobState, seconds: float) -> None:
         settings, steps, job = session.settings, self._steps, session.job

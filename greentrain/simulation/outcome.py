@@ -46,6 +46,7 @@ class Outcome(Struct, kw_only=True):
     history: list[Moment] = []  # at every change of cap, and some hundreds of times besides
     lr_scales: dict[int, float] = {}  # by step, where annealing lowered the rate
     saved_steps: list[int] = []  # after which annealing asked for a checkpoint
+    visited_at_stop: bool = False  # whether there was room for the scenario's `at_stop`
     curve: tuple[CurvePoint, ...] = ()
     balance: Balance | None = None
     peak_watts: float = 0.0

@@ -146,6 +146,9 @@ class SimulatedAttempt:
                 return self._verdict.resume_time
 
     def finish(self) -> None:
+        if self._scenario.at_stop and self._verdict.stop and not self._verdict.skips_phases:
+            self._visit(self._scenario.at_stop)
+            self._job.outcome.visited_at_stop = True
         if self._scenario.last_checkpoint is not None and self._mark.step:
             self._visit(self._scenario.last_checkpoint)
         outcome, machine = self._job.outcome, self._machine
@@ -178,6 +181,10 @@ class SimulatedAttempt:
                 self._due = [phase for phase in phases if number % phase.every_steps == 0]
             self._follow_verdicts()
             self._follow_cooldown(self._first_step + step)
+            if (
+                self._verdict.stop and scenario.at_stop in self._due
+            ):  # the stop's own takes its place
+                self._due.remove(scenario.at_stop)
             if self._due or step >= end or self._verdict.stop or self._verdict.holds_at(step):
                 return
             self._queue.append(self._precision)
@@ -302,6 +309,7 @@ class SimulatedAttempt:
             phase=self._open[0] if self._open else None,
             phases=self._phase_costs(),
             expected=self._expected,
+            at_stop=(last.name,) if (last := self._scenario.at_stop) and last.name else (),
             parameters=self._scenario.parameters,
         )
         plan = self._core.plan(seen)

@@ -47,6 +47,7 @@ class Scenario:
     later_sweep: tuple[int, Sweep] | None = None  # the workload after that step
     phases: tuple[Phase, ...] = ()
     last_checkpoint: Phase | None = None  # when the loop ends, for whatever reason
+    at_stop: Phase | None = None  # before that checkpoint, if the run was stopped
     parameters: int | None = None  # of the model, if the loop tells
     shards: tuple[int, int] = (1, 1)  # steps in an epoch, and those that rank 0 has data for
     time_limit: float | None = None  # seconds, for each attempt

@@ -60,6 +60,10 @@ class Progress:
         return self._counters.steps + self.offset
 
     @property
+    def anneals(self) -> bool:
+        return bool(self.session and (self.session.state.anneal or self.session.settings.anneal))
+
+    @property
     def cooldown(self) -> Cooldown:
         """As agreed; or the checkpoint's, until the lead has heard of that."""
         if (session := self.session) is None:
@@ -67,7 +71,7 @@ class Progress:
         agreed, loaded = session.follower.verdict.cooldown, session.state.loaded
         if loaded and loaded.cooldown and (agreed is None or agreed.offset != self.offset):
             agreed = loaded.cooldown
-        if agreed and not (session.state.anneal or session.settings.anneal):
+        if agreed and not self.anneals:
             return Cooldown(starts=agreed.starts)
         return agreed or Cooldown()
 

@@ -80,6 +80,7 @@ class RankState(Message, frozen=True, kw_only=True):
     workload: Workload = Workload()
     expected: tuple[ExpectedPhase, ...] = ()
     observed: Observed = Observed()
+    at_stop: tuple[str, ...] = ()  # phases that a stop sets off, besides its checkpoint
     loaded: Loaded | None = None
     anneal: bool = False  # the loop has asked for it, whatever the setting
     stopped_at: int | None = None

@@ -269,6 +269,7 @@ class Lead:
             precision=self._state.precision,
             precision_step=self._state.precision_step,
             expected=self._state.expected,
+            at_stop=self._state.at_stop,
             parameters=self._state.workload.parameters,
             grace_seconds=self._state.grace_seconds,
             ahead=self._spending.forecaster.at(now) if settings.steers else None,

@@ -16,6 +16,7 @@ from greentrain.control.cost import NOTHING, Budget, Cost, read_budgets
 from greentrain.control.guard.phases import PHASE_MARGIN, Phases
 from greentrain.control.guard.recent_steps import RecentSteps
 from greentrain.control.guard.reserve import (
+    AT_STOP_SHARE,
     COMMAND_SAVE_SECONDS,
     LARGEST_SHARE,
     SAVE_DRAW_RATIO,
@@ -95,6 +96,18 @@ class Guard:
         seconds_left = min(ruling.seconds_left for ruling in rulings)
         return replace(first, last_step=min(limits, default=None), seconds_left=seconds_left)
 
+    def has_room_at_stop(self, seen: Observation) -> bool:
+        """For the phases that a stop sets off. They must not cost the checkpoint, or a budget."""
+        reserve = self.reserve(seen, self.recent.step or at_present_draw(seen))
+        for budget in read_budgets(seen) if seen.goal.stops else []:
+            checkpoint = reserve.checkpoint(budget) or reserve.to_finish(budget) / 2
+            if budget.left < reserve.at_stop(budget) + checkpoint:
+                return False
+        end = self.allocation.time_limit
+        if end is None or end <= self.allocation.started:
+            return True
+        return end - seen.time > self.phases.at_stop.seconds + self._time_margin(seen, end) / 2
+
     def _for_budget(
         self, seen: Observation, budget: Budget, planned: Cost | None, remaining: float | None
     ) -> Ruling:
@@ -149,6 +162,8 @@ class Guard:
         # Verdicts grow short as the limit nears, but a phase can bring it near all at once.
         fixed = steps + (FIXED_SECONDS / step.seconds if step.seconds else 0.0)
         ahead = step * steps + self.phases.within(min(fixed, remaining or math.inf))
+        if self.phases.at_stop.seconds < AT_STOP_SHARE * (end - self.allocation.started):
+            ahead += self.phases.at_stop * PHASE_MARGIN
         seconds_left = end - self._time_margin(seen, end) - ahead.seconds - seen.time
         if seconds_left > 0 or (remaining is not None and remaining <= seen.queued_steps):
             return Ruling(seconds_left=max(0.0, seconds_left))

@@ -9,6 +9,7 @@ from greentrain.control.types import CHECKPOINT_PHASE, ExpectedPhase, Observatio
 
 MAX_PHASES = 32  # names; a loop that makes up a new one in each step must not fill the memory
 PHASE_MARGIN = 1.25  # times a phase's usual cost, for a visit that is dearer
+UNMEASURED_MARGIN = 2.0  # times its announced cost, for a visit after which nothing can be saved
 OVERDUE_RATIO = 1.25  # of a phase's period; after that it is no longer counted on
 MOST_JITTER = 0.25  # of its period, by which a visit is expected to be early or late
 START_STEPS = 10  # a lone visit in these is a sanity check, and sets no rhythm
@@ -72,6 +73,7 @@ class Phases:
         self.checkpoint_step: int | None = None  # of the latest, over all attempts
         self._phases: dict[str, Recurring] = {}
         self._expected: dict[str, ExpectedPhase] = {}
+        self._at_stop: tuple[str, ...] = ()
         self._step_cost = NOTHING
         self._step = 0
         self._earlier_steps = 0  # of the run, before this attempt's
@@ -82,7 +84,7 @@ class Phases:
     def observe(self, seen: Observation, step_cost: Cost) -> None:
         self._step, self._earlier_steps = seen.finished_step, seen.steps_done - seen.mark.step
         self._expected = {phase.name: phase for phase in seen.expected}
-        self._step_cost = step_cost
+        self._step_cost, self._at_stop = step_cost, seen.at_stop
         for name in self._phases.keys() - seen.phases.keys():  # it has turned out to be training
             del self._phases[name]
         for name, total in seen.phases.items():
@@ -111,6 +113,20 @@ class Phases:
             is_foreseen = name in self._expected or self._phases[name].keeps_rhythm(self._step)
             margin = margin.at_least(self._visit(name) * (PHASE_MARGIN - 1 if is_foreseen else 1))
         return margin
+
+    @property
+    def at_stop(self) -> Cost:
+        """Of the phases that a stop sets off, apart from checkpoints."""
+        cost = NOTHING
+        for name in set(self._at_stop) - {CHECKPOINT_PHASE}:
+            is_measured = name in self._phases and self._phases[name].visits
+            cost += self._visit(name) * (1.0 if is_measured else UNMEASURED_MARGIN)
+        return cost
+
+    @property
+    def saves_twice(self) -> bool:
+        """At a stop: the best model, and then the checkpoint to go on from."""
+        return CHECKPOINT_PHASE in self._at_stop
 
     def within(self, steps: float, surely: bool = False) -> Cost:
         """What phases and stalls may add to the next `steps` steps, or else `surely` will."""

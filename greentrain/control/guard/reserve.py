@@ -15,6 +15,7 @@ from greentrain.control.timing import TICK_SECONDS
 WORST_CASE = 2.05  # times a step's cost: what steps that are already allowed may turn out to take
 FINISH_SHARE = 0.04  # the largest margin for which a run that might finish is stopped
 LARGEST_SHARE = 0.08  # the largest that a plan leaves, or a run that will be cut off anyway
+AT_STOP_SHARE = 0.5  # of a budget or an allocation, the most that is kept for a stop's evaluation
 # A checkpoint that nobody has timed, in seconds at the draw of training:
 SAVE_SECONDS = 4.0  # for any model, however small
 COMMAND_SAVE_SECONDS = 60.0  # a command that is sent a signal may also be slow to notice it
@@ -72,10 +73,17 @@ class Reserve(Struct, frozen=True, kw_only=True):
 
     def to_stop(self, budget: Budget, shortfall: float | None) -> float:
         """For a run that lacks this much to finish, or whose end is unknown."""
+        phases = self.at_stop(budget)
+        if phases > AT_STOP_SHARE * budget.amount.value or (shortfall or 0.0) < 0:
+            phases = 0.0
         if shortfall is None:
-            return self._kept(budget, CUT_OFF_GUESS, FINISH_SHARE)
+            return phases + self._kept(budget, CUT_OFF_GUESS, FINISH_SHARE)
         most = self._kept(budget, CUT_OFF_GUESS, LARGEST_SHARE)
-        return min(most, self.to_finish(budget) + max(0.0, shortfall))
+        return phases + min(most, self.to_finish(budget) + max(0.0, shortfall))
+
+    def at_stop(self, budget: Budget) -> float:
+        """What a stop sets off besides its checkpoint, such as an evaluation."""
+        return budget.rate.of(self.phases.at_stop) + self.phases.saves_twice * self.one_save(budget)
 
     def _kept(
         self, budget: Budget, guess: tuple[float, float], share: float, more: Cost = NOTHING

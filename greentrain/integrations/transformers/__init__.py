@@ -6,6 +6,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ from greentrain.integrations.accelerate import fixed_precision, parallel_size
 from greentrain.integrations.batches import token_shape, unpadded_tokens
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.monitor import STATE_KEY
+from greentrain.integrations.transformers.cooldown_checkpoint import save_before_cooldown
 from greentrain.integrations.transformers.model_inputs import ModelInputs
 from greentrain.integrations.transformers.trainer_loop import ErrorHooks, skip_training
 from greentrain.training.log import warn
@@ -32,8 +34,10 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
     settings, and so undo a budget that was raised for the resume.
     """
 
+    _owes_checkpoint = False  # from a stop until it is saved
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = _calling_trainer(self)
+        trainer, self._owes_checkpoint = _calling_trainer(self), False
         saved = state.stateful_callbacks.get(STATE_KEY)
         monitor = self._begin(
             state.global_step,
@@ -52,21 +56,31 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             fixed = _DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
             monitor.watch_model(trainer.model, fixed=fixed)
         self._budget_evaluation(trainer)
+        if args.metric_for_best_model is not None and args.eval_strategy != "no":
+            monitor.expect_at_stop("eval")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.monitor.end_step(losses_add_up=True)
         if not self._cuts_short(state):
+            if self.monitor.should_save and (trainer := _calling_trainer(self)):
+                save = partial(save_before_cooldown, trainer)
+                self._save_before_cooldown(save, args.process_index, args.world_size)
             return
         control.should_training_stop = control.should_save = True
-        control.should_evaluate = False  # the reserve covers a checkpoint only
+        control.should_evaluate = self.monitor.may_evaluate_at_stop()
+        self._owes_checkpoint = True
         control.should_log |= args.logging_strategy != "no"
         self._keep_state(state)
-        if args.save_total_limit == 1 and state.best_model_checkpoint:
+        if args.save_total_limit == 1 and (state.best_model_checkpoint or control.should_evaluate):
             self._changes.set(args, "save_total_limit", 2)  # or only the best would be left
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._cuts_short(state):
-            control.should_evaluate = control.should_save = False
+            # With save_strategy="best", an evaluation that is no better calls the save off.
+            control.should_evaluate, control.should_save = False, self._owes_checkpoint
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._owes_checkpoint = False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._finish()
@@ -139,6 +153,8 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         with self.monitor.guard("Logging energy"):
             if "train_runtime" in logs:  # the closing entry, which should hold the final totals
                 self.monitor.end(None)
+            if logs.get("learning_rate") is not None:
+                logs["learning_rate"] *= self.monitor.last_lr_scale
             if "loss" in logs or "train_runtime" in logs:
                 logs.update(self.monitor.metrics())
         return inner(logs, *args, **kwargs)

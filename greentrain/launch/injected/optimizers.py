@@ -38,9 +38,16 @@ class _Follower:
         self._optimizers: Any = weakref.WeakKeyDictionary()
         self._entered = self._given_up = False
         self._watch: Any = None
+        self._annealer: Any = None
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
-    def before(self, optimizer: Any, *_: Any) -> None:
+    def before(self, optimizer: Any, *arguments: Any) -> Any:
+        self._arrive(optimizer)
+        if self._annealer is None or not arguments:
+            return None
+        return self._annealer.scaler.before(optimizer, *arguments)
+
+    def _arrive(self, optimizer: Any) -> None:
         compiler: Any = getattr(sys.modules["torch"], "compiler", None)
         compiling = hasattr(compiler, "is_compiling") and compiler.is_compiling()  # from torch 2.3
         if compiling or self._given_up:
@@ -61,8 +68,13 @@ class _Follower:
         # Outside the `try`, since the script's own signal handler may raise while we wait.
         if begins and self._file.stop_at and self._is_due():
             self._stop()
+        if begins and self._file.cooldown_version:
+            with suppress(Exception):
+                self._anneal()
 
     def after(self, optimizer: Any, *_: Any) -> None:
+        if self._annealer is not None:
+            self._annealer.scaler.after(optimizer)
         # A subclass that calls super().step() enters twice and then leaves twice: one step.
         if self._entered and self._followed() is optimizer:
             self._entered = False
@@ -114,6 +126,8 @@ class _Follower:
         worker.slot, worker.begun, worker.state = slot, 0, shared.STEPPING
         worker.in_group, worker.way = _rank() is not None, self._way()
         worker.pid = os.getpid()
+        if slot == 0:
+            self._file.count_before = self._file.count
 
     def _observe(self) -> None:
         if self._watch is None and not self._worker.has_monitor:
@@ -149,7 +163,7 @@ class _Follower:
         worker.state = shared.SAVING
         worker.way = self._way()
         has_handler = worker.way == shared.HANDLES_SIGNAL
-        kept = has_handler or (worker.way == shared.SAVES and self._save())
+        kept = has_handler or (worker.way == shared.SAVES and self._save(file.folder))
         if not has_handler and hasattr(signal.getsignal(file.signal), "signal_handlers"):
             with suppress(ValueError):  # Lightning's would wait for ranks that are ending too
                 signal.signal(file.signal, signal.SIG_DFL)
@@ -162,8 +176,17 @@ class _Follower:
             time.sleep(_LAUNCHER_SECONDS)  # further steps would be in no file
             os.kill(os.getpid(), file.signal)
 
-    def _save(self) -> bool:
-        steps, folder = self._worker.begun - 1, os.fsdecode(self._file.folder)
+    def _anneal(self) -> None:
+        if self._annealer is None:
+            from .annealing import CommandAnnealer
+
+            self._annealer = CommandAnnealer(self._file, self._worker)
+        is_due, folder = self._annealer.begin_step(), self._file.cooldown_folder
+        if is_due and self._way() != shared.HAS_NO_WAY and self._save(folder):
+            shared.say_once(f"Saved the state in {os.fsdecode(folder)}, for a larger budget.")
+
+    def _save(self, place: bytes) -> bool:
+        steps, folder = self._worker.begun - 1, os.fsdecode(place)
         if steps == 0:
             return False
         try:

@@ -19,6 +19,7 @@ HOLD = -1  # begin no step until the wrapper has named one
 SAVES, HANDLES_SIGNAL, HAS_NO_WAY = range(3)  # a worker's ways of keeping its work
 STEPPING, SAVING, KEPT, LOST, SIGNALLED = range(5)  # its states; from KEPT on, it awaits the signal
 _SLOTS = 1024
+MOST_KNOTS = 32
 WRAPPER = _SLOTS  # the byte that the wrapper locks; a worker's is the number of its slot
 
 
@@ -57,6 +58,16 @@ class EarlierTrainers(ctypes.Structure):
         os._exit(128 + signal.SIGTERM)
 
 
+class CooldownLine(ctypes.Structure):
+    """A `Cooldown`, in the steps that the workers have begun."""
+
+    _fields_ = (
+        *_numbers("knots", "save_step"),
+        ("steps", ctypes.c_int64 * MOST_KNOTS),
+        ("scales", ctypes.c_double * MOST_KNOTS),
+    )
+
+
 class SharedFile(ctypes.Structure):
     """Keep it for as long as a lock is needed: closing any copy of the file drops them all."""
 
@@ -65,6 +76,10 @@ class SharedFile(ctypes.Structure):
         ("stop_at", ctypes.c_int64),  # the step that must not begin: 0 for none, or HOLD
         ("unmonitored_only", ctypes.c_int64),  # the stop is for the workers that have no Monitor
         ("trainers", EarlierTrainers),
+        ("count_before", ctypes.c_int64),  # the steps of earlier programs of the command
+        ("cooldown_version", ctypes.c_int64),  # 0: none yet. Its parity picks the line.
+        ("cooldowns", CooldownLine * 2),  # one is written while the other may be read
+        ("cooldown_folder", ctypes.c_char * 4096),  # for the state from before it
         ("slots", Worker * _SLOTS),
         ("findings", Findings * _SLOTS),
         ("folder", ctypes.c_char * 4096),  # in which workers save their state

@@ -10,6 +10,7 @@ from greentrain.training.annealing.scaling import RateScaler
 from greentrain.training.progress import Progress
 from greentrain.training.session import Session
 
+BEFORE_COOLDOWN = "before-cooldown"  # in the name of that checkpoint
 _UNSEEN_STEPS = 8  # of a cooldown; an overflow in fp16 skips a few of the optimizer's
 
 
@@ -40,10 +41,7 @@ class Annealer:
 
     def next_scale(self) -> float:
         """For the step that is under way."""
-        return self.scale_at(self._progress.steps + 1)
-
-    def scale_at(self, step: int) -> float:
-        return self._progress.cooldown.scale_at(step)
+        return self._progress.cooldown.scale_at(self._progress.steps + 1)
 
     @property
     def should_save(self) -> bool:
@@ -56,7 +54,7 @@ class Annealer:
             session.announce(anneal=True)
         cooldown, step = self._progress.cooldown, self._progress.steps
         self.scaler.put_back()
-        if session.world.wrapper or not (cooldown.knots or self._ordered_save):
+        if session.world.wrapper or not self._progress.anneals:
             return
         with self._guard():
             if "torch" in sys.modules:

@@ -17,7 +17,7 @@ _Change = tuple[Group, Any, Any]  # a group, its own rate, and the scaled one
 
 
 class RateScaler:
-    """Owns the hooks. They are set only for a cooldown, so other steps run as they always did."""
+    """Owns the hooks, and the rates that they have replaced. At scale 1 they touch nothing."""
 
     def __init__(
         self, scale: Callable[[], float], guard: Callable[[], AbstractContextManager[Any]]
@@ -34,8 +34,8 @@ class RateScaler:
             hooks = import_module("torch.optim.optimizer")
             eager = getattr(getattr(import_module("torch"), "compiler", None), "disable", _same)
             self._handles = [
-                hooks.register_optimizer_step_pre_hook(eager(self._before)),
-                hooks.register_optimizer_step_post_hook(eager(self._after)),
+                hooks.register_optimizer_step_pre_hook(eager(self.before)),
+                hooks.register_optimizer_step_post_hook(eager(self.after)),
             ]
 
     def remove(self) -> None:
@@ -59,11 +59,11 @@ class RateScaler:
         finally:
             _undo(changes)
 
-    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._guard():
-            groups, changes = self._groups(optimizer), list[_Change]()
-            if not groups or self._scale() == 1:
+            if self._scale() == 1 or not (groups := self._groups(optimizer)):
                 return None
+            changes: list[_Change] = []
             self._stepping.append((optimizer, changes))
             self._apply(groups, changes)
             self.has_scaled |= bool(changes)
@@ -73,7 +73,7 @@ class RateScaler:
                 return (args[0], self._unscaled(args[1], groups, changes)), kwargs
         return None
 
-    def _after(self, optimizer: Any, *_: Any) -> None:
+    def after(self, optimizer: Any, *_: Any) -> None:
         """A subclass that calls `super().step()` enters twice, and so it leaves twice."""
         if self._stepping and self._stepping[-1][0] is optimizer:
             _undo(self._stepping.pop()[1])
@@ -99,7 +99,8 @@ class RateScaler:
         return [group for group in groups if id(group) in named]
 
     def _apply(self, groups: list[Group], changes: list[_Change]) -> None:
-        scale = self._scale()
+        if (scale := self._scale()) == 1:
+            return
         # A wrapper may have handed our rate on to the optimizer inside it.
         ours = {id(rate) for _, outer in self._stepping for _, _, rate in outer}
         for group in groups:

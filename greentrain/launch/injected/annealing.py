@@ -1,0 +1,44 @@
+"""Follows the cooldown that the wrapper has put in the shared file."""
+
+from __future__ import annotations
+
+import runpy
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from . import shared
+
+_SCALING = Path(__file__).parents[2] / "training" / "annealing" / "scaling.py"
+_SCALE_DIGITS = 9  # so that a knot that is added on the line changes no rate
+
+
+class CommandAnnealer:
+    """The lead changes only steps that are well ahead, so all ranks find the same scale."""
+
+    def __init__(self, file: shared.SharedFile, worker: shared.Worker) -> None:
+        kind = runpy.run_path(str(_SCALING))["RateScaler"]  # greentrain may not be importable here
+        self.scaler: Any = kind(lambda: self._scale, lambda: suppress(Exception))
+        self._file, self._worker = file, worker
+        self._scale, self._saved_step = 1.0, 0
+
+    def begin_step(self) -> bool:
+        """Returns whether the state is to be saved first."""
+        self.scaler.put_back()
+        line = self._file.cooldowns[self._file.cooldown_version % 2]
+        step, was_cooling = self._worker.begun, self._scale < 1
+        self._scale = 1.0 if self._worker.has_monitor else _scale_at(line, step)
+        saves = self._saved_step < line.save_step < step and not was_cooling
+        if saves:
+            self._saved_step = step
+        return bool(saves)
+
+
+def _scale_at(line: shared.CooldownLine, step: int) -> float:
+    knots = [(line.steps[n], line.scales[n]) for n in range(line.knots)]
+    if not knots or step <= knots[0][0]:
+        return knots[0][1] if knots else 1.0
+    for (start, high), (end, low) in zip(knots, knots[1:]):  # noqa: B905, RUF007 (any Python)
+        if step <= end:
+            return round(high + (low - high) * (step - start) / (end - start), _SCALE_DIGITS)
+    return knots[-1][1]
