@@ -122,3 +122,27 @@ def test_the_rate_rises_again_if_far_more_steps_become_affordable():
 def test_the_early_notice_names_the_setting():
     assert "anneal=True" in said(run({"share": 0.5}, can_cap=False), "budget_short").text
     assert "will be annealed" in said(annealed(0.5), "budget_short").text
+
+
+@pytest.mark.parametrize("every", [70, 110, 190, 5000])
+def test_an_evaluation_at_the_stop_is_inside_the_budget_and_the_time_limit(every):
+    evaluation = Phase("eval", every, 120.0, announced_steps=40)
+    scenario = {"phases": (evaluation,), "at_stop": evaluation}
+    outcome = annealed(0.6, **scenario)
+    assert outcome.visited_at_stop and 0.48 < used(outcome, steps=1000) <= 0.6
+    assert scales(outcome)[-1] < 0.05
+    outcome = annealed(9, time_limit=700.0, **scenario)
+    assert outcome.stop == "time_limit" and outcome.seconds < 700
+    assert outcome.visited_at_stop == (every < 700)  # only if it has been timed
+
+
+def test_an_evaluation_at_the_stop_costs_a_run_that_fits_nothing():
+    evaluation = Phase("eval", 5000, 200.0, announced_steps=100)
+    outcome = annealed(1.03, phases=(evaluation,), at_stop=evaluation)
+    assert (outcome.status, outcome.lr_scales) == ("completed", {})
+
+
+def test_an_evaluation_that_the_budget_cannot_bear_is_left_out():
+    evaluation = Phase("eval", 5000, 800.0, announced_steps=400)
+    outcome = annealed(0.3, phases=(evaluation,), at_stop=evaluation)
+    assert not outcome.visited_at_stop and outcome.steps > 250

@@ -37,6 +37,7 @@ SAFE_STEPS_ERROR = 1 / 16  # share at which their bisection stops; the next obse
 # Before the time limit, until a checkpoint is timed: a share of the allocation, within bounds.
 TIME_MARGIN_SHARE = 0.02
 TIME_MARGIN_SECONDS = (10.0, 600.0)  # the least and the most
+UNTIMED_RATIO = 10  # times its guess: an evaluation that outlasts the limit loses the checkpoint
 COMMAND_TIME_MARGIN_SHARE = 0.1  # the most that a command is given unasked
 
 
@@ -106,7 +107,10 @@ class Guard:
         end = self.allocation.time_limit
         if end is None or end <= self.allocation.started:
             return True
-        return end - seen.time > self.phases.at_stop.seconds + self._time_margin(seen, end) / 2
+        needed, margin = self.phases.at_stop.seconds, self._time_margin(seen, end)
+        if self.phases.is_at_stop_measured:
+            return end - seen.time > needed + margin / 2
+        return end - seen.time > UNTIMED_RATIO * (needed + margin)
 
     def _for_budget(
         self, seen: Observation, budget: Budget, planned: Cost | None, remaining: float | None
@@ -162,7 +166,8 @@ class Guard:
         # Verdicts grow short as the limit nears, but a phase can bring it near all at once.
         fixed = steps + (FIXED_SECONDS / step.seconds if step.seconds else 0.0)
         ahead = step * steps + self.phases.within(min(fixed, remaining or math.inf))
-        if self.phases.at_stop.seconds < AT_STOP_SHARE * (end - self.allocation.started):
+        most = AT_STOP_SHARE * (end - self.allocation.started)
+        if self.phases.is_at_stop_measured and self.phases.at_stop.seconds < most:
             ahead += self.phases.at_stop * PHASE_MARGIN
         seconds_left = end - self._time_margin(seen, end) - ahead.seconds - seen.time
         if seconds_left > 0 or (remaining is not None and remaining <= seen.queued_steps):

@@ -9,7 +9,9 @@ from greentrain.control.types import CHECKPOINT_PHASE, ExpectedPhase, Observatio
 
 MAX_PHASES = 32  # names; a loop that makes up a new one in each step must not fill the memory
 PHASE_MARGIN = 1.25  # times a phase's usual cost, for a visit that is dearer
-UNMEASURED_MARGIN = 2.0  # times its announced cost, for a visit after which nothing can be saved
+UNMEASURED_MARGIN = (
+    2.0  # times its announced cost, for a visit at a stop, which nothing makes up for
+)
 OVERDUE_RATIO = 1.25  # of a phase's period; after that it is no longer counted on
 MOST_JITTER = 0.25  # of its period, by which a visit is expected to be early or late
 START_STEPS = 10  # a lone visit in these is a sanity check, and sets no rhythm
@@ -117,11 +119,13 @@ class Phases:
     @property
     def at_stop(self) -> Cost:
         """Of the phases that a stop sets off, apart from checkpoints."""
-        cost = NOTHING
-        for name in set(self._at_stop) - {CHECKPOINT_PHASE}:
-            is_measured = name in self._phases and self._phases[name].visits
-            cost += self._visit(name) * (1.0 if is_measured else UNMEASURED_MARGIN)
-        return cost
+        visits = (self._visit(name) for name in self._at_stop if name != CHECKPOINT_PHASE)
+        return sum(visits, NOTHING) * (1.0 if self.is_at_stop_measured else UNMEASURED_MARGIN)
+
+    @property
+    def is_at_stop_measured(self) -> bool:
+        measured = {name for name, phase in self._phases.items() if phase.visits}
+        return measured >= set(self._at_stop) - {CHECKPOINT_PHASE}
 
     @property
     def saves_twice(self) -> bool:

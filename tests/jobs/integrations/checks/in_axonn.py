@@ -1,5 +1,7 @@
 """AxoNN's own layers and pipeline over Open MPI, with its CUDA calls sent to the CPU."""
 
+from functools import partial
+
 import cpu_as_cuda
 import lightning
 import torch
@@ -106,3 +108,11 @@ def pair_the_manuals_sample():
 
 def pair_importing_it_alone_refuses_nothing():
     shared.check_nothing_is_refused()
+
+
+def pair_a_pipeline_anneals():
+    model = example.Stage(first=shared.rank() == 0)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), tokens(8, 32)
+    engine = AxoNN_Inter_Layer_Engine(model, next_character_loss, torch.float32)
+    train_step = partial(engine.forward_backward_optimizer, batch, batch, optimizer)
+    shared.check_annealed(partial(AxonnMonitor, engine), optimizer, train_step)

@@ -1,5 +1,6 @@
 import csv
 import itertools
+from functools import partial
 from pathlib import Path
 
 import deepspeed
@@ -134,3 +135,16 @@ def pair_tensor_parallel_ranks_count_a_token_once():
     assert (report.steps, report.tokens, report.samples) == (3, 3 * 4 * 8, 3 * 4)
     assert len(report.training_loss.points) == 3
     assert report.throughput.flops == whole.flops_per_token * report.tokens
+
+
+def pair_anneals_at_each_stage_of_zero():
+    for stage, calls in ((0, 1), (2, 2), (3, 2)):
+        zero = {"zero_optimization": {"stage": stage, **SMALL_BUCKETS}}
+        engine = new_engine(torch.nn.Linear(2, 2), gradient_accumulation_steps=1, **zero)
+
+        def train_step(engine=engine):
+            engine.backward(engine(torch.ones(4, 2)).mean())
+            engine.step()
+
+        monitor = partial(DeepSpeedMonitor, engine)
+        shared.check_annealed(monitor, engine.basic_optimizer, train_step, calls)

@@ -1,13 +1,19 @@
 import copy
 import csv
 import pickle
+from functools import partial
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
 from lightning.fabric.loggers import CSVLogger as FabricLogger
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    LearningRateMonitor,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -130,10 +136,10 @@ def solo_stops_despite_min_steps_and_resumes():
     assert trainer.global_step == step
 
 
-def solo_a_stop_costs_one_checkpoint_and_no_validation():
+def solo_a_stop_costs_one_checkpoint_and_no_validation_if_no_metric_chooses():
     callback, module, saves = GreenTrainCallback(**small_budget()), Module(), []
     spy = LambdaCallback(on_save_checkpoint=lambda trainer, *_: saves.append(trainer.global_step))
-    saver = ModelCheckpoint("saved", monitor="val_loss", save_last="link")
+    saver = ModelCheckpoint("saved", save_last="link")
     trainer = fit(module, [callback, saver, spy], rows=4, max_steps=ENDLESS)
     assert module.validations == max(1, trainer.global_step - 1)
     assert saves.count(trainer.global_step) == 1 or trainer.global_step == 1
@@ -327,3 +333,54 @@ def solo_sees_a_slow_loader_and_the_real_precision():
     trainer = lightning.Trainer(callbacks=[callback], **placed(), **quiet, **options)
     trainer.fit(module, DataLoader(tokens(40), 4, collate_fn=shared.slowly(torch.stack)))
     shared.check_waits_and_bf16_were_seen(callback.monitor)
+
+
+class Scheduled(Module):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        self.rates, chained = shared.RateLog(optimizer), torch.optim.lr_scheduler.ExponentialLR
+        return [optimizer], [{"scheduler": chained(optimizer, 0.5), "interval": "step"}]
+
+
+def pair_anneals_and_keeps_a_checkpoint_that_a_larger_budget_goes_on_from():
+    schedule, module = [0.01 * 0.5**step for step in range(12)], Scheduled()
+    callback = shared.told_to_stop_at(8, GreenTrainCallback(**shared.ANNEAL))
+    saver, shown = ModelCheckpoint("saved", every_n_train_steps=1), LearningRateMonitor("step")
+    options = {"rows": 96, "max_steps": 12, "limit_val_batches": 0, "log_every_n_steps": 1}
+    with shared.cooling():
+        fit(module, [callback, saver, shown], logger=CSVLogger("logs"), **options)
+    expected = [rate * scale for rate, scale in zip(schedule, shared.SCALES, strict=False)]
+    assert module.rates == shown.lrs["lr-SGD"] == pytest.approx(expected)
+    report_of(callback.monitor)
+
+    callback, module = GreenTrainCallback(**shared.ANNEAL), Scheduled()
+    fit(module, [callback], ckpt_path="saved/before-cooldown-step3.ckpt", **options)
+    assert module.rates == schedule[3:] and report_of(callback.monitor).status == "completed"
+
+
+def solo_a_stop_validates_first_if_a_metric_chooses_the_best():
+    """In mid-epoch, at an epoch's end, and in an epoch in which no validation is due."""
+    for stop, every in ((5, 1), (4, 1), (5, 2)):
+        callback, module = shared.told_to_stop_at(stop, GreenTrainCallback(**MEASURE)), Module()
+        saver = ModelCheckpoint(f"saved-{stop}-{every}", monitor="val_loss", save_last=True)
+        options = {"max_steps": 20, "check_val_every_n_epoch": every}
+        trainer = fit(
+            module, [callback, saver], data=(tokens(4).repeat(2, 1), tokens(4)), **options
+        )
+        assert module.validations == (stop - 1) // (2 * every) + 1
+        last = torch.load(callback.stop_checkpoint)
+        assert last["global_step"] == torch.load(saver.best_model_path)["global_step"] == stop
+        assert last["callbacks"][saver.state_key]["best_model_path"] == saver.best_model_path
+        assert trainer.check_val_every_n_epoch == every
+        report_of(callback.monitor)
+    steps = []
+    spy = LambdaCallback(on_train_batch_end=lambda trainer, *_: steps.append(trainer.global_step))
+    fit(Module(), [spy], rows=8, max_epochs=4, ckpt_path=callback.stop_checkpoint)
+    assert steps == [6, 7, 8]
+
+
+def solo_fabric_anneals():
+    fabric, model = lightning.Fabric(**placed()), torch.nn.Linear(2, 2)
+    inner = torch.optim.SGD(model.parameters(), lr=0.1)
+    model, optimizer = fabric.setup(model, inner)
+    shared.check_annealed(partial(FabricMonitor, fabric, model), inner, optimizer.step)

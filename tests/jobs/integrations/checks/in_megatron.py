@@ -1,5 +1,6 @@
 """Megatron-Core's own layers, schedules and checkpoints, with its CUDA calls sent to the CPU."""
 
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ import train_megatron as example
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.optimizer import ChainedOptimizer, FP32Optimizer, OptimizerConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
@@ -132,3 +134,16 @@ def pair_megatron_lms_recipe_stops_with_a_checkpoint_and_resumes():
     ended, saved, exited = pretrain(stopped.steps, last, **shared.MEASURE, budget="1 kWh")
     assert (ended.status, ended.steps, saved, exited) == ("completed", last, [last], False)
     assert phases(ended) == {"eval", "checkpoint"}
+
+
+def pair_anneals_through_a_chained_optimizer():
+    parallel_state.destroy_model_parallel()
+    model, corpus = example.build_model(tensor=1, pipeline=1), Corpus()
+    inner, config = torch.optim.SGD(model.parameters(), lr=0.1), OptimizerConfig(clip_grad=0.0)
+    optimizer = ChainedOptimizer([FP32Optimizer(inner, config, lambda *_: None)])
+
+    def train_step():
+        example.train_step(get_forward_backward_func(), model, corpus)
+        optimizer.step()
+
+    shared.check_annealed(partial(MegatronMonitor, model), inner, train_step)

@@ -5,12 +5,14 @@ import os
 import time
 from unittest import mock
 
+import pytest
 import torch
 import torch._dynamo
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from greentrain import Monitor
@@ -18,6 +20,7 @@ from greentrain.demo.model import TinyTransformer, next_character_loss
 from greentrain.doctor import overhead
 from greentrain.doctor.harness import Harness
 from greentrain.doctor.training_checks import TrainingChecks
+from greentrain.report.text.methods import methods_paragraph
 from greentrain.settings import Settings
 from greentrain.training.precision import PrecisionSwitch
 from tests.jobs.integrations.checks import shared
@@ -184,3 +187,58 @@ def pair_importing_pipelining_alone_refuses_nothing():
 
     gc.collect()
     shared.check_nothing_is_refused()
+
+
+def pair_a_budget_anneals_all_ranks_alike_and_a_resume_goes_on_from_there():
+    model, states = DistributedDataParallel(nn.Linear(2, 2)), {}
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1.0)
+    rates, scales = shared.RateLog(optimizer.optim), []
+    settings = {**shared.STOP, "sensors": "simulated:a100@40ms", "total_steps": 1000}
+    with Monitor(**settings, budget="4 kJ") as monitor:
+        monitor.anneal(optimizer)
+        while not monitor.should_stop:
+            scales.append(monitor.lr_scale)
+            model(torch.ones(2)).mean().backward()
+            optimizer.step()
+            monitor.step()
+            if monitor.should_save or (scales[-1] < 1 and "inside" not in states):
+                name = "before" if monitor.should_save else "inside"
+                states[name] = monitor.state_dict(), agreed(monitor.lr_scale)
+    report = report_of(monitor)
+    assert agreed(list(rates)) == scales and optimizer.param_groups[0]["lr"] == 1
+    start = report.annealed.start_step
+    assert agreed(states["before"][0]["steps"]) <= start and scales[start] < 1
+    assert start in [action.step for action in report.actions if action.kind == "anneal"]
+    assert f"shortened to fit the budget: after step {start}" in methods_paragraph(report)
+
+    for state, scale in states.values():
+        with Monitor(**settings, budget="1 kWh", anneal=True) as monitor:
+            monitor.load_state_dict(state)
+            assert monitor.lr_scale == scale
+            optimizer.step()
+        assert rates[-1] == scale and (scale == 1) == (state is states["before"][0])
+        report_of(monitor)
+
+
+def solo_a_compiled_optimizer_is_annealed_without_compiling_again():
+    weight, counter = nn.Parameter(torch.zeros(1)), CompileCounterWithBackend("eager")
+    optimizer, weight.grad = torch.optim.Adam([weight], torch.tensor(1.0)), torch.ones(1)
+    step, moves = torch.compile(lambda: optimizer.step(), backend=counter), []
+    with shared.cooling(), Monitor(**shared.ANNEAL) as monitor:
+        for _ in shared.SCALES:
+            before = weight.item()
+            step()
+            monitor.step()
+            moves.append((before - weight.item(), counter.frame_count))
+    assert [move for move, _ in moves] == pytest.approx(shared.SCALES, rel=1e-3)
+    assert moves[4][1] == moves[-1][1] > 0 and optimizer.param_groups[0]["lr"] == 1
+
+
+def solo_a_cooldown_that_reaches_no_optimizer_or_checkpoint_is_reported():
+    with shared.cooling(), Monitor(**shared.ANNEAL) as monitor:
+        with pytest.raises(TypeError, match="not Linear"):
+            monitor.anneal(nn.Linear(2, 2))
+        for _ in range(20):
+            monitor.step()
+    warnings = " ".join(report_of(monitor).warnings)
+    assert "monitor.lr_scale" in warnings and "monitor.should_save" in warnings

@@ -15,7 +15,9 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from greentrain import Monitor, load_run
+from greentrain.control.types import Cooldown
 from greentrain.ledger.attempts import read_history
+from greentrain.training.progress import Progress
 from tests.tools import ROOT, wait_until
 
 MEASURE = {"sensors": "simulated:a100@5ms", "quiet": True}
@@ -252,3 +254,35 @@ def check_waits_and_bf16_were_seen(monitor):
     report_of(monitor)
     activity = read_history(monitor.run_dir).lead.activity
     assert activity.precision == "bf16" and activity.data_seconds > 0.1
+
+
+COOLDOWN = Cooldown(knots=((4, 1.0), (8, 0.01)), starts=(4,), save_step=3)
+SCALES = [1, 1, 1, 1, 0.7525, 0.505, 0.2575, 0.01]  # of its first eight steps
+ANNEAL = {**MEASURE, "budget": "1 kWh", "anneal": True}
+
+
+def cooling():
+    """As a budget would order it, if it could be aimed at these steps."""
+    agreed = property(lambda progress: COOLDOWN if progress.anneals else Cooldown())
+    return mock.patch.object(Progress, "cooldown", agreed)
+
+
+class RateLog(list):
+    """The rates of its first group with which a torch optimizer has stepped."""
+
+    def __init__(self, optimizer):
+        optimizer.register_step_pre_hook(lambda it, *_: self.append(it.param_groups[0]["lr"]))
+
+
+def check_annealed(make_monitor, optimizer, train_step, calls=1):
+    """`optimizer` is the innermost, whose rate is constant. It is called `calls` times a step."""
+    rates, rate, saves = RateLog(optimizer), optimizer.param_groups[0]["lr"], []
+    with cooling(), make_monitor(**ANNEAL) as monitor:
+        for _ in SCALES:
+            train_step()
+            monitor.step()
+            saves += [monitor.steps] * monitor.should_save
+            assert {group["lr"] for group in optimizer.param_groups} == {rate}
+        assert monitor.metrics().get("greentrain/lr_scale", 0.01) == 0.01
+    assert rates == pytest.approx([rate * scale for scale in SCALES for _ in range(calls)])
+    assert saves == [3] and not [w for w in report_of(monitor).warnings if "anneal" in w]
