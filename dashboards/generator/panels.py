@@ -36,6 +36,7 @@ STATUS_COLORS = {
     "completed": "blue",
     "budget_exhausted": "orange",
     "interrupted": "red",
+    "stalled": "red",
     "silent": "purple",
 }
 Steps = Sequence[tuple[float | None, str]]

@@ -73,11 +73,13 @@ class Selection:
         return f"last_over_time({self.raw(metric, **labels)}[$__range])"
 
     def status(self) -> str:
-        """1, labelled with the run's status, which is "silent" if it only claims to be running."""
+        """1, labelled with the run's status. One that claims to run may be silent or stalled."""
         claims = f"{self.last(m.RUN_STATUS, status='running')} == 1"
         silent = f"{claims} unless on (run_id) {self.live_runs()}"
+        stalled = f"{claims} and on (run_id) {self.live(m.RUN_STALLED)} == 1"
         return (
             f'label_replace({silent}, "status", "silent", "", "") '
+            f'or on (run_id) label_replace({stalled}, "status", "stalled", "", "") '
             f"or on (run_id) {self.last(m.RUN_STATUS)} == 1"
         )
 

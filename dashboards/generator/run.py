@@ -38,6 +38,7 @@ def _headline() -> list[Any]:
     return [
         p.word(
             "Status",
+            "Stalled: it has stopped stepping. "
             "Silent: it last said that it was running, and is no longer heard from.",
             RUN.status(),
             "{{status}}",

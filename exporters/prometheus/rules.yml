@@ -99,6 +99,20 @@ groups:
           summary: Run {{ $labels.run_id }} is near the end of its budget
           description: >-
             It has spent {{ $value | humanizePercentage }} of the budget in {{ $labels.dimension }}.
+      # The agent has already waited, and an abort may follow in half a minute.
+      - alert: GreentrainStalled
+        expr: |
+          max by (run_id) (
+            greentrain_run_stall_duration_seconds > 0
+            and on (run_id, job, instance) instance:greentrain_run_live:bool
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: Run {{ $labels.run_id }} has stalled
+          description: >-
+            No step has ended for {{ $value | humanizeDuration }}. Its log and "greentrain top"
+            name the ranks that are behind.
       - alert: GreentrainGpusIdle
         expr: node:greentrain_gpu_utilization_ratio:min < 0.05
         for: 15m

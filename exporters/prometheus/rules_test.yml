@@ -40,6 +40,26 @@ tests:
               summary: Run r is near the end of its budget
               description: It has spent 95% of the budget in joules.
 
+  - name: a stall alerts at once, until steps resume or the job is dead
+    interval: 1m
+    input_series:
+      - {series: 'greentrain_run_status{run_id="r", status="running"}', values: 1x20}
+      - {series: 'greentrain_run_updated_timestamp_seconds{run_id="r"}', values: 0+60x20}
+      - {series: 'greentrain_run_stall_duration_seconds{run_id="r"}', values: 0x4 90 150 0x13}
+      - {series: 'greentrain_run_status{run_id="dead", status="running"}', values: 1x20}
+      - {series: 'greentrain_run_updated_timestamp_seconds{run_id="dead"}', values: 0x20}
+      - {series: 'greentrain_run_stall_duration_seconds{run_id="dead"}', values: 90x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: GreentrainStalled, exp_alerts: []}
+      - eval_time: 5m
+        alertname: GreentrainStalled
+        exp_alerts:
+          - exp_labels: {run_id: r, severity: critical}
+            exp_annotations:
+              summary: Run r has stalled
+              description: No step has ended for 1m 30s. Its log and "greentrain top" name the ranks that are behind.
+      - {eval_time: 7m, alertname: GreentrainStalled, exp_alerts: []}
+
   - name: a GPU that stays idle, not one that waits for a checkpoint or whose job is dead
     interval: 1m
     input_series:

@@ -15,6 +15,7 @@ from greentrain.agent.measuring.node import Node
 from greentrain.agent.measuring.ranks import Ranks
 from greentrain.agent.notices import Notices
 from greentrain.agent.recorder import Recorder
+from greentrain.agent.stalls.watch import StallWatch
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.types import Notice, Orders
 from greentrain.hardware.node import NodeHardware
@@ -73,6 +74,7 @@ class Agent:
             )
             self._lead.hear(assignment.reports, self._now())
         self._recorder = Recorder(assignment, self._node, self._lead, notices, predecessor)
+        self._stalls = StallWatch(assignment, self._node, self._lead, settings.stall_after)
         self._exporters = open_exporters(settings, notices)
 
     def run(self) -> None:
@@ -81,12 +83,15 @@ class Agent:
         self._ranks.first.send(Ready(pid=os.getpid()))
         if self._lead:
             self._begin_recording()
-        while not self._ranks.ended:
+        while not (self._ranks.ended or self._stalls.must_end):
             self._publish()
             self._wait(self._tick_seconds)
             with self._notices.guard("Reading the meters"):
                 self._node.sample()
-            if self.told_to_end or self._ranks.has_failure:
+            with self._notices.guard("Looking at ranks that stand still"):
+                if self._stalls.tick(self.told_to_end):
+                    self._recorder.make_due()  # so that a stall's energy is told from the steps'
+            if self.told_to_end or self._ranks.has_failure or self._node.is_aborted:
                 # A kill may follow at any moment. The ranks may still checkpoint, so keep reading.
                 self._node.hardware.release()
             if self._now() >= self._next_exchange or self._ranks.needs_orders:
@@ -125,23 +130,26 @@ class Agent:
                     self._begin_recording()
                     if parts := message.parts.get(self._node.header.node):
                         self._recorder.parts = parts
+                    self._stalls.hear(message)
                     self._obey(message.orders)
 
     def _exchange(self) -> None:
         """The lead plans and sends its update; any other node reports."""
         # Early by half a tick, or waiting for a whole number of ticks would often add one.
         tick, self._ranks.needs_orders = self._tick_seconds, False
+        self._stalls.exchange()
         if self._lead:
             self._add_up(self._lead)
             self._lead.steer(self._node.time)
             self._obey(self._lead.orders)
-            self._ranks.first.send(self._lead.update())
+            self._ranks.first.send(update := self._lead.update())
+            self._stalls.hear(update)
         else:
-            self._ranks.first.send(self._node.report())
+            self._ranks.first.send(self._stalls.report())
         self._next_exchange = self._node.time + self._orders.observe_seconds - tick / 2
 
     def _add_up(self, lead: Lead) -> None:
-        lead.add_up(self._node.report(), self._ranks.timing.state, self._node.time)
+        lead.add_up(self._stalls.report(), self._ranks.timing.state, self._node.time)
 
     def _obey(self, orders: Orders) -> None:
         self._orders = orders
@@ -196,14 +204,14 @@ class Agent:
             )
             self._recorder.writer.append(note)
             if self._lead:  # the others' warnings travel in their reports, and are said once
-                self._ranks.first.send(Say(notice=notice))
+                self._stalls.say(notice)
 
     def _finish(self) -> None:
         summary, job = "", None
         with self._notices.guard("The last reading"):
             self._node.sample(final=True)
         self._node.status = self._local_status()
-        report = self._node.report()
+        report = self._stalls.report()
         self._node.close(_RESTORE_WAIT_SECONDS)
         with self._notices.guard("Closing the ledger"):
             if self._lead:
@@ -218,8 +226,13 @@ class Agent:
         recorded = self._recorder.writer.close(_DISK_WAIT_SECONDS)
         close_exporters(self._exporters, self._settings, self._notices)
         self._pass_on_notices()
+        with self._notices.guard("Leaving the stacks"):
+            self._stalls.close()
         for rank in self._ranks.all:
-            rank.channel.send(Done(summary=summary if rank is self._ranks.timing else "", job=job))
+            own_summary = summary if rank is self._ranks.timing else ""
+            rank.channel.send(Done(summary=own_summary, job=job, aborts=self._node.is_aborted))
+        if self._node.is_aborted:
+            self._stalls.kill_ranks()
         if self._lead and recorded and not self._ranks.timing.state.handed_over:
             with self._notices.guard("Writing report.html"):
                 from greentrain.report.build import load_run, write_html
@@ -232,6 +245,8 @@ class Agent:
                 write_html(self._run_dir, whole)
 
     def _local_status(self) -> Status:
+        if self._node.is_aborted:
+            return "interrupted"
         states = [rank.state for rank in self._ranks.all]
         if stops := {state.stop for state in states if state.stop}:
             return "budget_exhausted" if "budget" in stops else "interrupted"

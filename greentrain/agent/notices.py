@@ -35,6 +35,10 @@ class Notices:
         if notice.key not in self._seen:
             self.add(notice)
 
+    def add_again(self, notice: Notice) -> None:
+        """For news that is passed on each time that it comes."""
+        self._new.append(notice)
+
     def warn(self, key: str, text: str) -> None:
         self.add(Notice(key, text))
 

@@ -96,6 +96,7 @@ class Recorder:
             time=reading.time,
             header=self._header_now(),
             status=node.status,
+            aborted=node.is_aborted,
             pid=os.getpid(),
             machine=machine_id(),
             born=birth(os.getpid()),

@@ -61,6 +61,7 @@ def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path
     energy, carbon = formats.get("joules", format_energy), formats.get("grams", format_carbon)
     grams_per_kwh = totals.facility_grams / max(totals.facility_joules, 1e-9) * JOULES_PER_KWH
     ending = "paused" if job.resume_time else _ENDINGS[snapshot.status]
+    ending = "was aborted in a stall" if job.stall and job.stall.aborted else ending
     parts = _energy_parts(job, snapshot.header.pue, energy)
     lines = [
         f"{snapshot.header.name} {ending} after {plural(job.steps, 'step')} "

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from greentrain.control.cadence import LONGEST_VERDICT_STEPS, bounded
 from greentrain.control.controller import Controller
 from greentrain.control.guard.guard import Allocation, Guard
+from greentrain.control.guard.stall_detection import StallDetector
 from greentrain.control.guard.warnings import warnings
 from greentrain.control.types import NEVER_SECONDS, ControlPlan, Observation, Orders
 
@@ -31,6 +32,7 @@ class Core:
         self._catch = catch
         self._guard = Guard(allocation)
         self._orders = Orders()
+        self.stall_detector = StallDetector()
         self.controller = Controller(self._guard, memory)
 
     def plan(self, seen: Observation) -> ControlPlan:
@@ -39,6 +41,9 @@ class Core:
         with self._catch("The controller"):
             plan, dearest_step = self.controller.decide(seen), self.controller.dearest_step
         plan = plan or self._fallback(seen)
+        with self._catch("Looking for a stall"):
+            news = self.stall_detector.observe(seen, self._orders.observe_seconds)
+            plan = replace(plan, stalls=tuple(news))
         ruling = self._guard.rule(seen, dearest_step, self.controller.pause)
         orders = replace(
             plan.orders,
@@ -47,6 +52,7 @@ class Core:
             skips_phases=bool(ruling.stop) and not self._guard.has_room_at_stop(seen),
             seconds_left=min(ruling.seconds_left, NEVER_SECONDS),
             resume_time=ruling.resume_time,
+            stall_seconds=self.stall_detector.limit_seconds,
         )
         self._orders = orders = bounded(orders, seen, self._guard.recent.step, self._ranks)
         notices = (*plan.notices, *warnings(seen, self._guard, orders.observe_seconds))

@@ -51,6 +51,8 @@ class Goal(Struct, frozen=True, kw_only=True):
     pue: float
     currency: str
     anneal: bool = False
+    stall_after: float
+    aborts_stalls: bool
 
     @classmethod
     def of(cls, settings: Settings, run_started: float) -> Goal:
@@ -71,6 +73,8 @@ class Goal(Struct, frozen=True, kw_only=True):
             pue=settings.pue,
             currency=settings.price.currency if settings.price else "",
             anneal=settings.anneal,
+            stall_after=settings.stall_after,
+            aborts_stalls=settings.on_stall == "abort",
         )
 
     @property
@@ -159,6 +163,27 @@ class Cooldown(Struct, frozen=True, omit_defaults=True):
         return Cooldown(self.knots if self.scale_at(step) < 1 else (), starts)
 
 
+class Standstill(Struct, frozen=True):
+    """How long no rank has ended a step or changed its phase, and what is known of the cause."""
+
+    seconds: float = 0.0
+    is_excused: bool = False  # a rank is in a declared phase, or all have stopped
+    # What the ranks' stacks show, which are looked at only when a stall is near:
+    is_working: bool = False  # or suspended, or idle in a notebook
+    may_be_working: bool = False  # too unsure to keep quiet, but too likely for an abort
+    has_left_loop: bool = False
+
+
+class StallSpan(Struct, frozen=True):
+    start: float
+    step: int  # towards total_steps
+    usual_seconds: float  # of a step
+    end: float | None = None
+    has_stepped: bool = False  # whether it was a step that ended it
+    aborts: bool = False
+    recurs: bool = False  # in a rhythm, so it was no stall
+
+
 class Observation(Struct, frozen=True, kw_only=True):
     """The whole job at one moment, and the goal. It is all that the controller is ever told."""
 
@@ -187,6 +212,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     expected: tuple[ExpectedPhase, ...] = ()
     at_stop: tuple[str, ...] = ()  # phases that a stop sets off, besides its checkpoint
     parameters: int | None = None  # of the model
+    standstill: Standstill = Standstill()
     grace_seconds: float | None = None  # that the user says a command needs to save and exit
     ahead: RatesAhead | None = None  # None where no rate is known to change
     cooldown: Cooldown | None = None  # of the checkpoint that was loaded
@@ -272,6 +298,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     resume_time: float | None = None  # set if the stop is a pause
     check_steps: int = 1  # steps between two verdicts
     observe_seconds: float = SHORTEST_OBSERVE_SECONDS  # until the next observation
+    stall_seconds: float | None = None  # without a step, for a stall; None: no time is too long
 
 
 class Pause(Struct, frozen=True):
@@ -296,4 +323,5 @@ class ControlPlan(Struct, frozen=True, kw_only=True):
     precision_reason: str = ""
     stop_reason: str = ""
     forecast: Forecast | None = None
+    stalls: tuple[StallSpan, ...] = ()  # those of which there is news
     notices: tuple[Notice, ...] = ()

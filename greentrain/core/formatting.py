@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
+from itertools import groupby
 from typing import NamedTuple
 
 # Each unit's size in joules, grams or watts, largest first.
@@ -107,6 +108,14 @@ def listed(items: Sequence[str], most: int = 5) -> str:
     """Such as "a, b and c", or "a, b and 7 more"."""
     shown = [*items[:most], f"{len(items) - most} more"] if len(items) > most else list(items)
     return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+
+
+def number_ranges(numbers: Sequence[int], most: int | None = None) -> str:
+    """Such as "0-4, 7", of rising numbers. Ranges beyond the `most` are left out."""
+    runs = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    ranges = [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
+    return ", ".join([*ranges[:most], *["..."] * (ranges[:most] != ranges)])
 
 
 def printable(text: str) -> str:

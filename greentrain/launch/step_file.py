@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
 
+from greentrain.agent.ipc.protocol import Trainee
 from greentrain.control.types import Cooldown
 from greentrain.launch.injected import shared
 from greentrain.launch.injected.shared import SharedFile, Worker
@@ -42,6 +43,13 @@ class StepFile(SharedFile):
         """A copy of each living worker's slot."""
         used = takewhile(lambda worker: worker.pid, self.slots)
         return [Worker.from_buffer_copy(worker) for worker in used if self.is_alive(worker.slot)]
+
+    def trainees(self) -> tuple[Trainee, ...]:
+        """The workers that are expected to step. None is while any saves for a stop."""
+        workers = self.workers()
+        if any(worker.state != shared.STEPPING for worker in workers):
+            return ()
+        return tuple(Trainee(worker.rank, worker.pid, worker.begun) for worker in workers)
 
     def hold(self, unmonitored_only: bool = False) -> int:
         """Let no step begin. Returns the furthest that a rank may already have begun.

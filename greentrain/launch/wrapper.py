@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from greentrain.agent.ipc.protocol import ABORT_CODE
 from greentrain.agent.status_lines import closing
 from greentrain.control.types import StopReason
 from greentrain.launch import pausing
@@ -152,6 +153,10 @@ def _is_stopping(lead: Snapshot | None, since: float) -> bool:
     return is_spent and lead.header.settings.get("on_exhausted", "stop") == "stop"
 
 
+def _was_aborted(node: Snapshot | None) -> bool:
+    return node is not None and node.aborted and node.status != "running"
+
+
 class _CommandRun:
     """One start of the command. The wrapper measures whenever no Monitor in the command does."""
 
@@ -165,7 +170,7 @@ class _CommandRun:
         self._options, self._world = options, world
         self._monitor = CommandMonitor(Settings.parse(self._own), world)
         self._inner: History | None = None  # as the last Monitor in the command left the run
-        self._has_warned = False
+        self._has_warned = self._is_aborted = False
 
     def run(self, command: Sequence[str]) -> int:
         with ExitStack() as cleanup:
@@ -193,6 +198,8 @@ class _CommandRun:
             except Exception as error:
                 warn(f"The command goes on, but is no longer measured or stopped: {error!r}")
         code = self.child.wait()
+        if self._is_aborted:
+            return ABORT_CODE
         if self._delivery.lost_work:
             warn("stopped, nothing saved")
         elif self._delivery.saved_in and self._world.rank == 0:
@@ -245,6 +252,8 @@ class _CommandRun:
             code = self.child.exit_code()
             for _ in range(counted, counted := self._steps.count):
                 monitor.step()
+            if session.stalling.is_aborted:
+                return self._abort()
             if code is not None:
                 return code
             self._pass_on_cooldown(session, counted)
@@ -264,6 +273,8 @@ class _CommandRun:
                 if reason is None or not delivery.is_under_way:
                     reason = _ordered_stop(session, now - arrived)
                     reason = reason or ("no_answer" if delivery.is_asked_elsewhere else None)
+                if session.state.workers != (workers := self._steps.trainees()):
+                    session.announce(workers=workers)
                 self._warn_if_unprotected(session, first, now - began)
                 if reason is not None and any(s.spent > s.budget.value for s in job.budgets):
                     session.notice("overrun", delivery.overrun_warning)
@@ -281,6 +292,12 @@ class _CommandRun:
             folder = layout.attempt_dir(self.run_dir, session.header.attempt) / BEFORE_COOLDOWN
             cooldown = session.relay.lead_update.orders.cooldown
             self._steps.set_cooldown(cooldown, self._monitor.steps - counted, folder)
+
+    def _abort(self) -> int:
+        """For a stall. A shell in the command must not go on to its next line."""
+        self._is_aborted = True
+        self.child.kill()
+        return ABORT_CODE
 
     def _warn_if_unprotected(self, session: Session, first: JobState, seconds: float) -> None:
         settings, steps, job = session.settings, self._steps, session.job
@@ -318,6 +335,9 @@ class _CommandRun:
             self._delivery.track_programs(tuple(note.pid * note.is_local for note in requests))
             if code is None or (requests and not is_first):
                 needed_at = time.monotonic()
+            if not self._steps.workers() and _was_aborted(read_side_file(ledger)):
+                self._abort()
+                return False
             if code is not None and self.child.told_to_end and not is_alone:
                 return False  # the other tasks may be gone
             if not is_stopping and any(not w.has_monitor for w in self._steps.workers()):

@@ -24,6 +24,10 @@ def earlier_file(run_dir: Path, attempt: int) -> Path:
     return attempt_dir(run_dir, attempt) / "earlier.json"
 
 
+def stall_dir(run_dir: Path, attempt: int, step: int) -> Path:
+    return attempt_dir(run_dir, attempt) / f"stall-{step}"
+
+
 def attempt_numbers(run_dir: Path) -> list[int]:
     matches = (_ATTEMPT.fullmatch(path.name) for path in run_dir.glob("attempt-*"))
     return sorted(int(match[1]) for match in matches if match)

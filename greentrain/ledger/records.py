@@ -276,6 +276,7 @@ class Snapshot(Entry, frozen=True, kw_only=True):
 
     header: Header
     status: Status
+    aborted: bool = False  # for a stall
     pid: int  # the agent's
     machine: str = ""  # where that pid is valid
     born: float | None = None  # tells it from a later process with that pid

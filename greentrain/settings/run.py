@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from greentrain.core.errors import SettingError
 from greentrain.core.units import parse_count, parse_seconds
-from greentrain.settings.declare import parse_path, parse_switch, parse_text, setting
+from greentrain.settings.declare import one_of, parse_path, parse_switch, parse_text, setting
 from greentrain.settings.goal import Deadline, parse_deadline
 
 
@@ -16,6 +17,12 @@ def parse_stage(value: object) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 7):
         raise SettingError(f"{value!r} should be this rank's pipeline stage: 0, 1, 2 and so on")
     return int(text)
+
+
+def parse_stall_after(value: object) -> float:
+    if (seconds := parse_seconds(value)) < 1:
+        raise SettingError(f"{value!r} is too short; give a second or more, such as '5min'")
+    return seconds
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -53,5 +60,11 @@ class RunSettings:
     )
     time_limit: Deadline | None = setting(
         None, parse_deadline, "When the scheduler ends this attempt, if it does not say so itself."
+    )
+    on_stall: Literal["warn", "abort"] = setting(
+        "warn", one_of("warn", "abort"), "If the job stops stepping: warn, or abort it."
+    )
+    stall_after: float = setting(
+        60.0, parse_stall_after, "A stall is longer than this, and than ten steps; 1min by default."
     )
     quiet: bool = setting(False, parse_switch, "Print only warnings: no progress or summary.")

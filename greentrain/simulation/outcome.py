@@ -6,7 +6,14 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from greentrain.control.types import ActionKind, Balance, CurvePoint, Forecast, StopReason
+from greentrain.control.types import (
+    ActionKind,
+    Balance,
+    CurvePoint,
+    Forecast,
+    StallSpan,
+    StopReason,
+)
 from greentrain.core.energy import Usage
 
 
@@ -43,6 +50,7 @@ class Outcome(Struct, kw_only=True):
     precision: str | None = None
     actions: list[SimulatedAction] = []
     notices: list[SimulatedNotice] = []
+    stalls: list[StallSpan] = []  # each time that there was news of one
     history: list[Moment] = []  # at every change of cap, and some hundreds of times besides
     lr_scales: dict[int, float] = {}  # by step, where annealing lowered the rate
     saved_steps: list[int] = []  # after which annealing asked for a checkpoint

@@ -20,6 +20,7 @@ from greentrain.control.types import (
     LossSample,
     Observation,
     PhaseCost,
+    Standstill,
     StepMark,
 )
 from greentrain.control.verdict import BEFORE_FIRST, Verdict, is_answer, next_verdict
@@ -72,6 +73,7 @@ class Job:
     def record(self, seen: Observation, plan: ControlPlan) -> None:
         outcome, machine, step = self.outcome, self.machine, self.outcome.steps
         outcome.observations += 1
+        outcome.stalls += plan.stalls
         outcome.highest_level = max(outcome.highest_level, plan.orders.level)
         for new in plan.notices:
             if all(new.key != known.key for known in outcome.notices):
@@ -119,6 +121,8 @@ class SimulatedAttempt:
         self._phases: dict[str, PhaseCost] = {}
         self._open: tuple[str, float, float] | None = None  # its name, and when it began
         self._loss: LossSample | None = None
+        self._moved_at = self._machine.seconds  # the latest end of a step, or edge of a phase
+        self._has_left_loop = False
         self._store_lost = False
         self._next_look = math.inf
         self._plans: deque[ControlPlan] = deque(maxlen=job.scenario.order_delay + 1)
@@ -146,6 +150,7 @@ class SimulatedAttempt:
                 return self._verdict.resume_time
 
     def finish(self) -> None:
+        self._has_left_loop = True
         if self._scenario.at_stop and self._verdict.stop and not self._verdict.skips_phases:
             self._visit(self._scenario.at_stop)
             self._job.outcome.visited_at_stop = True
@@ -210,6 +215,7 @@ class SimulatedAttempt:
         began = machine.seconds
         self._spend(size, None)
         machine.end_step(step, machine.seconds - began)
+        self._moved_at = machine.seconds
         tokens = scenario.tokens(step) if scenario.tokens else 0.0
         self._job.tokens += tokens
         self._job.outcome.steps = step
@@ -269,7 +275,7 @@ class SimulatedAttempt:
             self._phases = self._phase_costs()
             self._offset_seconds += machine.seconds - self._open[1]
             self._offset_joules += machine.counter_joules - self._open[2]
-            self._open = None
+            self._open, self._moved_at = None, machine.seconds
 
     def _phase_costs(self) -> dict[str, PhaseCost]:
         if self._open is None:
@@ -308,6 +314,11 @@ class SimulatedAttempt:
             ahead=machine.forecaster.at(self._scenario.start + machine.seconds),
             phase=self._open[0] if self._open else None,
             phases=self._phase_costs(),
+            standstill=Standstill(
+                machine.seconds - self._moved_at,
+                is_excused=self._open is not None,
+                is_working=self._has_left_loop,  # on its last checkpoint
+            ),
             expected=self._expected,
             at_stop=(last.name,) if (last := self._scenario.at_stop) and last.name else (),
             parameters=self._scenario.parameters,

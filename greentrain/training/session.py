@@ -48,6 +48,7 @@ from greentrain.training.losses import READING_LOSS, LossSampler
 from greentrain.training.observers.events import event_recorder
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.resume.carryover import Reopened, ResumeRequest
+from greentrain.training.stalling import Stalling
 from greentrain.training.startup import wrapper_turns
 from greentrain.training.startup.rendezvous import Rendezvous, Unavailable
 from greentrain.training.startup.sequence import Startup
@@ -101,6 +102,7 @@ class Session:
         self._summary = ""
         self.watch: Watch = LoopWatch(counters)
         self._recorded = threading.Event()
+        self.stalling = Stalling(world.wrapper)
         start = Startup(settings, rendezvous, resume)
         descriptor, ring = create_ring()
         try:
@@ -185,6 +187,7 @@ class Session:
     def note_step(self) -> None:
         """Before the check that follows a step. Raises if a run with a goal lacks some ranks."""
         self.rendezvous.require_all()
+        self.stalling.note_step()
         if self._simulated_gpu:
             with self.guard("The simulated GPU"):
                 self._simulated_gpu.end_step(self._switch.current)
@@ -303,6 +306,7 @@ class Session:
             self._wait_for_agent(outcome)
         finally:
             self.link.hang_up()
+            self.stalling.close()
             wrapper_turns.give_back(self.world)
             self.relay.close(1.0)
             self.rendezvous.leave(together=outcome != "interrupted")
@@ -399,6 +403,8 @@ class Session:
             self._summary = message.summary
             if message.job:
                 self.relay.lead_update = replace(self.relay.lead_update, job=message.job)
+            if message.aborts:
+                self.stalling.abort("" if self.settings.quiet else message.summary)
 
     def _tell_agent(self) -> None:
         with self._state_lock:

@@ -10,6 +10,7 @@ import random
 import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from greentrain.carbon.sources import open_intensity
 from greentrain.settings import Settings
@@ -91,9 +92,11 @@ def ordinary_job(seed, seconds=(30, 30_000), steps=(150, 1500)):
     )
 
 
-def judge(job, steps, used, told_in_time):
-    """`used` is a share of the budget."""
+def judge(job, steps, used, told_in_time, stalled_after):
+    """`used` is a share of the budget. The job was called stalled after those steps."""
     stopped = steps < job.steps
+    if not all(outage_seconds(job, step) for step in stalled_after):
+        return "BROKEN: called stalled"
     # Steps that were launched before a surprise could be seen are past recall.
     last_steps = range(steps - job.queue_steps - job.steps // 50, steps + 1)
     if stopped and job.budget_ratio >= 1 / 0.95:
@@ -105,6 +108,18 @@ def judge(job, steps, used, told_in_time):
     if not (surprise := first_surprise(job, last_steps)):
         return "BROKEN: exceeded"
     return f"apart: {surprise}" if told_in_time else "BROKEN: exceeded without warning"
+
+
+def outage_seconds(job, step):
+    """The undeclared break after a step, if it is long enough to be a stall by definition.
+
+    Until it ends, nothing tells it from a hang. Of periodic saves, that holds for the first only.
+    """
+    is_first_save = step == job.save_every and not job.names_saves
+    seconds = job.stalls.get(step + 1, 0.0) + job.save_seconds * is_first_save
+    step_seconds = job.step_seconds * job.size(step)
+    is_long = seconds + 2 * step_seconds >= 0.9 * max(60, 10 * step_seconds)
+    return seconds if is_long else 0.0
 
 
 def first_surprise(job, last_steps):
@@ -166,7 +181,18 @@ def simulated(job):
         notice.key.startswith("budget_crossing") and notice.joules <= budget
         for notice in outcome.notices
     )
-    return judge(job, outcome.steps, used, told), used, outcome
+    return judge(job, outcome.steps, used, told, stalled_after(job, outcome)), used, outcome
+
+
+def stalled_after(job, outcome):
+    """The steps that the GPUs had ended. A simulated wait holds up the steps in their queue too."""
+    return [
+        max(
+            range(max(1, one.step - job.queue_steps), one.step + 1),
+            key=partial(outage_seconds, job),
+        )
+        for one in outcome.stalls
+    ]
 
 
 def summarise(results):

@@ -115,6 +115,15 @@ RUN_MFU = _work(
     live=True,
 )
 
+_stalls = partial(_declare, "Stalls", "run")
+RUN_STALLED = _stalls("run_stalled", "1 while the job has stopped stepping, else 0.", live=True)
+RUN_STALL_SECONDS = _stalls(
+    "run_stall_duration_seconds", "How long the present stall has lasted, or 0.", live=True
+)
+RUN_STALLED_JOULES = _stalls(
+    "run_stalled_energy_joules", "Energy of this attempt's stalls so far, in the run's scope."
+)
+
 _control = partial(_declare, "Control", "run")
 RUN_LEVEL = _control(
     "run_lever_level_ratio", "The cap or clock ceiling over the value found.", "kind", live=True

@@ -20,6 +20,7 @@ def run_values(snapshot: Snapshot, job: JobState, settings: Settings) -> Values:
     yield from _identity(snapshot, job, settings)
     yield from _spending(snapshot, job, settings)
     yield from _work(snapshot, job, settings)
+    yield from _stalls(job)
     yield from _control(snapshot, job)
     yield from _budgets(job)
     yield from _forecast(job)
@@ -112,6 +113,13 @@ def _work(snapshot: Snapshot, job: JobState, settings: Settings) -> Values:
     if job.not_finite_losses or job.loss is not None:
         yield m.RUN_BAD_LOSSES, (), job.not_finite_losses
     yield m.RUN_MFU, (), mfu_ratio(snapshot, job, settings)
+
+
+def _stalls(job: JobState) -> Values:
+    yield m.RUN_STALLED, (), job.stall is not None
+    yield m.RUN_STALL_SECONDS, (), job.time - job.stall.start if job.stall else 0
+    is_measured = job.totals.energy.it_joules is not None
+    yield m.RUN_STALLED_JOULES, (), job.stalled_joules if is_measured else None
 
 
 def _control(snapshot: Snapshot, job: JobState) -> Values:

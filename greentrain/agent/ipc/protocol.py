@@ -6,10 +6,12 @@ one does no harm. Steps count from the start of the attempt.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from greentrain.control.types import (
     Cooldown,
@@ -28,6 +30,8 @@ from greentrain.hardware.interface import DeviceRef, RankView
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import Metering
 from greentrain.ledger.records import Header, JobState, Snapshot, Status, Workload
+
+ABORT_CODE = 75  # a job's exit status after a stall: EX_TEMPFAIL, "try again later"
 
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
@@ -66,6 +70,14 @@ class Observed(Struct, frozen=True, omit_defaults=True):
     has_bf16: bool = True
 
 
+class Trainee(Struct, frozen=True, array_like=True):
+    """A process that takes steps: a rank, or a worker in the command of `greentrain run`."""
+
+    rank: int
+    pid: int
+    step: int
+
+
 class RankState(Message, frozen=True, kw_only=True):
     """All that a rank tells its agent, apart from its marks."""
 
@@ -87,6 +99,7 @@ class RankState(Message, frozen=True, kw_only=True):
     stop: StopReason | None = None
     waiting_at: int | None = None  # the step after which it waits for orders, with nothing queued
     grace_seconds: float | None = None  # of a command, if the user has said
+    workers: tuple[Trainee, ...] = ()  # of a command, while it is expected to step
     resume_time: float | None = None  # if the stop is a pause
     handed_over: bool = False  # another agent will carry on this attempt
     notices: tuple[Notice, ...] = ()
@@ -106,6 +119,38 @@ class Hello(Message, frozen=True, kw_only=True):
     machine: str
     view: RankView
     state: RankState
+
+
+class RankGroup(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Ranks that stand still at the same step, with the same stack."""
+
+    ranks: tuple[int, ...] = ()
+    step: int | None = None
+    frames: tuple[str, ...] = ()  # the most telling few, the innermost first
+    checksum: int = 0  # of the whole stack
+    condition: str = ""  # such as "holds the GIL"
+    place: Literal["loop", "after", "prompt", "suspended", "ended"] = "loop"
+    is_aside: bool = False  # in code that saves, evaluates or compiles
+    waits: bool = False  # for other ranks or the GPU
+    moves: bool = False  # of late, one has reached new code or has written to a file
+    computes: bool = False
+
+    @staticmethod
+    def joined(alike: Sequence[RankGroup]) -> RankGroup:
+        return replace(
+            alike[0],
+            ranks=tuple(sorted(rank for group in alike for rank in group.ranks)),
+            moves=any(group.moves for group in alike),
+            computes=any(group.computes for group in alike),
+        )
+
+
+class NodeStandstill(Struct, frozen=True, omit_defaults=True):
+    seconds: float = 0.0  # since any of the node's ranks ended a step or changed its phase
+    is_excused: bool = False  # one is in a declared phase
+    has_finished: bool = False  # all have stopped or ended
+    ranks: tuple[int, ...] = ()
+    groups: tuple[RankGroup, ...] = ()  # only when a stall is near
 
 
 class NodeReport(Message, frozen=True, kw_only=True):
@@ -143,6 +188,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     precisions: tuple[str, ...] = ()
     loss: LossSample | None = None
     verdict_index: int = 0  # of its slowest rank
+    standstill: NodeStandstill = NodeStandstill()
     notices: tuple[Notice, ...] = ()
 
 
@@ -238,6 +284,7 @@ class Done(Message, frozen=True, kw_only=True):
 
     summary: str = ""
     job: JobState | None = None  # the final totals, on the lead node
+    aborts: bool = False  # the job has stalled, and the rank must end at once
 
 
 AnyMessage = (

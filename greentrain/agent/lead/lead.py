@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -22,6 +23,8 @@ from greentrain.agent.lead.action_log import ActionLog
 from greentrain.agent.lead.job_totals import JobTotals
 from greentrain.agent.lead.loss_log import LossLog
 from greentrain.agent.lead.spending import RunSpending
+from greentrain.agent.lead.stall_log import StallLog
+from greentrain.agent.lead.standstill import job_standstill
 from greentrain.agent.notices import Notices
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.core import Core
@@ -73,6 +76,7 @@ class Lead:
         self.totals = JobTotals(settings.scope)
         snapshot = predecessor.snapshot if predecessor else None
         self._actions = ActionLog(record, snapshot, assignment.earlier.action_counts)
+        self.stalls = StallLog(Path(assignment.run_dir), header.attempt, record, notices)
         prices_anew = assignment.earlier.prices_anew and not assignment.restarts
         job, memory = None, assignment.earlier.memory
         if predecessor and predecessor.job and snapshot and not prices_anew:
@@ -164,6 +168,7 @@ class Lead:
         sharing = plan.orders.sharing and pack(plan.orders.sharing, gpus_by_node)
         self._plan = replace(plan, orders=replace(plan.orders, sharing=sharing))
         self._actions.note_plan(plan)
+        self.stalls.note(now, plan.stalls, self.totals, self._progress)
 
     def update(self) -> LeadUpdate:
         steps, tokens, samples = self._done
@@ -228,6 +233,8 @@ class Lead:
             grams_per_kwh=spending.grams_per_kwh,
             surcharge_per_joule=spending.surcharge_per_joule,
             resume_time=self._resume_time,
+            stall=self.stalls.stall,
+            stalled_joules=self._core.stall_detector.stalled_joules,
             lever=self.totals.lever(),
             level=self._actions.level,
             precision=self._state.precision,
@@ -271,6 +278,7 @@ class Lead:
             expected=self._state.expected,
             at_stop=self._state.at_stop,
             parameters=self._state.workload.parameters,
+            standstill=job_standstill(totals.nodes.values(), now),
             grace_seconds=self._state.grace_seconds,
             ahead=self._spending.forecaster.at(now) if settings.steers else None,
             loss=mean_loss([report.loss for report in heard]),

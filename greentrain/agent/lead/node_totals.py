@@ -35,7 +35,8 @@ class NodeTotals:
         self.began = now - report.seconds
 
     def update(self, report: NodeReport, now: float) -> None:
-        if report.seconds <= self.report.seconds and report.status == self.report.status:
+        is_repeated = report.seconds == self.report.seconds and report.status == self.report.status
+        if is_repeated or report.seconds < self.report.seconds:
             return
         self.report = report
         self.energy += report.energy.minus(self.energy)

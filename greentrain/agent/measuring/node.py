@@ -47,6 +47,7 @@ class Node:
         self.ranks = ranks
         self.hardware = hardware
         self.status: Status = "running"
+        self.is_aborted = False  # for a stall
         self.totals = MeterTotals()
         if predecessor:
             hardware.keep({meter.id for meter in predecessor.meters})

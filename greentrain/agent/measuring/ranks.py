@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import selectors
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -25,6 +26,13 @@ class Rank(Struct):
     marks: MarkReader
     state: RankState
     lost: bool = False
+    workers_moved_at: float = 0.0
+
+    @property
+    def moved_at(self) -> float:
+        """The monotonic time of its latest step or change of phase, on the CPU or the GPU."""
+        marks = self.marks
+        return max(marks.newest.monotonic, marks.finished.monotonic, self.workers_moved_at)
 
     @property
     def devices(self) -> tuple[DeviceRef, ...]:
@@ -138,6 +146,8 @@ class Ranks:
             elif isinstance(message, RankState) and channel in self._by_channel:
                 rank = self._by_channel[channel]
                 self.needs_orders |= message.waiting_at not in (None, rank.state.waiting_at)
+                if set(message.workers) - set(rank.state.workers):
+                    rank.workers_moved_at = time.monotonic()
                 rank.state = message
             elif isinstance(message, Flush):
                 self.awaiting_flush.append(channel)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from greentrain.agent.ipc.marks import Mark
-from greentrain.control.types import PhaseCost, StepMark
+from greentrain.control.types import CHECKPOINT_PHASE, PhaseCost, StepMark
 from greentrain.core.energy import Energy, PhaseTotal, Scope
 
 MAX_PHASES = 32
@@ -65,6 +65,11 @@ class Timeline:
     def overhead_phase(self) -> str | None:
         """The phase in force, unless that is training."""
         return None if self.phase in self._training_phases else self.phase
+
+    def is_apart(self, phase: bytes) -> bool:
+        """Whether no step is expected in this phase. That holds for a save in every step too."""
+        name = phase.decode(errors="ignore")
+        return name == CHECKPOINT_PHASE or (bool(name) and name not in self._training_phases)
 
     def add(
         self,

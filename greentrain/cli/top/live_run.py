@@ -103,6 +103,6 @@ class LiveRun:
             self._faults |= set(lead.faults)
 
     def _read_warnings(self, node: NodeLedger) -> None:
-        notes = [note for note in node.of_type(Note) if note.warning]
+        notes = [note for note in node.of_type(Note) if note.warning and note.key != "stall"]
         self.warnings = [note.text for note in notes]
         self._faults = {note.key for note in notes}

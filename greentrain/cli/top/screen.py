@@ -63,7 +63,10 @@ def _heading(run: LiveRun) -> Iterator[Text]:
     header, job, status = run.lead.header, run.job, run.status
     title = _line(header.name, "bold")
     title.append(printable(f" ({header.project})  " if header.project else "  "), "not bold")
-    title.append(status.replace("_", " "), _STATUS_STYLES.get(status, "red"))
+    word = status.replace("_", " ")
+    if job.stall:
+        word = "aborted" if job.stall.aborted else "stalled" if status == "running" else word
+    title.append(word, "red" if job.stall else _STATUS_STYLES.get(status, "red"))
     if status == "running" and run.lead.phase:
         title.append(printable(f", in {run.lead.phase}"), "not bold")
     if status != "running" or run.age_seconds > _LATE_SECONDS:
@@ -75,6 +78,14 @@ def _heading(run: LiveRun) -> Iterator[Text]:
     parts += [f"attempt {header.attempt}", format_duration(round(job.totals.seconds))]
     parts += [job.precision] if job.precision else []
     yield _line(", ".join([*parts, f"run {header.run_id}"]), "dim")
+    if stall := job.stall:
+        lasted = format_duration(round(job.time - stall.start))
+        parts = [f"No step for {lasted} since step {stall.step:,}"]
+        parts += [f"behind: rank {stall.ranks_behind}"] if stall.ranks_behind else []
+        yield _line("; ".join(parts), "red")
+        if stall.stacks:
+            yield _line(stall.place, "red")
+            yield _line(f"Stacks: {run.run_dir / stall.stacks}", "dim")
 
 
 def _grid(rows: list[Row], width: int) -> Table:

@@ -12,6 +12,8 @@ import sys
 import time
 import weakref
 from contextlib import suppress
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from typing import Any
 
 from . import shared
@@ -39,6 +41,7 @@ class _Follower:
         self._entered = self._given_up = False
         self._watch: Any = None
         self._annealer: Any = None
+        self._tap: Any = None
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def before(self, optimizer: Any, *arguments: Any) -> Any:
@@ -117,6 +120,8 @@ class _Follower:
         self._worker.begun = begun + 1
         monitors = sys.modules.get("greentrain.training.lifecycle")
         self._worker.has_monitor = bool(getattr(monitors, "_running", None))
+        if self._tap:
+            self._tap.note_step()
         return True
 
     def _take_slot(self) -> None:
@@ -125,6 +130,9 @@ class _Follower:
         self._worker = worker = slots[slot]
         worker.slot, worker.begun, worker.state = slot, 0, shared.STEPPING
         worker.in_group, worker.way = _rank() is not None, self._way()
+        worker.rank = _rank() if worker.in_group else slot
+        with suppress(Exception):
+            self._tap = _open_stack_tap()
         worker.pid = os.getpid()
         if slot == 0:
             self._file.count_before = self._file.count
@@ -201,6 +209,14 @@ class _Follower:
     def _leave_to_parent(self) -> None:
         self._given_up = self._given_up or self._worker.pid != 0
         self._entered = False
+
+
+def _open_stack_tap() -> Any:
+    """By its path, since the command's Python need not have greentrain."""
+    path = Path(__file__).parents[2] / "agent/ipc/stack_tap.py"
+    spec: Any = spec_from_file_location(f"{__package__}.stack_tap", path)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module.StackTap()
 
 
 def _rank() -> int | None:

@@ -30,7 +30,7 @@ def _numbers(*names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
 class Worker(ctypes.Structure):
     """A process that has begun `begun` steps, maybe `in_group` with others by torch.distributed."""
 
-    _fields_ = _numbers("slot", "pid", "begun", "in_group", "has_monitor", "way", "state")
+    _fields_ = _numbers("slot", "pid", "begun", "in_group", "has_monitor", "way", "state", "rank")
 
 
 class Findings(ctypes.Structure):

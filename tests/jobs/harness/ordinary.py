@@ -61,7 +61,8 @@ def judged(job, process, budget):
         "about to be crossed" in text and joules <= budget
         for text, joules in results[0]["warnings"]
     )
-    return judge(job, steps, used, told), used
+    stalled_after = [stall["step"] for stall in process.report()["stalls"]]
+    return judge(job, steps, used, told, stalled_after), used
 
 
 def run_seed(seed):

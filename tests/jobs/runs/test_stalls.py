@@ -1,0 +1,88 @@
+"""Real jobs that stop stepping."""
+
+import sys
+
+from greentrain import load_run
+from greentrain.agent.ipc.protocol import ABORT_CODE
+from tests.jobs.harness.jobs import busy_gpus, snapshots
+from tests.tools import greentrain
+
+PROGRAM = "tests.jobs.programs.stalling_rank"
+UNCHANGED = """
+import time, torch
+def wait_for_data():
+    time.sleep(1000)
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
+for step in range(100):
+    wait_for_data() if step == 60 else time.sleep(0.04)
+    optimizer.step()
+"""
+
+
+def nodes(*names):
+    return {
+        rank: {"GREENTRAIN_NODE_NAME": name, "CUDA_VISIBLE_DEVICES": name[-1]}
+        for rank, name in enumerate(names)
+    }
+
+
+def test_the_stuck_rank_is_named_and_the_stall_is_priced(tmp_path, start_job):
+    program = (PROGRAM, {"stuck_rank": 2, "stuck_after": 30, "how": "wait_for_data"})
+    given = {"stall_after": "4s", "price": "1 USD/kWh", "rank_env": nodes("n0", "n0", "n1")}
+    job = start_job(ranks=3, steps=60, gpus=busy_gpus(tmp_path), program=program, **given)
+    folder = job.run_dir / "attempt-0001/stall-30"
+    job.wait_for(lambda: len(list(folder.glob("*.txt"))) == 3, "every node's stacks")
+    job.wait_for(lambda: "All stacks" in job.output, "the stacks in the log")
+    job.wait_for(lambda: load_run(job.run_dir).stalls, "the stall's record")
+    top = greentrain("top", job.run_dir, "--once").stdout
+
+    job.tell("go")
+
+    assert [result["steps"] for result in job.succeed()] == [60] * 3
+    assert "Rank 2 is behind.\n  Rank 2 on n1, after step 30:\n" in job.output
+    assert "  2 ranks (0-1) on n0, after step 30:\n    torch/distributed/" in job.output
+    assert "Steps have resumed" in job.output
+    assert "in wait_for_data" in (folder / "node-n1.txt").read_text()
+    assert "behind: rank 2" in top
+    report = load_run(job.run_dir)
+    stall = next(stall for stall in report.stalls if stall.step == 30)
+    assert (report.status, stall.outcome, stall.ranks_behind) == ("completed", "resumed", "2")
+    assert 0 < stall.facility_joules < report.energy.facility_joules
+    assert 0 < stall.cost < report.cost.amount
+
+
+def test_an_abort_ends_every_node_although_rank_0_holds_the_gil(tmp_path, start_job):
+    gpus = busy_gpus(tmp_path, settable=True)
+    found = gpus.caps()
+    program = (PROGRAM, {"stuck_rank": 0, "how": "call_a_stuck_library"})
+    given = {"stall_after": "4s", "on_stall": "abort", "power_limit": "400 W", "scope": "gpu"}
+    job = start_job(ranks=2, gpus=gpus, program=program, rank_env=nodes("n0", "n1"), **given)
+    job.wait_for(lambda: max(gpus.caps()) < min(found) and job.steps > 30, "lower caps")
+
+    job.tell("hang")
+    job.wait()
+
+    assert job.read("codes") == [-9, ABORT_CODE], job.output
+    assert f"Rank 0 on n0, after step {job.steps}, holds the GIL:" in job.output
+    assert "no longer stuck" not in job.output
+    assert "because on_stall is 'abort'" in job.output
+    assert gpus.caps() == found
+    assert [(one.status, one.aborted) for one in snapshots(job.run_dir)] == [
+        ("interrupted", True)
+    ] * 2
+    report = load_run(job.run_dir)
+    assert f"Aborted in a stall after {job.steps} steps." in report.verdict
+    assert report.stalls[-1].place.endswith("in call_a_stuck_library")
+    assert not (job.run_dir / "attempt-0001/.stalled").exists()
+
+
+def test_an_unchanged_script_is_aborted_with_its_shell(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(UNCHANGED)
+    flags = ("--run-dir", "run", "--stall-after", "4s", "--on-stall", "abort")
+
+    result = greentrain("run", *flags, "--", "sh", "-c", f"{sys.executable} {script}; echo went on")
+
+    assert (result.returncode, result.stdout) == (ABORT_CODE, ""), result.stderr
+    assert "train.py:4 in wait_for_data" in result.stderr
+    assert [(stall.step, stall.outcome) for stall in load_run("run").stalls][-1] == (60, "aborted")
