@@ -40,6 +40,7 @@ from greentrain.report.model import (
     Interval,
     Report,
     Share,
+    StallUse,
 )
 from greentrain.settings import Settings
 
@@ -74,7 +75,7 @@ def analyse_run(
     first = next(recorded)
     own_rates = rates_from(first.summary.start)
     pricer = pricing.Pricer(rows, as_run, own_rates)
-    stalls = []
+    stalls: list[StallUse] = []
     breakdown, work = meters.EnergyBreakdown(), WorkTotals()
     parts = RunParts()
     intensities: list[Intensity] = []

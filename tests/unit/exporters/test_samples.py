@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from pytest import approx
 
 from greentrain.core.energy import Energy, MeterState, Totals
+from greentrain.ledger.records import Stall
 from greentrain.settings import Settings
 from greentrain_exporters.metrics import samples
 from greentrain_exporters.metrics.catalog import METRICS
@@ -21,6 +22,14 @@ LIVE = {metric.name for metric in METRICS if metric.live}
 
 def page_of(shot, **given):
     return Page(render(samples_of(shot, Settings.parse(given))))
+
+
+def test_a_stall_shows_how_long_it_has_lasted():
+    job = job_state(500.0, stall=Stall(time=460.0, start=400.0, step=40), stalled_joules=9.0)
+    pages = page_of(snapshot()), page_of(snapshot(job=job))
+
+    names = ("run_stalled", "run_stall_duration_seconds", "run_stalled_energy_joules")
+    assert [[page.value(name) for name in names] for page in pages] == [[0, 0, 0], [1, 100, 9]]
 
 
 def test_figures_are_in_base_units():
