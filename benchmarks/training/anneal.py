@@ -9,6 +9,7 @@ weights, batches and number of steps. A constant schedule is planned with a line
 
 import argparse
 import json
+import logging
 import math
 import os
 import subprocess
@@ -273,12 +274,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", choices=MODELS, default="perceptron")
     parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=SCHEDULES)
-    parser.add_argument("--step-seconds", type=float, default=0.01, help="of the simulated GPU")
+    parser.add_argument("--step-seconds", type=float, default=0.005, help="of the simulated GPU")
     parser.add_argument("--shapes", action="store_true", help="compare kinds of cooldown")
     parser.add_argument("--trainers", action="store_true", help="one case in each trainer")
     parser.add_argument("--unchanged", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    logging.getLogger("greentrain").setLevel(logging.ERROR)  # every run is told that it won't fit
     if args.unchanged:
         return unchanged(Training(args.model, 0, SCHEDULES["cosine"]), args.step_seconds)
     if args.shapes:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import copy
 import math
 from argparse import Namespace
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from greentrain.integrations.hooks import Changes
 from greentrain.integrations.monitor import TrainerMonitor, with_flags
-from greentrain.training.log import inform
 
 Self = TypeVar("Self", bound="MonitorCallback")
 _FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
@@ -54,14 +52,6 @@ class MonitorCallback:
         """`size` is its rows over those of a step. Either is infinite if it is unknown."""
         if 0 < every_steps < math.inf and 0 < size < math.inf:
             self.monitor.expect_phase("eval", math.ceil(every_steps), steps=size * _FORWARD_SHARE)
-
-    def _save_before_cooldown(self, save: Callable[[], object], rank: int, ranks: int) -> None:
-        """`save` returns the path. With other ranks waiting in it, a failure must be raised."""
-        monitor = self.monitor
-        with monitor.guard("The checkpoint before the cooldown") if ranks == 1 else nullcontext():
-            path = save()
-            if rank == 0 and not monitor.settings.quiet:
-                inform(f"Saved {path}; with a larger budget, resume from it.")
 
     def _finish(self, error: BaseException | None = None) -> None:
         with self.monitor.guard("Leaving the trainer as it was"):

@@ -9,6 +9,7 @@ import torch
 
 from greentrain.integrations.loop import LoopMonitor
 from greentrain.integrations.monitor import STATE_KEY
+from greentrain.training.annealing.annealer import BEFORE_COOLDOWN
 from greentrain.training.precision import FIXED_ENGINES
 
 
@@ -23,6 +24,7 @@ class DeepSpeedMonitor(LoopMonitor):
         super().__init__(engine, **settings)
         self._global_steps = engine.global_steps
         self._logged_time = 0.0
+        self._save_dir: Any = None
         self._changes.hook(engine, "save_checkpoint", self._save)
         self._changes.hook(engine, "load_checkpoint", self._load)
         self._counts_by_itself = self._changes.hook(engine, "_next_batch", self._next_batch)
@@ -38,6 +40,23 @@ class DeepSpeedMonitor(LoopMonitor):
         super().end_step(losses_add_up)
         with self.guard("Logging energy"):
             self._log()
+        if self._annealer.should_save:
+            self._save_before_cooldown()
+
+    @property
+    def should_save(self) -> bool:
+        """Never: the engine has all that a checkpoint needs, so the monitor saves it."""
+        return False
+
+    def _save_before_cooldown(self) -> None:
+        """Beside the loop's checkpoints, if it has saved any. Their `latest` stays as it is."""
+        folder, tag = self._save_dir or self.run_dir, f"{BEFORE_COOLDOWN}-step{self.steps}"
+
+        def save() -> str:
+            self._host.save_checkpoint(str(folder), tag, save_latest=False)
+            return f"{folder}/{tag}"
+
+        self.save_before_cooldown(save)
 
     def _known_settings(self) -> dict[str, float | None]:
         engine = self._host
@@ -99,6 +118,7 @@ class DeepSpeedMonitor(LoopMonitor):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        self._save_dir = save_dir
         client_state = {**(client_state or {}), STATE_KEY: self.saved_state()}
         with self.phase("checkpoint"):
             return inner(save_dir, tag, client_state, *args, **kwargs)

@@ -114,8 +114,7 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
             if not validates:
                 self._save_at_stop(trainer)
         elif monitor.should_save:
-            save = partial(_save_as, trainer, BEFORE_COOLDOWN)
-            self._save_before_cooldown(save, trainer.global_rank, trainer.world_size)
+            monitor.save_before_cooldown(partial(_save_as, trainer, BEFORE_COOLDOWN))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._has_validated = True

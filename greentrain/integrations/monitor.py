@@ -6,7 +6,7 @@ import math
 import pickle
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from greentrain.carbon.sources import check_carbon_settings
@@ -17,6 +17,7 @@ from greentrain.ledger.records import JobState, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import given_arguments
 from greentrain.training.flops import model_workload
+from greentrain.training.log import inform
 from greentrain.training.losses import READING_LOSS
 from greentrain.training.monitor import Monitor
 from greentrain.training.resume.checkpoint_state import Saved, from_state
@@ -94,6 +95,15 @@ class TrainerMonitor(Monitor):
     def true_rates(self, optimizers: Iterable[Any]) -> AbstractContextManager[None]:
         """Inside, the optimizers show the rates of the coming step, for a logger."""
         return self._annealer.scaler.shown(optimizers)
+
+    def save_before_cooldown(self, save: Callable[[], object]) -> None:
+        """`save` returns the path. With other ranks waiting in it, a failure must be raised."""
+        if session := self._session:
+            is_alone = session.world.size == 1
+            with self.guard("The checkpoint before the cooldown") if is_alone else nullcontext():
+                path = save()
+                if session.world.rank == 0 and not self.settings.quiet:
+                    inform(f"Saved {path}; with a larger budget, resume from it.")
 
     def expect_at_stop(self, *phases: str) -> None:
         """A stop will set off these phases besides its checkpoint, so room is kept for them."""

@@ -282,7 +282,7 @@ class Lead:
             grace_seconds=self._state.grace_seconds,
             ahead=self._spending.forecaster.at(now) if settings.steers else None,
             loss=mean_loss([report.loss for report in heard]),
-            cooldown=self._loaded and self._loaded.cooldown,
+            cooldown=self._loaded.cooldown if self._loaded else None,
             phase=self._own.phase,
             phases=totals.phases(),
         )

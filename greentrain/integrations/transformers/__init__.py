@@ -63,8 +63,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         self.monitor.end_step(losses_add_up=True)
         if not self._cuts_short(state):
             if self.monitor.should_save and (trainer := _calling_trainer(self)):
-                save = partial(save_before_cooldown, trainer)
-                self._save_before_cooldown(save, args.process_index, args.world_size)
+                self.monitor.save_before_cooldown(partial(save_before_cooldown, trainer))
             return
         control.should_training_stop = control.should_save = True
         control.should_evaluate = self.monitor.may_evaluate_at_stop()

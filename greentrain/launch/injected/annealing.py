@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import runpy
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from . import shared
 
-_SCALING = Path(__file__).parents[2] / "training" / "annealing" / "scaling.py"
 _SCALE_DIGITS = 9  # so that a knot that is added on the line changes no rate
 
 
@@ -17,10 +14,10 @@ class CommandAnnealer:
     """The lead changes only steps that are well ahead, so all ranks find the same scale."""
 
     def __init__(self, file: shared.SharedFile, worker: shared.Worker) -> None:
-        kind = runpy.run_path(str(_SCALING))["RateScaler"]  # greentrain may not be importable here
+        self._scale, self._saved_step = 1.0, 0
+        kind = shared.borrowed("annealing/scaling")["RateScaler"]
         self.scaler: Any = kind(lambda: self._scale, lambda: suppress(Exception))
         self._file, self._worker = file, worker
-        self._scale, self._saved_step = 1.0, 0
 
     def begin_step(self) -> bool:
         """Returns whether the state is to be saved first."""
@@ -35,7 +32,7 @@ class CommandAnnealer:
 
 
 def _scale_at(line: shared.CooldownLine, step: int) -> float:
-    knots = [(line.steps[n], line.scales[n]) for n in range(line.knots)]
+    knots: list[tuple[int, float]] = [(line.steps[n], line.scales[n]) for n in range(line.knots)]
     if not knots or step <= knots[0][0]:
         return knots[0][1] if knots else 1.0
     for (start, high), (end, low) in zip(knots, knots[1:]):  # noqa: B905, RUF007 (any Python)

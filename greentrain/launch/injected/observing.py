@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import runpy
-from pathlib import Path
 from typing import Any
 
 from . import shared
 
-_OBSERVERS = Path(__file__).parents[2] / "training" / "observers"
-
 
 def _load(name: str) -> dict[str, Any]:
-    """By its path, since the command's Python need not have greentrain."""
-    return runpy.run_path(str(_OBSERVERS / f"{name}.py"))
+    return shared.borrowed(f"observers/{name}")
 
 
 class CommandWatch:

@@ -198,9 +198,8 @@ class _Follower:
         if steps == 0:
             return False
         try:
-            from .state import save
-
-            save(folder, list(self._optimizers), steps, _rank(), self._worker.slot)
+            save, slot = shared.borrowed("resume/loop_state")["save"], self._worker.slot
+            save(folder, list(self._optimizers), _rank(), slot, shared.say, steps=steps)
         except Exception as error:
             shared.say(f"The state could not be saved in {folder}: {error!r}")
             return False

@@ -13,6 +13,7 @@ import signal
 import sys
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 VARIABLE = "GREENTRAIN_STEP_FILE"
 HOLD = -1  # begin no step until the wrapper has named one
@@ -113,6 +114,14 @@ def opened() -> SharedFile:
     file = SharedFile.from_buffer(mmap.mmap(descriptor, 0))
     file.descriptor = descriptor
     return file
+
+
+def borrowed(path: str) -> dict[str, Any]:
+    """The names in a file of greentrain/training/. The command need not be able to import it."""
+    import runpy
+    from pathlib import Path
+
+    return runpy.run_path(str(Path(__file__).parents[2] / "training" / f"{path}.py"))
 
 
 def announce_torch() -> None:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import sys
 from contextlib import AbstractContextManager, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from greentrain.ledger import layout
 from greentrain.training.annealing.scaling import RateScaler
+from greentrain.training.log import inform, warn
 from greentrain.training.progress import Progress
+from greentrain.training.resume.checkpoint_state import to_state
 from greentrain.training.session import Session
 
 BEFORE_COOLDOWN = "before-cooldown"  # in the name of that checkpoint
@@ -21,12 +25,15 @@ class Annealer:
     """
 
     def __init__(self, progress: Progress) -> None:
-        self.scaler = RateScaler(self.next_scale, self._guard)
+        self.scaler = RateScaler(self._scale_while_running, self._guard)
+        self.scaler.on_step = self._save_for_loop
+        self._optimizers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # that have stepped
         self.is_asked = False  # by `Monitor.anneal`, as against the setting
         self.loop_scales = self.loop_saves = False  # whether the loop has asked for either
         self._progress = progress
         self._ordered_save: int | None = None
         self._save_step: int | None = None
+        self._saved_step: int | None = None
         self._cooling_since: int | None = None
 
     def add(self, optimizers: tuple[Any, ...]) -> None:
@@ -69,7 +76,7 @@ class Annealer:
 
     def end(self) -> None:
         self.scaler.remove()
-        self._ordered_save = self._save_step = self._cooling_since = None
+        self._ordered_save = self._save_step = self._saved_step = self._cooling_since = None
 
     def _check_effect(self, session: Session, step: int) -> None:
         self._cooling_since = self._cooling_since or step
@@ -80,12 +87,32 @@ class Annealer:
                 "The learning rate is not being annealed, since no torch optimizer with a rate "
                 "has stepped, as under a CUDA graph. Multiply the rate by monitor.lr_scale.",
             )
-        if self._save_step is not None and not self.loop_saves and session.world.rank == 0:
-            session.notice(
-                "anneal-unsaved",
-                "The cooldown has begun without a checkpoint from which a larger budget could go "
-                "on. To keep one, save whenever monitor.should_save is true.",
-            )
+
+    def _scale_while_running(self) -> float:
+        """The hooks outlive a monitor that is dropped without a `stop`."""
+        session = self._progress.session
+        return self.next_scale() if session and session.state.outcome == "running" else 1.0
+
+    def _save_for_loop(self, optimizer: Any) -> None:
+        """For a loop that ignores `should_save`. By the next step, its schedulers are in step."""
+        self._optimizers[optimizer] = None
+        session, step = self._progress.session, self._progress.steps
+        if self.loop_saves or step != self._save_step or step == self._saved_step or not session:
+            return
+        from greentrain.training.resume.loop_state import save
+
+        self._saved_step, world, counters = step, session.world, session.counters
+        folder = layout.attempt_dir(session.run_dir, session.header.attempt) / BEFORE_COOLDOWN
+        rank, more = world.rank if world.size > 1 else None, to_state(self._progress.save())
+        # Not "checkpoint", which would size the reserve for the loop's own.
+        outer, counters.phase = counters.phase, BEFORE_COOLDOWN.encode()
+        session.mark(wait=True)
+        with session.guard("The checkpoint before the cooldown"):
+            save(folder, list(self._optimizers), rank, 0, warn, steps=step, monitor=more)
+            if not (rank or session.settings.quiet):
+                inform(f"Saved the state in {folder}, for a larger budget.")
+        counters.phase = outer
+        session.mark()
 
     def _guard(self) -> AbstractContextManager[Any]:
         session = self._progress.session

@@ -25,6 +25,7 @@ class RateScaler:
         """`scale` is asked at each step, and `guard` swallows a failure."""
         self.only: list[Any] = []  # the optimizers to scale; if there are none, then all
         self.has_scaled = False
+        self.on_step: Callable[[Any], object] = _same  # as an optimizer's step begins
         self._scale, self._guard = scale, guard
         self._handles: list[Any] = []
         self._stepping: list[tuple[Any, list[_Change]]] = []  # the outermost optimizer first
@@ -61,6 +62,7 @@ class RateScaler:
 
     def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._guard():
+            self.on_step(optimizer)
             if self._scale() == 1 or not (groups := self._groups(optimizer)):
                 return None
             changes: list[_Change] = []

@@ -24,7 +24,7 @@ PACKAGES = {
     "axonn": ["axonn", "mpi4py", "lightning"],
 }
 # The checks that depend on the shape of the Trainer's loop run on its oldest releases too.
-OF_THE_LOOP = "^solo_.*(without_budget|an_error|its_evaluations)"
+OF_THE_LOOP = "^solo_.*(without_budget|an_error|anneals_and|its_evaluations)"
 # A job's checks, the pattern of their names, and the release that comes first on its path.
 JOBS = {name: (name, "", "") for name in PACKAGES} | {
     "trl": ("trl", "", "trl-1.20.0"),

@@ -147,4 +147,6 @@ def pair_anneals_at_each_stage_of_zero():
             engine.step()
 
         monitor = partial(DeepSpeedMonitor, engine)
-        shared.check_annealed(monitor, engine.basic_optimizer, train_step, calls)
+        monitor = shared.check_annealed(monitor, engine.basic_optimizer, train_step, calls, ())
+    engine.load_checkpoint(monitor.run_dir, "before-cooldown-step3")
+    assert engine.global_steps == monitor.steps == 3

@@ -234,11 +234,28 @@ def solo_a_compiled_optimizer_is_annealed_without_compiling_again():
     assert moves[4][1] == moves[-1][1] > 0 and optimizer.param_groups[0]["lr"] == 1
 
 
-def solo_a_cooldown_that_reaches_no_optimizer_or_checkpoint_is_reported():
+def solo_a_cooldown_that_reaches_no_optimizer_is_reported():
     with shared.cooling(), Monitor(**shared.ANNEAL) as monitor:
         with pytest.raises(TypeError, match="not Linear"):
             monitor.anneal(nn.Linear(2, 2))
         for _ in range(20):
             monitor.step()
-    warnings = " ".join(report_of(monitor).warnings)
-    assert "monitor.lr_scale" in warnings and "monitor.should_save" in warnings
+    assert "monitor.lr_scale" in " ".join(report_of(monitor).warnings)
+
+
+def solo_a_loop_that_saves_nothing_before_the_cooldown_has_its_state_saved():
+    model, weights = nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with shared.cooling(), Monitor(**shared.ANNEAL) as monitor:
+        for _ in shared.SCALES:
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            monitor.step()
+            scheduler.step()
+            weights.append(model.weight.item())
+    assert "before-cooldown" in {phase.name for phase in report_of(monitor).phases}
+    state = torch.load(monitor.run_dir / "attempt-0001/before-cooldown/state.pt")
+    assert state["models"][0]["weight"] == weights[2]
+    assert state["schedulers"][0]["last_epoch"] == state["monitor"]["steps"] == 3
+    assert state["optimizers"][0]["param_groups"][0]["lr"] == 0.5**3

@@ -274,7 +274,7 @@ class RateLog(list):
         optimizer.register_step_pre_hook(lambda it, *_: self.append(it.param_groups[0]["lr"]))
 
 
-def check_annealed(make_monitor, optimizer, train_step, calls=1):
+def check_annealed(make_monitor, optimizer, train_step, calls=1, asked=(3,)):
     """`optimizer` is the innermost, whose rate is constant. It is called `calls` times a step."""
     rates, rate, saves = RateLog(optimizer), optimizer.param_groups[0]["lr"], []
     with cooling(), make_monitor(**ANNEAL) as monitor:
@@ -285,4 +285,5 @@ def check_annealed(make_monitor, optimizer, train_step, calls=1):
             assert {group["lr"] for group in optimizer.param_groups} == {rate}
         assert monitor.metrics().get("greentrain/lr_scale", 0.01) == 0.01
     assert rates == pytest.approx([rate * scale for scale in SCALES for _ in range(calls)])
-    assert saves == [3] and not [w for w in report_of(monitor).warnings if "anneal" in w]
+    assert saves == [*asked] and not [w for w in report_of(monitor).warnings if "anneal" in w]
+    return monitor

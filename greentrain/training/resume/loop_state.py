@@ -1,6 +1,7 @@
 """Writes the state of a training loop that has shown us only its optimizers.
 
 Nothing here talks to another rank, so a rank that is missing cannot make it hang.
+`greentrain run` also loads this file into its command, so it imports nothing of greentrain's.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import gc
 import os
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,16 +17,23 @@ from typing import Any
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from .shared import say
 
-
-def save(folder: str, optimizers: list[Any], steps: int, rank: int | None, index: int) -> None:
+def save(
+    folder: str | Path,
+    optimizers: list[Any],
+    rank: int | None,
+    index: int,
+    say: Callable[[str], object],
+    **more: Any,
+) -> None:
     """`rank` is None for a process on its own, which is the node's worker number `index`."""
     parameters = [p for each in optimizers for group in each.param_groups for p in group["params"]]
     modules, schedulers, scalers = _instances(
         torch.nn.Module, torch.optim.lr_scheduler.LRScheduler, getattr(torch.amp, "GradScaler", ())
     )
     models = _models(modules, parameters)
+    if any(hasattr(parameter, "ds_id") for model in models for parameter in model.parameters()):
+        raise RuntimeError("DeepSpeed's ZeRO 3 hides the model's state")
     name = f"state-{index}.pt" if index else "state.pt"
     if rank is not None:
         group = _replicas(models, optimizers, parameters)
@@ -33,9 +42,9 @@ def save(folder: str, optimizers: list[Any], steps: int, rank: int | None, index
         is_whole = group is not None and group.size() == torch.distributed.get_world_size()
         name = "state.pt" if is_whole else f"state-rank{rank}.pt"
     state = {
-        "steps": steps,
+        **more,
         "models": [_unwrapped(model).state_dict() for model in models if not _gathers(model)],
-        "optimizers": [_state_of(each) for each in optimizers if not _is_zero(each)],
+        "optimizers": [_state_of(each, say) for each in optimizers if not _is_zero(each)],
         "parameters": [parameter.detach() for parameter in parameters],
         "schedulers": _small_states([s for o in optimizers for s in schedulers if _drives(s, o)]),
         "scalers": _small_states(scalers),
@@ -101,7 +110,7 @@ def _drives(scheduler: Any, optimizer: Any) -> bool:
     return optimizer in (driven, getattr(driven, "optimizer", None))  # Accelerate wraps it
 
 
-def _state_of(optimizer: Any) -> Any:
+def _state_of(optimizer: Any, say: Callable[[str], object]) -> Any:
     """None if a framework has taken it apart for its step. The weights are still worth saving."""
     with suppress(KeyError):
         return optimizer.state_dict()
