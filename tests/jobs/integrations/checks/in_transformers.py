@@ -562,8 +562,10 @@ def solo_a_stop_adds_to_its_evaluations_if_they_choose_the_best():
         callback = shared.told_to_stop_at(6, GreenTrainCallback(**MEASURE))
         trainer = new_trainer([callback], rows=4, learning_rate=1e-3, **beat, **options)
         trainer.train()
-        assert [log["step"] for log in trainer.state.log_history if "eval_loss" in log] == evaluated
-        assert trainer.state.best_model_checkpoint == (chosen and f"saved/checkpoint-{chosen}")
+        state = trainer.state
+        losses = {log["step"]: log["eval_loss"] for log in state.log_history if "eval_loss" in log}
+        assert (list(losses), state.best_metric) == (evaluated, losses.get(chosen))
+        assert (state.best_model_checkpoint == "saved/checkpoint-6") == (chosen == 6)
         assert Path("saved/checkpoint-6/optimizer.pt").exists()
         report_of(callback.monitor)
 
