@@ -23,7 +23,7 @@ from greentrain.control.policies.balancing.policy import Balancing
 from greentrain.control.policies.clean_hours.policy import CleanHours
 from greentrain.control.policies.pacing import Pacing
 from greentrain.control.policies.power_limit import UnderPowerLimit
-from greentrain.control.policies.precision import LowerPrecision
+from greentrain.control.policies.precision.policy import LowerPrecision
 from greentrain.control.policies.probing import Probing
 from greentrain.control.policy import Choice, Policy, Proposal, Round, Setting, State
 from greentrain.control.timing import LEVEL_TIMEOUT_SECONDS
@@ -43,7 +43,7 @@ POLICIES: tuple[type[Policy], ...] = (
     Pacing,  # the best mix of measured levels
     CleanHours,  # knows that mix to be better at some hours than at others
     Probing,  # a better level, once found, improves all later steps
-    LowerPrecision,  # is tried only when no level will do
+    LowerPrecision,  # a change of numerics is worth measuring without disturbance
     Balancing,  # slack changes what every level costs
     UnderPowerLimit,  # bounds all the others
 )

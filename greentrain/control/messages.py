@@ -21,8 +21,8 @@ _COULD_ANNEAL = " For a finished model all the same, set anneal=True (--anneal).
 GOAL_DROPPED = "there is no longer a budget or a limit to pace the run by"
 NO_TOTAL = Notice(
     "cannot_pace",
-    "Without total_steps or total_tokens there is no telling how much work is left, so caps and "
-    "precision stay as they are. A budget is kept by stopping in time.",
+    "Without total_steps or total_tokens there is no telling how much work is left, so the run "
+    "is not paced. A budget is kept by stopping in time.",
     warning=False,
 )
 NO_TOKENS = Notice(

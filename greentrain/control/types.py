@@ -53,6 +53,7 @@ class Goal(Struct, frozen=True, kw_only=True):
     anneal: bool = False
     stall_after: float
     aborts_stalls: bool
+    tries_fp8: bool = False  # unless a budget is kept without it
 
     @classmethod
     def of(cls, settings: Settings, run_started: float) -> Goal:
@@ -75,6 +76,7 @@ class Goal(Struct, frozen=True, kw_only=True):
             anneal=settings.anneal,
             stall_after=settings.stall_after,
             aborts_stalls=settings.on_stall == "abort",
+            tries_fp8=settings.tries_fp8,
         )
 
     @property
@@ -184,6 +186,13 @@ class StallSpan(Struct, frozen=True):
     recurs: bool = False  # in a rhythm, so it was no stall
 
 
+class LossGap(Struct, frozen=True):
+    """Sums over the batches that were computed in two precisions."""
+
+    rise: float = 0.0  # what the lower one added to their losses
+    loss: float = 0.0  # the size of those losses
+
+
 class Observation(Struct, frozen=True, kw_only=True):
     """The whole job at one moment, and the goal. It is all that the controller is ever told."""
 
@@ -207,6 +216,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     precision: str | None = None
     precision_step: int = 0  # steps after this one ran in `precision`
     loss: LossSample | None = None  # the latest; it repeats until the next check
+    loss_gap: LossGap | None = None
     phase: str | None = None
     phases: dict[str, PhaseCost] = {}
     expected: tuple[ExpectedPhase, ...] = ()

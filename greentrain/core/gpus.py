@@ -13,7 +13,8 @@ from greentrain.core.errors import SettingError, did_you_mean
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "fp8")
 # Medians of NVIDIA's DeepLearningExamples: 16 bits run 4.1 times as fast as fp32 and 1.9 times as
 # fast as tf32. No energy was published with them, so the power is taken to stay the same.
-SPEEDUPS = {"fp32": 1.0, "tf32": 4.1 / 1.9, "bf16": 4.1}
+# torchao's and torchtitan's tensorwise FP8 runs were 1.15 to 1.25 times as fast as bf16.
+SPEEDUPS = {"fp32": 1.0, "tf32": 4.1 / 1.9, "bf16": 4.1, "fp8": 4.1 * 1.2}
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from greentrain.doctor.findings import Check
 from greentrain.doctor.harness import Harness
 from greentrain.doctor.overhead import check_overhead
 from greentrain.doctor.queue_checks import WARM_UP_STEPS, QueueCheck, captured
-from greentrain.doctor.workload import SmallTransformer
+from greentrain.doctor.workload import SmallTransformer, wait_for
 from greentrain.hardware import simulated
 from greentrain.hardware.sensor import explain
 from greentrain.hardware.simulated_gpu import shared_clock
 from greentrain.training.precision import PrecisionSwitch
 
-PRECISIONS = ("fp32", "tf32", "bf16")
+PRECISIONS = ("fp32", "tf32", "bf16", "fp8")
 _SIMULATED = "a simulated GPU runs only under a monitor"
 
 
@@ -31,7 +31,8 @@ class StepCost(NamedTuple):
     seconds: float
     joules: float
     loss: float
-    in_bf16: bool
+    follows: bool  # whether the model really computed in that precision
+    loss_gap: float | None = None  # share by which FP8 raised the loss of the same batches
 
 
 def _repeat(step: Callable[[], object], seconds: float) -> tuple[int, float]:
@@ -83,10 +84,13 @@ class TrainingChecks:
         ]
         parts += [f"no {name} ({reason})" for name, reason in refusals.items()]
         parts.append(f"loss from {losses[0]:.3g} to {losses[-1]:.3g}")
-        astray = [name for name, cost in costs.items() if cost.in_bf16 != (name == "bf16")]
+        astray = [name for name, cost in costs.items() if not cost.follows]
         parts += [f"the model did not follow the switch to {name}" for name in astray]
         figures = {f"{name}_step_joules": cost.joules for name, cost in costs.items()}
         figures |= {f"{name}_step_seconds": cost.seconds for name, cost in costs.items()}
+        if "fp8" in costs and (gap := costs["fp8"].loss_gap) is not None:
+            parts.append(f"fp8 changes the loss by {gap:+.2%}")
+            figures["fp8_loss_gap_ratio"] = gap
         passed = learns and not astray and all(cost.joules > 0 for cost in costs.values())
         return Check(name, passed, "; ".join(parts), figures)
 
@@ -131,8 +135,8 @@ class TrainingChecks:
     def _measure_precisions(self, compiled: bool) -> tuple[dict[str, StepCost], dict[str, str]]:
         work, switch = SmallTransformer(self._device), PrecisionSwitch()
         gpu = simulated.attach(self._harness.settings, 0)
-        switch.begin(PRECISIONS, simulated=gpu is not None)
-        switch.wrap(work.model)
+        switch.begin(PRECISIONS, simulated=gpu or False)
+        switch.wrap(work.model, PRECISIONS)
         if compiled:
             work.forward = torch.compile(work.model)
         offered, refusals = switch.offer()
@@ -153,10 +157,17 @@ class TrainingChecks:
             for name in offered:
                 switch.switch(name, offered)
                 loss = [step() for _ in range(WARM_UP_STEPS)][-1]
+                switch.loss_gap(0, loss)
                 before = gpu_joules()
                 steps, step_seconds = _repeat(step, self._seconds)
                 joules = (gpu_joules() - before) / steps
-                costs[name] = StepCost(step_seconds, joules, float(loss), work.computes_in_bf16())
+                switch.loss_gap(steps, loss)
+                wait_for(self._device)  # the totals arrive from the GPU only now
+                gap = switch.loss_gap(steps, None)
+                follows = work.computes_in_bf16() == (name in ("bf16", "fp8"))
+                follows &= name != "fp8" or bool(gap and gap.rise)
+                ratio = gap.rise / gap.loss if gap else None
+                costs[name] = StepCost(step_seconds, joules, float(loss), follows, ratio)
         return costs, refusals
 
     def _budget_check(self, name: str, step_joules: float, precisions: list[str] | None) -> Check:

@@ -40,7 +40,7 @@ class NodeHardware:
 
     def __init__(self, settings: Settings, ranks: Sequence[RankView]) -> None:
         self._settings, self._ranks = settings, ranks
-        self._may_write = settings.steers and settings.power_caps != "off"
+        self._may_write = settings.may_cap and settings.power_caps != "off"
         self._simulation = simulated.requested(settings)
         self._notices = NoticeQueue()
         self._job = JobProcesses(
@@ -302,7 +302,7 @@ class NodeHardware:
 
     def _start_actuator(self) -> None:
         if not self._may_write:
-            if self._settings.steers and self._selection.held:
+            if self._settings.may_cap and self._selection.held:
                 self._notices.add("lever", "GPUs are not capped: power_caps is off.", warning=False)
             return
         objection = self._selection.objection

@@ -146,6 +146,8 @@ class SimulatedGpu:
         self._state.set_cap(self._cap_watts)
         self._span = BusySpan(shared_clock(), 0.0, 0.0, 0.0)
         self._state.set_span(self._span)
+        self.name = f"simulated {self._model.name}"
+        self.has_fp8 = self._model.gpu.peak_flops("fp8") is not None
         self.ref = DeviceRef("simulated", f"SIM-{key}-{rank}", path=path)
 
     def end_step(self, precision: str | None) -> None:
@@ -153,7 +155,9 @@ class SimulatedGpu:
         if self._file < 0:
             return
         now = shared_clock()
-        work_seconds = self._measure_work(now) / self._model.speedups.get(precision or "", 1.0)
+        speedup = self._model.speedups.get(precision or "", 1.0)
+        speedup = 1.0 if precision == "fp8" and not self.has_fp8 else speedup
+        work_seconds = self._measure_work(now) / speedup
         while self._queue and self._queue[0].finish <= now:
             self._queue.popleft()
         if (cap_watts := self._state.cap_watts()) and cap_watts != self._cap_watts:

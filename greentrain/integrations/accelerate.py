@@ -74,7 +74,7 @@ def fixed_precision(accelerator: Any) -> str | None:
     """Why bf16 cannot be switched on, if it cannot."""
     if accelerator.distributed_type == "DEEPSPEED":
         return FIXED_ENGINES["deepspeed"]
-    if accelerator.mixed_precision != "no":
-        return f"Accelerate already runs the model in {accelerator.mixed_precision}"
-    splits = accelerator.distributed_type == "MEGATRON_LM"
-    return SHARED_TOKENS if splits or parallel_size(accelerator, "sp_size") > 1 else None
+    if accelerator.distributed_type == "MEGATRON_LM" or parallel_size(accelerator, "sp_size") > 1:
+        return SHARED_TOKENS
+    mixed = accelerator.mixed_precision
+    return None if mixed == "no" else f"Accelerate already runs the model in {mixed}"

@@ -20,10 +20,14 @@ from greentrain.training.flops import model_workload
 from greentrain.training.log import inform
 from greentrain.training.losses import READING_LOSS
 from greentrain.training.monitor import Monitor
+from greentrain.training.precision import FIXED_ENGINES
+from greentrain.training.precision.fp8_linear import Fp8Linears
 from greentrain.training.resume.checkpoint_state import Saved, from_state
 
 STATE_KEY = "greentrain"  # the name of our state in a framework's checkpoint
 SHARED_TOKENS = "ranks exchange activations, and could not all change their type safely"
+DATA_PARALLEL = "nn.DataParallel does not pass it on to its copies; launch one process per GPU"
+_NO_FP8 = (SHARED_TOKENS, DATA_PARALLEL, *FIXED_ENGINES.values())  # of the reasons against bf16
 BatchCounter = Callable[[Any], Any]
 _COUNTERS = ("count_tokens", "count_samples")
 
@@ -57,6 +61,7 @@ class TrainerMonitor(Monitor):
         self._user_settings = dict(settings.given)
         self.token_counter = self.sample_counter = None
         self.sequence_parts = 1  # ranks that are each given a part of the same samples
+        self._switch.awaits_trainer = True
         self._model: Any = None
         self._model_parts = 1
         self._described_length = 0.0
@@ -178,12 +183,18 @@ class TrainerMonitor(Monitor):
         switched: Iterable[Any] | None = None,
         parts: int | None = None,
     ) -> None:
-        """After `start`: take FLOPs from `model`, and offer bf16 unless `fixed` says why not.
+        """After `start`: take FLOPs from `model`, and offer precisions. `fixed` rules out bf16.
 
         `switched` are the modules to run under autocast, if not the model itself. `parts` is the
         number of ranks that share the model's layers, if not `replicas`.
         """
         settings = (self._session or self).settings
+        if settings.tries_fp8:
+            if fixed in _NO_FP8 and isinstance(self._switch.fp8, Fp8Linears):
+                self.refuse_precision("fp8", fixed)
+            self._switch.wrap(model, ("fp8",))
+            if self._session:
+                self._session.check_fp8()
         if "bf16" in settings.precisions[1:]:
             if reason := fixed or (SHARED_TOKENS if settings.replicas > 1 else None):
                 self.refuse_precision("bf16", reason)

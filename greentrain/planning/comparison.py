@@ -41,7 +41,7 @@ class ChoiceComparison:
     def best(self) -> RunChoice | None:
         """Ranked by surest fit, then nearest GPU count, then earliest end or least energy."""
         settings = self.first.place.settings
-        if not settings.steers:
+        if not settings.may_cap:
             return None
         found = self._priced(self._tunings(self._asked))
         for factors in TRIED_FACTORS:

@@ -55,7 +55,7 @@ def make_plan(request: Request, resolve: Resolve) -> Plan:
     if starts and starts.cleanest.kg_co2e < (1 - WORTH_WAITING) * starts.candidates[0].kg_co2e:
         later, advisable = comparison.delayed(advised, starts.cleanest.unix_time)
         if advisable:
-            advised, best = later, later if first.place.settings.steers else None
+            advised, best = later, later if first.place.settings.may_cap else None
     warnings += [*predictor.warnings(first), *predictor.warnings(advised)]
     warnings += _work_warnings(first.place, estimates[first])
     warnings += _cap_warnings(advised.place, estimates[advised])

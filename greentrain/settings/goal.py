@@ -14,7 +14,7 @@ from greentrain.core.times import parse_time
 from greentrain.core.units import Amount, parse_amount, parse_ratio, parse_seconds, parse_watts
 from greentrain.settings.declare import one_of, parse_switch, setting, split_items
 
-PRECISIONS = ("fp32", "tf32", "bf16")
+PRECISIONS = ("fp32", "tf32", "bf16", "fp8")
 
 
 class Deadline(Struct, frozen=True):
@@ -93,7 +93,7 @@ class GoalSettings:
     precisions: tuple[str, ...] = setting(
         (),
         parse_precisions,
-        "Those allowed, from fp32, tf32 and bf16. The run starts in the first.",
+        "Those allowed, from fp32, tf32, bf16 and fp8. The run starts in the first.",
     )
     anneal: bool = setting(
         False, parse_switch, "If the budget ends the run early, end the learning rate with it."
@@ -113,7 +113,16 @@ class GoalSettings:
     @property
     def steers(self) -> bool:
         """Whether anything may be changed at all."""
+        return self.may_cap or self.tries_fp8
+
+    @property
+    def may_cap(self) -> bool:
         return self.has_goal or self.power_limit is not None
+
+    @property
+    def tries_fp8(self) -> bool:
+        """Whoever allows FP8 wants it for what it saves, so it needs no goal."""
+        return "fp8" in self.precisions[1:]
 
     @property
     def has_goal(self) -> bool:

@@ -104,7 +104,7 @@ def steady_hindsight(
     scenario: Scenario, settings: Settings, intensity: IntensitySource, points: list[OperatingPoint]
 ) -> Cost | None:
     """The best mix of caps. None if none meets the goal, or if the best depends on the hour."""
-    if not settings.steers or not scenario.can_cap:
+    if not settings.may_cap or not scenario.can_cap:
         return None
     top, machine = points[-1].step, Machine(scenario, settings, intensity)
     limits = []

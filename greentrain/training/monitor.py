@@ -203,8 +203,7 @@ class Monitor:
         """Let the precision of `model` be changed. It is altered in place, and returned."""
         if not (hasattr(model, "forward") and hasattr(model, "parameters")):
             raise TypeError(f"wrap takes a torch.nn.Module, not {type(model).__name__}")
-        if "bf16" in (self._session or self).settings.precisions[1:]:
-            self._switch.wrap(model)
+        self._switch.wrap(model, (self._session or self).settings.precisions[1:])
         if self._workload.parameters is None:
             from greentrain.training.flops import model_workload
 
@@ -212,13 +211,13 @@ class Monitor:
                 flops = self._workload.flops_per_token or workload.flops_per_token
                 self._set_workload(flops, workload.parameters)
         if self._session:
-            self._session.inspect_again()
+            self._session.check_fp8()
         return model
 
     def add_precision(
         self, name: str, enable: Callable[[], object], disable: Callable[[], object]
     ) -> None:
-        """Offer a cheaper mode of your own, such as FP8, to be tried after the built-in ones.
+        """Offer a cheaper mode of your own, to be tried after the built-in ones.
 
         Both functions are called inside `step`, at the same step on every rank.
         """
@@ -355,6 +354,7 @@ class Monitor:
         self._progress.begin(session)
         self._session, self.should_stop = session, False
         lifecycle.register(self, session)
+        session.check_fp8()
         self._check(None)
         if self.should_stop and rendezvous.ranks_ahead:  # they may be in their first step already
             self.should_stop = False

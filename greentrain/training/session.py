@@ -184,6 +184,13 @@ class Session:
     def inspect_again(self) -> None:
         self._inspections_left = _INSPECTED_CHECKS
 
+    def check_fp8(self) -> None:
+        """After the start or a new model: say now, not after a step, if FP8 cannot be used."""
+        self.inspect_again()
+        with self.guard("Preparing FP8"):
+            if (reason := self._switch.fp8_refusal(started=False)) and self._refused("fp8", reason):
+                self.wait_for_record()
+
     def note_step(self) -> None:
         """Before the check that follows a step. Raises if a run with a goal lacks some ranks."""
         self.rendezvous.require_all()
@@ -224,11 +231,13 @@ class Session:
             with self.guard("Finding this rank's GPU and precisions"):
                 self._inspect()
         if self._switch.has_choice:
-            self.update(loss=self.losses.newest)
+            self.update(loss=(loss := self.losses.newest))
+            with self.guard("Comparing the precisions"):
+                self.update(loss_gap=self._switch.loss_gap(step, loss and loss.value))
         if not self._follows_verdicts:
             self.relay.ask(step)
             return self._next_idle_check(step)
-        next_check = self.follower.advance(step)
+        next_check = self.follower.advance(step, self._switch.needs_all_ranks)
         if self.follower.verdict.holds_at(step):
             next_check = self._ask_for_more(step)
         verdict = self.follower.verdict
@@ -378,7 +387,7 @@ class Session:
             loaded = Loaded(saved.steps, saved.tokens, carried, 0, saved.cooldown, saved.samples)
             self.update(loaded=loaded)
         self._simulated_gpu = gpu = simulated.attach(settings, self.world.rank)
-        self._switch.begin(settings.precisions, gpu is not None, settings.replicas)
+        self._switch.begin(settings.precisions, gpu or False, settings.replicas)
         self.update(precision=self._switch.current)
         view = rank_view(gpu.ref if gpu else None)
         return lambda: Hello(
@@ -427,7 +436,13 @@ class Session:
             # The first step shows whether the model already runs under autocast.
             self.update(precisions=offered, precision=self._switch.current or offered[0])
             for name, reason in refusals.items():
-                self.notice(f"no-{name}", f"Precision will not be changed to {name}: {reason}.")
+                self._refused(name, reason)
+
+    def _refused(self, name: str, reason: str) -> bool:
+        """Returns whether that is news."""
+        before = self.state.notices
+        self.notice(f"no-{name}", f"Precision will not be changed to {name}: {reason}.")
+        return self.state.notices != before
 
     def _follow_precision(self, ordered: str | None, step: int) -> None:
         offered = self.state.precisions

@@ -17,6 +17,7 @@ from greentrain.control.types import (
     Cooldown,
     ExpectedPhase,
     GpuMark,
+    LossGap,
     LossSample,
     Notice,
     Orders,
@@ -85,6 +86,7 @@ class RankState(Message, frozen=True, kw_only=True):
     precisions: tuple[str, ...] = ()
     precision: str | None = None
     precision_step: int = 0
+    loss_gap: LossGap | None = None
     loss: LossSample | None = None
     devices: tuple[DeviceRef, ...] = ()
     stage: int | None = None  # of a pipeline
@@ -185,11 +187,18 @@ class NodeReport(Message, frozen=True, kw_only=True):
     lever: Lever | None = None
     asked_level: float = 1.0
     level: float | None = 1.0
+    loss_gap: LossGap | None = None
     precisions: tuple[str, ...] = ()
     loss: LossSample | None = None
     verdict_index: int = 0  # of its slowest rank
     standstill: NodeStandstill = NodeStandstill()
     notices: tuple[Notice, ...] = ()
+
+
+def total_gap(gaps: list[LossGap | None]) -> LossGap | None:
+    if known := [gap for gap in gaps if gap]:
+        return LossGap(sum(gap.rise for gap in known), sum(gap.loss for gap in known))
+    return None
 
 
 def shared_precisions(offers: list[tuple[str, ...]]) -> tuple[str, ...]:

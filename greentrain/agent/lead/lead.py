@@ -18,6 +18,7 @@ from greentrain.agent.ipc.protocol import (
     RankState,
     mean_loss,
     shared_precisions,
+    total_gap,
 )
 from greentrain.agent.lead.action_log import ActionLog
 from greentrain.agent.lead.job_totals import JobTotals
@@ -275,6 +276,7 @@ class Lead:
             precisions=shared_precisions([report.precisions for report in heard]),
             precision=self._state.precision,
             precision_step=self._state.precision_step,
+            loss_gap=total_gap([report.loss_gap for report in heard]),
             expected=self._state.expected,
             at_stop=self._state.at_stop,
             parameters=self._state.workload.parameters,

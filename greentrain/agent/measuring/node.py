@@ -8,7 +8,13 @@ import time
 from msgspec.structs import replace
 
 from greentrain.agent.ipc.gpu_levels import node_levels
-from greentrain.agent.ipc.protocol import Assignment, NodeReport, mean_loss, shared_precisions
+from greentrain.agent.ipc.protocol import (
+    Assignment,
+    NodeReport,
+    mean_loss,
+    shared_precisions,
+    total_gap,
+)
 from greentrain.agent.measuring.activity import ActivityLog
 from greentrain.agent.measuring.gpu_marks import GpuMarks
 from greentrain.agent.measuring.meter_totals import MeterTotals, Readings
@@ -150,6 +156,7 @@ class Node:
             lever=self.hardware.lever,
             asked_level=self._asked_level,
             level=self.hardware.level,
+            loss_gap=total_gap([state.loss_gap for state in states]),
             precisions=shared_precisions([state.precisions for state in states]),
             loss=mean_loss([state.loss for state in states]),
             verdict_index=min(state.verdict_index for state in states),

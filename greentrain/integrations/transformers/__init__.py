@@ -16,14 +16,13 @@ from transformers.trainer_utils import has_length
 from greentrain.integrations.accelerate import fixed_precision, parallel_size
 from greentrain.integrations.batches import token_shape, unpadded_tokens
 from greentrain.integrations.callback import MonitorCallback
-from greentrain.integrations.monitor import STATE_KEY
+from greentrain.integrations.monitor import DATA_PARALLEL, STATE_KEY
 from greentrain.integrations.transformers.cooldown_checkpoint import save_before_cooldown
 from greentrain.integrations.transformers.model_inputs import ModelInputs
 from greentrain.integrations.transformers.trainer_loop import ErrorHooks, skip_training
 from greentrain.training.log import warn
 from greentrain.training.losses import READING_LOSS
 
-_DATA_PARALLEL = "nn.DataParallel does not pass it on to its copies; launch one process per GPU"
 _GENERATED_COST = 3  # in evaluated rows. Generating is most of a training row's work too.
 
 
@@ -53,7 +52,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             return
         with monitor.guard("Preparing the Trainer"):
             self._hook_into(trainer)
-            fixed = _DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
+            fixed = DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
             monitor.watch_model(trainer.model, fixed=fixed)
         self._budget_evaluation(trainer)
         if args.metric_for_best_model is not None and args.eval_strategy != "no":

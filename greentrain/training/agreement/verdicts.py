@@ -12,6 +12,7 @@ from greentrain.control.types import Orders
 from greentrain.control.verdict import Verdict, is_answer, next_verdict
 
 LATE_VERDICT_SECONDS = 3.0
+NEEDED_VERDICT_SECONDS = 600.0  # where going on without it could hang the job; NCCL's own timeout
 ANSWER_SECONDS = 10.0  # how long ranks at their last affordable step wait to be allowed more
 
 
@@ -34,11 +35,13 @@ class Follower:
         self._behind = first.holds_at(0)
         self._step = 0
 
-    def advance(self, step: int) -> int | None:
+    def advance(self, step: int, in_lockstep: bool = False) -> int | None:
         """Bring `verdict` up to `step`. Returns the next step at which to call, if any."""
         if step > self.verdict.next_step or (step == self.verdict.next_step and self._behind):
             self._ask(step, False)
         patience = 0.0 if self._behind and step <= self._step + 1 else LATE_VERDICT_SECONDS
+        if in_lockstep and not self.verdict.holds_at(step):
+            patience = NEEDED_VERDICT_SECONDS
         self._step = step
         while self._take_next(step, patience):
             pass
@@ -82,7 +85,7 @@ class LoneFollower:
         self._orders = orders
         self._at_check = at_check
 
-    def advance(self, step: int) -> int | None:
+    def advance(self, step: int, in_lockstep: bool = False) -> int | None:
         self._at_check(step)
         if self.verdict.stop is None:
             self.verdict = next_verdict(replace(self.verdict, next_step=step), self._orders())

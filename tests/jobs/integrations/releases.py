@@ -10,6 +10,7 @@ from tests.standins.amdsmi_releases import CACHE
 
 # Each with what it needs beyond the environment's packages, or older than them.
 RELEASES = {
+    "torchao-0.18.0": "",
     "transformers-4.57.6": "huggingface-hub==0.36.2 tokenizers==0.22.2 kernels==0.10.5",
     "transformers-5.0.0": (
         "huggingface-hub==1.33.0 tokenizers==0.22.2 kernels==0.10.5 httpx==0.28.1 httpcore==1.0.9"

@@ -18,6 +18,7 @@ PACKAGES = {
     "torch": ["torch"],
     "lightning": ["lightning"],
     "transformers": ["transformers", "accelerate"],
+    "fp8": ["transformers", "accelerate", "lightning"],
     "trl": ["transformers", "accelerate"],
     "deepspeed": ["deepspeed", "transformers"],
     "megatron": ["megatron"],
@@ -27,6 +28,7 @@ PACKAGES = {
 OF_THE_LOOP = "^solo_.*(without_budget|an_error|anneals_and|its_evaluations)"
 # A job's checks, the pattern of their names, and the release that comes first on its path.
 JOBS = {name: (name, "", "") for name in PACKAGES} | {
+    "fp8": ("fp8", "", "torchao-0.18.0"),
     "trl": ("trl", "", "trl-1.20.0"),
     "transformers-4.57": ("transformers", OF_THE_LOOP, "transformers-4.57.6"),
     "transformers-5.0": ("transformers", OF_THE_LOOP, "transformers-5.0.0"),

@@ -58,8 +58,8 @@ def test_a_sample_runs(page, code):
         "train_step": lambda batch: model(batch).sum(),
         "evaluate": lambda model: None,
         "save_checkpoint": pytest.fail,
-        "turn_fp8_on": pytest.fail,
-        "turn_fp8_off": pytest.fail,
+        "turn_fp4_on": pytest.fail,
+        "turn_fp4_off": pytest.fail,
     }
 
     exec(code, names)
@@ -80,7 +80,7 @@ def test_a_sample_leaves_only_the_users_own_objects_undefined():
     """Also on the lines that run only at a stop. Megatron-LM's is checked in a host of its own."""
     own = {"model", "module", "optimizer", "engine", "fabric", "accelerator", "args"}
     own |= {"data", "dataset", "loader", "train_step", "loss_of", "save_checkpoint"}
-    own |= {"evaluate", "turn_fp8_on", "turn_fp8_off"}
+    own |= {"evaluate", "turn_fp4_on", "turn_fp4_off"}
     for page, code in samples("python"):
         used, bound = set(), set(vars(builtins))
         for node in ast.walk(ast.parse(code)):

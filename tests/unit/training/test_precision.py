@@ -2,10 +2,19 @@ import copy
 import gc
 import inspect
 import io
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from greentrain.control.verdict import Verdict
+from greentrain.training.agreement.verdicts import (
+    LATE_VERDICT_SECONDS,
+    NEEDED_VERDICT_SECONDS,
+    Follower,
+)
 from greentrain.training.gpu.deferred import Deferred, DeviceSum
 from greentrain.training.precision import PrecisionSwitch
 
@@ -119,6 +128,38 @@ def test_a_users_own_step_comes_last_and_is_dropped_if_it_fails(switch):
     with pytest.raises(ZeroDivisionError):
         switch.switch("fp8", offered)
     assert (switch.current, switch.offer()[0]) == ("bf16", ("fp32", "bf16"))
+
+
+@pytest.mark.parametrize(
+    ("hip", "gpu", "is_fit"),
+    [
+        (None, {"name": "NVIDIA A100", "major": 8, "minor": 0}, False),
+        (None, {"name": "NVIDIA L40S", "major": 8, "minor": 9}, True),
+        (None, {"name": "NVIDIA B200", "major": 10, "minor": 0}, True),
+        ("6.4", {"name": "AMD MI250X", "major": 9, "minor": 0, "gcnArchName": "gfx90a"}, False),
+        ("6.4", {"name": "AMD MI300X", "gcnArchName": "gfx942:sramecc+:xnack-"}, True),
+    ],
+)
+def test_fp8_names_the_gpu_that_lacks_it_or_else_the_missing_package(monkeypatch, hip, gpu, is_fit):
+    switch = PrecisionSwitch()
+    switch.begin(("bf16", "fp8"), simulated=False)
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**gpu))
+
+    expected = "pip install torchao" if is_fit else f"the {gpu['name']} has no FP8 units"
+    assert expected in switch.fp8_refusal(started=False)
+    assert switch.offer()[0] == ("bf16",)
+
+
+def test_ranks_that_must_switch_together_wait_for_a_late_verdict():
+    for in_lockstep, patience in ((False, LATE_VERDICT_SECONDS), (True, NEEDED_VERDICT_SECONDS)):
+        arrivals = mock.Mock(get=mock.Mock(return_value=Verdict(1, 4, 8, precision="fp8")))
+        follower = Follower(Verdict(0, 0, 4), arrivals, lambda step, gives_up: None)
+        follower.advance(4, in_lockstep)
+        arrivals.get.assert_called_once_with(timeout=patience)
 
 
 def test_counts_on_a_device_are_each_handed_over_once():

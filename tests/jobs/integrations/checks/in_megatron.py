@@ -21,7 +21,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from greentrain.demo.text import Corpus
 from greentrain.integrations.megatron import MegatronMonitor, _mean_loss
 from greentrain.training.flops import model_workload
-from tests.jobs.integrations import megatron_lm
+from tests.jobs.integrations import megatron_lm, transformer_engine
 from tests.jobs.integrations.checks import shared
 from tests.jobs.integrations.checks.shared import REFUSE, agreed, phases, refusal, report_of
 
@@ -102,6 +102,47 @@ def solo_the_loss_is_found_in_each_form_that_megatron_lm_has_given_it():
     for values in (pairs, map(tuple, pairs), map(torch.tensor, (2.0, 4.0))):
         assert _mean_loss([{"lm loss": value, "z loss": 0.1} for value in values]) == 3
     assert [_mean_loss(x) for x in ([], [{"accuracy": 1.0}], [torch.ones(2, 3)])] == [None] * 3
+
+
+def pair_fp8_without_transformer_engine_is_refused_before_the_first_step():
+    parallel_state.destroy_model_parallel()
+    with MegatronMonitor(example.build_model(1, 1), **shared.FP8) as monitor:
+        pass
+    assert "Megatron needs Transformer Engine" in refusal(report_of(monitor), "fp8")
+
+
+def pair_fp8_that_raises_the_loss_is_undone_on_all_stages():
+    """A stand-in for Transformer Engine, entered by Megatron's own code, spoils the first stage."""
+    parallel_state.destroy_model_parallel()
+    model, corpus = example.build_model(tensor=1, pipeline=2), Corpus()
+    for _ in range(15):
+        example.train_step(get_forward_backward_func(), model, corpus)
+    in_fp8, drawn = [], []
+    data = mock.Mock(batch=lambda *shape: drawn.append(shape) or corpus.batch(*shape))
+    config, seeds = model.config, []
+    step = {"forward_step_func": example.forward_step, "data_iterator": data, "model": model}
+    with (
+        transformer_engine.standing_in(model, spoils=shared.rank() == 0) as entered,
+        shared.fp8_speed(4),
+        MegatronMonitor(model, **shared.FP8 | {"sensors": "simulated:h100@400ms"}) as monitor,
+    ):
+        schedule = monitor.wrap_schedule(get_forward_backward_func())
+        while len(in_fp8) < 150 and (not any(in_fp8) or in_fp8[-1]):
+            model.zero_grad_buffer()
+            entered.clear()
+            torch.manual_seed(0)
+            schedule(**step, **example.SHAPE)
+            in_fp8.append(bool(entered))
+            seeds.append(torch.rand(1).item())
+            assert entered in ([], [("hybrid", "tensorwise")] * 2)  # not in the comparison
+            with monitor.phase("checkpoint"):
+                assert (config.fp8, config.fp8_recipe) == (None, "delayed")
+            monitor.step(loss=1.0)  # no jump, so that only the comparison can undo it
+    report = report_of(monitor)
+    shared.check_undone(report, agreed(in_fp8), "on the same batches")
+    assert len(drawn) == 2 * len(in_fp8) and len(set(seeds)) == 1
+    assert "fp8 check" in {phase.name for phase in report.phases}
+    assert config.fp8 is None
 
 
 def pair_importing_it_alone_refuses_nothing():

@@ -129,6 +129,22 @@ def solo_wrapped_inside_after_it_has_run_compiled():
     compiled_switch(prepare, compilations=3)  # the wrapper itself costs one
 
 
+def solo_says_once_before_the_first_step_why_fp8_cannot_be_used():
+    for sensors, reason, wraps_first in (
+        ("simulated:h100@5ms", "pip install torchao", False),
+        ("simulated:a100@5ms", "A100 has no FP8 units", True),
+    ):
+        model, monitor = new_model(), Monitor(sensors=sensors, precisions="bf16,fp8", quiet=True)
+        with mock.patch("greentrain.training.session.warn") as warn:
+            if wraps_first:
+                monitor.wrap(model)
+            with monitor:
+                monitor.wrap(model)
+                assert [reason in call.args[0] for call in warn.call_args_list] == [True]
+                train(model, monitor, lambda monitor=monitor: monitor.steps >= 5)
+        assert warn.call_count == 1 and reason in report_of(monitor).warnings[0]
+
+
 def solo_the_doctor_measures_each_precision_and_sees_a_switch_that_does_nothing():
     harness = Harness(Settings.parse({"sensors": "simulated:a100@20ms"}), 0.1)
     check = TrainingChecks(harness, "cpu").precisions("precisions")

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from greentrain import Monitor, load_run
 from greentrain.control.types import Cooldown
+from greentrain.core.gpus import SPEEDUPS
 from greentrain.ledger.attempts import read_history
 from greentrain.training.progress import Progress
 from tests.tools import ROOT, wait_until
@@ -32,6 +33,8 @@ SWITCH = {
     "precisions": "fp32,bf16",
 }
 REFUSE = {**MEASURE, "budget": "1 kWh", "precisions": "fp32,bf16"}
+# No goal, and steps so long that a busy host does not hide what the simulated GPU saves.
+FP8 = {**STOP, "sensors": "simulated:h100@200ms", "precisions": "bf16,fp8", "total_steps": 400}
 _WAITS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "__index__"}
 
 
@@ -89,9 +92,22 @@ def phases(report):
     return {phase.name for phase in report.phases} & {"eval", "checkpoint"}
 
 
-def refusal(report):
-    """What the user was warned of about bf16."""
-    return " ".join(text for text in report.warnings if "bf16" in text)
+def refusal(report, precision="bf16"):
+    """What the user was warned of about a precision."""
+    return " ".join(text for text in report.warnings if precision in text)
+
+
+def fp8_speed(factor):
+    """Of this rank's simulated GPU, against bf16."""
+    return mock.patch.dict(SPEEDUPS, bf16=1.0, fp8=factor)
+
+
+def check_undone(report, in_fp8, reason):
+    """`in_fp8` says of each step whether the layers computed in FP8."""
+    down, up = (action for action in report.actions if action.kind == "precision")
+    assert (down.value, up.value) == ("fp8", "bf16")
+    assert in_fp8 == [down.step <= step < up.step for step in range(len(in_fp8))]
+    assert reason in up.reason and reason in refusal(report, "fp8"), up.reason
 
 
 def check_nothing_is_refused():

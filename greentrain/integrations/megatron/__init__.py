@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from megatron.core import dist_checkpointing, parallel_state
 
 from greentrain.integrations.loop import LoopMonitor
+from greentrain.integrations.megatron.fp8 import EngineFp8
 from greentrain.integrations.monitor import STATE_KEY
 from greentrain.training.losses import READING_LOSS
 from greentrain.training.precision import FIXED_ENGINES
@@ -24,7 +27,15 @@ class MegatronMonitor(LoopMonitor):
     """
 
     def __init__(self, model: Any, **settings: Any) -> None:
-        super().__init__(model[0] if isinstance(model, list | tuple) else model, **settings)
+        chunks = model if isinstance(model, list | tuple) else [model]
+        super().__init__(chunks[0], **settings)
+        self._switch.fp8 = self._fp8 = EngineFp8(chunks)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Evaluations and checkpoints see the model's configuration as it was built."""
+        with super().phase(name), nullcontext() if name == "train" else self._fp8.suspended():
+            yield
 
     def wrap_schedule(self, forward_backward: Callable[..., Any]) -> Callable[..., Any]:
         """For `get_forward_backward_func()`: takes counts and losses. `forward_only` is a phase."""
@@ -40,7 +51,7 @@ class MegatronMonitor(LoopMonitor):
                 rows = kwargs["num_microbatches"] * kwargs["micro_batch_size"]
                 self.add_rows(rows, kwargs["seq_length"])
                 self.add_micro_batch(tokens=rows * kwargs["seq_length"], samples=rows)
-            results = forward_backward(**kwargs)
+            results = self._fp8.run(forward_backward, kwargs, partial(self.phase, "fp8 check"))
             if self._sees_loss and self.wants_loss:
                 with self.guard(READING_LOSS):
                     self.add_loss(_mean_loss(results))

@@ -1,4 +1,4 @@
-"""Changing a model's compute type between two steps. Weights and optimizer stay in fp32.
+"""Changing a model's compute type between two steps. Weights and optimizer keep their type.
 
 A pickled model names `_Autocast`, `_forward` and `_replicate`, so they must stay in this module.
 """
@@ -11,10 +11,16 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from greentrain.control.types import LossGap
 from greentrain.core.errors import SettingError
 from greentrain.training.observers.compute_type import matmul_uses_tf32
+from greentrain.training.precision.fp8 import Fp8, no_fp8_units
+from greentrain.training.precision.fp8_linear import Fp8Linears
+
+if TYPE_CHECKING:
+    from greentrain.hardware.simulated_gpu import SimulatedGpu
 
 UNNAMED = "original"  # the starting precision of a run that only has a user's own steps
 # Why bf16 cannot be switched on under each of these packages.
@@ -95,10 +101,18 @@ class PrecisionSwitch:
         self._own: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {}
         self._refusals: dict[str, str] = {}
         self._in_force: list[str] = []
+        self._gpu_without_fp8: str | None = None
+        self.awaits_trainer = False  # which may have a better reason against FP8 than a package
+        self.fp8: Fp8 = Fp8Linears()  # an integration may put its framework's own here
 
-    def begin(self, allowed: tuple[str, ...], simulated: bool, replicas: int = 1) -> None:
+    def begin(
+        self, allowed: tuple[str, ...], simulated: SimulatedGpu | bool, replicas: int = 1
+    ) -> None:
+        """On a `simulated` GPU, FP8 is emulated if the real one has it."""
+        is_unfit = not (isinstance(simulated, bool) or simulated.has_fp8)
+        self._gpu_without_fp8 = getattr(simulated, "name", None) if is_unfit else None
         self._shards_a_model = replicas > 1
-        self._allowed, self._simulated = allowed, simulated
+        self._allowed, self._simulated = allowed, bool(simulated)
         self.current = allowed[0] if allowed else None
 
     @property
@@ -107,10 +121,27 @@ class PrecisionSwitch:
 
     @property
     def has_failed(self) -> bool:
-        """Whether a model has fallen back to fp32 by itself."""
+        """Whether a model has fallen back to a higher precision by itself."""
+        if "fp8" in self._in_force and self.fp8.failure:
+            return True
         return "bf16" in self._in_force and any(flag.failure for flag in self._models.values())
 
-    def wrap(self, model: Any) -> None:
+    @property
+    def needs_all_ranks(self) -> bool:
+        """Whether a rank that switched a step later than the others would hang the job."""
+        return "fp8" in self._allowed[1:] and self.fp8.needs_all_ranks
+
+    def loss_gap(self, step: int, loss: Any) -> LossGap | None:
+        return self.fp8.loss_gap(step, loss)
+
+    def wrap(self, model: Any, lower: tuple[str, ...] = ("bf16",)) -> None:
+        """Make `model` follow a switch to any of the `lower` precisions."""
+        if "fp8" in lower and isinstance(self.fp8, Fp8Linears):
+            self.fp8.models.add(model)
+        if "bf16" in lower:
+            self._wrap_forward(model)
+
+    def _wrap_forward(self, model: Any) -> None:
         if type(model).__name__ == "DistributedDataParallel":
             model = model.module  # a failed forward is run again, which DDP's own would not allow
         if model in self._models:
@@ -128,7 +159,7 @@ class PrecisionSwitch:
 
     def add(self, name: str, enable: Callable[[], object], disable: Callable[[], object]) -> None:
         if name in ("fp32", "tf32", "bf16", UNNAMED) or not name.isidentifier():
-            raise SettingError(f"add_precision: {name!r} should be a new name, such as 'fp8'")
+            raise SettingError(f"add_precision: {name!r} should be a new name, such as 'fp4'")
         self._own[name] = (enable, disable)
 
     def refuse(self, name: str, reason: str) -> None:
@@ -140,13 +171,33 @@ class PrecisionSwitch:
         for flag in self._models.values():
             if flag.failure:
                 self.refuse("bf16", f"the model fails under autocast ({flag.failure})")
-        checks = {"tf32": self._tf32_refusal, "bf16": self._bf16_refusal}
+        if self.fp8.failure:
+            self.refuse("fp8", f"a layer failed in FP8 and was run again ({self.fp8.failure})")
+        checks = {"tf32": self._tf32_refusal, "bf16": self._bf16_refusal, "fp8": self.fp8_refusal}
         refusals = {
             name: reason
             for name in lower
             if name not in self._in_force and (reason := checks[name]())
         } | self._refusals
-        return (first, *(name for name in (*lower, *self._own) if name not in refusals)), refusals
+        names = dict.fromkeys((*lower, *self._own))
+        return (first, *(name for name in names if name not in refusals)), refusals
+
+    def fp8_refusal(self, started: bool = True) -> str | None:
+        """Unlike the others, most of this is known before training has `started`."""
+        if "fp8" not in self._allowed[1:] or "fp8" in (*self._own, *self._in_force):
+            return None
+        if "fp8" in self._refusals:
+            return self._refusals["fp8"]
+        if self._gpu_without_fp8:
+            return no_fp8_units(self._gpu_without_fp8)
+        if isinstance(self.fp8, Fp8Linears):
+            if self.awaits_trainer and not (started or self.fp8.models):
+                return None
+            if self._shards_a_model or (started and _has_pipeline_stage()):
+                return "with ranks that share one model, it is supported only in Megatron"
+            if engine := next(filter(None, map(_engine_of, self.fp8.models)), None):
+                return FIXED_ENGINES[engine]
+        return self.fp8.refusal(self._simulated, started)
 
     def switch(self, name: str | None, offered: tuple[str, ...]) -> None:
         """Go to `name`, or back to the start for None. Each precision includes those before it."""
@@ -159,11 +210,14 @@ class PrecisionSwitch:
         self.current = wanted[-1] if wanted else offered[0] if offered else self.current
 
     def _set(self, name: str, on: bool) -> None:
-        if name in self._own:
+        if name in self._own or name == "fp8":
             try:
-                self._own[name][0 if on else 1]()
+                if name in self._own:
+                    self._own[name][0 if on else 1]()
+                else:
+                    self.fp8.set(on, self._simulated)
             except Exception as error:
-                self.refuse(name, f"its hook raised {error!r}")
+                self.refuse(name, f"switching raised {error!r}")
                 raise
         elif name == "bf16":
             for model, flag in self._models.items():
@@ -192,9 +246,8 @@ class PrecisionSwitch:
         if _has_pipeline_stage():
             return "a pipeline's stages fix the type of what they exchange at the first step"
         for model, flag in self._models.items():
-            homes = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-            if engines := sorted(homes & FIXED_ENGINES.keys()):
-                return FIXED_ENGINES[engines[0]]
+            if engine := _engine_of(model):
+                return FIXED_ENGINES[engine]
             if flag.replicated or isinstance(model, torch.nn.DataParallel):
                 return "autocast does not reach the threads of nn.DataParallel"
             flag.device_type = _device_type(model)
@@ -208,6 +261,11 @@ class PrecisionSwitch:
             if flag.device_type not in ("cpu", "cuda", "xpu"):
                 return f"it is not supported on {flag.device_type}"
         return None
+
+
+def _engine_of(model: Any) -> str | None:
+    homes = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    return min(homes & FIXED_ENGINES.keys(), default=None)
 
 
 def _has_pipeline_stage() -> bool:

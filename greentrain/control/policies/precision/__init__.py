@@ -1,0 +1,1 @@
+"""Lowering the precision: the policy, and its checks on the loss."""

@@ -1,0 +1,311 @@
+"""FP8 by torchao's emulation: plain models, DDP, FSDP2, torch.compile and two trainers."""
+
+import copy
+import io
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torchao.float8 import float8_ops
+
+from greentrain import Monitor
+from greentrain.demo.model import TinyTransformer, next_character_loss
+from greentrain.doctor.harness import Harness
+from greentrain.doctor.training_checks import TrainingChecks
+from greentrain.integrations import lightning as for_lightning
+from greentrain.integrations import transformers as for_transformers
+from greentrain.settings import Settings
+from greentrain.training.precision import PrecisionSwitch
+from tests.jobs.integrations.checks import in_lightning, in_transformers, shared
+from tests.jobs.integrations.checks.shared import FP8, agreed, report_of, tokens
+
+BOTH = ("bf16", "fp8")
+QUICK = {**FP8, "sensors": "simulated:h100@100ms"}
+STEPS = FP8["total_steps"]
+BATCH = tokens(3, length=7)  # 21 tokens, which the GPU's kernels would refuse
+
+
+def new_model():
+    torch.manual_seed(0)
+    return TinyTransformer(width=32, layers=1)
+
+
+def loss_of(model, batch=BATCH):
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(batch)
+    return next_character_loss(logits.float(), batch)
+
+
+@contextmanager
+def fp8_products():
+    """A list of the FP8 products that torchao makes, each checked as a GPU would."""
+    products, prepare = [], float8_ops.preprocess_addmm
+
+    def checked(left, right):
+        parts = prepare(left, right)
+        assert parts[0].element_size() == 1 and not any(side % 16 for side in parts[2].shape)
+        products.append(parts[0].shape)
+        return parts
+
+    with mock.patch.object(float8_ops, "preprocess_addmm", checked):
+        yield products
+
+
+@contextmanager
+def in_fp8(model):
+    switch = PrecisionSwitch()
+    switch.begin(BOTH, simulated=True)
+    switch.wrap(model, ("fp8",))
+    assert switch.offer() == (BOTH, {})
+    switch.switch("fp8", BOTH)
+    try:
+        yield switch
+    finally:
+        switch.switch(None, BOTH)
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def with_outlier(model, size):
+    """The same function, with one feature so large that FP8 rounds the others away."""
+    norm, layer = model.blocks[0].think[:2]
+    with torch.no_grad():
+        norm.weight[0] *= size
+        norm.bias[0] *= size
+        layer.weight[:, 0] /= size
+    return model
+
+
+def trained_model():
+    model = new_model()
+    optimizer = torch.optim.Adam(model.blocks[0].think.parameters(), lr=0.004)
+    for _ in range(3):
+        gradients(model, next_character_loss(model(BATCH), BATCH))
+        optimizer.step()
+    return model
+
+
+def solo_only_training_changes_and_only_while_it_is_on():
+    model, calls = new_model(), []
+    model.blocks[0].merge.register_forward_hook(lambda *_: calls.append(1))
+    before, plain = loss_of(model), gradients(model, loss_of(model))
+    parts, state = [*model.modules(), *model.parameters()], torch.get_rng_state()
+    attributes = [set(vars(module)) for module in model.modules()]
+    with fp8_products() as products, in_fp8(model):
+        products.clear()
+        lowered = gradients(model, loss_of(model))
+        assert len(products) == 4 * 3 and len(calls) == 3
+        assert 0 < (lowered - plain).norm() < 0.1 * plain.norm()
+        assert parts == [*model.modules(), *model.parameters()]
+        assert model.state_dict().keys() == new_model().state_dict().keys()
+        for no_training in (torch.no_grad, torch.inference_mode):
+            with no_training():
+                assert torch.equal(loss_of(model), before)
+        model.blocks[0].merge._forward_hooks.clear()
+        torch.save(model, saved := io.BytesIO())
+        twin = copy.deepcopy(model)
+    assert b"torchao" not in saved.getvalue() and b"precision" not in saved.getvalue()
+    for same in (model, twin, torch.load(io.BytesIO(saved.getvalue()), weights_only=False)):
+        assert torch.equal(loss_of(same), before)
+    assert attributes == [set(vars(module)) for module in model.modules()]
+    new_model()
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def solo_heads_adapters_and_odd_layers_are_left_out():
+    class Custom(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    names = ("lm_head", "lora_A", "tied", "wanted")
+    layers = {name: nn.Linear(32, 32, bias=False) for name in names}
+    layers |= {"odd": nn.Linear(32, 40), "small": nn.Linear(32, 16), "custom": Custom(32, 32)}
+    layers |= {"gpt2": transformers.Conv1D(48, 32), "words": nn.Embedding(32, 32)}
+    model = nn.ModuleDict(layers | {"last": nn.Linear(32, 32)})
+    model.tied.weight = model.words.weight
+    x = torch.randn(5, 32)
+    plain = model.gpt2(x)
+    with in_fp8(model):
+        assert [name for name in model if "forward" in vars(model[name])] == ["wanted", "gpt2"]
+        assert 0 < (model.gpt2(x) - plain).norm() < 0.1 * plain.norm()
+        model.wanted(x).relu_().sum().backward()
+        assert model.wanted(x[:0]).shape == (0, 32)  # an expert without tokens
+    switch = PrecisionSwitch()
+    switch.begin(BOTH, simulated=True)
+    switch.wrap(model.odd, ("fp8",))
+    assert "no plain linear layer" in switch.fp8_refusal(started=False)
+
+
+def solo_recomputation_gives_the_same_gradients():
+    model = new_model()
+    with in_fp8(model):
+        whole = gradients(model, loss_of(model))
+        for reentrant in (False, True):
+            blocks = partial(checkpoint, model.blocks[0], use_reentrant=reentrant)
+            with mock.patch.object(model.blocks, "forward", blocks):
+                assert torch.equal(gradients(model, loss_of(model)), whole)
+
+
+def solo_a_layer_that_fails_is_run_again_and_fp8_is_withdrawn():
+    model = new_model()
+    before = loss_of(model)
+    with in_fp8(model) as switch:
+        with pytest.raises(RuntimeError, match="shapes"):
+            model.blocks[0].merge(torch.ones(2, 48))
+        assert not switch.has_failed
+        with mock.patch.object(float8_ops, "preprocess_addmm", side_effect=RuntimeError("cuBLAS")):
+            assert torch.equal(loss_of(model), before)
+        assert switch.has_failed and "cuBLAS" in switch.offer()[1]["fp8"]
+
+
+def solo_the_gap_follows_the_loss_of_the_same_batch_in_both_precisions():
+    for size, least, most in ((1, -0.003, 0.003), (1e7, 0.04, 0.12)):
+        model = with_outlier(trained_model(), size)
+        plain = loss_of(model).item()
+        with in_fp8(model) as switch:
+            switch.loss_gap(0, plain)
+            (loss := loss_of(model)).backward()
+            gap = switch.loss_gap(1, loss)
+        true, found = 1 - plain / loss.item(), gap.rise / gap.loss
+        assert least < true < most and least / 2 < found < most
+
+
+def solo_a_compiled_model_recompiles_once_and_survives_a_failure_to():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 1)), torch.randn(5, 32)
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    before = compiled(x)
+    with in_fp8(compiled) as switch:
+        for step in (1, 2):
+            (lowered := compiled(x)).sum().backward()
+            gap = switch.loss_gap(step, 1.0)
+        assert gap.rise and torch.allclose(lowered, model(x)) and not torch.equal(lowered, before)
+    assert torch.equal(compiled(x), before) and backend.frame_count == 2
+
+    def refusing_fp8(graph, inputs):
+        assert "matmul_with" not in graph.code and "trampoline" not in graph.code
+        return lambda *inputs: calls.append(1) or graph(*inputs)
+
+    torch._dynamo.reset()
+    calls, compiled = [], torch.compile(model, backend=refusing_fp8)
+    with in_fp8(compiled):
+        assert torch.allclose(compiled(x), lowered)
+    calls.clear()
+    assert torch.equal(compiled(x), before) and calls == [1]
+
+
+def train(model, monitor, is_done, rate=0.02):
+    """Returns whether each step was in FP8, and the losses."""
+    optimizer, in_fp8, losses = torch.optim.SGD(model.parameters(), lr=rate), [], []
+    with fp8_products() as products:
+        while len(in_fp8) < STEPS and not is_done(in_fp8):
+            products.clear()
+            (loss := loss_of(model)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            in_fp8.append(bool(products))
+            losses.append(loss.item())
+            monitor.step(loss=loss)
+    return agreed(in_fp8), losses
+
+
+def is_undone(in_fp8):
+    return any(in_fp8) and not in_fp8[-1]
+
+
+def pair_fsdp2_keeps_it_where_it_saves():
+    model, mesh = new_model(), init_device_mesh("cpu", (2,))
+    for part in (model.blocks[0], model):
+        fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+
+    def is_kept(in_fp8):
+        said = torch.tensor(sum("fp8 is kept" in call.args[0] for call in inform.call_args_list))
+        torch.distributed.all_reduce(said)
+        return said or is_undone(in_fp8)
+
+    with (
+        mock.patch("greentrain.training.session.inform") as inform,
+        shared.fp8_speed(4),
+        Monitor(**FP8 | {"quiet": False}) as monitor,
+    ):
+        in_fp8, losses = train(monitor.wrap(model), monitor, is_kept)
+    report = report_of(monitor)
+    (switch,) = (action for action in report.actions if action.kind == "precision")
+    assert in_fp8 == [step >= switch.step for step in range(len(in_fp8))]
+    assert losses[-1] < losses[switch.step] and not report.warnings
+    assert shared.rank() or "On the same batches the loss" in str(inform.call_args_list)
+
+
+def pair_ddp_undoes_it_where_it_is_slower():
+    model = new_model()
+    with shared.fp8_speed(0.25), Monitor(**QUICK) as monitor:
+        in_fp8, _ = train(monitor.wrap(DistributedDataParallel(model)), monitor, is_undone)
+    shared.check_undone(report_of(monitor), in_fp8, "saved no measurable energy")
+    agreed(model.blocks[0].merge.weight.tolist())
+
+
+def pair_ddp_undoes_it_where_it_raises_the_loss_too_little_for_a_jump():
+    model = DistributedDataParallel(with_outlier(trained_model(), 1e7))
+    with shared.fp8_speed(4), Monitor(**FP8) as monitor:
+        in_fp8, losses = train(monitor.wrap(model), monitor, is_undone, rate=0.0)
+    assert 1.01 < max(losses) / losses[0] < 1.15
+    shared.check_undone(report_of(monitor), in_fp8, "on the same batches")
+
+
+def solo_the_trainer_in_bf16_switches_and_saves_a_plain_model():
+    callback = for_transformers.GreenTrainCallback(**QUICK)
+    model, counts = in_transformers.new_model(tie_word_embeddings=True), []
+
+    def end_in_fp8(state, control):
+        counts.append(len(products))
+        if counts[-2:-1] and counts[-1] > counts[-2]:
+            control.should_training_stop = control.should_save = control.should_evaluate = True
+
+    options = {"max_steps": STEPS, "bf16": True, "gradient_checkpointing": True}
+    callbacks = [callback, in_transformers.AfterStep(end_in_fp8)]
+    trainer = in_transformers.new_trainer(callbacks, model=model, **options)
+    with shared.fp8_speed(1), fp8_products() as products:
+        trainer.train()
+    assert len(products) == counts[-1] and not report_of(callback.monitor).warnings
+    loaded = type(model).from_pretrained(f"saved/checkpoint-{len(counts)}")
+    assert all(map(torch.equal, loaded.parameters(), model.parameters()))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def solo_lightning_in_bf16_switches():
+    class Module(in_lightning.Module):
+        def training_step(self, batch):
+            products.clear()
+            loss = next_character_loss(self.model(batch), batch)
+            self.trainer.should_stop = bool(products)
+            return loss
+
+    callback, module = for_lightning.GreenTrainCallback(**QUICK), Module()
+    module.model = new_model()
+    with shared.fp8_speed(1), fp8_products() as products:
+        in_lightning.fit(module, [callback], max_steps=STEPS, precision="bf16-mixed")
+    report = report_of(callback.monitor)
+    assert len(products) == 4 * 3 and not report.warnings
+    assert [action.value for action in report.actions] == ["fp8"]
+
+
+def solo_the_doctor_measures_it():
+    harness = Harness(Settings.parse({"sensors": "simulated:h100@20ms"}), 0.1)
+    check = TrainingChecks(harness, "cpu").precisions("precisions")
+    assert check.passed, check.text
+    assert check.figures["fp8_step_joules"] > 0 and abs(check.figures["fp8_loss_gap_ratio"]) < 0.01
