@@ -89,7 +89,7 @@ class StallLog:
         rest = sorted(located[_LOGGED_GROUPS - 1 :], key=lambda pair: len(pair[0].ranks))
         lines = _described([*located[: _LOGGED_GROUPS - 1], *rest[-1:]], progress, is_brief=True)
         self._say("\n".join([opening, *lines, f"  All stacks are in {folder}"]))
-        place = next((g.frames[0] if g.frames else g.condition for g, _ in located), "")
+        place = _place(located[0][0]) if located else ""
         stacks = str(folder.relative_to(self._run_dir))
         self._write(replace(stall, time=now, ranks_behind=names, place=place, stacks=stacks))
 
@@ -117,6 +117,12 @@ class StallLog:
 
 def _lasted(stall: Stall, until: float) -> str:
     return format_duration(round(until - stall.start))
+
+
+def _place(group: RankGroup) -> str:
+    """The innermost line of the user's own code. Only those have kept their whole path."""
+    own = (frame for frame in group.frames if frame.startswith("/"))
+    return next(own, group.frames[0] if group.frames else group.condition)
 
 
 def _described(
