@@ -182,6 +182,7 @@ class SimulatedAttempt:
         while len(self._queue) <= scenario.queue_steps:
             if (step := self._mark.step + len(self._queue)) > self._newest_step:
                 self._newest_step, number = step, self._first_step + step
+                self._moved_at = self._machine.seconds
                 phases = scenario.phases if number < scenario.steps else ()
                 self._due = [phase for phase in phases if number % phase.every_steps == 0]
             self._follow_verdicts()

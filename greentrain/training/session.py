@@ -413,7 +413,8 @@ class Session:
             if message.job:
                 self.relay.lead_update = replace(self.relay.lead_update, job=message.job)
             if message.aborts:
-                self.stalling.abort("" if self.settings.quiet else message.summary)
+                is_quiet = self.settings.quiet or wrapper_turns.wrapper_takes_back(self.world)
+                self.stalling.abort("" if is_quiet else message.summary)
 
     def _tell_agent(self) -> None:
         with self._state_lock:

@@ -21,6 +21,17 @@ def test_ordinary_jobs(first_seed):
         assert not simulated(ordinary_job(seed))[0].startswith("BROKEN"), f"seed {seed}"
 
 
+@pytest.mark.parametrize("goal", [{}, {"share": 5}])
+def test_a_hang_is_a_stall_and_long_evaluations_are_none(goal):
+    phases = (Phase("eval", 70, 500.0), Phase(None, 100, 200.0))
+    outcome = run(goal, steps=500, phases=phases, waits=lambda step: 300.0 * (step == 333))
+
+    last_news = {stall.start: stall for stall in outcome.stalls}.values()
+    first_save, hang = last_news
+    assert (first_save.step, first_save.recurs, hang.recurs) == (100, True, False)
+    assert hang.end - hang.start == pytest.approx(300, abs=5)
+
+
 @pytest.mark.parametrize("queue_steps", [0, 100])
 @pytest.mark.parametrize("goal", [{}, {"share": 5}])
 def test_the_time_limit_goes_by_the_clock(goal, queue_steps):

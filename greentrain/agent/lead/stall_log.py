@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from greentrain.agent.ipc.protocol import RankGroup
 from greentrain.agent.lead.job_totals import JobTotals
 from greentrain.agent.lead.standstill import Located, is_fully_seen, job_groups, ranks_behind
 from greentrain.agent.notices import Notices

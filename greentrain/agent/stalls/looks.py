@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from zlib import crc32
 
 from msgspec.structs import replace
@@ -26,6 +27,8 @@ _ASIDE = re.compile(
 )
 _COLLECTIVE = re.compile(r"/torch/(distributed|autograd|cuda|nn/parallel)/")
 _LIBRARY = re.compile(r"^.*/(?:(?:site|dist)-packages|lib/python[\d.]+)/")
+
+_OUR_FOLDER = f"{Path(__file__).parents[2]}/"
 
 
 class _Watched:
@@ -119,5 +122,6 @@ class Looks:
 
 def _brief(stack: Sequence[str]) -> tuple[str, ...]:
     """The innermost frames, and then those of the user's own code."""
+    stack = [frame for frame in stack if not frame.startswith(_OUR_FOLDER)]
     kept = [*stack[:_INNER_FRAMES], *(f for f in stack[_INNER_FRAMES:] if not _LIBRARY.match(f))]
     return tuple(_LIBRARY.sub("", frame)[-_FRAME_LENGTH:] for frame in kept[:_BRIEF_FRAMES])

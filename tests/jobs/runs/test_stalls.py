@@ -1,11 +1,15 @@
 """Real jobs that stop stepping."""
 
+import os
+import re
 import sys
+from pathlib import Path
 
 from greentrain import load_run
 from greentrain.agent.ipc.protocol import ABORT_CODE
 from tests.jobs.harness.jobs import busy_gpus, snapshots
-from tests.tools import greentrain
+from tests.jobs.harness.slurm import one_node_slurm
+from tests.tools import ROOT, greentrain, wait_until
 
 PROGRAM = "tests.jobs.programs.stalling_rank"
 UNCHANGED = """
@@ -86,3 +90,24 @@ def test_an_unchanged_script_is_aborted_with_its_shell(tmp_path):
     assert (result.returncode, result.stdout) == (ABORT_CODE, ""), result.stderr
     assert "train.py:4 in wait_for_data" in result.stderr
     assert [(stall.step, stall.outcome) for stall in load_run("run").stalls][-1] == (60, "aborted")
+
+
+def test_the_guides_script_requeues_an_aborted_job(tmp_path):
+    guide = (ROOT / "docs/guides/without-root/stalls.md").read_text()
+    Path("job.sbatch").write_text(re.search(r"```sh\n(.*?)```", guide, re.DOTALL)[1])
+    Path("train.py").write_text(
+        "import time, greentrain\n"
+        "with greentrain.Monitor(stall_after='2s') as monitor:\n"
+        "    for step in range(99):\n"
+        "        time.sleep(1000 if step == 40 else 0.03)\n"
+        "        monitor.step()\n"
+    )
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    with one_node_slurm(tmp_path / "slurm") as slurm:
+        number = slurm(
+            "sbatch", "--parsable", "job.sbatch", env={**os.environ, "PATH": path}
+        ).strip()
+        wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", number), "the requeue")
+
+    assert f"exit code {ABORT_CODE}" in Path(f"slurm-{number}.out").read_text()
