@@ -23,7 +23,7 @@ from tests.simulated.grids import DAY, START, grid
 from tests.simulated.jobs import SHALLOW, pipeline, run, sweep, uncapped_joules
 
 MOVE = 0.3
-NOT_TUNED = {"VERSION", "MAX_STEP", "NEVER_SECONDS", "LOG_TIME", "LOG_ENERGY"}
+NOT_TUNED = {"VERSION", "MAX_STEP", "NEVER_SECONDS", "LOG_TIME", "LOG_ENERGY", "SCALE_DIGITS"}
 ORDINARY_SEEDS = (3, 7, 12, 21)
 
 

@@ -24,6 +24,7 @@ FIRM_SHARE = 0.05  # of the steps left: nothing nearer is changed, since ranks m
 ORDER_SECONDS = 10.0  # the longest that an order takes to reach the ranks
 COMMAND_FIRM_SECONDS = 0.5  # more, for a command, whose ranks follow no verdicts
 SAVE_SHARE = 0.5  # of the steps left, the most that the checkpoint before a cooldown may cost
+FRESH_SHARE = 0.35  # of the steps done: such a checkpoint is saved again only if it is older
 LEAST_SCALE = 0.01  # at the end; a few more steps may turn out to be affordable
 RISE_GAP = 0.25  # by which the scale must be too low for the steps left, before it rises again
 RISE_SHARE = 0.1  # of the steps left or done, whichever are fewer, in which it rises
@@ -51,6 +52,8 @@ class Annealing:
             kept = (seen.cooldown or self.cooldown).up_to(counted[1] + seen.newest_step)
             self.cooldown = replace(kept, attempt_time=counted[0], offset=counted[1])
             self._due_since = None
+        has_begun = self.cooldown.scale_at(seen.steps_done) < 1
+        self._guard.phases.extra_checkpoint_step = None if has_begun else self.cooldown.save_step
         if self.cooldown.knots and seen.mark.step and not seen.goal.anneal:
             self.cooldown = replace(self.cooldown, knots=())
 
@@ -92,7 +95,7 @@ class Annealing:
         was, seen = self.cooldown, outlook.seen
         now = was.offset + seen.newest_step
         save_step = was.save_step if was.save_step is not None and was.save_step <= firm else None
-        has_saved = save_step is not None and save_step + length > now
+        has_saved = save_step is not None and save_step > now - FRESH_SHARE * now
         saving = 0.0 if has_saved else _checkpoint_steps(outlook)
         if saving > SAVE_SHARE * (end - now):
             saving = 0.0

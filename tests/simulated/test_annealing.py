@@ -146,3 +146,12 @@ def test_an_evaluation_that_the_budget_cannot_bear_is_left_out():
     evaluation = Phase("eval", 5000, 800.0, announced_steps=400)
     outcome = annealed(0.3, phases=(evaluation,), at_stop=evaluation)
     assert not outcome.visited_at_stop and outcome.steps > 250
+
+
+@pytest.mark.parametrize("every", [250, 350, 420])
+def test_the_checkpoint_before_the_cooldown_is_not_taken_for_a_regular_one(every):
+    dear = Phase("checkpoint", every, 40.0)
+    outcome = annealed(0.6, phases=(dear,), last_checkpoint=dear)
+    check_cooled(outcome, 0.6)
+    ends = [moment.affordable_steps for moment in outcome.history if moment.step > 440]
+    assert ends == pytest.approx([outcome.steps] * len(ends), abs=25)

@@ -26,10 +26,13 @@ class Recurring:
         self._count = before_training.count
         self.visit = _cost(before_training) * (1 / max(1, before_training.count))
         self.visits = 0  # since training began
+        self.extra_visits = 0  # besides those. They show a visit's cost, but are off the beat.
         self._first_step = self._first_visits = self.last_step = 0
         self._slack = 1.0  # the most steps by which a visit has been early or late
 
-    def update(self, total: PhaseCost, step: int, is_open: bool) -> None:
+    def update(self, total: PhaseCost, step: int, is_open: bool, is_extra: bool = False) -> None:
+        if is_extra and total.count > self._count:
+            self._count, self.extra_visits = self._count + 1, self.extra_visits + 1
         if total.count > self._count:
             if self.visits:
                 due = self.last_step + self.period * (total.count - self._count)
@@ -39,8 +42,8 @@ class Recurring:
             if step == self._first_step:
                 self._first_visits = self.visits
             self._count, self.last_step = total.count, step
-        if self.visits:
-            mean = (_cost(total) - _cost(self._ignored)) * (1 / self.visits)
+        if timed := self.visits + self.extra_visits:
+            mean = (_cost(total) - _cost(self._ignored)) * (1 / timed)
             self.visit = mean.at_least(self.visit) if is_open else mean
 
     @property
@@ -73,6 +76,8 @@ class Phases:
     def __init__(self) -> None:
         self.checkpoint: Cost | None = None  # the dearest mean that a checkpoint has had
         self.checkpoint_step: int | None = None  # of the latest, over all attempts
+        self.extra_checkpoint_step: int | None = None  # of one that annealing has asked for
+        self._extra_step: int | None = None  # of the latest such that has come
         self._phases: dict[str, Recurring] = {}
         self._expected: dict[str, ExpectedPhase] = {}
         self._at_stop: tuple[str, ...] = ()
@@ -95,9 +100,13 @@ class Phases:
                     continue
                 self._phases[name] = Recurring(PhaseCost(0, 0.0, 0.0) if self._step else total)
             phase = self._phases[name]
-            visits = phase.visits
-            phase.update(total, self._step, is_open=seen.phase == name)
-            if name == CHECKPOINT_PHASE and phase.visits:
+            visits, extra, asked = phase.visits, phase.extra_visits, self.extra_checkpoint_step
+            is_due = asked is not None and asked <= self._earlier_steps + seen.newest_step
+            is_extra = name == CHECKPOINT_PHASE and is_due and asked != self._extra_step
+            phase.update(total, self._step, seen.phase == name, is_extra)
+            if phase.extra_visits > extra:
+                self._extra_step = asked
+            if name == CHECKPOINT_PHASE and (phase.visits or phase.extra_visits):
                 self.checkpoint = phase.visit.at_least(self.checkpoint or NOTHING)
                 if phase.visits > visits:
                     self.checkpoint_step = self._earlier_steps + self._step
