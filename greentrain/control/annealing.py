@@ -10,7 +10,7 @@ import math
 from msgspec.structs import replace
 
 from greentrain.control.forecast import Forecasting
-from greentrain.control.guard.guard import Guard
+from greentrain.control.guard.guard import ORDER_STEPS, Guard
 from greentrain.control.outlook import Outlook
 from greentrain.control.types import Cooldown, Notice, Observation
 
@@ -109,9 +109,11 @@ class Annealing:
         last = end - saving
         start = int(max(firm, last - length, since + WAIT_SHARE * (last - since)))
         if saving:
-            # Half-way there, so that what it has cost is known in time. The run may fit after all.
             save_step = max(firm, (since + start) // 2)
-            start = max(start, save_step)
+        if save_step is not None:
+            # Once its cost is known, the run may fit after all. Ranks must hear of that in time.
+            lag = firm - now + seen.queued_steps + ORDER_STEPS
+            start = max(start, save_step + int(min(lag, WAIT_SHARE * max(0, end - save_step))))
         self.cooldown = replace(was, starts=(*starts, start), save_step=save_step)
         self._continue(seen, firm, (start, 1.0), (max(int(end), start + 1), LEAST_SCALE))
 
