@@ -22,12 +22,13 @@ class LoopWatch:
             return counters.phase.decode(errors="ignore") if counters.steps else None
 
         self._waits = DataWaits(phase, lambda: counters.queue.record)
-        self._type = ComputeType()
+        self._counters, self._type = counters, ComputeType()
 
     def look(self) -> Observed:
         """Call it on the training thread. torch may have been imported since the last call."""
         self._waits.watch()
-        self._type.watch()
+        if self._counters.steps:  # by then, torch.compile has been loaded if it is used
+            self._type.watch()
         return self._found()
 
     def close(self) -> Observed:

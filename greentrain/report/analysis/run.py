@@ -30,7 +30,7 @@ from greentrain.report.analysis.pricing import PricedAttempt
 from greentrain.report.analysis.rates import new_rates, repriced_settings
 from greentrain.report.analysis.stalls import priced_stalls
 from greentrain.report.analysis.waste.breakdown import RunParts
-from greentrain.report.analysis.waste.savings import find_waste
+from greentrain.report.analysis.waste.savings import with_waste
 from greentrain.report.analysis.work import WorkTotals, saving_of
 from greentrain.report.model import (
     Annealed,
@@ -163,7 +163,7 @@ def analyse_run(
         curve=work.curve,
         series=list(_running_sums(row for priced in listed for row in priced.rows)),
     )
-    report = replace(report, waste=find_waste(report, parts))
+    report = with_waste(report, parts)
     return RunAnalysis(report, as_run, settings, summaries, warnings, reader.unreadable_files)
 
 

@@ -128,8 +128,7 @@ def _submission_cap(report: Report, site: Site, max_slowdown: float | None) -> I
 
 
 def _outlier(report: Report) -> Iterator[str]:
-    unused = {name for waste in report.waste for name in waste.gpus}
-    if report.outliers and unused.isdisjoint(gpu.uuid for gpu in report.devices):
+    if report.outliers:
         worst = report.outliers[0]
         yield (
             f"Check {worst.uuid} on {worst.node}: it drew {worst.mean_watts:.0f} W against a "

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from greentrain.core.formatting import format_duration, format_energy, listed, percent, plural
+from greentrain.core.formatting import (
+    ENERGY_UNITS,
+    fitting_unit,
+    format_duration,
+    listed,
+    percent,
+    plural,
+)
 from greentrain.report.analysis.waste.savings import REACHABLE_MFU
 from greentrain.report.model import Report, Waste
 
@@ -56,7 +63,8 @@ def _amount(waste: Waste) -> str:
     if waste.uncounted_joules:
         part = "all" if waste.uncounted_joules > 0.999 * waste.joules else "partly"
         share = f"{part} outside the run's total"
-    return f"{format_energy(waste.joules)} ({share}, {waste.basis})"
+    unit = fitting_unit(waste.joules / waste.ratio, ENERGY_UNITS)  # that of the run's total
+    return f"{unit.format(waste.joules, 2)} ({share}, {waste.basis})"
 
 
 def _words(waste: Waste, report: Report) -> tuple[str, str]:
@@ -94,10 +102,12 @@ def _words(waste: Waste, report: Report) -> tuple[str, str]:
                 "Train in bf16, with torch.autocast or your trainer's setting, and check the loss.",
             )
         case "mfu":
+            has_line = any(other.kind == "precision" for other in report.waste)
+            bf16 = "bf16, " if waste.name in ("fp32", "tf32") and not has_line else ""
             return (
                 f"MFU was {percent(waste.mfu or 0.0, 2)} of the {waste.name} peak during the "
                 f"steps, where {percent(REACHABLE_MFU)} is commonly reached.",
-                "Use larger micro-batches, torch.compile and fused attention, or fewer GPUs.",
+                f"Use {bf16}larger micro-batches, torch.compile, fused attention or fewer GPUs.",
             )
     nouns = {"checkpoint": "checkpoint", "eval": "evaluation"}
     what = plural(waste.count, nouns.get(waste.kind, "visit"))

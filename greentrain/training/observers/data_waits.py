@@ -115,7 +115,8 @@ def _hook_loaders(on: bool) -> None:
     module = sys.modules.get("torch.utils.data.dataloader")
     for kind_name, name in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "__next__")):
         kind = getattr(module, kind_name, None)
-        if (method := getattr(kind, name, None)) is None:
+        method: Any = getattr(kind, name, None)
+        if method is None:
             continue
         # Another library's wrapper around ours inherits the mark, and is left in place.
         ours = getattr(method, "greentrain_hook", None)

@@ -5,10 +5,13 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from greentrain.agent.ipc.marks import Mark
 from greentrain.agent.measuring.timeline import Timeline
 from greentrain.core.energy import Energy, PhaseTotal
+from greentrain.ledger.lines import encode_line
+from greentrain.ledger.reader import ledger_files, read_node
 from greentrain.ledger.records import Action, Activity, Stall, Workload
 from greentrain.report.build import load_run
 from greentrain.report.render.formats import render
@@ -71,10 +74,20 @@ def test_waits_for_data_cost_idle_power_and_reach_every_output(tmp_path):
     assert (waste.joules, waste.basis) == (pytest.approx(0.17 * KWH), "estimated")
     line = run.advice[0]
     assert line.startswith("The GPUs waited 20 min 0 s for data. Raise the DataLoader")
-    assert line.endswith("That could save 170 Wh (11% of the run, estimated).")
+    assert line.endswith("That could save 0.17 kWh (11% of the run, estimated).")
     assert summary_lines(run.waste) == f"\n  advice  {line}"
     assert "waited 20 min" in render(run, "table") and "Waiting for data" in render(run, "html")
     assert json.loads(render(run, "json"))["waste"][0]["remedy"] in line
+
+
+def test_gpus_that_have_one_address_on_each_node_are_told_apart(tmp_path):
+    run_with(tmp_path, shape={"nodes": ("n0", "n1")}, data_seconds=1200)
+    lead, other = (read_node(path) for path in ledger_files(tmp_path, 1))
+    snapshot = replace(other.snapshot, activity=replace(lead.snapshot.activity, data_seconds=0))
+    ledger_files(tmp_path, 1)[1].with_suffix(".latest.json").write_bytes(
+        encode_line(replace(snapshot, time=snapshot.time + 1))
+    )
+    assert only(load_run(tmp_path)).gpu_joules == pytest.approx(1200 * 4 * 70)
 
 
 def test_start_up_is_what_the_first_step_took_beyond_a_usual_one(tmp_path):
@@ -133,7 +146,7 @@ def test_an_unused_gpu_is_promised_once_and_is_no_straggler(tmp_path):
     assert (unused.count, unused.joules, unused.uncounted_joules) == (2, 110 * 3600, 50 * 3600)
     assert unused.basis == "measured" and "partly outside the run's total" in run.advice[1]
     assert evaluation.gpu_joules / evaluation.seconds == pytest.approx(800)
-    assert run.outliers and "throttled" not in " ".join(run.advice)
+    assert "throttled" not in " ".join(run.advice)
 
 
 def test_a_loader_that_hangs_is_a_stall_and_not_a_wait_too(tmp_path):

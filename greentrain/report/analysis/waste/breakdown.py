@@ -15,6 +15,7 @@ from greentrain.report.model import StallUse
 
 _SHARP_SHARE = 0.75  # of a phase that is resolved, if its visits last for several samples
 _LEAST_SPREAD = 0.1  # below it, all samples hold about as much of a phase, and say nothing of it
+GpuKey = tuple[str, str]  # its node and its id, which may be an address that every node has
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class RunParts:
         self.seconds, self.steps, self.tokens, self.starts = 0.0, 0, 0.0, 0
         self.uncounted_joules = 0.0  # of `unused`, by GPUs that are in none of the run's totals
         # Of the latest attempt that did any work:
-        self.unused_gpus: list[str] = []
+        self.unused_gpus: list[GpuKey] = []
         self.idle_watts = 0.0  # of the GPUs in use, together
         self.computing: Activity | None = None  # of a node that saw the precision
 
@@ -74,8 +75,8 @@ class RunParts:
         self.seconds += left.seconds
         # A job that ended before its first step had no chance to use its GPUs.
         has_worked = steps > 0 or attempt.ledger.header.wrapper
-        unused = {k: v for one in activities for k, v in one.unused_gpus.items() if has_worked}
-        idle = {name: watts for one in activities for name, watts in one.idle_watts.items()}
+        idle, unused = _gpu_watts(attempt)
+        unused = unused if has_worked else {}
         counted_watts = sum(watts for name, watts in unused.items() if name in idle)
         self.unused += Stretch(0.0, sum(unused.values()) * left.seconds)
         self.uncounted_joules += (sum(unused.values()) - counted_watts) * left.seconds
@@ -121,6 +122,21 @@ class RunParts:
             self.data += take(Stretch(share.seconds, at_idle, share.host_joules))
         self.work += left
         self.steps, self.tokens = self.steps + steps, self.tokens + tokens
+
+
+def _gpu_watts(attempt: RecordedAttempt) -> tuple[dict[GpuKey, float], dict[GpuKey, float]]:
+    """The idle power of each GPU in the run's totals, and the mean power of each unused one."""
+    idle: dict[GpuKey, float] = {}
+    unused: dict[GpuKey, float] = {}
+    for node in attempt.ledger.nodes:
+        activity = (node.snapshot and node.snapshot.activity) or Activity()
+        for found, watts in ((idle, activity.idle_watts), (unused, activity.unused_gpus)):
+            found |= {(node.header.node, name): value for name, value in watts.items()}
+    for (node, name), owner in attempt.shared.owners.items():  # containers that read one GPU
+        idle.pop((node, name), None)
+        if unused.pop((node, name), None) is None:
+            unused.pop((owner, name), None)
+    return idle, unused
 
 
 def _over_nodes(totals: Iterable[PhaseTotal]) -> Stretch:

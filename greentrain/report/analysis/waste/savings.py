@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from greentrain.control.types import CHECKPOINT_PHASE
 from greentrain.core.gpus import SPEEDUPS, find_gpu
 from greentrain.core.units import HOUR
@@ -41,17 +43,21 @@ _COMPUTE_BOUND_MFU = 0.5
 _BUSY_SHARE = 0.9  # of its cap, which a GPU draws when it is well fed
 
 
-def find_waste(report: Report, parts: RunParts) -> list[Waste]:
-    """Largest first."""
+def with_waste(report: Report, parts: RunParts) -> Report:
+    """The largest comes first."""
     total, pue = report.energy.it_joules, report.energy.pue
     if not total:
-        return []
+        return report
     is_trial = parts.seconds < TRIAL_SECONDS or (
         report.steps_counted and parts.steps < TRIAL_STEPS and parts.seconds < TRIAL_STEPS_SECONDS
     )
     finder = _Finder(report, parts, total, pue)
     found = finder.stalls() if is_trial else finder.everything()
-    return sorted(found, key=lambda waste: -waste.joules)
+    if finder.idle_meters:
+        # Beside a GPU that does nothing, those that work only seem to stand out.
+        balance = report.balance and replace(report.balance, stragglers=[])
+        report = replace(report, balance=balance, outliers=[])
+    return replace(report, waste=sorted(found, key=lambda waste: -waste.joules))
 
 
 class _Finder:
@@ -63,13 +69,14 @@ class _Finder:
         self._again = Stretch()  # the steps that were done twice
         if report.repeated and parts.steps:
             self._again = parts.work * min(1.0, report.repeated.steps / parts.steps)
-        self._gpus = [gpu for gpu in report.devices if gpu.uuid not in parts.unused_gpus]
+        unused = set(parts.unused_gpus)
+        self._gpus = [gpu for gpu in report.devices if (gpu.node, gpu.uuid) not in unused]
+        self.idle_meters = len(report.devices) - len(self._gpus)
         self._model = find_gpu(self._gpus[0].name) if self._gpus else None
         self._precision = parts.computing.precision if parts.computing else None
         # Meters outnumber the GPUs of one attempt if a resume came to other nodes.
         each = self._gpus[0].torch_devices if self._gpus else 0
-        counted = {gpu.uuid for gpu in report.devices}.intersection(parts.unused_gpus)
-        self._devices = report.gpus - each * len(counted)
+        self._devices = report.gpus - each * self.idle_meters
         self._packages = self._devices / each * self._gpus[0].share if each else 0.0
 
     def everything(self) -> Iterator[Waste]:
@@ -82,9 +89,10 @@ class _Finder:
         for name in parts.phases:
             yield from self._phase(name)
         yield from self._repeated()
-        # A run that has tried other precisions has measured what they do.
-        is_steered = any(action.kind == "precision" for action in self._report.actions)
-        if self._work.seconds and self._work.gpu_joules and self._gpus and not is_steered:
+        # A run that has tried to leave fp32 has measured what that does, and has no one peak.
+        has_switched = any(action.kind == "precision" for action in self._report.actions)
+        is_mixed = has_switched and self._precision not in ("bf16", "fp16")
+        if self._work.seconds and self._work.gpu_joules and self._gpus and not is_mixed:
             mfu = self._mfu()
             yield from self._lower_precision(mfu)
             yield from self._low_mfu(mfu)
@@ -100,7 +108,7 @@ class _Finder:
             parts.unused,
             parts.unused,
             count=len(parts.unused_gpus),
-            gpus=parts.unused_gpus,
+            gpus=[name for _, name in parts.unused_gpus],
             uncounted_joules=parts.uncounted_joules * self._pue,
         )
 
