@@ -123,7 +123,7 @@ def _hook_loaders(on: bool) -> None:
         if on and ours is None:
             setattr(kind, name, _timed(method))
         elif not on and ours is method:
-            setattr(kind, name, method.__wrapped__)
+            setattr(kind, name, vars(method)["__wrapped__"])
 
 
 def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:

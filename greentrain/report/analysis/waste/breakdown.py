@@ -132,10 +132,10 @@ def _gpu_watts(attempt: RecordedAttempt) -> tuple[dict[GpuKey, float], dict[GpuK
         activity = (node.snapshot and node.snapshot.activity) or Activity()
         for found, watts in ((idle, activity.idle_watts), (unused, activity.unused_gpus)):
             found |= {(node.header.node, name): value for name, value in watts.items()}
-    for (node, name), owner in attempt.shared.owners.items():  # containers that read one GPU
-        idle.pop((node, name), None)
-        if unused.pop((node, name), None) is None:
-            unused.pop((owner, name), None)
+    for key, owner in attempt.shared.owners.items():  # containers that read one GPU
+        idle.pop(key, None)
+        if unused.pop(key, None) is None:
+            unused.pop((owner, key[1]), None)
     return idle, unused
 
 
