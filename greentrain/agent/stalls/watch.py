@@ -103,9 +103,8 @@ class StallWatch:
         if not (self._looks and self._update):
             return
         if self._lead:
-            for reports in list(self._detour.reports):
-                self._lead.hear(reports, self._node.time)
-            self._detour.reports.clear()
+            if self._detour.reports:
+                self._lead.hear(self._detour.reports.pop(), self._node.time)
             self._detour.exchange(self._stall)
         elif self._node.time > self._heard_at + 2 * self._update.orders.observe_seconds + 1:
             self._detour.exchange(self.report())
