@@ -62,7 +62,8 @@ class Annealing:
 
     def plan(self, outlook: Outlook, forecasting: Forecasting, may_help: bool) -> list[Notice]:
         seen, offset = outlook.seen, self.cooldown.offset
-        if not (seen.goal.anneal and seen.newest_step):
+        is_done = not outlook.remaining and forecasting.forecast is not None
+        if is_done or not (seen.goal.anneal and seen.newest_step):
             return []
         now = offset + seen.newest_step
         total = math.ceil(seen.steps_done + outlook.remaining) if outlook.remaining else math.inf
