@@ -188,7 +188,7 @@ def fabric(training, settings):
 
     from greentrain.integrations.fabric import FabricMonitor
 
-    host = Fabric("cpu", plugins=[LightningEnvironment()])
+    host = Fabric(accelerator="cpu", plugins=[LightningEnvironment()])
     training.model, training.optimizer = host.setup(training.model, training.optimizer)
     loop(training, FabricMonitor(host, training.model, **settings, anneal=True), training.step)
 
