@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from statistics import median_high
 
-FEWEST_NEIGHBOURS, MOST_NEIGHBOURS = 2, 7  # on either side
+FEWEST_NEIGHBOURS, MOST_NEIGHBOURS = 2, 15  # on either side
 _POINTS_PER_NEIGHBOUR = 16
 
 

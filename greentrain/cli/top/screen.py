@@ -163,7 +163,7 @@ def _trends(run: LiveRun) -> Iterator[Row]:
         yield from trend(
             "Speed", lambda job: job.samples_per_second, lambda v: f"{format_large(v)} samples/s"
         )
-        yield from trend("Per sample", sample_joules, lambda joules: f"{format_number(joules)} J")
+        yield from trend("J/sample", sample_joules, lambda joules: f"{format_number(joules)} J")
     else:
         yield from trend("Step time", lambda job: job.step_seconds, format_duration)
         yield from trend("Per step", lambda job: job.step_joules, format_energy)

@@ -10,7 +10,7 @@ from greentrain.report.model import LossPoint, Report
 from greentrain.report.render.html.geometry import XY, Axis, Chart
 from greentrain.report.text.figures import loss_kinds
 
-_START_SHARE = 0.02  # of the spending: the loss before it may run off the top of the chart
+_START_SHARE = 0.02  # of the steps: the loss in them may run off the top of the chart
 _MOST_DOTS = 60
 
 
