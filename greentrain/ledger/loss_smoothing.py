@@ -5,7 +5,6 @@ A running median ignores a lucky batch, and does not lag behind a loss that fall
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from statistics import median_high
 
@@ -14,9 +13,8 @@ _POINTS_PER_NEIGHBOUR = 16
 
 
 def median_at(means: Sequence[float | None], index: int, points: int) -> float | None:
-    """`points` is the length of the whole curve. A mean that was not finite is None, and high."""
+    """`points` is the length of the whole curve. A mean that was not finite is None."""
     reach = min(MOST_NEIGHBOURS, max(FEWEST_NEIGHBOURS, points // _POINTS_PER_NEIGHBOUR))
     reach = min(reach, max(1, index))  # or the first steps would be given a later loss
-    around = means[max(0, index - reach) : index + reach + 1]
-    median = median_high(math.inf if mean is None else mean for mean in around)
-    return median if len(around) > 1 and median < math.inf else None
+    around = [x for x in means[max(0, index - reach) : index + reach + 1] if x is not None]
+    return median_high(around) if len(around) > 1 and means[index] is not None else None
