@@ -221,7 +221,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     phases: dict[str, PhaseCost] = {}
     expected: tuple[ExpectedPhase, ...] = ()
     at_stop: tuple[str, ...] = ()  # phases that a stop sets off, besides its checkpoint
-    parameters: int | None = None  # of the model
+    parameters: int | None = None  # of a fully trained model whose checkpoint is as large
     standstill: Standstill = Standstill()
     grace_seconds: float | None = None  # that the user says a command needs to save and exit
     ahead: RatesAhead | None = None  # None where no rate is known to change

@@ -53,6 +53,15 @@ def _is_one_sample(item: Any) -> bool:
     return isinstance(item, str) or getattr(item, "ndim", None) == 3
 
 
+def packed_positions(batch: Any) -> Any:
+    """Each token's place in its document, if that, and no mask, says where documents end."""
+    if isinstance(batch, Mapping) and batch.get("attention_mask") is None:
+        positions = batch.get("position_ids")
+        if getattr(positions, "shape", ()) == token_shape(batch):
+            return positions
+    return None
+
+
 def unpadded_tokens(batch: Mapping[str, Any]) -> Any:
     """A tensor with their number, or None if the batch has no mask with one entry a token."""
     mask: Any = batch.get("attention_mask")

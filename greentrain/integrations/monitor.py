@@ -12,11 +12,12 @@ from typing import Any
 from greentrain.carbon.sources import check_carbon_settings
 from greentrain.core.errors import SettingError
 from greentrain.core.units import JOULES_PER_KWH
-from greentrain.integrations.batches import sample_count, token_shape
+from greentrain.integrations.batches import packed_positions, sample_count, token_shape
 from greentrain.ledger.records import JobState, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import given_arguments
 from greentrain.training.flops import model_workload
+from greentrain.training.gpu.deferred import Deferred
 from greentrain.training.log import inform
 from greentrain.training.losses import READING_LOSS
 from greentrain.training.monitor import Monitor
@@ -64,9 +65,11 @@ class TrainerMonitor(Monitor):
         self._switch.awaits_trainer = True
         self._model: Any = None
         self._model_parts = 1
+        self.saves_frozen = True  # whether checkpoints hold the frozen weights too
         self._described_length = 0.0
         self._clear_step()
-        self._positions = self._position_pairs = 0
+        self._positions = self._position_pairs = 0.0
+        self._packed: list[tuple[int, Deferred]] = []  # tokens, and their mean position
 
     def metrics(self) -> dict[str, float]:
         """The whole run's figures, for a logger. A few seconds old at most; it never waits."""
@@ -250,8 +253,11 @@ class TrainerMonitor(Monitor):
         if count > 1 and not losses_add_up:
             loss = loss / count
         Monitor.step(self, tokens, loss if count else None, samples)
-        steps = self._counters.steps
-        if self._positions and steps & (steps - 1) == 0:  # at steps 1, 2, 4, 8, ...
+        has_arrived = False
+        if self._packed:
+            with self.guard("Counting a batch's tokens"):
+                has_arrived = self._add_packed_rows()
+        if self._positions and (has_arrived or self._counters.steps.bit_count() == 1):
             length = self._position_pairs / self._positions
             if not math.isclose(length, self._described_length, rel_tol=0.01):
                 self._describe(length)
@@ -279,8 +285,11 @@ class TrainerMonitor(Monitor):
         self._step_losses = 0
 
     def _add_tokens(self, batch: Any, tokens: Any, copies: int) -> None:
-        if shape := token_shape(batch):
+        shape, positions = token_shape(batch), packed_positions(batch)
+        if positions is None and shape:
             self.add_rows(math.prod(shape[:-1]), shape[-1])
+        elif shape and (self._counters.steps + 1).bit_count() == 1:  # at steps 1, 2, 4, 8, ...
+            self._packed.append((math.prod(shape), Deferred(positions)))
         if tokens is None and batch is not None and self.token_counter:
             tokens = self.token_counter(batch)
         elif tokens is None and shape:
@@ -289,7 +298,21 @@ class TrainerMonitor(Monitor):
             tokens = tokens if copies == 1 else tokens * copies
             self._step_tokens = tokens if self._step_tokens is None else self._step_tokens + tokens
 
+    def _add_packed_rows(self) -> bool:
+        """Tokens whose mean position is p are in documents of length 2p + 1, on average."""
+        if self._packed[-1][1].result() is None:
+            return False
+        while self._packed:
+            tokens, position = self._packed.pop()
+            self._positions += tokens
+            self._position_pairs += tokens * (2 * (position.result() or 0.0) + 1)
+        return True
+
     def _add_samples(self, batch: Any, samples: Any, copies: int) -> None:
+        positions = None if self.sample_counter else packed_positions(batch)
+        if samples is None and positions is not None:
+            samples = (positions == 1).sum()  # padding has position 0 too
+            copies *= self.sequence_parts  # only one part has a document's beginning
         if samples is None and batch is not None:
             samples = (self.sample_counter or sample_count)(batch)
         if samples is not None:
@@ -302,9 +325,10 @@ class TrainerMonitor(Monitor):
         if self._described_by_user:
             return
         self._described_length = seq_len
-        workload = model_workload(self._model, seq_len, self._model_parts) or Workload()
+        found = model_workload(self._model, seq_len, self._model_parts, self.saves_frozen)
+        workload = found or Workload()
         with self.guard("Describing the model"):
-            self._set_workload(workload.flops_per_token, workload.parameters)
+            self._set_workload(workload.flops_per_token, workload.parameters, workload.saved_share)
 
 
 def _at_the_rate_of(done: Saved | JobState, step: int) -> dict[str, Any]:

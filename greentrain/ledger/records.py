@@ -209,6 +209,11 @@ class BudgetState(Struct, frozen=True):
 class Workload(Struct, frozen=True, omit_defaults=True):
     flops_per_token: float | None = None
     parameters: int | None = None
+    saved_share: float = 1.0  # a checkpoint's size, over that if every parameter were trained
+
+    @property
+    def saved_parameters(self) -> int | None:
+        return self.parameters and round(self.parameters * self.saved_share)
 
 
 class Activity(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from greentrain.core.errors import SettingError
+from greentrain.core.io.working_folder import ray_experiment
 from greentrain.core.units import parse_count, parse_seconds
 from greentrain.settings.declare import one_of, parse_path, parse_switch, parse_text, setting
 from greentrain.settings.goal import Deadline, parse_deadline
@@ -25,12 +26,17 @@ def parse_stall_after(value: object) -> float:
     return seconds
 
 
+def parse_run_dir(value: object) -> Path:
+    path, experiment = parse_path(value), ray_experiment()
+    return experiment / Path(str(value)).expanduser() if experiment else path
+
+
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class RunSettings:
     """The part of `Settings` about the run's names, its folder and its amount of work."""
 
     run_dir: Path | None = setting(
-        None, parse_path, "Folder for the ledger. The same folder again resumes the run."
+        None, parse_run_dir, "Folder for the ledger. The same folder again resumes the run."
     )
     name: str | None = setting(None, parse_text, "The run's name; the folder's by default.")
     project: str | None = setting(None, parse_text, "A name that groups runs.")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from greentrain.core.io.system_text import without_surrogates
+from greentrain.core.io.working_folder import working_folder
 from greentrain.training.log import warn
 
 DEFAULT_PARENT = "greentrain-runs"
@@ -31,7 +32,7 @@ def default_parent(resumable: str | None) -> Path:
 
 def _in_working_folder() -> Path | None:
     with suppress(OSError):  # it may have been deleted
-        return Path(DEFAULT_PARENT).absolute()
+        return working_folder() / DEFAULT_PARENT
     return None
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from greentrain.ledger.records import Workload
@@ -23,21 +24,24 @@ _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention")
 # Attributes that mark a parameter as one slice of a matrix whose shape is not kept.
 _SLICE_MARKS = ("tensor_model_parallel", "ds_is_replaced_module", "_is_flat_param")
 _PARTIAL_MODULES = ("PipelineModule", "FullyShardedDataParallel", "MOELayer")
+_FROZEN_SIZE = 2 / 14  # in a checkpoint: a weight, without a master copy and Adam's moments
 
 
-def model_workload(model: Any, seq_len: float | None = None, replicas: int = 1) -> Workload | None:
+def model_workload(
+    model: Any, seq_len: float | None = None, replicas: int = 1, saves_frozen: bool = True
+) -> Workload | None:
     """The whole model's figures, or None if this rank cannot know them. It never raises.
 
     Attention over the context is included only if `seq_len` is given. `replicas` above 1 says that
     several ranks share each token, and so that each may hold only a part of the model.
     """
     try:
-        return _workload(model, seq_len or 0, replicas)
+        return _workload(model, seq_len or 0, replicas, saves_frozen)
     except Exception:  # a model is the user's code, and may do anything when looked at
         return None
 
 
-def _workload(model: Any, seq_len: float, replicas: int) -> Workload | None:
+def _workload(model: Any, seq_len: float, replicas: int, saves_frozen: bool) -> Workload | None:
     modules = list(model.modules())
     if any(_is_a(item, "MegatronModule") for item in modules):
         gpt = next((item for item in modules if _is_a(item, "GPTModel")), None)
@@ -46,15 +50,17 @@ def _workload(model: Any, seq_len: float, replicas: int) -> Workload | None:
     config = pretrained[0].config if len(pretrained) == 1 else None
     if not _is_whole(model, modules, config, replicas):
         return None if config is None else _config_workload(pretrained[0], seq_len)
-    parameters, matrix_flops = _count_weights(model, config)
+    parameters, trained, matrix_flops = _count_weights(model, config)
     if not parameters:
         return None
+    saved = (trained + (parameters - trained) * _FROZEN_SIZE * saves_frozen) / parameters
     if not matrix_flops or len(pretrained) > 1 or not _sees_each_token_once(modules, config):
-        return Workload(None, parameters)
+        return Workload(None, parameters, saved)
     if config is None:
         widths = (item.embed_dim for item in modules if _is_a(item, "MultiheadAttention"))
-        return Workload(matrix_flops + 12 * sum(widths) * seq_len, parameters)
-    return Workload(matrix_flops + _attention_flops(config, seq_len), parameters)
+        return Workload(matrix_flops + 12 * sum(widths) * seq_len, parameters, saved)
+    attention = _attention_flops(config, seq_len) * _attention_share(model, modules, config)
+    return Workload(matrix_flops + attention, parameters, saved)
 
 
 def _is_a(value: Any, *names: str) -> bool:
@@ -106,12 +112,14 @@ def _sees_each_token_once(modules: list[Any], config: Any) -> bool:
     )
 
 
-def _count_weights(model: Any, config: Any) -> tuple[int, float | None]:
-    """The number of parameters, and the FLOPs of their matrix products if those can be told."""
+def _count_weights(model: Any, config: Any) -> tuple[int, int, float | None]:
+    """All parameters, the trained ones, and the FLOPs of their products if those can be told."""
     experts = _first(config, "num_local_experts", "n_routed_experts", "num_experts")
     chosen = _first(config, "num_experts_per_tok", "experts_per_token")
     sizes: dict[int, int] = {}  # by identity, so that tied weights count once
-    flops, backward, has_experts = 0.0, False, False
+    trained: dict[int, int] = {}
+    flops, backward, has_experts = 0.0, _trains_a_prompt(model), False
+    idle = tuple(_idle_paths(model))
     for path, module in model.named_modules(remove_duplicate=False):
         is_looked_up = _is_a(module, "Embedding", "EmbeddingBag")
         is_expert = "experts" in path.split(".")
@@ -119,6 +127,9 @@ def _count_weights(model: Any, config: Any) -> tuple[int, float | None]:
         for name, parameter in module.named_parameters(recurse=False):
             shape = _full_shape(module, name, parameter)
             sizes[id(parameter)] = size = math.prod(shape)
+            trained[id(parameter)] = size * parameter.requires_grad
+            if f"{path}.{name}.".startswith(idle):
+                continue
             is_matrix = len(shape) > 1 and not any(word in name for word in ("bias", "pos", "emb"))
             if is_matrix and not is_looked_up:
                 # Layers are taken to run in the order of their definition. Gradients pass through
@@ -127,7 +138,40 @@ def _count_weights(model: Any, config: Any) -> tuple[int, float | None]:
                 flops += 2 * passes * size * share
             backward |= parameter.requires_grad
             has_experts |= is_expert
-    return sum(sizes.values()), None if has_experts and not (experts and chosen) else flops
+    is_known = not has_experts or (experts and chosen)
+    return sum(sizes.values()), sum(trained.values()), flops if is_known else None
+
+
+def _idle_paths(model: Any) -> Iterator[str]:
+    """What PEFT holds but no token meets: other adapters, and the layers that copies replace."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        if path.rpartition(".")[2] == "prompt_encoder":
+            yield f"{path}."
+        for part in getattr(type(module), "adapter_layer_names", ()):
+            for name in getattr(module, part, ()):
+                if name not in module.active_adapters:
+                    yield f"{path}.{part}.{name}."
+                elif part == "modules_to_save":
+                    yield f"{path}.original_module."
+
+
+def _trains_a_prompt(model: Any) -> bool:
+    """PEFT defines it after the model, although it comes first."""
+    return any(
+        "prompt_encoder" in name and parameter.requires_grad
+        for name, parameter in model.named_parameters()
+    )
+
+
+def _attention_share(model: Any, modules: list[Any], config: Any) -> float:
+    """Below the first trained parameter there is no backward pass, which is two thirds."""
+    layers = getattr(config, "num_hidden_layers", None)
+    stack = next((one for one in modules if _is_a(one, "ModuleList") and len(one) == layers), None)
+    if stack is None or _trains_a_prompt(model):
+        return 1.0
+    below = set(map(id, takewhile(lambda one: not one.requires_grad, model.parameters())))
+    frozen = sum(below.issuperset(map(id, layer.parameters())) for layer in stack)
+    return 1 - 2 / 3 * frozen / len(stack)
 
 
 def _full_shape(module: Any, name: str, parameter: Any) -> tuple[int, ...]:

@@ -209,7 +209,7 @@ class Monitor:
 
             if workload := model_workload(model, replicas=self.settings.replicas):
                 flops = self._workload.flops_per_token or workload.flops_per_token
-                self._set_workload(flops, workload.parameters)
+                self._set_workload(flops, workload.parameters, workload.saved_share)
         if self._session:
             self._session.check_fp8()
         return model
@@ -328,10 +328,10 @@ class Monitor:
         """A copy, as a spawned DataLoader worker gets, has the settings and nothing running."""
         return _from_given, (dict(self.settings.given),)
 
-    def _set_workload(self, flops_per_token: float | None, parameters: int | None) -> None:
-        flops = self.settings.flops_per_token or flops_per_token
+    def _set_workload(self, flops: float | None, size: int | None, saved: float = 1.0) -> None:
+        flops = self.settings.flops_per_token or flops
         self._workload = Workload(
-            None if flops is None else float(flops), None if parameters is None else int(parameters)
+            None if flops is None else float(flops), None if size is None else int(size), saved
         )
         if self._session:
             self._session.announce(workload=self._workload)

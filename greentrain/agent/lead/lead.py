@@ -279,7 +279,7 @@ class Lead:
             loss_gap=total_gap([report.loss_gap for report in heard]),
             expected=self._state.expected,
             at_stop=self._state.at_stop,
-            parameters=self._state.workload.parameters,
+            parameters=self._state.workload.saved_parameters,
             standstill=job_standstill(totals.nodes.values(), now),
             grace_seconds=self._state.grace_seconds,
             ahead=self._spending.forecaster.at(now) if settings.steers else None,

@@ -52,6 +52,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             return
         with monitor.guard("Preparing the Trainer"):
             self._hook_into(trainer)
+            monitor.saves_frozen = not hasattr(trainer.model, "peft_config")
             fixed = DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
             monitor.watch_model(trainer.model, fixed=fixed)
         self._budget_evaluation(trainer)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from greentrain.agent.ipc.protocol import Earlier
 from greentrain.core.errors import SettingError, StartError
 from greentrain.core.io.system_text import without_surrogates
+from greentrain.core.io.working_folder import ray_experiment
 from greentrain.core.processes import still_runs
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
@@ -192,11 +193,14 @@ def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | No
     history = restarted_run and _settled_history(restarted_run)
     if restarted_run and history and may_go_on(history, settings, is_newest=True):
         return restarted_run
-    stem = layout.file_stem(settings.name or "run")
-    if job.id is None:
-        started = time.strftime("%Y%m%d-%H%M%S")
-        return default_parent(None) / f"{stem}-{started}-{os.urandom(2).hex()}"
-    stem += f"-job{layout.file_stem(job.id)}"
+    # Ray Train goes on with an experiment of the same name, after a failure or in a later job.
+    experiment = None if settings.standalone else ray_experiment()
+    stem = layout.file_stem(settings.name or (experiment.name if experiment else "run"))
+    if not experiment:
+        if job.id is None:
+            started = time.strftime("%Y%m%d-%H%M%S")
+            return default_parent(None) / f"{stem}-{started}-{os.urandom(2).hex()}"
+        stem += f"-job{layout.file_stem(job.id)}"
     if settings.standalone and job.task is not None:
         stem += f"-task{job.task}"
     parent = default_parent(f"{stem}-1")
@@ -205,7 +209,7 @@ def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | No
             run_dir = parent / f"{stem}-{number}"
             is_newest = not (parent / f"{stem}-{number + 1}").exists()
             history = read_history(run_dir)
-            requeued = history and _was_requeued(history, settings, job)
+            requeued = history and (experiment or _was_requeued(history, settings, job))
             if history and requeued and may_go_on(history, settings, is_newest):
                 break
             with suppress(FileExistsError):  # another process of the same job may be choosing too

@@ -17,6 +17,14 @@ RELEASES = {
     ),
     # Every Trainer imports datasets if it finds it, and this one refuses the first hub above.
     "trl-1.20.0": "datasets==5.2.0 dill==0.4.1 multiprocess==0.70.19 pyarrow==27.0.0 xxhash==4.1.0",
+    # These three are used with TRL's folder on the path, for its datasets and pyarrow.
+    "peft-0.22.0": "",
+    "ray-2.61.0": "protobuf==7.37.1",
+    "torchtitan-0.4.0": (
+        "grain==0.2.18 spmd_types==0.3.1 torch_remat==0.2.2 torch_checkpointing==0.1.1 "
+        "attn-gym==0.0.17 absl-py==2.5.1 array-record==0.10.0 etils==1.15.0 portpicker==1.6.0 "
+        "importlib_resources==7.1.0 zipp==4.1.2 protobuf==7.37.1"
+    ),
 }
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.jobs.integrations import releases
-from tests.tools import ROOT, free_port, need_package, need_program
+from tests.tools import ROOT, free_port, need_package, need_program, need_root
 
 JOB_SECONDS = 600
 PACKAGES = {
@@ -20,16 +20,20 @@ PACKAGES = {
     "transformers": ["transformers", "accelerate"],
     "fp8": ["transformers", "accelerate", "lightning"],
     "trl": ["transformers", "accelerate"],
+    "ray": ["torch"],
+    "torchtitan": ["tokenizers"],
     "deepspeed": ["deepspeed", "transformers"],
     "megatron": ["megatron"],
     "axonn": ["axonn", "mpi4py", "lightning"],
 }
 # The checks that depend on the shape of the Trainer's loop run on its oldest releases too.
 OF_THE_LOOP = "^solo_.*(without_budget|an_error|anneals_and|its_evaluations)"
-# A job's checks, the pattern of their names, and the release that comes first on its path.
+# A job's checks, the pattern of their names, and the releases that come first on its path.
 JOBS = {name: (name, "", "") for name in PACKAGES} | {
     "fp8": ("fp8", "", "torchao-0.18.0"),
-    "trl": ("trl", "", "trl-1.20.0"),
+    "trl": ("trl", "", "trl-1.20.0 peft-0.22.0"),
+    "ray": ("ray", "", "ray-2.61.0 trl-1.20.0"),
+    "torchtitan": ("torchtitan", "", "torchtitan-0.4.0 trl-1.20.0"),
     "transformers-4.57": ("transformers", OF_THE_LOOP, "transformers-4.57.6"),
     "transformers-5.0": ("transformers", OF_THE_LOOP, "transformers-5.0.0"),
 }
@@ -64,8 +68,10 @@ def run_job(framework, pattern, release, folder):
     if framework == "axonn":
         options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
         command = [need_program("mpirun"), *options, *command]
+    if framework == "ray":
+        command = [ROOT / "tests/offline", *command]
     own = {"MASTER_PORT": str(free_port()), "GREENTRAIN_LEASE_DIR": str(folder / "leases")}
-    paths = [releases.folder_of(release)] * bool(release) + [ROOT, ROOT / "examples" / "trainers"]
+    paths = [*map(releases.folder_of, release.split()), ROOT, ROOT / "examples" / "trainers"]
     own["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     with (folder / "output").open("w") as output:
         job = subprocess.Popen(
@@ -90,8 +96,11 @@ def run_job(framework, pattern, release, folder):
 )
 def test_inside(job, check, tmp_path_factory):
     framework, pattern, release = JOBS[job]
-    if release and not releases.is_installed(release):
-        need_program(f"{release} (python -m tests.jobs.integrations.releases)")
+    for name in release.split():
+        if not releases.is_installed(name):
+            need_program(f"{name} (python -m tests.jobs.integrations.releases)")
+    if framework == "ray":
+        need_root()  # for a network namespace
     for package in PACKAGES[framework]:
         need_package(package)
     folder = tmp_path_factory.getbasetemp() / f"job-{job}"

@@ -27,6 +27,7 @@ from tests.tools import ROOT, need_program
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TRAINERS = ROOT / "docs/guides/trainers.md"  # its Python runs in tests/jobs/integrations
+FRAMEWORKS = sorted(ROOT.glob("docs/guides/frameworks/*.md"))  # and so does theirs
 
 
 def samples(language, pages=PAGES):
@@ -44,7 +45,9 @@ def commands(pages=PAGES):
 
 
 @pytest.mark.parametrize(
-    ("page", "code"), samples("python", sorted({*PAGES} - {TRAINERS})), ids=lambda text: text[:12]
+    ("page", "code"),
+    samples("python", sorted({*PAGES} - {TRAINERS, *FRAMEWORKS})),
+    ids=lambda text: text[:12],
 )
 def test_a_sample_runs(page, code):
     if "load_run" in code:
@@ -81,6 +84,7 @@ def test_a_sample_leaves_only_the_users_own_objects_undefined():
     own = {"model", "module", "optimizer", "engine", "fabric", "accelerator", "args"}
     own |= {"data", "dataset", "loader", "train_step", "loss_of", "save_checkpoint"}
     own |= {"evaluate", "turn_fp4_on", "turn_fp4_off"}
+    own |= {"tokenizer", "make_model"}
     for page, code in samples("python"):
         used, bound = set(), set(vars(builtins))
         for node in ast.walk(ast.parse(code)):
@@ -88,6 +92,7 @@ def test_a_sample_leaves_only_the_users_own_objects_undefined():
                 (used if isinstance(node.ctx, ast.Load) else bound).add(node.id)
             else:
                 bound.update(getattr(node, field, None) for field in ("name", "asname", "arg"))
+        bound |= {name.partition(".")[0] for name in bound if name}  # as `import ray.train` does
         assert used - bound <= own or "Megatron-LM" in code, page
 
 
@@ -97,7 +102,9 @@ def test_each_trainers_sample_has_its_check():
     )
     sections = re.split("^## ", TRAINERS.read_text(), flags=re.MULTILINE)
     wanted = [text.split("\n")[0] for text in sections for _ in range(text.count("```python"))]
-    assert sorted(re.findall(r'_sample\(\s*"([^"]+)"', checks)) == sorted(wanted)
+    assert sorted(re.findall(r'(?<!page)_sample\(\s*"([^"]+)"', checks)) == sorted(wanted)
+    for page in FRAMEWORKS:
+        assert len(samples("python", [page])) == 1 and f'page_sample("{page.stem}"' in checks
 
 
 @pytest.mark.parametrize("arguments", list(commands()), ids=lambda arguments: arguments[0])

@@ -73,3 +73,10 @@ IDS = torch.zeros(2, 5, dtype=torch.long, device="meta")  # its values cannot be
 )
 def test_tokens_are_found_by_shape(batch, shape):
     assert token_shape(batch) == shape
+
+
+def test_a_checkpoint_holds_no_optimizer_state_for_frozen_weights():
+    model = nn.Sequential(nn.Linear(70, 10, bias=False), nn.Linear(10, 2, bias=False))
+    model[0].requires_grad_(False)
+    assert model_workload(model).saved_parameters == 700 / 7 + 20
+    assert model_workload(model, saves_frozen=False).saved_parameters == 20

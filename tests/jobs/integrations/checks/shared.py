@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
 from greentrain import Monitor, load_run
@@ -224,6 +225,35 @@ def run_example(name, *flags):
 def read_sample(heading):
     page = (ROOT / "docs/guides/trainers.md").read_text()
     return re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
+
+
+def page_sample(name, budget):
+    """The Python of a framework's own page, under another budget."""
+    page = (ROOT / f"docs/guides/frameworks/{name}.md").read_text()
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    return re.sub(r'budget="[^"]+"', f'budget="{budget}"', code)
+
+
+def stepped_rates():
+    """A list that fills with the rate of each step of any optimizer, and its hook."""
+    rates = []
+
+    def note(optimizer, *_):  # before annealing's later hook puts the rate back
+        if rate := optimizer.param_groups[0].get("lr"):  # torchtitan's container has none
+            rates.append(rate)
+
+    return rates, register_optimizer_step_post_hook(note)
+
+
+def check_cooled(rates, steps):
+    """For a run under `cooling`, whose own schedule is all but constant."""
+    scales = [COOLDOWN.scale_at(step + 1) for step in range(steps)]
+    assert [rate / rates[0] for rate in rates] == pytest.approx(scales, rel=1e-3)
+
+
+def stopping_settings():
+    """All of `small_budget` but the budget, as variables."""
+    return by_variables(**STOP)
 
 
 def by_variables(**settings):
