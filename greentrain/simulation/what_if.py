@@ -16,7 +16,7 @@ from greentrain.control.cost import Cost
 from greentrain.control.mixing import OperatingPoint
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import utc
-from greentrain.core.gpus import SPEEDUPS
+from greentrain.core.gpus import SPEEDUPS, find_gpu
 from greentrain.core.servers import describe_node, site_with, usual_server
 from greentrain.core.units import parse_number
 from greentrain.settings import Settings
@@ -111,9 +111,11 @@ def host_watts_each(job: Job, settings: Settings, given: float | None) -> tuple[
     return watts, host_figure("modelled" if settings.host_watts is None else "given", watts)
 
 
-def speedups(settings: Settings, given: Sequence[str]) -> dict[str, float]:
+def speedups(settings: Settings, given: Sequence[str], gpu_name: str) -> dict[str, float]:
     """Relative to the first allowed precision, in which the sweep is taken to be measured."""
     names = settings.precisions
+    if "fp8" in names and (gpu := find_gpu(gpu_name)) and gpu.peak_flops("fp8") is None:
+        raise SettingError(f"--precisions: the {gpu_name} has no FP8 units; leave fp8 out")
     speeds = {name: SPEEDUPS[name] / SPEEDUPS[names[0]] for name in names}
     for text in given:
         name, _, number = text.lower().partition("=")

@@ -116,6 +116,7 @@ def test_a_workload_is_picked_by_name():
         (("--total-steps", "1B"), HEADER + ROWS, "at most 5,000,000"),
         (("--host-watts", "-5"), HEADER + ROWS, "--host-watts"),
         (("--speedup", "bf16=2"), HEADER + ROWS, "--precisions"),
+        (("--precisions", "bf16,fp8"), HEADER + ROWS.replace("a,", "a100,"), "no FP8 units"),
         (("--start", "soon"), HEADER + ROWS, "--start"),
         (("--deadline", "0s"), HEADER + ROWS, "leaves no time"),
         (("--intensity", "neso"), HEADER + ROWS, "live service"),

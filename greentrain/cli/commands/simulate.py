@@ -216,7 +216,7 @@ def command(plot: Path | None, as_json: bool, **flags: Any) -> None:
         drift=flags["drift"],
         queue_steps=flags["queue"],
         can_cap=settings.power_caps != "off",
-        speedups=speedups(settings, flags["speedup"]),
+        speedups=speedups(settings, flags["speedup"], sweep.gpu),
         loss=lambda step, precision: 1.0,  # what a precision does to the loss is not simulated
     )
     figure = new_figure(plot, HEIGHT_INCHES) if plot else None  # a bad name fails before the run

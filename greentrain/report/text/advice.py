@@ -77,10 +77,12 @@ def _cheapest_point(report: Report, settings: Settings) -> Iterator[str]:
         time = "about the same time"
     site = site_of(settings)
     flag = site.submission_flag(best.cap_watts) if site and best.cap_watts else None
-    yield (
-        f"Steps were cheapest at {point_name(best)}: {percent(saved)} less energy than at "
-        f"{point_name(first)}, in {time}."
-    ) + (f" Submit with {flag} to start there." if flag and best.level < 1 else "")
+    new, old = (
+        f"in {point.precision}" if best.level == first.level else f"at {point_name(point)}"
+        for point in (best, first)
+    )
+    advice = f" Submit with {flag} to start there." if flag and best.level < 1 else ""
+    yield f"Steps were cheapest {new}: {percent(saved)} less energy than {old}, in {time}.{advice}"
 
 
 def _untried_caps(report: Report, settings: Settings) -> Iterator[str]:

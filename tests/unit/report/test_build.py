@@ -370,7 +370,7 @@ def test_a_precision_of_the_users_is_no_baseline(tmp_path, first):
     run = load_run(write_attempt(tmp_path, events=[action], snapshot={"curve": curve}, job=job))
     assert [point.precision for point in run.curve] == [first, first, "fp8"]
     assert (run.saving.joules, run.saving.extra_seconds) == (approx(108e3), approx(-90))
-    assert any("cheapest at as found, fp8" in text for text in run.advice)
+    assert any("cheapest in fp8: " in text for text in run.advice)
     assert run.throughput.mfu_precision == "bf16"
 
 

@@ -221,7 +221,7 @@ def train(model, monitor, is_done, rate=0.02):
             in_fp8.append(bool(products))
             losses.append(loss.item())
             monitor.step(loss=loss)
-    return agreed(in_fp8), losses
+    return in_fp8, losses
 
 
 def is_undone(in_fp8):
@@ -246,7 +246,7 @@ def pair_fsdp2_keeps_it_where_it_saves():
         in_fp8, losses = train(monitor.wrap(model), monitor, is_kept)
     report = report_of(monitor)
     (switch,) = (action for action in report.actions if action.kind == "precision")
-    assert in_fp8 == [step >= switch.step for step in range(len(in_fp8))]
+    assert agreed(in_fp8) == [step >= switch.step for step in range(len(in_fp8))]
     assert losses[-1] < losses[switch.step] and not report.warnings
     assert shared.rank() or "On the same batches the loss" in str(inform.call_args_list)
 
@@ -255,7 +255,7 @@ def pair_ddp_undoes_it_where_it_is_slower():
     model = new_model()
     with shared.fp8_speed(0.25), Monitor(**QUICK) as monitor:
         in_fp8, _ = train(monitor.wrap(DistributedDataParallel(model)), monitor, is_undone)
-    shared.check_undone(report_of(monitor), in_fp8, "saved no measurable energy")
+    shared.check_undone(report_of(monitor), agreed(in_fp8), "saved no measurable energy")
     agreed(model.blocks[0].merge.weight.tolist())
 
 
@@ -264,7 +264,28 @@ def pair_ddp_undoes_it_where_it_raises_the_loss_too_little_for_a_jump():
     with shared.fp8_speed(4), Monitor(**FP8) as monitor:
         in_fp8, losses = train(monitor.wrap(model), monitor, is_undone, rate=0.0)
     assert 1.01 < max(losses) / losses[0] < 1.15
-    shared.check_undone(report_of(monitor), in_fp8, "on the same batches")
+    shared.check_undone(report_of(monitor), agreed(in_fp8), "on the same batches")
+
+
+def pair_an_error_on_one_rank_ends_fp8_on_both_and_not_the_job():
+    model, broken = (
+        DistributedDataParallel(new_model()),
+        mock.Mock(side_effect=RuntimeError("cuBLAS")),
+    )
+
+    def is_done(in_fp8):
+        if any(in_fp8) and shared.rank() == 1:
+            float8_ops.preprocess_addmm = broken  # until `fp8_products` ends
+        anyone = torch.tensor(int(not any(in_fp8) or monitor.precision == "fp8"))
+        torch.distributed.all_reduce(anyone)
+        return not anyone
+
+    with shared.fp8_speed(4), Monitor(**FP8) as monitor:
+        train(monitor.wrap(model), monitor, is_done)
+    report = report_of(monitor)
+    assert report.status == "completed" and "cuBLAS" in shared.refusal(report, "fp8")
+    assert "no longer run in fp8" in report.actions[-1].reason
+    agreed(model.module.blocks[0].merge.weight.tolist())
 
 
 def solo_the_trainer_in_bf16_switches_and_saves_a_plain_model():
