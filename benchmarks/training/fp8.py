@@ -42,8 +42,11 @@ def train(model, passages, precision, rate):
         optimizer.step()
         optimizer.zero_grad()
     switch.switch(None, BOTH)
+    if gap is None:
+        return ""
     return (
-        f"{rise / gap.loss:+.2%} by two passes, {gap.rise / gap.loss:+.2%} estimated" if gap else ""
+        f"{rise / gap.loss:+.2%} by two passes, {gap.rise / gap.loss:+.2%} estimated; "
+        f"a layer was spoiled in {gap.spoiled} of {len(passages)} steps"
     )
 
 

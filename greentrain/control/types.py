@@ -191,6 +191,7 @@ class LossGap(Struct, frozen=True):
 
     rise: float = 0.0  # what the lower one added to their losses
     loss: float = 0.0  # the size of those losses
+    spoiled: int = 0  # comparisons in which a layer was too far off for `rise` to be estimated
 
 
 class Observation(Struct, frozen=True, kw_only=True):

@@ -96,6 +96,13 @@ def test_a_loss_that_is_higher_on_the_same_batches_undoes_it(gap, noise, since, 
         assert "on the same batches" in undone.reason and since < undone.step < since + 120
 
 
+def test_a_spoiled_layer_undoes_it_whatever_the_estimate_says():
+    with observing(lambda seen: {"loss_gap": LossGap(-(step := seen["loss"].step), step, step)}):
+        outcome = fp8_run({}, steps=500)
+    assert switches(outcome) == ["fp8", "bf16"] and not said(outcome, "precision_kept:fp8")
+    assert "lost most of a layer's output" in said(outcome, "precision_harmful:fp8").text
+
+
 def test_a_trial_ends_although_the_level_never_reads_back():
     with observing(lambda seen: {"level": None}):
         outcome = fp8_run({}, steps=1000)

@@ -197,7 +197,8 @@ class NodeReport(Message, frozen=True, kw_only=True):
 
 def total_gap(gaps: list[LossGap | None]) -> LossGap | None:
     if known := [gap for gap in gaps if gap]:
-        return LossGap(sum(gap.rise for gap in known), sum(gap.loss for gap in known))
+        rise, loss = sum(gap.rise for gap in known), sum(gap.loss for gap in known)
+        return LossGap(rise, loss, sum(gap.spoiled for gap in known))
     return None
 
 

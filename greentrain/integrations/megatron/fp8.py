@@ -106,7 +106,7 @@ class EngineFp8(Fp8):
             random._set_all_rng_states(*states)  # for the same dropout
             schedule(**{**arguments, "forward_only": True})
         if in_bf16 := step.rewind():  # on the last stage
-            self._comparison = sum(in_fp8) - sum(in_bf16), sum(in_bf16)
+            self._comparison = sum(in_fp8) - sum(in_bf16), sum(in_bf16), 0
         return result
 
     def _take_comparison(self, step: int, loss: Any) -> tuple[Any, ...]:

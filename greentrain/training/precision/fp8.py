@@ -39,13 +39,15 @@ class Fp8:
             self._arriving = [Deferred(value) for value in self._take_comparison(step, loss)]
         values = [value for one in self._arriving if (value := one.result()) is not None]
         if values and len(values) == len(self._arriving):
-            (rise, usual), was, self._arriving = values, self._gap or LossGap(), []
+            (rise, usual, spoiled), was, self._arriving = values, self._gap or LossGap(), []
             if usual and math.isfinite(rise + usual):
-                self._gap = LossGap(was.rise + rise, was.loss + abs(usual))
+                self._gap = LossGap(
+                    was.rise + rise, was.loss + abs(usual), was.spoiled + (spoiled > 0)
+                )
         return self._gap
 
     def _take_comparison(self, step: int, loss: Any) -> tuple[Any, ...]:
-        """What FP8 has added to the losses since the last call, and their sum. Or nothing."""
+        """Since the last call: FP8's rise, the losses' sum, and spoiled layers. Or nothing."""
         raise NotImplementedError
 
 

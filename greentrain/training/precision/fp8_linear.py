@@ -3,9 +3,10 @@
 torchao would replace the modules. Here only their `forward` is replaced, and only while FP8 is on,
 so parameters, hooks, sharding and the state dict stay as they are.
 
-Each layer also computes some rows of each batch in the higher precision, and adds `probe` times
-the difference to its output. The probe is zero, so nothing changes. But its gradient is the slope
-of the loss along FP8's error, whatever the loss is, and with no second pass through the model.
+Each layer also computes some rows of each batch in the higher precision. The backward pass weighs
+the difference by the gradient of those rows, which gives the slope of the loss along FP8's error:
+for any loss, and with no second pass through the model. A slope says nothing of a large error, so
+layers that have one are counted too. Both add up in the gradient of a tensor of ours, the probe.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from greentrain.training.precision.fp8 import ALIGNMENT, Fp8, first_line, gpu_re
 # The shortest side of a weight that is converted. Below it, the casts outweigh the gain.
 LEAST_SIDE, LEAST_EMULATED_SIDE = 768, 32
 COMPARED_ROWS = 128  # of each input: 1.6% of a forward pass over 8,192 tokens
+SPOILED_RATIO = 0.5  # a layer is spoiled if most rows are off by this share; 0.04 is usual
 _ROW_STRIDE = 7919  # a prime, so that the rows do not share one place in their sequences
 _ADAPTERS = ("lora_", "adapter")
 _REPLACED = ("forward", "_replicate_for_data_parallel")
@@ -83,9 +85,9 @@ class Fp8Linears(Fp8):
         if loss is None or not (self._kernel and self._kernel.is_on):
             return ()
         since, self._compared_step = self._compared_step, step
+        slope, spoiled = self._kernel.take_sums()
         # The slope grows from about zero, without FP8's error, to this. So the rise is half of it.
-        rise = self._kernel.take_slope() / 2
-        return () if since is None else (rise, loss * (step - since))
+        return () if since is None else (slope / 2, loss * (step - since), spoiled)
 
     def _layers(self, emulated: bool) -> list[Any]:
         found = (layer for model in self.models for layer in _layers(model, _least_side(emulated)))
@@ -109,13 +111,32 @@ class _Kernel:
         def multiply(rows: Any, weight: Any) -> Any:
             return matmul_with_hp_or_float8_args.apply(rows, weight.t(), *configs)
 
+        class Report(torch.autograd.Function):
+            """Gives zeros. The probe's gradient is the one way out of any compiled graph."""
+
+            @staticmethod
+            def forward(ctx: Any, probe: Any, error: Any, is_spoiled: Any) -> Any:
+                ctx.save_for_backward(error, is_spoiled)
+                return torch.zeros_like(error)
+
+            @staticmethod
+            def backward(ctx: Any, gradient: Any) -> Any:
+                error, is_spoiled = ctx.saved_tensors
+                return torch.stack([(gradient * error).sum(), is_spoiled]), None, None
+
+        report: Any = Report
+
         def compared(rows: Any, weight: Any, bias: Any) -> Any:
             output = multiply(rows, weight)
             if output.requires_grad:
                 index = self.rows.to(rows.device) % rows.shape[0]
-                exact = rows.detach()[index] @ weight.detach().to(rows.dtype).t()
-                error = (output.detach()[index].float() - exact) * rows.shape[0] / COMPARED_ROWS
-                output = output.index_add(0, index, (self.probe.to(rows.device) * error).to(output))
+                exact = (rows.detach()[index] @ weight.detach().to(rows.dtype).t()).float()
+                error = output.detach()[index].float() - exact
+                is_wrong = error.norm(dim=1) > SPOILED_RATIO * exact.norm(dim=1)
+                is_spoiled = (is_wrong.sum() > COMPARED_ROWS // 2).float()
+                error = error * rows.shape[0] / COMPARED_ROWS
+                zeros = report.apply(self.probe.to(rows.device), error, is_spoiled)
+                output = output.index_add(0, index, zeros.to(output))
             else:
                 output = output.clone()  # a view from torchao cannot be changed in place
             return output if bias is None else output + bias.to(output.dtype)
@@ -164,16 +185,16 @@ class _Kernel:
             product = self._multiply(sample[0, :17], sample[1])
         with torch.no_grad():  # not by autograd's engine, where it would pass for the model's
             product.grad_fn.apply(torch.ones_like(product))
-        self.probe = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
+        self.probe = torch.zeros(2, dtype=torch.float32, device=device, requires_grad=True)
         self.probe.grad = torch.zeros_like(self.probe)  # CUDA graphs reuse the memory of theirs
         self.rows = torch.arange(COMPARED_ROWS, device=device) * _ROW_STRIDE
 
-    def take_slope(self) -> Any:
-        """Summed over the backward passes since the last call. Other rows are compared next."""
-        slope = self.probe.grad.clone()
+    def take_sums(self) -> Any:
+        """Over the backward passes since the last call. Other rows are compared next."""
+        sums = self.probe.grad.clone()
         self.probe.grad.zero_()
         self.rows += COMPARED_ROWS * _ROW_STRIDE + 1
-        return slope
+        return sums
 
 
 def _is_training(layer: Any) -> bool:

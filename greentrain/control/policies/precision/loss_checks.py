@@ -76,7 +76,9 @@ class GapCheck:
         self._total = now
         if now.loss <= was.loss:
             return None
-        self._recent.append(LossGap(now.rise - was.rise, now.loss - was.loss))
+        self._recent.append(
+            LossGap(now.rise - was.rise, now.loss - was.loss, now.spoiled - was.spoiled)
+        )
         if (ratio := self.ratio) is None:
             return None
         count, size = len(self._recent), sum(one.loss for one in self._recent)
@@ -85,4 +87,6 @@ class GapCheck:
         if ratio > max(LARGEST_GAP, GAP_SIGMAS * error):
             allowed = f"{LARGEST_GAP:.0%} is allowed"
             return f"raised the loss by {ratio:.1%} on the same batches, where {allowed}"
+        if sum(one.spoiled > 0 for one in list(self._recent)[-FEWEST_GAPS:]) > FEWEST_GAPS / 2:
+            return "lost most of a layer's output on the same batches, as happens beside an outlier"
         return None

@@ -181,6 +181,7 @@ def solo_the_gap_follows_the_loss_of_the_same_batch_in_both_precisions():
             gap = switch.loss_gap(1, loss)
         true, found = 1 - plain / loss.item(), gap.rise / gap.loss
         assert least < true < most and least / 2 < found < most
+        assert gap.spoiled == (size > 1)
 
 
 def solo_a_compiled_model_recompiles_once_and_survives_a_failure_to():
@@ -264,7 +265,7 @@ def pair_ddp_undoes_it_where_it_raises_the_loss_too_little_for_a_jump():
     with shared.fp8_speed(4), Monitor(**FP8) as monitor:
         in_fp8, losses = train(monitor.wrap(model), monitor, is_undone, rate=0.0)
     assert 1.01 < max(losses) / losses[0] < 1.15
-    shared.check_undone(report_of(monitor), agreed(in_fp8), "on the same batches")
+    shared.check_undone(report_of(monitor), agreed(in_fp8), "raised the loss by")
 
 
 def pair_an_error_on_one_rank_ends_fp8_on_both_and_not_the_job():
