@@ -9,16 +9,16 @@ from greentrain.launch.injected.shared import Findings, SharedFile
 
 
 class WorkerFindings:
-    """Stands in for a rank's own watch, for one of the wrapper's turns."""
+    """Stands in for a rank's own observers, for one of the wrapper's turns."""
 
     def __init__(self, file: SharedFile, shares_a_model: bool) -> None:
         self._file = file
         # All wait for the slowest loader, but a pipeline's later stages would have waited anyway.
         self._pick = min if shares_a_model else max
-        self._before = self._read()
+        self._before = self._copy()
 
-    def look(self) -> Observed:
-        found = self._read()
+    def read(self) -> Observed:
+        found = self._copy()
         pairs = list(zip_longest(found, self._before, fillvalue=Findings()))
         waits = [
             (now.data_seconds - then.data_seconds, now.long_data_seconds - then.long_data_seconds)
@@ -29,8 +29,8 @@ class WorkerFindings:
         return Observed({"": seconds}, long_seconds, seen.precision.decode() or None, seen.has_bf16)
 
     def close(self) -> Observed:
-        return self.look()
+        return self.read()
 
-    def _read(self) -> list[Findings]:
+    def _copy(self) -> list[Findings]:
         used = takewhile(lambda worker: worker.pid, self._file.slots)
         return [Findings.from_buffer_copy(self._file.findings[worker.slot]) for worker in used]

@@ -244,7 +244,7 @@ class _CommandRun:
         """Until the command ends, or a Monitor in it asks for the run."""
         monitor, delivery, began = self._monitor, self._delivery, time.monotonic()
         first = newest = session.job
-        session.watch = WorkerFindings(self._steps, session.settings.replicas > 1)
+        session.observers = WorkerFindings(self._steps, session.settings.replicas > 1)
         counted = self._steps.count if delivery.has_trained else 0
         next_look, arrived, reason = 0.0, began, None
         folder = layout.attempt_dir(self.run_dir, session.header.attempt)

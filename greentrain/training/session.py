@@ -43,7 +43,7 @@ from greentrain.training.agreement.verdicts import (
 from greentrain.training.counters import NEVER, Counters
 from greentrain.training.gpu.devices import devices_in_use, rank_view
 from greentrain.training.log import inform, warn
-from greentrain.training.loop_watch import LoopWatch, Watch
+from greentrain.training.loop_observers import LoopObservers, Observers
 from greentrain.training.losses import READING_LOSS, LossSampler
 from greentrain.training.observers.events import event_recorder
 from greentrain.training.precision import PrecisionSwitch
@@ -100,7 +100,7 @@ class Session:
         self._last_check = (0, time.monotonic())
         self._heard_from_agent = time.monotonic()
         self._summary = ""
-        self.watch: Watch = LoopWatch(counters)
+        self.observers: Observers = LoopObservers(counters)
         self._recorded = threading.Event()
         self.stalling = Stalling(world.wrapper)
         start = Startup(settings, rendezvous, resume)
@@ -211,8 +211,8 @@ class Session:
             self.sample_loss(loss)
         self.mark()
         if is_due:
-            with self.guard("Watching for waste"):
-                self.update(observed=self.watch.look())
+            with self.guard("Observing the loop"):
+                self.update(observed=self.observers.read())
             if own.work_seconds:
                 self.update(work=Work(own.steps, own.work_seconds))
             own.check_due = own.steps + 1  # should the check fail, the next step tries again
@@ -302,7 +302,7 @@ class Session:
         return self._recorded.wait(seconds)
 
     def end(self, outcome: Status) -> None:
-        self.update(observed=self.watch.close())
+        self.update(observed=self.observers.close())
         with self.guard("Restoring the precision"):
             self._switch.switch(None, self.state.precisions)
         self.find_devices()

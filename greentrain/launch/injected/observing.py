@@ -11,7 +11,7 @@ def _load(name: str) -> dict[str, Any]:
     return shared.borrowed(f"observers/{name}")
 
 
-class CommandWatch:
+class CommandObservers:
     """Owns the observers of one process, from its first step on."""
 
     def __init__(self, file: shared.SharedFile, worker: shared.Worker) -> None:
@@ -22,14 +22,14 @@ class CommandWatch:
         self._worker, self._found = worker, file.findings[worker.slot]
         # An earlier program of the command may have had the slot.
         self._earlier = self._found.data_seconds, self._found.long_data_seconds
-        self._is_watching = False
+        self._is_on = False
 
     def begin_step(self) -> None:
         """A Monitor has observers of its own."""
-        if self._is_watching == bool(self._worker.has_monitor):
-            self._is_watching = not self._is_watching
+        if self._is_on == bool(self._worker.has_monitor):
+            self._is_on = not self._is_on
             for observer in (self._waits, self._type):
-                observer.watch() if self._is_watching else observer.close()
+                observer.start() if self._is_on else observer.close()
         found, waits = self._found, self._waits
         found.data_seconds = self._earlier[0] + waits.seconds.get("", 0.0)
         found.long_data_seconds = self._earlier[1] + waits.long_seconds

@@ -39,7 +39,7 @@ class _Follower:
         # In the order of their first steps: during which step each last stepped, and how often.
         self._optimizers: Any = weakref.WeakKeyDictionary()
         self._entered = self._given_up = False
-        self._watch: Any = None
+        self._observers: Any = None
         self._annealer: Any = None
         self._tap: Any = None
         os.register_at_fork(after_in_child=self._leave_to_parent)
@@ -138,13 +138,13 @@ class _Follower:
             self._file.count_before = self._file.count
 
     def _observe(self) -> None:
-        if self._watch is None and not self._worker.has_monitor:
-            self._watch = False  # should it fail, it is not tried again
-            from .observing import CommandWatch
+        if self._observers is None and not self._worker.has_monitor:
+            self._observers = False  # should it fail, it is not tried again
+            from .observing import CommandObservers
 
-            self._watch = CommandWatch(self._file, self._worker)
-        if self._watch:
-            self._watch.begin_step()
+            self._observers = CommandObservers(self._file, self._worker)
+        if self._observers:
+            self._observers.begin_step()
 
     def _way(self) -> int:
         if shared.handles(self._file.signal):

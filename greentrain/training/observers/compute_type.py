@@ -26,7 +26,7 @@ class ComputeType:
         self.has_bf16 = True  # the device has units for it
         self._hook: Any = None
 
-    def watch(self) -> None:
+    def start(self) -> None:
         autograd = sys.modules.get("torch.autograd")
         if self._hook or not hasattr(autograd, _ENTRY):
             return

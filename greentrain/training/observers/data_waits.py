@@ -24,17 +24,22 @@ _NOISE_SECONDS = 5e-4  # of a wait's length, and of what it takes to record two 
 _MAX_PENDING, _MAX_PHASES = 256, 32
 LONG_WAIT_SECONDS = 60.0  # a wait that may count as a stall too
 
+_TORCH = "torch.utils.data.dataloader"
+_HOOKED = (
+    (_TORCH, "DataLoader", "__iter__"),
+    (_TORCH, "_BaseDataLoaderIter", "__next__"),
+    ("torchdata.stateful_dataloader", "StatefulDataLoader", "__iter__"),
+)
+
 Recorder = Callable[[], Any]  # gives an event, or None if none may be recorded now
-_watching: list[DataWaits] = []
+_started: list[DataWaits] = []
 
 
 class DataWaits:
     """Owns one thread's total of idle seconds, by the phase that they fell in."""
 
-    def __init__(
-        self, phase: Callable[[], str | None], recorder: Callable[[], Recorder | None]
-    ) -> None:
-        """`phase` is None while waits do not count. With no recorder, work is not queued."""
+    def __init__(self, phase: Callable[[], str], recorder: Callable[[], Recorder | None]) -> None:
+        """While there is no recorder, work is taken not to be queued."""
         self.seconds: dict[str, float] = {}
         self.long_seconds = 0.0  # outside phases, in waits of LONG_WAIT_SECONDS or more
         self._phase, self._recorder = phase, recorder
@@ -43,24 +48,25 @@ class DataWaits:
         self._queued_seconds = 0.0  # the longest wait that the GPU's queue is taken to cover
         self._next_events = self._alert_until = 0.0
 
-    def watch(self) -> None:
+    def start(self) -> None:
         """Count the calling thread's waits. A thread that prefetches keeps no GPU waiting."""
         self._thread = threading.get_ident()
-        if self not in _watching:
-            _watching.append(self)
+        if self not in _started:
+            _started.append(self)
         _hook_loaders(True)
 
     def close(self) -> None:
-        if self in _watching:
-            _watching.remove(self)
+        if self in _started:
+            _started.remove(self)
+            _hook_loaders(bool(_started))
         self._pending.clear()
-        _hook_loaders(bool(_watching))
 
     def time(self, fetch: Callable[[Any], Any], owner: Any, begins_epoch: bool) -> Any:
         thread = self._thread
-        if thread != threading.get_ident() or (phase := self._phase()) is None:
+        if thread != threading.get_ident():
             return fetch(owner)
-        record, began, self._thread = self._recorder(), monotonic(), None
+        phase, record, began = self._phase(), self._recorder(), monotonic()
+        self._thread = None
         before = self._event(record) if begins_epoch or began >= self._next_events else None
         try:
             return fetch(owner)
@@ -103,7 +109,7 @@ class DataWaits:
 
 def _leave_to_parent() -> None:
     """A forked child must neither ask the GPU nor free its events."""
-    for waits in _watching:
+    for waits in _started:
         waits._thread = None
 
 
@@ -112,27 +118,28 @@ os.register_at_fork(after_in_child=_leave_to_parent)
 
 def _hook_loaders(on: bool) -> None:
     """On the classes, so that it reaches the loaders of every trainer, and those in mid-epoch."""
-    module = sys.modules.get("torch.utils.data.dataloader")
-    for kind_name, name in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "__next__")):
-        kind = getattr(module, kind_name, None)
+    for module, kind_name, name in _HOOKED:
+        kind = getattr(sys.modules.get(module), kind_name, None)
         method: Any = getattr(kind, name, None)
         if method is None:
             continue
         # Another library's wrapper around ours inherits the mark, and is left in place.
-        ours = getattr(method, "greentrain_hook", None)
+        ours, original = getattr(method, "greentrain_hook", (None, None))
         if on and ours is None:
             setattr(kind, name, _timed(method))
         elif not on and ours is method:
-            setattr(kind, name, vars(method)["__wrapped__"])
+            setattr(kind, name, original)
 
 
 def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(fetch)
     def timed(owner: Any) -> Any:
-        for waits in _watching[-1:]:
+        for waits in _started[-1:]:
             # Workers start, and have nothing ready, at the beginning of an epoch.
-            return waits.time(fetch, owner, not getattr(owner, "_num_yielded", 0))
+            return waits.time(fetch, owner, not vars(owner).get("_num_yielded"))
         return fetch(owner)
 
-    vars(timed)["greentrain_hook"] = timed
+    if "torch._dynamo" in sys.modules:  # compiled code may fetch, and must not trace the timing
+        timed = sys.modules["torch"].compiler.disable(timed)
+    vars(timed)["greentrain_hook"] = timed, fetch
     return timed

@@ -61,9 +61,13 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 def slowly(rows):
     time.sleep(0.05)
     return torch.stack(rows)
-for batch in torch.utils.data.DataLoader(torch.ones(12, 2), collate_fn=slowly):
+batches = iter(torch.utils.data.DataLoader(torch.ones(12, 2), collate_fn=slowly))
+@torch.compile(backend="eager")
+def loss_of_next():
+    return model(next(batches)).sum()
+for _ in range(12):
     with torch.autocast("cpu"):
-        model(batch).sum().backward()
+        loss_of_next().backward()
     optimizer.step()
 """
 

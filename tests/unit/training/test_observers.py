@@ -1,12 +1,14 @@
 import random
 import threading
 from contextlib import nullcontext
+from importlib import import_module
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, dataloader
 
+from greentrain.launch.injected.shared import borrowed
 from greentrain.training.observers import data_waits
 from greentrain.training.observers.compute_type import ComputeType
 from greentrain.training.observers.data_waits import DataWaits
@@ -51,7 +53,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(data_waits, "monotonic", lambda: machine.now)
     machine.waits = DataWaits(lambda: machine.phase, lambda: machine.record)
     originals = DataLoader.__iter__, dataloader._BaseDataLoaderIter.__next__
-    machine.waits.watch()
+    machine.waits.start()
     yield machine
     machine.waits.close()
     assert originals == (DataLoader.__iter__, dataloader._BaseDataLoaderIter.__next__)
@@ -92,7 +94,7 @@ def test_waits_go_by_phase_and_other_threads_and_inner_loaders_add_nothing(machi
     prefetcher = threading.Thread(target=nested, args=(4.0,))
     prefetcher.start()
     prefetcher.join()
-    for machine.phase in ("eval", None, ""):
+    for machine.phase in ("eval", ""):
         nested(2.0)
     assert (machine.waits.seconds, machine.waits.long_seconds) == ({"": 73, "eval": 2}, 70)
 
@@ -104,9 +106,49 @@ def test_a_failing_gpu_does_not_reach_the_loop_but_the_loaders_own_error_does(ma
         list(loader(machine, ["no number"]))
 
 
+def test_a_loader_with_attributes_of_its_own_is_not_asked_for_any(machine):
+    class Forwarding(DataLoader):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    assert list(Forwarding([1.0], batch_size=None, collate_fn=machine.load)) == [0]
+
+
+def test_the_hooks_last_until_the_last_observer_of_any_copy_closes(machine):
+    """Under `greentrain run` a process has two copies of the module."""
+    for kind in (DataWaits, borrowed("observers/data_waits")["DataWaits"]):
+        kind(lambda: "", lambda: None).close()
+    inner = DataWaits(lambda: "", lambda: None)
+    inner.start()
+    list(loader(machine, [1.0]))
+    inner.close()
+    list(loader(machine, [2.0, 0.0]))
+    assert (inner.seconds, machine.waits.seconds) == ({"": 1}, {"": 2})
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+@pytest.mark.parametrize("is_borrowed", [False, True])
+def test_compiled_code_may_fetch_its_own_batches(is_borrowed):
+    torch.compiler.reset()
+    kind = borrowed("observers/data_waits")["DataWaits"] if is_borrowed else DataWaits
+    assert import_module(kind.__module__)  # as torch.compile does with whatever it traces
+    waits, batches, graphs = kind(lambda: "", lambda: None), iter(DataLoader(torch.ones(3))), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    def step():
+        return next(batches) + 1
+
+    waits.start()
+    try:
+        assert [step().item() for _ in range(3)] == [2, 2, 2]
+    finally:
+        waits.close()
+    assert len(graphs) == 1 and waits.seconds[""] > 0
+
+
 def precision_seen(step):
     seen, original = ComputeType(), torch.autograd._engine_run_backward
-    seen.watch()
+    seen.start()
     step()
     assert torch.autograd._engine_run_backward is original
     return seen.precision

@@ -10,25 +10,24 @@ from greentrain.training.observers.compute_type import ComputeType
 from greentrain.training.observers.data_waits import DataWaits
 
 
-class Watch(Protocol):
-    def look(self) -> Observed: ...
+class Observers(Protocol):
+    def read(self) -> Observed: ...
     def close(self) -> Observed: ...
 
 
-class LoopWatch:
+class LoopObservers:
     def __init__(self, counters: Counters) -> None:
-        def phase() -> str | None:
-            """What comes before the first step has ended is start-up."""
-            return counters.phase.decode(errors="ignore") if counters.steps else None
-
-        self._waits = DataWaits(phase, lambda: counters.queue.record)
+        self._waits = DataWaits(
+            lambda: counters.phase.decode(errors="ignore"), lambda: counters.queue.record
+        )
         self._counters, self._type = counters, ComputeType()
 
-    def look(self) -> Observed:
+    def read(self) -> Observed:
         """Call it on the training thread. torch may have been imported since the last call."""
-        self._waits.watch()
-        if self._counters.steps:  # by then, torch.compile has been loaded if it is used
-            self._type.watch()
+        # Up to the first step's end all is start-up, and torch.compile may yet be loaded.
+        if self._counters.steps:
+            self._waits.start()
+            self._type.start()
         return self._found()
 
     def close(self) -> Observed:
