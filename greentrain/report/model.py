@@ -198,6 +198,7 @@ class PhaseUse(Struct, frozen=True, kw_only=True):
     name: str
     seconds: float
     it_joules: float | None
+    estimated: bool = False  # a short phase's power is fitted, and training has what that leaves
 
 
 class ActionTaken(Struct, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
 from statistics import median
 
@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from greentrain.carbon.sources import site_of
 from greentrain.control.types import Range
-from greentrain.core.energy import Energy, Meter, MeterState, Method, Totals, own_joules
+from greentrain.core.energy import Energy, Meter, MeterState, Method, Totals, add_known, own_joules
 from greentrain.core.gaps import FILLED_UNCERTAINTY
 from greentrain.report.analysis.attempts import AttemptSummary, RecordedAttempt
 from greentrain.report.model import (
@@ -84,10 +84,15 @@ class EnergyBreakdown:
             for name, node in sorted(self._nodes.items())
         ]
 
-    def phases(self, totals: Totals) -> list[PhaseUse]:
+    def phases(self, totals: Totals, corrections: Mapping[str, float]) -> list[PhaseUse]:
         """Training is what the named phases leave."""
         named = [
-            PhaseUse(name=name, seconds=phase.seconds, it_joules=phase.energy.it_joules)
+            PhaseUse(
+                name=name,
+                seconds=phase.seconds,
+                it_joules=add_known((phase.energy.it_joules, corrections.get(name))),
+                estimated=name in corrections,
+            )
             for name, phase in self._phases.items()
             if name != TRAINING_PHASE
         ]
@@ -96,6 +101,7 @@ class EnergyBreakdown:
             name=TRAINING_PHASE,
             seconds=max(0.0, totals.seconds - sum(phase.seconds for phase in named)),
             it_joules=it and max(0.0, it - sum(phase.it_joules or 0.0 for phase in named)),
+            estimated=bool(corrections),
         )
         return [training, *sorted(named, key=lambda phase: -(phase.it_joules or 0.0))]
 

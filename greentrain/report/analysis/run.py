@@ -155,7 +155,7 @@ def analyse_run(
         host_meters=[meter for meter in own_meters if meter.covers != "gpu"],
         outliers=meters.find_outliers(gpus),
         nodes=breakdown.nodes(),
-        phases=breakdown.phases(now),
+        phases=breakdown.phases(now, parts.corrections),
         attempt_list=list(map(_attempt_use, listed)),
         shares=list(_shares([*carried, *own])),
         actions=work.actions,

@@ -10,7 +10,6 @@ from greentrain.carbon.sources import site_of
 from greentrain.core.formatting import (
     Unit,
     format_carbon,
-    format_energy,
     format_number,
     format_power,
     percent,
@@ -37,7 +36,6 @@ def list_advice(report: Report, settings: Settings) -> list[str]:
         *_untried_caps(report, settings),
         *_outlier(report),
         *_timing(report),
-        *_accounting(report),
     ]
 
 
@@ -86,16 +84,10 @@ def _cheapest_point(report: Report, settings: Settings) -> Iterator[str]:
 
 
 def _untried_caps(report: Report, settings: Settings) -> Iterator[str]:
+    """Only where the scheduler sets them, since most users cannot."""
     tried = any(action.kind in ("power_cap", "clock") for action in report.actions)
-    if tried or not report.energy.gpu_joules:
-        return
-    if (site := site_of(settings)) and site.cap_flag:
+    if not tried and report.energy.gpu_joules and (site := site_of(settings)) and site.cap_flag:
         yield from _submission_cap(report, site, settings.max_slowdown)
-    elif report.steps and not settings.steers and settings.power_caps != "off":
-        yield (
-            f"The GPUs used {format_energy(report.energy.gpu_joules)} unsteered. With "
-            "max_slowdown='5%', greentrain looks for a power cap that saves energy within that."
-        )
 
 
 def _submission_cap(report: Report, site: Site, max_slowdown: float | None) -> Iterator[str]:
@@ -159,17 +151,3 @@ def _cleanest_half(series: list[Interval], joules: float) -> float:
         weighted += taken * row.grams_per_kwh
         left -= taken
     return weighted / (joules / 2)
-
-
-def _accounting(report: Report) -> Iterator[str]:
-    span, grams = report.emissions.operational_range, report.emissions.operational_grams
-    if span and any(use.resolution == "world" for use in report.emissions.sources):
-        yield (
-            f"Set region, or report again with --region. Without it, the emissions could be "
-            f"anywhere from {format_carbon(span.low)} to {format_carbon(span.high)}."
-        )
-    if grams and not report.energy.pue_source:
-        yield (
-            "Ask your site for its PUE. Cooling and power losses are left out; a PUE of 1.2 would "
-            f"add {format_carbon(0.2 * grams)}."
-        )

@@ -72,7 +72,7 @@ def _about_figures(report: Report, unread: int) -> Iterator[str]:
             share = percent(use.facility_joules / energy.facility_joules)
             yield f"The intensity was filled in for {share} of the energy: {use.filled}."
     if any(use.resolution == "world" for use in report.emissions.sources):
-        yield "No region was given, so the world's mean intensity is used."
+        yield "No region was given, so the world's mean intensity is used. Set region for yours."
     if any(use.signal == "marginal" for use in report.emissions.sources):
         yield "The intensity is marginal, so the emissions are not a scope 2 inventory figure."
     if (report.throughput.mfu or 0.0) > 1:

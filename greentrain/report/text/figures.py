@@ -138,7 +138,8 @@ def _budget(report: Report) -> Iterator[Figure]:
 
 def _energy(report: Report) -> Iterator[Figure]:
     energy = report.energy
-    pue = f"PUE {format_number(energy.pue, 4)} ({energy.pue_source or 'none was given'})"
+    source = energy.pue_source or "none was given: cooling is left out"
+    pue = f"PUE {format_number(energy.pue, 4)} ({source})"
     watts = energy.mean_it_watts
     unit = fitting_unit(energy.facility_joules or 0.0, ENERGY_UNITS)
     for label, key, note in (

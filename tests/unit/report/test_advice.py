@@ -1,5 +1,6 @@
 import pytest
 
+from greentrain.carbon.places import world
 from greentrain.control.types import CurvePoint, Forecast, Range
 from greentrain.core.energy import Lever
 from greentrain.ledger.records import Action
@@ -51,9 +52,10 @@ def test_a_measured_cap_goes_into_the_flag(tmp_path, seconds, time):
     assert text.count("--gpu-power") == 1
 
 
-@pytest.mark.parametrize("settings", [{}, {"max_slowdown": "5%"}, {"power_caps": "off"}])
-def test_steering_is_suggested_only_to_those_who_have_not_decided(tmp_path, settings):
-    assert ("max_slowdown" in advice(tmp_path, **settings)) == (not settings)
+def test_a_clean_job_with_no_settings_gets_no_advice_but_hears_what_was_assumed(tmp_path):
+    run = load_run(write_attempt(tmp_path, intensities=((0, world().intensity),)))
+    assert not run.advice and "For the next run" not in render(run, "html")
+    assert "Set region" in " ".join(run.caveats) and "cooling is left out" in render(run, "html")
 
 
 def test_the_budget_to_finish_leaves_room_for_what_stayed_unspent(tmp_path):

@@ -129,6 +129,17 @@ def test_a_phase_shorter_than_a_sample_is_told_from_the_steps(tmp_path, name, wa
     assert timeline.phases[name].energy.gpu_joules > 1.2 * watts * 837 * 0.7
     assert waste.gpu_joules / waste.seconds == pytest.approx(watts, rel=0.01)
     assert waste.basis == "estimated"
+    training, phase = run.phases
+    assert phase.it_joules / phase.seconds == pytest.approx(watts + 200, rel=0.01)
+    assert training.it_joules + phase.it_joules == pytest.approx(run.energy.it_joules)
+    assert phase.estimated and "By phase (estimated)" in render(run, "html")
+
+
+@pytest.mark.parametrize(("visits", "resolved"), [(4, 1), (400, 200)])
+def test_a_phase_that_is_rare_or_well_resolved_is_reported_as_measured(tmp_path, visits, resolved):
+    phases = {"checkpoint": spent(visits, visits / 2, 500)}
+    run = run_with(tmp_path, phases, resolved_seconds={"checkpoint": resolved})
+    assert (run.phases[1].it_joules, run.phases[1].estimated) == (700 * visits / 2, False)
 
 
 @pytest.mark.parametrize(("saving", "kind"), [(10, "repeated"), (600, None), (3000, "checkpoint")])

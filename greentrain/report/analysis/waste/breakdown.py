@@ -15,6 +15,7 @@ from greentrain.report.model import StallUse
 
 _SHARP_SHARE = 0.75  # of a phase that is resolved, if its visits last for several samples
 _LEAST_SPREAD = 0.1  # below it, all samples hold about as much of a phase, and say nothing of it
+_LEAST_VISITS = 5  # with fewer, the fit follows the sensor's noise
 GpuKey = tuple[str, str]  # its node and its id, which may be an address that every node has
 
 
@@ -59,7 +60,8 @@ class RunParts:
         self.work = self.start_up = self.data = self.stalls = self.unused = Stretch()
         self.phases: dict[str, Stretch] = defaultdict(Stretch)
         self.visits: Counter[str] = Counter()
-        self.estimated_phases: set[str] = set()  # too short to be measured apart from the steps
+        # Joules to add to the ledger's, for phases too short to be measured apart from the steps.
+        self.corrections: dict[str, float] = defaultdict(float)
         self.seconds, self.steps, self.tokens, self.starts = 0.0, 0, 0.0, 0
         self.uncounted_joules = 0.0  # of `unused`, by GPUs that are in none of the run's totals
         # Of the latest attempt that did any work:
@@ -90,12 +92,13 @@ class RunParts:
             before, left = left, left - stretch
             return before - left
 
-        left, phases = in_use(left), {}
+        left, phases, visits = in_use(left), {}, Counter[str]()
         in_steps = {name for one in activities for name in one.step_phases}
         for name in sorted({name for one in snapshots for name in one.phases} - in_steps):
             totals = [one.phases[name] for one in snapshots if name in one.phases]
             phases[name] = take(in_use(_over_nodes(totals)))
-            self.visits[name] += max(total.count for total in totals)
+            visits[name] = max(total.count for total in totals)
+        self.visits += visits
         stalled = take(in_use(sum(map(_stalled, stalls), Stretch())))
         self.stalls += stalled
         firsts = [one.start_up for one in activities if one.start_up]
@@ -107,10 +110,13 @@ class RunParts:
         for name, phase in phases.items():
             resolved = max((one.resolved_seconds.get(name, 0.0) for one in activities), default=0.0)
             sharp = _sharpened(name, phase, left, resolved, idle_watts)
-            if abs(sharp.joules - phase.joules) > SENSOR_ERROR * phase.joules:
-                self.estimated_phases.add(name)
-            left += phase
-            self.phases[name] += take(sharp)
+            is_blurred = abs(sharp.joules - phase.joules) > SENSOR_ERROR * phase.joules
+            if is_blurred and visits[name] >= _LEAST_VISITS:
+                left += phase
+                sharp = take(sharp)
+                self.corrections[name] += sharp.joules - phase.joules
+                phase = sharp
+            self.phases[name] += phase
         if not has_worked:
             return
         self.unused_gpus, self.idle_watts = sorted(unused), idle_watts

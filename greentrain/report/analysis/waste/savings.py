@@ -118,7 +118,7 @@ class _Finder:
         spent, visits = parts.phases[name], parts.visits[name]
         if not (spent.seconds and visits and parts.steps):
             return
-        fitted = name in parts.estimated_phases
+        fitted = name in parts.corrections
         offer = partial(self._offer, kind, spent=spent, estimated=fitted, name=name, count=visits)
         if kind == "phase" and visits <= max(1, parts.starts):
             yield from offer(spent)

@@ -142,6 +142,7 @@ class ReportCharts:
             ("Facility overhead", energy.facility_joules - energy.it_joules or None, "plan"),
         ]
         phases = [(phase.name, phase.it_joules, "gpu") for phase in report.phases[:MAX_BARS]]
+        by_phase = "By phase" + " (estimated)" * any(phase.estimated for phase in report.phases)
         nodes = [
             (node.name, add_known((node.gpu_joules, node.host_joules)), node.state)
             for node in report.nodes
@@ -157,7 +158,7 @@ class ReportCharts:
         ]
         return {
             "By component": bars(components, _with_share(energy.facility_joules)),
-            "By phase": bars(phases, _with_share(energy.it_joules)),
+            by_phase: bars(phases, _with_share(energy.it_joules)),
             title: bars(shown, _with_share(energy.it_joules)),
         }
 
