@@ -15,7 +15,7 @@ from greentrain.agent.measuring.node import Node
 from greentrain.agent.measuring.ranks import Ranks
 from greentrain.agent.notices import Notices
 from greentrain.agent.recorder import Recorder
-from greentrain.agent.stalls.watch import StallWatch
+from greentrain.agent.stalls.node_stalls import NodeStalls
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.types import Notice, Orders
 from greentrain.hardware.node import NodeHardware
@@ -74,7 +74,7 @@ class Agent:
             )
             self._lead.hear(assignment.reports, self._now())
         self._recorder = Recorder(assignment, self._node, self._lead, notices, predecessor)
-        self._stalls = StallWatch(assignment, self._node, self._lead, settings.stall_after)
+        self._stalls = NodeStalls(assignment, self._node, self._lead, settings.stall_after)
         self._exporters = open_exporters(settings, notices)
 
     def run(self) -> None:

@@ -1,4 +1,4 @@
-"""What all nodes' looks say together: whether the job is at work, and which ranks hold it up."""
+"""What all nodes' stacks say together: whether the job is at work, and which ranks hold it up."""
 
 from __future__ import annotations
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import json
 import os
 import re
+import termios
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 from greentrain.agent.ipc import stack_tap
 from greentrain.core.formatting import printable
 
-# A thread that waits for the GIL asks for it every 5 ms. So many wake-ups without an answer show
-# that a C call holds it, and that no Python stack can be changing.
+# A thread that waits for the GIL asks for it every 5 ms. So many wake-ups with the request still
+# unread show that a C call holds it. faulthandler can crash on a stack that is changing.
 _GIL_WAKE_UPS = 100
 _GIVE_UP_SECONDS = 4.0  # after the patience
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
@@ -24,7 +26,7 @@ Place = Literal["loop", "after", "prompt"]  # in the training loop, after it, or
 
 
 class Stacks(NamedTuple):
-    """What one look at a process has shown. The innermost frame comes first."""
+    """What one sample of a process has shown. The innermost frame comes first."""
 
     stack: tuple[str, ...] = ()  # of the training thread
     others: tuple[tuple[str, tuple[str, ...]], ...] = ()  # by the thread's name
@@ -57,10 +59,15 @@ class StackReader:
             if _status(self._folder)["State"][0] in "Tt":
                 self.stacks, self.is_mute = Stacks(condition=SUSPENDED), True
                 self._asked_at = None
-            elif self._asked_at is not None:
-                self._collect(self._find_tap(), now - self._asked_at - patience_seconds)
-            elif asks:
-                self._ask(self._find_tap(), now)
+            elif asks or self._asked_at is not None:
+                tap = self._find_tap()
+                if not (self._folder / "task" / str(tap.thread_id)).exists():
+                    self.stacks = Stacks(place="after", condition="is exiting")
+                    self._asked_at = None
+                elif self._asked_at is None:
+                    self._ask(tap, now)
+                else:
+                    self._collect(tap, now - self._asked_at - patience_seconds)
         except (OSError, LookupError, ValueError):
             self.stacks, self._asked_at = Stacks(condition="shows no stack"), None
 
@@ -85,37 +92,43 @@ class StackReader:
         os.truncate(tap.answers, 0)
         self._asked_at, self._is_signalled = now, False
         self._wake_ups = int(self._thread(tap).get("voluntary_ctxt_switches", 0))
-        if not (doorbell := self._folder / "fd" / str(tap.doorbell)).is_fifo():
-            raise LookupError
-        with os.fdopen(os.open(doorbell, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
+        with self._open_doorbell(tap) as pipe:
             pipe.write(stack_tap.ASK)
 
+    def _open_doorbell(self, tap: _Tap) -> BinaryIO:
+        if not (doorbell := self._folder / "fd" / str(tap.doorbell)).is_fifo():
+            raise LookupError
+        return os.fdopen(os.open(doorbell, os.O_WRONLY | os.O_NONBLOCK), "wb", 0)
+
     def _collect(self, tap: _Tap, overdue_seconds: float) -> None:
-        text = tap.answers.read_text(errors="replace")
+        text = os.fsdecode(tap.answers.read_bytes())
         if text.endswith("}\n"):
             self.stacks, self._asked_at, self.is_mute = _from_answer(text), None, False
         elif self._is_signalled and text:
             self.stacks = _from_dump(text, tap.training_thread)
-        elif overdue_seconds > _GIVE_UP_SECONDS:
-            self.stacks, self.is_mute = Stacks(condition="does not answer"), True
         elif overdue_seconds >= 0 and not self._is_signalled and self._may_signal(tap):
             self._is_signalled = self.is_mute = True
             # From glibc 2.30. Unlike kill, it reaches no other thread, and no program run by exec.
             if send := getattr(ctypes.CDLL(None), "tgkill", None):
                 send(self._pid, tap.thread_id, tap.signal)
+        elif overdue_seconds > _GIVE_UP_SECONDS:
+            self.stacks, self.is_mute = Stacks(condition="does not answer"), True
 
     def _may_signal(self, tap: _Tap) -> bool:
         status = self._thread(tap)
         wake_ups = int(status.get("voluntary_ctxt_switches", 0)) - self._wake_ups
         handled = int(status["SigCgt"], 16) & ~int(status["SigBlk"], 16)
-        return wake_ups >= _GIL_WAKE_UPS and tap.signal > 0 and bool(handled >> tap.signal - 1 & 1)
+        if wake_ups < _GIL_WAKE_UPS or not (tap.signal and handled >> tap.signal - 1 & 1):
+            return False
+        with self._open_doorbell(tap) as pipe:
+            return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
 
     def _thread(self, tap: _Tap) -> dict[str, str]:
         return _status(self._folder / "task" / str(tap.thread_id))
 
 
 def _status(folder: Path, name: str = "status") -> dict[str, str]:
-    lines = (folder / name).read_text(errors="replace").splitlines()
+    lines = os.fsdecode((folder / name).read_bytes()).splitlines()
     return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 

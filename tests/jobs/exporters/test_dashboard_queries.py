@@ -9,7 +9,7 @@ from pytest import approx
 from greentrain.control.types import Range
 from greentrain.core.energy import Energy, Totals
 from greentrain.core.units import Amount
-from greentrain.ledger.records import BudgetState
+from greentrain.ledger.records import BudgetState, Stall
 from greentrain.settings import Settings
 from greentrain_exporters.bundled import NAMES, load_dashboard
 from greentrain_exporters.metrics import catalog as m
@@ -152,6 +152,17 @@ def test_a_job_without_tokens_is_shown_in_samples(tmp_path):
         shown = read(server, "run")
     assert shown["Throughput"] == {"Samples": 32}
     assert shown["Energy per token or sample"] == {"Sample": 150 / 8}
+
+
+def test_a_stalled_run_is_shown_as_that_and_still_counts_as_running(tmp_path):
+    job = job_state(NOW, stall=Stall(time=NOW - 40, start=NOW - 100, step=40))
+    samples = samples_of(snapshot(time=NOW, job=job), Settings())
+    lines = (f"{series_name(metric, labels)} {value} {NOW}\n" for metric, labels, value in samples)
+    with servers.back_filled(tmp_path, "".join(lines) + "# EOF\n") as server:
+        run, fleet = read(server, "run"), read(server, "fleet")
+    assert run["Status"] == {"stalled": 1}
+    assert [row[3] for row in fleet["Runs in this range"] if row[-1] == "GPUs"] == ["stalled"]
+    assert fleet["Running"] == {"Running": 1}
 
 
 def test_the_gpus_dashboard(server):

@@ -1,4 +1,4 @@
-"""The agent's looks at real processes, none of which may come to harm."""
+"""The agent samples the stacks of real processes, none of which may come to harm."""
 
 import os
 import signal
@@ -10,11 +10,12 @@ from contextlib import contextmanager
 import pytest
 
 from greentrain.agent.ipc.protocol import Trainee
-from greentrain.agent.stalls.looks import Looks
+from greentrain.agent.stalls.stack_sampler import StackSampler
 from tests.tools import wait_until
 
 START = """
-import ctypes, os, signal, sys, time
+import ctypes, os, signal, sys, threading, time
+from greentrain.agent.ipc import stack_tap
 from greentrain.agent.ipc.stack_tap import StackTap
 tap = StackTap()
 def block():
@@ -36,6 +37,18 @@ from traitlets.config import Config
 shell = InteractiveShell(user_ns=dict(globals()), config=Config(HistoryManager={"enabled": False}))
 for cell in ("train()", "block()"):
     shell.run_cell(cell).raise_error()
+"""
+HANDLES_ERRORS = """
+def main(on_error, afterwards):
+    with open(os.devnull):
+        pass
+    for step in range(2):
+        try:
+            tap.note_step()
+            1 / step
+        except ZeroDivisionError:
+            on_error()
+    afterwards()
 """
 TAKES_THE_SIGNALS = """
 for number in range(signal.SIGRTMIN, signal.SIGRTMAX):
@@ -61,14 +74,14 @@ def blocked(program):
 
 
 def look(process, condition=lambda group: group.frames):
-    looks = Looks(stall_after=6.0)
+    sampler = StackSampler(stall_after=6.0)
 
     def is_seen():
-        looks.advance(time.monotonic(), [Trainee(0, process.pid, 2)], {})
-        return looks.groups and condition(looks.groups[0])
+        sampler.advance(time.monotonic(), [Trainee(0, process.pid, 2)], {})
+        return sampler.groups and condition(sampler.groups[0])
 
     wait_until(is_seen, "the stack")
-    return looks.groups[0]
+    return sampler.groups[0]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +90,8 @@ def look(process, condition=lambda group: group.frames):
         ("train(block)", "loop", False),
         ("for epoch in range(1): train(); block()", "loop", False),
         ("train(); block()", "after", False),
+        (HANDLES_ERRORS + "main(block, lambda: None)", "loop", False),
+        (HANDLES_ERRORS + "main(lambda: None, block)", "after", False),
         ("def save_model(): block()\ntrain(save_model)", "loop", True),
         ("def save_for_backward(): block()\ntrain(save_for_backward)", "loop", False),
         (NOTEBOOK, "prompt", False),
@@ -102,6 +117,33 @@ def test_a_signal_that_the_program_has_taken_is_never_delivered():
         look(process, lambda group: group.condition == "does not answer")
 
 
+def test_a_thread_that_has_had_the_gil_is_not_signalled():
+    """As when busy threads slow it down: their stacks may be changing under faulthandler."""
+    program = """
+def answer_slowly():
+    while True:
+        time.sleep(0.001)
+tap._answer = answer_slowly
+train(block)
+os._exit(0)
+"""
+    with blocked(program) as process:
+        assert look(process, lambda group: group.condition).condition == "does not answer"
+
+
+def test_a_process_in_its_exit_handlers_has_left_the_loop():
+    program = """
+import atexit
+tap.close()
+tap._thread.join()
+atexit.register(block)  # before the first step, as an experiment tracker does for its upload
+tap = StackTap()
+train()
+"""
+    with blocked(program) as process:
+        look(process, lambda group: (group.place, group.condition) == ("after", "is exiting"))
+
+
 def test_a_suspended_process_is_told_apart():
     with blocked("train(block)") as process:
         os.kill(process.pid, signal.SIGSTOP)
@@ -121,18 +163,73 @@ train(save)
         look(process, lambda group: group.is_aside and group.moves)
 
 
-def test_a_closed_tap_leaves_nothing_behind():
-    program = """
-import threading
+LEAVES_NOTHING = """
 tap.close()
 tap._thread.join()
 state = lambda: (os.listdir("/proc/self/fd"), threading.enumerate(), caught())
 caught = lambda: [line for line in open("/proc/self/status") if line.startswith("SigCgt")]
 before = state()
+del os.memfd_create  # as in many builds of conda's Python
 (tap := StackTap()).close()
 tap._thread.join()
 assert state() == before
-block()
+stack_tap._file_in_memory = None
+try:
+    StackTap()
+except TypeError:
+    while state() != before:
+        time.sleep(0.01)
+else:
+    assert False
 """
-    with blocked(program):
-        pass
+COLLECTS_AT_ANY_TIME = """
+import gc
+for allocations in range(1, 20):
+    gc.collect()
+    gc.set_threshold(allocations)
+    garbage = [threading.local()]
+    garbage.append(garbage)
+    del garbage
+    thread = threading.Thread(target=tap._answer)
+    thread.start()
+    thread.join()
+assert gc.isenabled()
+"""
+REUSES_THE_DESCRIPTORS = """
+with open("data", "wb") as file:
+    file.write(bytes(9000))
+for number in (numbers := list(tap._files)):
+    os.dup2(os.open("data", os.O_RDWR), number)
+tap.close()
+tap._thread.join()
+assert [os.read(number, 10_000) for number in numbers] == [bytes(9000)] * 3
+"""
+BLOCKS_A_SIGNAL = """
+os.write(tap._doorbell, stack_tap.ASK)
+while not os.fstat(tap._answers).st_size:
+    time.sleep(0.01)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.kill(os.getpid(), signal.SIGTERM)
+assert signal.sigwait([signal.SIGTERM])
+"""
+FORKS_AND_EXECS = """
+if not os.fork():
+    sys.exit()  # with its exit handlers
+assert os.wait()[1] == 0
+os.write(tap._doorbell, stack_tap.ASK)
+while not os.fstat(tap._answers).st_size:
+    time.sleep(0.01)
+os.execv("/bin/sh", ["sh", "-c", " && ".join(f"! test -e /dev/fd/{n}" for n in tap._files)])
+"""
+PROGRAMS = {
+    "leaves nothing": LEAVES_NOTHING,
+    "collects at any time": COLLECTS_AT_ANY_TIME,
+    "reuses the descriptors": REUSES_THE_DESCRIPTORS,
+    "blocks a signal": BLOCKS_A_SIGNAL,
+    "forks and execs": FORKS_AND_EXECS,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_tap_does_no_harm(name):
+    subprocess.run([sys.executable, "-c", START + PROGRAMS[name]], check=True, timeout=120)

@@ -1,4 +1,4 @@
-"""Which ranks the lead names, from the looks of 384 nodes."""
+"""Which ranks the lead names, from the stacks of 384 nodes."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Looks at a node's ranks again and again while they stand still, and groups those alike."""
+"""Samples the stacks of a node's ranks while they stand still, and groups those alike."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from greentrain.agent.stalls.stack_reader import SUSPENDED, StackReader, Stacks
 from greentrain.core.formatting import number_ranges
 
 # As shares of `stall_after`:
-_LOOK_SHARE = 1 / 12  # between two looks
+_INTERVAL_SHARE = 1 / 12  # between two samples
 _PATIENCE_SHARE = 1 / 6  # that a rank has to answer in
 _LATELY_SHARE = 1 / 3  # for which one sign of work counts
 _WRITING_BYTES_PER_SECOND = 2e5  # more than a log
@@ -31,7 +31,7 @@ _LIBRARY = re.compile(r"^.*/(?:(?:site|dist)-packages|lib/python[\d.]+)/")
 _OUR_FOLDER = f"{Path(__file__).parents[2]}/"
 
 
-class _Watched:
+class _SampledProcess:
     """One process: its stacks so far, and when it last showed a sign of work."""
 
     def __init__(self, pid: int, now: float) -> None:
@@ -54,28 +54,28 @@ class _Watched:
             self.computed_at = now
 
 
-class Looks:
+class StackSampler:
     """Owns what one standstill has shown of the node's training processes."""
 
     def __init__(self, stall_after: float) -> None:
         self.groups: tuple[RankGroup, ...] = ()  # none until every process has been seen
         self._stall_after = stall_after
-        self._watched: dict[int, _Watched] = {}
+        self._processes: dict[int, _SampledProcess] = {}
         self._stacks: dict[int, Stacks] = {}  # by rank
-        self._next_look = float("-inf")
+        self._next_sample = float("-inf")
 
     def is_mute(self, pid: int) -> bool:
-        return pid in self._watched and self._watched[pid].reader.is_mute
+        return pid in self._processes and self._processes[pid].reader.is_mute
 
     def advance(self, now: float, trainees: Sequence[Trainee], ended: dict[int, str]) -> None:
         """`ended` says, by rank, what became of those that no longer train."""
-        if is_due := now >= self._next_look:
-            self._next_look = now + _LOOK_SHARE * self._stall_after
+        if is_due := now >= self._next_sample:
+            self._next_sample = now + _INTERVAL_SHARE * self._stall_after
         groups: dict[RankGroup, list[RankGroup]] = {}
         for trainee in trainees:
             if trainee.rank in ended:
                 one = RankGroup(step=trainee.step, condition=ended[trainee.rank], place="ended")
-            elif (seen := self._look(now, trainee, is_due)) is not None:
+            elif (seen := self._sample(now, trainee, is_due)) is not None:
                 one = seen
             else:
                 continue
@@ -96,13 +96,13 @@ class Looks:
                 yield from [f"  Thread {name}, innermost call first"] * bool(stack)
                 yield from (f"    {frame}" for frame in stack)
 
-    def _look(self, now: float, trainee: Trainee, is_due: bool) -> RankGroup | None:
-        if (watched := self._watched.get(trainee.pid)) is None:
-            watched = self._watched[trainee.pid] = _Watched(trainee.pid, now)
-        watched.reader.advance(now, is_due, _PATIENCE_SHARE * self._stall_after)
+    def _sample(self, now: float, trainee: Trainee, is_due: bool) -> RankGroup | None:
+        if (process := self._processes.get(trainee.pid)) is None:
+            process = self._processes[trainee.pid] = _SampledProcess(trainee.pid, now)
+        process.reader.advance(now, is_due, _PATIENCE_SHARE * self._stall_after)
         if is_due:
-            watched.note_work(now)
-        if (stacks := watched.reader.stacks) is None:
+            process.note_work(now)
+        if (stacks := process.reader.stacks) is None:
             return None
         self._stacks[trainee.rank], stack = stacks, stacks.stack
         lately = now - _LATELY_SHARE * self._stall_after
@@ -115,8 +115,8 @@ class Looks:
             place="suspended" if stacks.condition == SUSPENDED else stacks.place,
             is_aside=is_aside,
             waits=any(map(_COLLECTIVE.search, stack[:1])),
-            moves=watched.moved_at >= lately,
-            computes=watched.computed_at >= lately,
+            moves=process.moved_at >= lately,
+            computes=process.computed_at >= lately,
         )
 
 

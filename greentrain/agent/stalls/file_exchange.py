@@ -23,7 +23,7 @@ _STALL = "stall"
 _IDLE_SECONDS = 3600.0
 
 
-class Detour:
+class FileExchange:
     """Owns a thread that does all of a stall's reading and writing, since the disk may hang too."""
 
     def __init__(self, attempt_dir: Path) -> None:
