@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -41,8 +42,17 @@ class Stalling:
             inform(summary)
         with suppress(Exception):
             sys.stdout.flush()
+        with suppress(Exception):
+            _kill_loader_workers()
         os._exit(ABORT_CODE)
 
     def close(self) -> None:
         if self._tap:
             self._tap.close()
+
+
+def _kill_loader_workers() -> None:
+    """A normal exit ends daemonic processes too. One that is stuck would outlive the job."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        for pid in [child.pid for child in multiprocessing.active_children() if child.daemon]:
+            os.kill(pid, signal.SIGKILL)

@@ -19,7 +19,7 @@ _PATIENCE_SHARE = 1 / 6  # that a rank has to answer in
 _LATELY_SHARE = 1 / 3  # for which one sign of work counts
 _WRITING_BYTES_PER_SECOND = 2e5  # more than a log
 _COMPUTING_SHARE = 0.1  # of a core
-_INNER_FRAMES, _BRIEF_FRAMES, _FRAME_LENGTH = 2, 8, 160
+_BRIEF_FRAMES, _FRAME_LENGTH = 8, 160
 # Saving, evaluating, compiling or in a debugger, without a declared phase:
 _ASIDE = re.compile(
     r" in (_?save(?!_for_)|evaluat|eval_|run_eval|validat|compile_fx_inner)"
@@ -121,7 +121,8 @@ class StackSampler:
 
 
 def _brief(stack: Sequence[str]) -> tuple[str, ...]:
-    """The innermost frames, and then those of the user's own code."""
+    """The innermost frame, the next one in a package such as torch, and the user's own."""
     stack = [frame for frame in stack if not frame.startswith(_OUR_FOLDER)]
-    kept = [*stack[:_INNER_FRAMES], *(f for f in stack[_INNER_FRAMES:] if not _LIBRARY.match(f))]
+    package = next((frame for frame in stack[1:] if "-packages/" in frame), None)
+    kept = [*stack[:1], *(f for f in stack[1:] if f is package or not _LIBRARY.match(f))]
     return tuple(_LIBRARY.sub("", frame)[-_FRAME_LENGTH:] for frame in kept[:_BRIEF_FRAMES])

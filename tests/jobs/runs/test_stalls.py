@@ -2,11 +2,13 @@
 
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 from greentrain import load_run
 from greentrain.agent.ipc.protocol import ABORT_CODE
+from greentrain.core.processes import is_running
 from tests.jobs.harness.jobs import busy_gpus, snapshots
 from tests.jobs.harness.slurm import one_node_slurm
 from tests.tools import ROOT, greentrain, wait_until
@@ -20,6 +22,19 @@ optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
 for step in range(100):
     wait_for_data() if step == 60 else time.sleep(0.04)
     optimizer.step()
+"""
+STUCK_LOADER = """
+import os, pathlib, time, torch, greentrain
+def load(batch):
+    os.closerange(1, 3)  # or the test would wait for the output of a worker that lives on
+    pathlib.Path("worker").write_text(str(os.getpid()))
+    time.sleep(300 if batch == [40] else 0.03)
+loader = torch.utils.data.DataLoader(
+    range(99), num_workers=1, collate_fn=load, multiprocessing_context="fork"
+)
+with greentrain.Monitor(stall_after="4s", on_stall="abort") as monitor:
+    for _ in loader:
+        monitor.step()
 """
 
 
@@ -90,6 +105,16 @@ def test_an_unchanged_script_is_aborted_with_its_shell(tmp_path):
     assert (result.returncode, result.stdout) == (ABORT_CODE, ""), result.stderr
     assert "train.py:4 in wait_for_data" in result.stderr
     assert [(stall.step, stall.outcome) for stall in load_run("run").stalls][-1] == (60, "aborted")
+
+
+def test_a_stuck_loader_is_named_and_does_not_outlive_an_abort():
+    Path("train.py").write_text(STUCK_LOADER)
+
+    result = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True)
+
+    assert result.returncode == ABORT_CODE, result.stderr
+    assert "    torch/utils/data/dataloader.py:" in result.stderr
+    wait_until(lambda: not is_running(int(Path("worker").read_text())), "the worker's end")
 
 
 def test_the_guides_script_requeues_an_aborted_job(tmp_path):
