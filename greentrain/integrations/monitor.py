@@ -17,9 +17,10 @@ from greentrain.ledger.records import JobState, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import given_arguments
 from greentrain.training.flops import model_workload
-from greentrain.training.gpu.deferred import Deferred
+from greentrain.training.gpu.deferred import Deferred, is_capturing, is_on_device
+from greentrain.training.gpu.eager import never_compiled
 from greentrain.training.log import inform
-from greentrain.training.losses import READING_LOSS
+from greentrain.training.losses import READING_LOSS, mean_loss
 from greentrain.training.monitor import Monitor
 from greentrain.training.precision import FIXED_ENGINES
 from greentrain.training.precision.fp8_linear import Fp8Linears
@@ -226,12 +227,14 @@ class TrainerMonitor(Monitor):
             self._add_samples(batch, samples, copies)
         self.add_loss(loss)
 
+    @never_compiled
     def add_loss(self, loss: Any, scale: float = 1) -> None:
         """A micro-batch's. Only a step whose loss will be sampled does any work on the GPU."""
         if loss is not None and self.wants_loss:
             with self.guard(READING_LOSS):
-                loss = loss.detach().float().mean() if hasattr(loss, "detach") else loss
-                loss = loss if scale == 1 else loss * scale
+                if is_on_device(loss) and is_capturing(loss.device):
+                    return  # it has no value yet, and our sums would become part of the graph
+                loss = mean_loss(loss) if scale == 1 else mean_loss(loss) * scale
                 self._step_loss = self._step_loss + loss if self._step_losses else loss
                 self._step_losses += 1
 

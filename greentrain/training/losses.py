@@ -21,6 +21,23 @@ _MOST_UNDER_WAY = 1024  # copies that a GPU has yet to reach
 READING_LOSS = "Reading the loss (give a number or a tensor)"
 
 
+def mean_loss(loss: Any) -> Any:
+    """A float, or a new tensor of one value that holds no autograd graph.
+
+    A DTensor gives this rank's part: ranks may sample different steps, so a collective could hang.
+    """
+    if not hasattr(loss, "detach"):
+        return float(loss)
+    loss, parts = loss.detach(), 1
+    if hasattr(loss, "to_local"):
+        for axis, placement in enumerate(loss.placements):
+            if getattr(placement, "reduce_op", None) == "sum":  # the ranks' values are averaged
+                parts *= loss.device_mesh.size(axis)
+        loss = loss.to_local()
+    mean = loss.float().mean()
+    return mean if parts == 1 else mean * parts
+
+
 class LossSampler:
     """Owns `Counters.next_loss`, and the copies of losses that are on their way from the GPU."""
 
@@ -40,7 +57,7 @@ class LossSampler:
             self._device = loss.device
         if len(self._under_way) < _MOST_UNDER_WAY and not is_capturing(self._device):
             row = LossRow(self._counters.steps, monotonic(), math.nan, held_out)
-            self._under_way.append((row, Deferred(loss)))
+            self._under_way.append((row, Deferred(mean_loss(loss))))
         self.pass_on()
 
     def pass_on(self) -> None:

@@ -24,6 +24,7 @@ from greentrain.training import lifecycle
 from greentrain.training.annealing.annealer import Annealer
 from greentrain.training.cluster.world import World, find_world
 from greentrain.training.counters import NEVER, Counters, Unit, phase_label
+from greentrain.training.gpu.eager import never_compiled
 from greentrain.training.log import warn
 from greentrain.training.precision import PrecisionSwitch
 from greentrain.training.progress import Progress
@@ -149,7 +150,7 @@ class Monitor:
         own.marks = n = own.marks + 1  # `Counters.mark`, without the cost of a call
         at = n % SLOTS * _MARK_BYTES
         _write_mark(own.ring, at, n, steps, monotonic(), own.tokens, own.samples, own.phase, n)
-        if steps >= own.next_loss and loss is not None and self._session:
+        if loss is not None and steps >= own.next_loss and self._session:
             self._session.sample_loss(loss)
 
     def evaluated(self, loss: Any) -> None:
@@ -403,6 +404,7 @@ class Monitor:
             with self._session.guard(f"Counting {unit} (give one number, at least zero)"):
                 self._counters.add(unit, count)
 
+    @never_compiled
     def _check(self, loss: Any) -> None:
         """The rest of a step that is due for more than a mark."""
         self._finish_start()

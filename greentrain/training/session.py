@@ -42,6 +42,7 @@ from greentrain.training.agreement.verdicts import (
 )
 from greentrain.training.counters import NEVER, Counters
 from greentrain.training.gpu.devices import devices_in_use, rank_view
+from greentrain.training.gpu.eager import never_compiled
 from greentrain.training.log import inform, warn
 from greentrain.training.loop_observers import LoopObservers, Observers
 from greentrain.training.losses import READING_LOSS, LossSampler
@@ -284,6 +285,7 @@ class Session:
         with self.guard(READING_LOSS):
             self.losses.pass_on()
 
+    @never_compiled
     def sample_loss(self, loss: Any, held_out: bool = False) -> None:
         with self.guard(READING_LOSS):
             self.losses.take(loss, held_out)

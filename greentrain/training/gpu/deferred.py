@@ -30,10 +30,11 @@ class Deferred:
             value = value if value.numel() == 1 else value.float().mean()
         if is_on_device(value):
             backend = getattr(sys.modules["torch"], value.device.type)
-            stream = backend.current_stream(value.device)
+            has_streams = hasattr(backend, "current_stream")  # Apple's GPUs have only one
+            streams = [backend.current_stream(value.device)] if has_streams else []
             value = value.to("cpu", non_blocking=True)
             self._event = backend.Event()
-            self._event.record(stream)
+            self._event.record(*streams)
             self._value = value
         else:
             self._value = float(value)

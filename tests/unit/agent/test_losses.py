@@ -118,7 +118,8 @@ class OnGpu:
 
     def __init__(self, value):
         self.to = lambda place, non_blocking: value if non_blocking else pytest.fail("it waited")
-        self.detach, self.numel = lambda: self, lambda: 1
+        self.detach = self.float = self.mean = lambda: self
+        self.numel = lambda: 1
 
 
 def test_a_loss_on_a_gpu_is_never_waited_for_nor_touched_during_a_capture(monkeypatch):
