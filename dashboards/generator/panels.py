@@ -129,7 +129,7 @@ def graph(
     missing: str = "Not reported in this range",
     across: Line | None = None,
 ) -> Any:
-    """Lines over time, or else against `across`, which must never fall."""
+    """Lines over time, or else against `across`."""
     panel = _common(
         trend.Panel() if across else timeseries.Panel(), title, description, unit, width, height
     )
@@ -152,10 +152,26 @@ def graph(
         _override(panel, line.name, style)
     if across:
         panel.with_target(_target(len(lines), across.query, across.name, instant=False))
-        join = {"byField": "Time", "mode": "outer"}
-        panel.with_transformation(models.DataTransformerConfig(id_val="joinByField", options=join))
+        _one_row_for_each(panel, across.name, [line.name for line in lines])
         panel.x_field(across.name)
     return panel
+
+
+def _one_row_for_each(panel: Any, across: str, names: Sequence[str]) -> None:
+    """A trend panel draws nothing unless it gets one frame whose x rises strictly.
+
+    A total repeats between two scrapes and after the run's end, and an estimate in it can fall.
+    """
+    known = {"fieldName": across, "config": {"id": "isNotNull", "options": {}}}
+    groups = {name: {"operation": "aggregate", "aggregations": ["lastNotNull"]} for name in names}
+    for kind, options in (
+        ("joinByField", {"byField": "Time", "mode": "outer"}),
+        ("filterByValue", {"type": "include", "match": "all", "filters": [known]}),
+        ("groupBy", {"fields": {across: {"operation": "groupby", "aggregations": []}} | groups}),
+        ("sortBy", {"sort": [{"field": across}]}),
+        ("organize", {"renameByName": {f"{name} (lastNotNull)": name for name in names}}),
+    ):
+        panel.with_transformation(models.DataTransformerConfig(id_val=kind, options=options))
 
 
 def bars(

@@ -93,6 +93,21 @@ def test_panels_are_described_and_laid_out_without_overlap(dashboard):
     assert sorted(cells) == list(product(range(24), range(len(cells) // 24)))
 
 
+def test_a_trend_panel_gets_each_x_once_and_in_order():
+    """Or Grafana shows "Values must be in ascending order" in its place."""
+    dashboard = json.loads(dashboard_file("run").read_text("utf-8"))
+    trends = [panel for panel in panels(dashboard) if panel["type"] == "trend"]
+    assert len(trends) == 2
+    for panel in trends:
+        steps = {step["id"]: step["options"] for step in panel["transformations"]}
+        *lines, across = (target["legendFormat"] for target in panel["targets"])
+        assert list(steps) == ["joinByField", "filterByValue", "groupBy", "sortBy", "organize"]
+        assert panel["options"]["xField"] == across == steps["sortBy"]["sort"][0]["field"]
+        operations = {name: how["operation"] for name, how in steps["groupBy"]["fields"].items()}
+        assert operations == {across: "groupby"} | dict.fromkeys(lines, "aggregate")
+        assert sorted(steps["organize"]["renameByName"].values()) == sorted(lines)
+
+
 def test_queries_and_rules_name_only_metrics_that_exist():
     known = {metric.name for metric in METRICS}
     for path in (*map(dashboard_file, NAMES), PROMETHEUS / "rules.yml"):
