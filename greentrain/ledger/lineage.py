@@ -14,6 +14,7 @@ from msgspec.structs import astuple
 
 from greentrain.core.energy import Totals, own_joules
 from greentrain.core.io.atomic import write_atomically
+from greentrain.core.io.system_text import without_surrogates
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, attempt_history, beyond
 from greentrain.ledger.lines import DamagedLine, decode_line, encode_line
@@ -128,6 +129,7 @@ def _with_attempt(run_dir: Path, earlier: Lineage, history: History) -> Lineage:
         samples=history.samples,
         done_samples=processed_count(done, (step, samples), (history.steps, history.samples)),
         meters=meter_kinds(history.lead) if history.lead else (),
+        folder=without_surrogates(str(run_dir.absolute())),
     )
     is_spent = history.status == "budget_exhausted"
     opening = lead.opening if lead else None

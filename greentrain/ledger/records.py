@@ -184,6 +184,7 @@ class Spending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     samples: Figure = 0.0
     done_samples: Figure = 0.0
     meters: tuple[MeterKind, ...] = ()  # of its lead node
+    folder: str = ""  # its run directory, where a later run's report looks for its losses
 
     @property
     def is_sum(self) -> bool:

@@ -187,6 +187,7 @@ class Progress:
                 done, _starting_point(session, "samples"), (steps, samples)
             ),
             meters=meter_kinds(snapshot) if snapshot else _meters_by_method(job),
+            folder=without_surrogates(str(session.run_dir)),
         )
         attempts = () if session.found_budget_spent else (attempt,)
         settings = kept_settings.passed_on(header.settings)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity
 from greentrain.core.energy import Meter, MeterState, Method, Totals
+from greentrain.core.errors import LedgerError
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.ledger.attempts import beyond
 from greentrain.ledger.lineage import merged, other_runs, read_earlier, sums_of
 from greentrain.ledger.records import JobState, Lineage, MeterKind, Spending
-from greentrain.report.analysis.attempts import AttemptSummary
+from greentrain.report.analysis.attempts import AttemptReader, AttemptSummary
 from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve
+from greentrain.report.analysis.losses import Stretch
 from greentrain.report.analysis.meters import meter_use
 from greentrain.report.analysis.pricing import PricedAttempt, price, source_use
 from greentrain.report.analysis.rates import IntensityHistory, RateHistory, Rates
@@ -103,6 +106,31 @@ def price_carried(
     curve = EnergyCurve(energy, start, [end], [energy.gpu_joules or 0], [energy.host_joules or 0])
     curves = AttemptCurves([curve], totals.node_seconds / seconds, totals.gpu_seconds / seconds)
     return replace(price(summary, curves, rates._replace(**new_rates), 1, settings), as_run=totals)
+
+
+def with_their_losses(
+    carried: Sequence[PricedAttempt],
+    items: Sequence[Spending],
+    run_dir: Path,
+    settings: Settings,
+    new_rates: Mapping[str, Any],
+) -> list[PricedAttempt]:
+    """From their own folders, where those still are or now lie beside `run_dir`."""
+    found: dict[str, list[Stretch]] = {}
+    run_dir = run_dir.absolute()
+    for folder in dict.fromkeys(item.folder for item in items if item.folder):
+        seconds = {item.id: item.totals.seconds for item in items if item.folder == folder}
+        for place in (Path(folder), run_dir.parent / Path(folder).name):
+            if place == run_dir or seconds.keys() <= found.keys():
+                continue
+            with suppress(OSError, ValueError, LedgerError):
+                for attempt in AttemptReader(place, None):
+                    if (summary := attempt.summary).id in seconds:
+                        rates = attempt.rates._replace(**new_rates)
+                        losses = price(summary, attempt.curves, rates, 1, settings).losses
+                        # It may have gone on after the checkpoint that this run set out from.
+                        found[summary.id] = [x for x in losses if x.seconds <= seconds[summary.id]]
+    return [replace(priced, losses=found.get(priced.summary.id, [])) for priced in carried]
 
 
 def carried_part(items: Sequence[Spending], totals: Totals, run_id: str) -> Carried:

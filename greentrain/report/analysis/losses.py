@@ -13,7 +13,7 @@ from greentrain.core.energy import Totals
 from greentrain.core.errors import SettingError
 from greentrain.ledger.loss_smoothing import median_at
 from greentrain.ledger.records import Loss
-from greentrain.report.model import LossCurve, LossPoint
+from greentrain.report.model import Carried, LossCurve, LossPoint
 
 MAX_POINTS = 1000  # of a curve
 # Kept while the attempts are read: over all of them, and at least for each.
@@ -110,6 +110,12 @@ def with_target(curve: LossCurve | None, target: float | None) -> LossCurve | No
         return curve
     there = (p for p in curve.points if p.smoothed is not None and p.smoothed <= target)
     return replace(curve, reached=next(there, None))
+
+
+def may_be_sooner(curve: LossCurve, carried: Carried | None) -> bool:
+    """Whether the target was reached at once, after attempts whose losses could not be read."""
+    first = next((point for point in curve.points if point.smoothed is not None), None)
+    return bool(carried and first and curve.reached is first and first.seconds >= carried.seconds)
 
 
 def mean_of(stretches: Sequence[Stretch], held_out: bool) -> float | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from heapq import merge
 from itertools import chain, islice, pairwise
 from operator import add
 from pathlib import Path
@@ -24,6 +25,7 @@ from greentrain.report.analysis.checkpoint_attempts import (
     carried_part,
     find_carried,
     price_carried,
+    with_their_losses,
 )
 from greentrain.report.analysis.losses import loss_curves
 from greentrain.report.analysis.pricing import PricedAttempt
@@ -95,6 +97,7 @@ def analyse_run(
     rates = rates_from(spendings[0].start) if spendings else {}
     intensities.append(world().intensity)
     carried = [price_carried(item, intensities, as_run, rates) for item in spendings]
+    carried = with_their_losses(carried, spendings, run_dir, as_run, rates)
     carried_now, carried_then = _totals(carried)
 
     now, then = own_now + carried_now, own_then + carried_then
@@ -107,8 +110,9 @@ def analyse_run(
     is_steered = any(action.kind not in ("stop", "pause", "anneal") for action in work.actions)
     listed = [_as_one(carried, as_run), *own] if carried else own
     steps, tokens, samples = last.summary.last
+    in_order = merge(carried, own[:-1], key=lambda priced: priced.summary.start)
     training_loss, eval_loss = loss_curves(
-        ((priced.totals, priced.losses) for priced in (*carried, *own)),
+        ((priced.totals, priced.losses) for priced in (*in_order, own[-1])),
         has_energy=energy.it_joules is not None,
     )
     report = Report(

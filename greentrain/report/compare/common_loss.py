@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from greentrain.core.formatting import format_loss, listed
-from greentrain.report.analysis.losses import with_target
+from greentrain.report.analysis.losses import may_be_sooner, with_target
 from greentrain.report.model import LossCurve, Report, RunLine
 
 
@@ -55,6 +55,11 @@ def with_losses(
         for index, curve in curves.items():
             if curve := with_target(curve, common):
                 lines[index] = _line(runs[index], curve, held_out, common)
+                if may_be_sooner(curve, found[index].carried):
+                    notes.append(
+                        f"{runs[index].name} may have reached the target sooner: "
+                        "no losses from before its folder were found."
+                    )
         if compared := [lines[index] for index, curve in curves.items() if curve]:
             where = f" in {project or 'no project'}" if len(projects) > 1 else ""
             notes += _notes(compared, where, is_given=target is not None)

@@ -23,6 +23,7 @@ from greentrain.core.formatting import (
     percent,
     plural,
 )
+from greentrain.report.analysis.losses import may_be_sooner
 from greentrain.report.model import (
     ActionTaken,
     IntensityUse,
@@ -263,8 +264,8 @@ def _loss(report: Report) -> Iterator[Figure]:
         label = f"To {kind} loss {target:g}"
         if point := curve.reached:
             note = _cost_to(point)
-            if report.carried and point is curve.points[0]:
-                note += "; or sooner, since the losses before this folder are not on record"
+            if may_be_sooner(curve, report.carried):
+                note += "; or sooner, since no losses from before this folder were found"
             value_text = energy_text(point.facility_joules)
             yield Figure(label, value_text, report.energy.facility_basis, note=note)
         else:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 from pytest import approx
@@ -69,7 +70,7 @@ def test_both_outlive_a_resume_that_repeats_steps():
     assert all("Energy per sample" in text and "Held-out loss" in text for text in shown[2:])
 
 
-def test_a_branch_keeps_the_samples_and_bad_values_stop_nothing():
+def test_a_branch_keeps_the_samples_and_losses_and_bad_values_stop_nothing():
     with Monitor(**SETTINGS, quiet=True) as monitor:
         for step in range(1, 21):
             monitor.step(samples=4, loss="low" if step == 5 else 1 / step)
@@ -86,3 +87,18 @@ def test_a_branch_keeps_the_samples_and_bad_values_stop_nothing():
     report = load_run("branch", target_loss=0.02)
     assert (report.samples, report.attempts) == (84, 2)
     assert report.training_loss.reached is None  # one batch shows nothing
+    points = report.training_loss.points
+    assert [point.step for point in points] == [*range(1, 5), *range(6, 22)]
+    spent = [point.facility_joules for point in points]
+    assert spent == sorted(spent)
+    there, here = (load_run(f, target_loss=0.1).training_loss.reached for f in ("run", "branch"))
+    assert (here.step, here.facility_joules) == (10, approx(there.facility_joules))
+
+    wait_for_agents("run")
+    wait_for_agents("branch")
+    Path("moved").mkdir()
+    Path("branch").rename("moved/branch")
+    Path("run").rename("moved/run")
+    assert len(load_run("moved/branch").training_loss.points) == 20
+    shutil.rmtree("moved/run")
+    assert [point.step for point in load_run("moved/branch").training_loss.points] == [21]

@@ -115,6 +115,7 @@ def test_what_was_carried_in_counts_and_the_report_admits_what_it_cannot_see(tmp
     point = load_run(tmp_path, target_loss=2.2).training_loss.reached
     assert (point.step, point.it_joules, point.seconds) == approx((2800, 1.5 * KWH, 2800))
     assert "or sooner" in run("report", tmp_path, "--target-loss", 4.5)[1]
+    assert "may have reached the target sooner" in run("compare", tmp_path, "--target-loss", 4.5)[1]
 
 
 def test_a_loss_that_is_not_finite_is_counted_and_is_in_no_format_as_a_number(tmp_path):
