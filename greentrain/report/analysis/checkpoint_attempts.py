@@ -119,18 +119,23 @@ def with_their_losses(
     found: dict[str, list[Stretch]] = {}
     run_dir = run_dir.absolute()
     for folder in dict.fromkeys(item.folder for item in items if item.folder):
-        seconds = {item.id: item.totals.seconds for item in items if item.folder == folder}
+        wanted = {item.id for item in items if item.folder == folder}
         for place in (Path(folder), run_dir.parent / Path(folder).name):
-            if place == run_dir or seconds.keys() <= found.keys():
+            if place == run_dir or wanted <= found.keys():
                 continue
             with suppress(OSError, ValueError, LedgerError):
                 for attempt in AttemptReader(place, None):
-                    if (summary := attempt.summary).id in seconds:
+                    if (summary := attempt.summary).id in wanted:
                         rates = attempt.rates._replace(**new_rates)
-                        losses = price(summary, attempt.curves, rates, 1, settings).losses
-                        # It may have gone on after the checkpoint that this run set out from.
-                        found[summary.id] = [x for x in losses if x.seconds <= seconds[summary.id]]
-    return [replace(priced, losses=found.get(priced.summary.id, [])) for priced in carried]
+                        priced = price(summary, attempt.curves, rates, 1, settings)
+                        found[summary.id] = priced.losses
+
+    def counted(priced: PricedAttempt) -> list[Stretch]:
+        """It may have gone on after the checkpoint, whose totals can be a few seconds old."""
+        losses, step = found.get(priced.summary.id, []), priced.summary.last[0]
+        return [loss.within(priced.totals) for loss in losses if loss.step <= step]
+
+    return [replace(priced, losses=counted(priced)) for priced in carried]
 
 
 def carried_part(items: Sequence[Spending], totals: Totals, run_id: str) -> Carried:

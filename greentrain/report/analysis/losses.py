@@ -47,6 +47,14 @@ class Stretch(NamedTuple):
             grams=self.grams + spent.facility_grams,
         )
 
+    def within(self, spent: Totals) -> Stretch:
+        return self._replace(
+            seconds=min(self.seconds, spent.seconds),
+            it_joules=min(self.it_joules, spent.energy.it_joules or 0.0),
+            facility_joules=min(self.facility_joules, spent.facility_joules),
+            grams=min(self.grams, spent.facility_grams),
+        )
+
 
 class LossColumns:
     """An attempt's `Loss` records, as columns of numbers."""
@@ -115,7 +123,7 @@ def with_target(curve: LossCurve | None, target: float | None) -> LossCurve | No
 def may_be_sooner(curve: LossCurve, carried: Carried | None) -> bool:
     """Whether the target was reached at once, after attempts whose losses could not be read."""
     first = next((point for point in curve.points if point.smoothed is not None), None)
-    return bool(carried and first and curve.reached is first and first.seconds >= carried.seconds)
+    return bool(carried and first and curve.reached is first and first.seconds > carried.seconds)
 
 
 def mean_of(stretches: Sequence[Stretch], held_out: bool) -> float | None:
