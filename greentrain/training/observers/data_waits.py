@@ -16,10 +16,11 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-# Between two waits that get events: while the loader keeps up, and while it is under suspicion.
-_CALM_SECONDS, _ALERT_SECONDS = 1.0, 0.02
-# Suspicion lasts this many times as long as its cause, so any wait that is 1% of a run is followed.
-_ALERT_RATIO = 100
+_SAMPLE_SECONDS = 1.0  # between two waits that get events, while the loader keeps up
+# Each millisecond of idle time pays for the events of one more wait. They go to consecutive waits,
+# since a fixed period can miss the long one in every round of the workers.
+_PAIRS_PER_IDLE_SECOND, _MAX_PAIRS = 1000, 10_000
+_ROUND_PAIRS = 64  # after a long wait without events, enough to reach the next such
 _NOISE_SECONDS = 5e-4  # of a wait's length, and of what it takes to record two events
 _MAX_PENDING, _MAX_PHASES = 256, 32
 LONG_WAIT_SECONDS = 60.0  # a wait that may count as a stall too
@@ -46,7 +47,7 @@ class DataWaits:
         self._thread: int | None = None  # None inside a wait too: a dataset may use a loader itself
         self._pending: deque[tuple[str, float, Any, Any]] = deque(maxlen=_MAX_PENDING)
         self._queued_seconds = 0.0  # the longest wait that the GPU's queue is taken to cover
-        self._next_events = self._alert_until = 0.0
+        self._next_sample = self._paid_pairs = 0.0
 
     def start(self) -> None:
         """Count the calling thread's waits. A thread that prefetches keeps no GPU waiting."""
@@ -67,7 +68,7 @@ class DataWaits:
             return fetch(owner)
         phase, record, began = self._phase(), self._recorder(), monotonic()
         self._thread = None
-        before = self._event(record) if begins_epoch or began >= self._next_events else None
+        before = self._event(record) if self._gets_events(began) or begins_epoch else None
         try:
             return fetch(owner)
         finally:
@@ -76,10 +77,19 @@ class DataWaits:
                 self._add(phase, seconds)
             elif before is not None and (after := self._event(record)) is not None:
                 self._pending.append((phase, seconds, before, after))
-                is_alert = began < self._alert_until
-                self._next_events = began + (_ALERT_SECONDS if is_alert else _CALM_SECONDS)
             elif seconds > self._queued_seconds:
                 self._add(phase, seconds - self._queued_seconds)
+                if seconds - self._queued_seconds > _NOISE_SECONDS:
+                    self._paid_pairs = max(self._paid_pairs, _ROUND_PAIRS)
+
+    def _gets_events(self, now: float) -> bool:
+        if self._paid_pairs >= 1:
+            self._paid_pairs -= 1
+        elif now >= self._next_sample:
+            self._next_sample = now + _SAMPLE_SECONDS
+        else:
+            return False
+        return True
 
     def _event(self, record: Recorder | None) -> Any:
         """It also reads the pairs that the GPU has passed, which is safe whenever recording is."""
@@ -88,7 +98,7 @@ class DataWaits:
             while event is not None and self._pending and self._pending[0][-1].query():
                 phase, seconds, before, after = self._pending.popleft()
                 idle = min(seconds, before.elapsed_time(after) / 1000)
-                known = self._queued_seconds if idle < min(seconds / 2, _NOISE_SECONDS) else 0.0
+                known = self._queued_seconds if idle <= min(seconds / 2, _NOISE_SECONDS) else 0.0
                 self._queued_seconds = max(known, seconds - idle)
                 self._add(phase, idle)
         except Exception:  # the loop will meet the GPU's error by itself
@@ -100,11 +110,9 @@ class DataWaits:
         if phase in self.seconds or len(self.seconds) < _MAX_PHASES:
             self.seconds[phase] = self.seconds.get(phase, 0.0) + idle
         if idle > _NOISE_SECONDS:
-            now = monotonic()
-            self._alert_until = max(self._alert_until, now + _ALERT_RATIO * idle)
-            self._next_events = min(self._next_events, now + _ALERT_SECONDS)
-            if idle >= LONG_WAIT_SECONDS and not phase:
-                self.long_seconds += idle
+            self._paid_pairs = min(_MAX_PAIRS, self._paid_pairs + _PAIRS_PER_IDLE_SECOND * idle)
+        if idle >= LONG_WAIT_SECONDS and not phase:
+            self.long_seconds += idle
 
 
 def _leave_to_parent() -> None:

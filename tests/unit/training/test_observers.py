@@ -67,9 +67,12 @@ JITTER = random.Random(0)
 LOADS = {  # a step's seconds, how far the CPU may run ahead, and each batch's seconds
     "hidden by the queue": (0.1, 0.2, [JITTER.uniform(0.02, 0.09) for _ in range(1500)]),
     "bursts hidden by a deep queue": (0.1, 2.0, [0.0001] * 30 + [0.0001, 0.0, 0.0, 0.3] * 400),
+    "many workers hidden by a queue": (0.004, 0.02, ([0.0001] * 31 + [0.013]) * 200),
     "partly hidden": (0.1, 0.2, [0.15] * 500),
     "a loop that synchronises": (0.1, 0.0, [0.03] * 500),
     "too few workers": (0.1, 0.1, [0.0001, 0.0001, 0.0001, 0.6] * 200),
+    "two workers and a queue": (0.2, 0.4, [0.0001, 0.7] * 200),
+    "eight workers and quick steps": (0.005, 0.1, ([0.0001] * 7 + [0.07]) * 1000),
     "a rare long wait": (0.1, 0.1, ([0.0001] * 299 + [5.0]) * 5),
     "very quick steps": (0.003, 0.0, [JITTER.uniform(0.0007, 0.0013) for _ in range(3000)]),
 }

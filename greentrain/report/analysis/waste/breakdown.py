@@ -110,7 +110,7 @@ class RunParts:
         for name, phase in phases.items():
             resolved = max((one.resolved_seconds.get(name, 0.0) for one in activities), default=0.0)
             sharp = _sharpened(name, phase, left, resolved, idle_watts)
-            is_blurred = abs(sharp.joules - phase.joules) > SENSOR_ERROR * phase.joules
+            is_blurred = abs(sharp.joules - phase.joules) > SENSOR_ERROR * phase.gpu_joules
             if is_blurred and visits[name] >= _LEAST_VISITS:
                 left += phase
                 sharp = take(sharp)
