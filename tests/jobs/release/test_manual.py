@@ -159,7 +159,7 @@ def test_every_path_that_the_manual_names_exists():
     folders = "benchmarks|dashboards|docs|examples|greentrain/data|tests"
     named = set(re.findall(rf"[` ]((?:{folders})/[\w/.-]*\w)", manual))
     named |= {
-        f"{name.replace('.', '/')}.py" for name in re.findall(r"-m (benchmarks\.\w+)", manual)
+        f"{name.replace('.', '/')}.py" for name in re.findall(r"-m (benchmarks\.[\w.]+)", manual)
     }
     assert len(named) > 20
     assert [name for name in named if not (ROOT / name).exists()] == []
