@@ -238,7 +238,9 @@ class Session:
         if not self._follows_verdicts:
             self.relay.ask(step)
             return self._next_idle_check(step)
-        next_check = self.follower.advance(step, self._switch.needs_all_ranks)
+        # Ranks that annealed apart would never be replicas again, or hang in its checkpoint.
+        in_lockstep = self._switch.needs_all_ranks or self.state.anneal or self.settings.anneal
+        next_check = self.follower.advance(step, in_lockstep)
         if self.follower.verdict.holds_at(step):
             next_check = self._ask_for_more(step)
         verdict = self.follower.verdict

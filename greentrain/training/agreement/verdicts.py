@@ -40,7 +40,7 @@ class Follower:
         if step > self.verdict.next_step or (step == self.verdict.next_step and self._behind):
             self._ask(step, False)
         patience = 0.0 if self._behind and step <= self._step + 1 else LATE_VERDICT_SECONDS
-        if in_lockstep and not self.verdict.holds_at(step):
+        if in_lockstep and patience and not self.verdict.holds_at(step):
             patience = NEEDED_VERDICT_SECONDS
         self._step = step
         while self._take_next(step, patience):

@@ -3,6 +3,7 @@ import gc
 import inspect
 import io
 import sys
+from queue import Empty
 from types import SimpleNamespace
 from unittest import mock
 
@@ -160,6 +161,17 @@ def test_ranks_that_must_switch_together_wait_for_a_late_verdict():
         follower = Follower(Verdict(0, 0, 4), arrivals, lambda step, gives_up: None)
         follower.advance(4, in_lockstep)
         arrivals.get.assert_called_once_with(timeout=patience)
+
+
+def test_a_silent_store_holds_up_such_ranks_only_once():
+    arrivals = mock.Mock(get=mock.Mock(side_effect=Empty))
+    follower = Follower(Verdict(0, 0, 4), arrivals, lambda step, gives_up: None)
+    for step in (4, 5):
+        follower.advance(step, in_lockstep=True)
+    assert [call.kwargs["timeout"] for call in arrivals.get.mock_calls] == [
+        NEEDED_VERDICT_SECONDS,
+        0,
+    ]
 
 
 def test_counts_on_a_device_are_each_handed_over_once():

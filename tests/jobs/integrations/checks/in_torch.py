@@ -22,6 +22,7 @@ from greentrain.doctor.harness import Harness
 from greentrain.doctor.training_checks import TrainingChecks
 from greentrain.report.text.methods import methods_paragraph
 from greentrain.settings import Settings
+from greentrain.training.agreement import verdicts
 from greentrain.training.precision import PrecisionSwitch
 from tests.jobs.integrations.checks import shared
 from tests.jobs.integrations.checks.shared import (
@@ -210,7 +211,8 @@ def pair_a_budget_anneals_all_ranks_alike_and_a_resume_goes_on_from_there():
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1.0)
     rates, scales = shared.RateLog(optimizer.optim), []
     settings = {**shared.STOP, "sensors": "simulated:a100@40ms", "total_steps": 1000}
-    with Monitor(**settings, budget="4 kJ") as monitor:
+    impatient = mock.patch.object(verdicts, "LATE_VERDICT_SECONDS", 1e-6 if shared.rank() else 3)
+    with impatient, Monitor(**settings, budget="4 kJ") as monitor:
         monitor.anneal(optimizer)
         while not monitor.should_stop:
             scales.append(monitor.lr_scale)
