@@ -20,6 +20,8 @@ class StepFile(SharedFile):
     """Owns the shared file in which workers count steps, and learn where to stop."""
 
     path: str
+    _line = bytes(shared.CooldownLine())  # the newest, without its first step
+    _line_program = 0  # `count_before` at that time
 
     @classmethod
     def create(cls, stop_signal: int) -> StepFile:
@@ -66,17 +68,29 @@ class StepFile(SharedFile):
         self.stop_at = step
 
     def set_cooldown(self, cooldown: Cooldown | None, first_step: int, folder: Path) -> None:
-        """`first_step` is the run's step at which `count` was 0."""
-        cooldown, offset = cooldown or Cooldown(), first_step + self.count_before
+        """Call it often. `first_step` is the run's step at which `count` was 0.
+
+        A step that any rank has begun keeps its line, so that all take it with the same rate.
+        """
+        is_withdrawn, program = cooldown is None, self.count_before
+        cooldown, offset = cooldown or Cooldown(), first_step + program
         knots, line = cooldown.knots[-shared.MOST_KNOTS :], shared.CooldownLine()
         line.knots = len(knots)
         line.save_step = 0 if cooldown.save_step is None else cooldown.save_step - offset
         for index, (step, scale) in enumerate(knots):
             line.steps[index], line.scales[index] = step - offset, scale
-        if bytes(line) != bytes(self.cooldowns[self.cooldown_version % 2]):
-            self.cooldown_folder = os.fsencode(folder)
-            self.cooldowns[(self.cooldown_version + 1) % 2] = line
-            self.cooldown_version += 1
+        if bytes(line) == self._line:
+            return
+        version, is_urgent = self.cooldown_version, is_withdrawn or program != self._line_program
+        ranks = [self.slots[worker.slot] for worker in self.workers() if worker.in_group]
+        if not is_urgent and any(r.begun < self.cooldown_line(version).first_step for r in ranks):
+            return  # it may still need the line that this one would overwrite
+        self._line, self._line_program = bytes(line), program
+        self.cooldown_folder = os.fsencode(folder)
+        self.cooldown_version = version + 1  # a rank that begins a step from now on waits
+        line.first_step = max((rank.begun + 1 for rank in ranks), default=0)
+        self.cooldowns[(version // 2 + 1) % 2] = line
+        self.cooldown_version = version + 2
 
     def release(self, signalled: Iterable[Worker] = ()) -> None:
         for worker in signalled:

@@ -60,10 +60,10 @@ class EarlierTrainers(ctypes.Structure):
 
 
 class CooldownLine(ctypes.Structure):
-    """A `Cooldown`, in the steps that the workers have begun."""
+    """A `Cooldown`, in the steps that the workers have begun. It holds from `first_step` on."""
 
     _fields_ = (
-        *_numbers("knots", "save_step"),
+        *_numbers("knots", "save_step", "first_step"),
         ("steps", ctypes.c_int64 * MOST_KNOTS),
         ("scales", ctypes.c_double * MOST_KNOTS),
     )
@@ -78,14 +78,18 @@ class SharedFile(ctypes.Structure):
         ("unmonitored_only", ctypes.c_int64),  # the stop is for the workers that have no Monitor
         ("trainers", EarlierTrainers),
         ("count_before", ctypes.c_int64),  # the steps of earlier programs of the command
-        ("cooldown_version", ctypes.c_int64),  # 0: none yet. Its parity picks the line.
-        ("cooldowns", CooldownLine * 2),  # one is written while the other may be read
+        ("cooldown_version", ctypes.c_int64),  # 0: none yet. Odd while a line is written.
+        ("cooldowns", CooldownLine * 2),  # the newest and the one before, in turn
         ("cooldown_folder", ctypes.c_char * 4096),  # for the state from before it
         ("slots", Worker * _SLOTS),
         ("findings", Findings * _SLOTS),
         ("folder", ctypes.c_char * 4096),  # in which workers save their state
     )
     descriptor: int
+
+    def cooldown_line(self, version: int) -> CooldownLine:
+        line: CooldownLine = self.cooldowns[version // 2 % 2]
+        return line
 
     def lock(self, place: int) -> bool:
         try:

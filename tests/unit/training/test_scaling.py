@@ -125,3 +125,32 @@ def test_a_commands_worker_follows_the_line_in_its_own_steps(tmp_path):
         with annealer.scaler.shown([optimizer]):
             assert optimizer.param_groups[0]["lr"] == cooldown.scale_at(100 + worker.begun)
     file.close()
+
+
+def test_a_commands_ranks_take_each_step_with_one_rate_whenever_the_line_changes(tmp_path):
+    file, optimizer = StepFile.create(15), SGD([weight()], 1.0)
+    ranks = file.slots[:2]
+    for slot, rank in enumerate(ranks):
+        rank.slot, rank.pid, rank.in_group = slot, 1, True
+    file.is_alive = lambda place: True
+    annealers = [CommandAnnealer(file, rank) for rank in ranks]
+
+    def begin(index):
+        ranks[index].begun += 1
+        saves = annealers[index].begin_step()
+        with annealers[index].scaler.shown([optimizer]):
+            return optimizer.param_groups[0]["lr"], saves
+
+    taken = []
+    for step in range(1, 9):
+        first = begin(0)
+        for end in (20 + step, 40 + step):  # late orders, for a step that rank 0 has begun
+            file.set_cooldown(Cooldown(((2, 1.0), (end, 0.0)), save_step=1), 0, tmp_path)
+        assert begin(1) == first
+        taken.append(first)
+    assert taken[:3] == [(1, False), (1, True), (pytest.approx(18 / 19), False)]
+
+    file.count_before, ranks[0].begun, ranks[1].begun = 8, 0, 0  # the command's next program
+    file.set_cooldown(Cooldown(((8, 1.0), (10, 0.0))), 0, tmp_path)
+    assert begin(0) == begin(1) == (0.5, False)
+    file.close()
