@@ -17,7 +17,10 @@ from greentrain.integrations.accelerate import fixed_precision, parallel_size
 from greentrain.integrations.batches import token_shape, unpadded_tokens
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.monitor import DATA_PARALLEL, STATE_KEY
-from greentrain.integrations.transformers.cooldown_checkpoint import save_before_cooldown
+from greentrain.integrations.transformers.cooldown_checkpoint import (
+    forget_a_deleted_best,
+    save_before_cooldown,
+)
 from greentrain.integrations.transformers.model_inputs import ModelInputs
 from greentrain.integrations.transformers.trainer_loop import ErrorHooks, skip_training
 from greentrain.training.log import warn
@@ -52,6 +55,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             return
         with monitor.guard("Preparing the Trainer"):
             self._hook_into(trainer)
+            forget_a_deleted_best(state)
             monitor.saves_frozen = not hasattr(trainer.model, "peft_config")
             fixed = DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
             monitor.watch_model(trainer.model, fixed=fixed)

@@ -553,6 +553,26 @@ def solo_anneals_and_keeps_a_checkpoint_that_a_larger_budget_goes_on_from():
     assert all(map(torch.equal, trainer.model.parameters(), plain.model.parameters()))
 
 
+def solo_anneals_and_resumes_without_a_best_model_that_the_cooldown_rotated_away():
+    beat = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 8}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+
+    def train(scores, limit, resume=None):
+        callback = GreenTrainCallback(**shared.ANNEAL)
+        trainer = new_trainer([callback], rows=4, save_total_limit=limit, **beat, **best)
+        trainer.compute_metrics = lambda _: {"score": scores.pop(0)}
+        trainer.train(resume_from_checkpoint=resume)
+        report_of(callback.monitor)
+        return trainer.state.best_model_checkpoint
+
+    for limit, chosen in ((1, 8), (None, 2)):
+        shutil.rmtree("saved", ignore_errors=True)
+        with shared.cooling():
+            assert train([5, 6, 7, 0], limit) == "saved/checkpoint-6"
+        resumed = train([1, 2, 3], limit, "saved/before-cooldown/checkpoint-3")
+        assert resumed == f"saved/checkpoint-{chosen}"
+
+
 def solo_a_stop_adds_to_its_evaluations_if_they_choose_the_best():
     beat = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4, "max_steps": 20}
     best = {"load_best_model_at_end": True, "save_total_limit": 1}
