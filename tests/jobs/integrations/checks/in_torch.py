@@ -23,6 +23,7 @@ from greentrain.doctor.training_checks import TrainingChecks
 from greentrain.report.text.methods import methods_paragraph
 from greentrain.settings import Settings
 from greentrain.training.agreement import verdicts
+from greentrain.training.agreement.relay import Relay
 from greentrain.training.precision import PrecisionSwitch
 from tests.jobs.integrations.checks import shared
 from tests.jobs.integrations.checks.shared import (
@@ -211,8 +212,7 @@ def pair_a_budget_anneals_all_ranks_alike_and_a_resume_goes_on_from_there():
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1.0)
     rates, scales = shared.RateLog(optimizer.optim), []
     settings = {**shared.STOP, "sensors": "simulated:a100@40ms", "total_steps": 1000}
-    impatient = mock.patch.object(verdicts, "LATE_VERDICT_SECONDS", 1e-6 if shared.rank() else 3)
-    with impatient, Monitor(**settings, budget="4 kJ") as monitor:
+    with Monitor(**settings, budget="4 kJ") as monitor:
         monitor.anneal(optimizer)
         while not monitor.should_stop:
             scales.append(monitor.lr_scale)
@@ -236,6 +236,24 @@ def pair_a_budget_anneals_all_ranks_alike_and_a_resume_goes_on_from_there():
             optimizer.step()
         assert rates[-1] == scale and (scale == 1) == (state is states["before"][0])
         report_of(monitor)
+
+
+def pair_ranks_that_anneal_wait_for_a_late_verdict():
+    fetch, followed = Relay._next_verdict, []
+
+    def late(*arguments):
+        time.sleep(0.1 * shared.rank())
+        return fetch(*arguments)
+
+    with (
+        mock.patch.object(verdicts, "LATE_VERDICT_SECONDS", 0.01),
+        mock.patch.object(Relay, "_next_verdict", late),
+        Monitor(**shared.ANNEAL) as monitor,
+    ):
+        for _ in range(4):
+            monitor.step()
+            followed.append(agreed(monitor._session.follower.verdict))
+    assert followed[-1].index > followed[0].index
 
 
 def solo_a_compiled_optimizer_is_annealed_without_compiling_again():
