@@ -20,6 +20,7 @@ class StepFile(SharedFile):
     """Owns the shared file in which workers count steps, and learn where to stop."""
 
     path: str
+    cooldown_version: int
     _line = bytes(shared.CooldownLine())  # the newest, without its first step
     _line_program = 0  # `count_before` at that time
 
