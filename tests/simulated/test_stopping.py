@@ -177,6 +177,22 @@ def test_the_warning_comes_before_the_crossing_though_the_reserve_lasts_only_a_m
         assert said(outcome, "budget_crossing:joules").joules < share * uncapped_joules(quick, 200)
 
 
+@pytest.mark.parametrize(("seconds", "power_ratio"), [(1, 0.25), (1, 0.5), (3, 0.25), (3, 0.5)])
+def test_a_last_checkpoint_that_costs_what_the_others_did_raises_no_alarm(seconds, power_ratio):
+    quick, save = sweep(step_seconds=0.1), Phase("checkpoint", 301, seconds, power_ratio)
+    outcome = run({"share": 0.6}, quick, 3000, can_cap=False, phases=(save,), last_checkpoint=save)
+    assert used(outcome, quick, 3000) <= 0.6 and not said(outcome, "budget_crossing:joules")
+
+
+@pytest.mark.parametrize("power_ratio", [0.25, 1.0])
+def test_a_last_checkpoint_that_outlasts_the_reserve_is_warned_of(power_ratio):
+    quick, usual = sweep(step_seconds=0.1), Phase("checkpoint", 101, 1, 0.25)
+    last = Phase("checkpoint", 1, 10, power_ratio)
+    outcome = run({"share": 0.6}, quick, 1000, can_cap=False, phases=(usual,), last_checkpoint=last)
+    budget = 0.6 * uncapped_joules(quick, 1000)
+    assert said(outcome, "budget_crossing:joules").joules < budget < outcome.spent.joules
+
+
 @pytest.mark.parametrize("queue_steps", [30, 100, 5000])
 def test_queued_steps_are_paid_for_and_the_gpus_hardly_wait(queue_steps):
     outcome = run({"share": 0.5}, queue_steps=queue_steps)

@@ -137,6 +137,11 @@ class Phases:
         return measured >= set(self._at_stop) - {CHECKPOINT_PHASE}
 
     @property
+    def has_just_saved(self) -> bool:
+        """Whether no step has ended since the latest checkpoint."""
+        return self.checkpoint_step == self._earlier_steps + self._step
+
+    @property
     def saves_twice(self) -> bool:
         """At a stop: the best model, and then the checkpoint to go on from."""
         return CHECKPOINT_PHASE in self._at_stop

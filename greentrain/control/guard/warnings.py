@@ -6,9 +6,14 @@ from collections.abc import Iterator
 
 from greentrain.control.cost import Budget, read_budgets
 from greentrain.control.guard.guard import Guard, at_present_draw
-from greentrain.control.guard.reserve import LARGEST_SHARE, SAVE_DRAW_RATIO, writing_seconds
+from greentrain.control.guard.reserve import (
+    LARGEST_SHARE,
+    SAVE_DRAW_RATIO,
+    Reserve,
+    writing_seconds,
+)
 from greentrain.control.timing import TICK_SECONDS
-from greentrain.control.types import Notice, Observation
+from greentrain.control.types import CHECKPOINT_PHASE, Notice, Observation
 
 ALARM_SECONDS = 1.0  # of warning, before a budget is crossed
 
@@ -53,18 +58,13 @@ def _beyond_a_stop(
             f"The budget of {amount} is spent. Training stops at the next step that all ranks "
             "can agree on, provided that the loop looks at should_stop.",
         )
-    elif budget.left < draw * (ALARM_SECONDS + 2 * observe_seconds):
-        # In a phase, half of a small reserve can go between two observations.
-        unseen = draw * 2 * (observe_seconds + TICK_SECONDS) if seen.phase else 0.0
-        if budget.left < max(reserve.to_finish(budget) / 2, unseen):
-            doing = "what the job does between its steps"
-            if seen.phase:
-                doing = f"the phase {seen.phase!r}"
-            yield Notice(
-                f"budget_crossing:{amount.dimension}",
-                f"The budget of {amount} is about to be crossed, unless {doing} ends now. It has "
-                "taken most of the reserve. Next time, set reserve or call expect_phase.",
-            )
+    elif budget.left < _alarm_level(seen, reserve, budget, observe_seconds):
+        doing = f"the phase {seen.phase!r}" if seen.phase else "what the job does between its steps"
+        yield Notice(
+            f"budget_crossing:{amount.dimension}",
+            f"The budget of {amount} is about to be crossed, unless {doing} ends now. It has "
+            "taken most of the reserve. Next time, set reserve or call expect_phase.",
+        )
     save = draw * SAVE_DRAW_RATIO * writing_seconds(seen.parameters)
     if save > LARGEST_SHARE * amount.value and reserve.checkpoint(budget) is None:
         yield Notice(
@@ -73,3 +73,19 @@ def _beyond_a_stop(
             f"is kept back from the budget of {amount} on a guess. If yours is that large, set "
             "reserve.",
         )
+
+
+def _alarm_level(
+    seen: Observation, reserve: Reserve, budget: Budget, observe_seconds: float
+) -> float:
+    """With less than this left, the budget is about to be crossed."""
+    draw, kept = budget.rate.of(reserve.step.lasting(1.0)), reserve.to_finish(budget)
+    save = reserve.phases.checkpoint
+    has_saved = not seen.phase and reserve.phases.has_just_saved
+    if save and save.seconds and (has_saved or seen.phase == CHECKPOINT_PHASE):
+        # The checkpoint is meant to use its part of the reserve, and draws less than training.
+        kept -= reserve.checkpoint(budget) or 0.0
+        draw = max(SAVE_DRAW_RATIO * draw, budget.rate.of(save.lasting(1.0)))
+    # In a phase, half of a small reserve can go between two observations.
+    unseen = draw * 2 * (observe_seconds + TICK_SECONDS) if seen.phase or has_saved else 0.0
+    return min(draw * (ALARM_SECONDS + 2 * observe_seconds), max(kept / 2, unseen))
