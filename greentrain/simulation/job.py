@@ -63,7 +63,7 @@ def job_on(gpu: Gpu, gpus: int, step_seconds: float | None, package_watts: float
         else Figure("assumed", f"{step} (set --step-time)"),
         "gpu_power": Figure("given", draw)
         if package_watts
-        else Figure("modelled", f"{draw}, as a busy one draws (set --gpu-watts)"),
+        else Figure("assumed", f"{draw}, as if busy; many jobs draw far less (set --gpu-watts)"),
         "modelled_caps": _modelled_caps(busy, "what caps do", parts),
     }
     sweep = Sweep(gpu.name, "", gpus, points).scaled(1 / parts)

@@ -56,8 +56,10 @@ def test_a_named_gpu_draws_what_the_planner_gives_its_node():
     assert result["joules"] / 200 == approx(planned.it_kwh.mid / planned.days.mid / 0.024, rel=0.1)
     assert bases(result) == {
         "step_time": "given",
-        **dict.fromkeys(("gpu_power", "modelled_caps", "host_power"), "modelled"),
+        "gpu_power": "assumed",
+        **dict.fromkeys(("modelled_caps", "host_power"), "modelled"),
     }
+    assert "many jobs draw far less" in result["inputs"]["gpu_power"]["text"]
     Path("sweep.csv").write_text("power_limit_w,step_seconds,power_w\n300,1,250\n")
     assert result.keys() == figures("--sweep sweep.csv --total-steps 100").keys()
 
