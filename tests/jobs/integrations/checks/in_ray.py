@@ -2,10 +2,12 @@
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -36,10 +38,18 @@ QUIET = {
 }
 
 
+def running_interfaces():
+    listed = subprocess.check_output(["ip", "-json", "link", "show", "up"])
+    return {link["ifname"] for link in json.loads(listed) if link}
+
+
 @contextmanager
 def cluster():
-    assert len(Path("/proc/net/route").read_text().splitlines()) <= 1, "it needs tests/offline"
+    assert running_interfaces() == {"lo"}, "it needs tests/offline, and the right to a namespace"
     os.environ.update(QUIET, HOME=str(Path.cwd()))
+    # Or each of Ray's many processes compiles all of it again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     # Without this file, Ray asks three clouds' metadata servers, even with its statistics off.
     Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     # The tests' copy of AMD's package has no library, and raises what Ray does not expect.
@@ -47,8 +57,18 @@ def cluster():
     os.environ["PYTHONPATH"] += os.pathsep + str(Path.cwd())
     sys.modules["amdsmi"] = None
     import ray
+    from ray.train.v2._internal.execution.callback import RayTrainCallback
+    from ray.train.v2.api import data_parallel_trainer
 
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # a socket's path must be short
+    # Training needs neither the autoscaler nor the API server, which is what asks the clouds.
+    unneeded = dict.fromkeys(["start_api_server", "start_monitor"], mock.DEFAULT)
+    with (
+        mock.patch.multiple("ray._private.node.Node", **unneeded),
+        # It would ask the API server, and hold up the end of each fit for 12 s.
+        mock.patch.object(data_parallel_trainer, "PlacementGroupCleanerCallback", RayTrainCallback),
+        # A socket's path must be short. Workers may still write their logs as it is removed.
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch,
+    ):
         ray.init(
             "local",
             num_cpus=2,
@@ -58,6 +78,7 @@ def cluster():
             object_store_memory=80 << 20,
             _node_ip_address="127.0.0.1",
             _temp_dir=scratch,
+            _plasma_directory=scratch,  # a container's /dev/shm may be smaller than the store
         )
         try:
             yield
