@@ -7,7 +7,7 @@ but they make `torch.compile` compile again. The graph is there for every model,
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,34 +18,41 @@ _HALF_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 _AMPERE = 8  # NVIDIA's first generation with tf32 and bf16
 
 
+def hook_backward(read: Callable[[Sequence[Any]], None]) -> Callable[[], None]:
+    """Show `read` the outputs that each backward pass starts from. Returns what ends that."""
+    autograd = sys.modules["torch.autograd"]
+    run_backward = getattr(autograd, _ENTRY)
+
+    def hook(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        read(outputs)
+        return run_backward(outputs, *args, **kwargs)
+
+    def unhook() -> None:
+        if getattr(autograd, _ENTRY) is hook:
+            setattr(autograd, _ENTRY, run_backward)
+
+    if "torch._dynamo" in sys.modules:  # a compiled step may call backward itself
+        disable = sys.modules["torch"].compiler.disable
+        read, hook = disable(read), disable(hook, recursive=False)
+    setattr(autograd, _ENTRY, hook)
+    return unhook
+
+
 class ComputeType:
     """Stands in for torch's entry to the backward pass, until the first call."""
 
     def __init__(self) -> None:
         self.precision: str | None = None  # None until it is seen, or if the graph does not tell
         self.has_bf16 = True  # the device has units for it
-        self._hook: Any = None
+        self._unhook: Callable[[], None] | None = None
 
     def start(self) -> None:
-        autograd = sys.modules.get("torch.autograd")
-        if self._hook or not hasattr(autograd, _ENTRY):
-            return
-        run_backward, read = getattr(autograd, _ENTRY), self._read
-
-        def hook(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            read(outputs)
-            return run_backward(outputs, *args, **kwargs)
-
-        if "torch._dynamo" in sys.modules:  # a compiled step may call backward itself
-            disable = sys.modules["torch"].compiler.disable
-            read, hook = disable(read), disable(hook, recursive=False)
-        self._hook, self._original = hook, run_backward
-        setattr(autograd, _ENTRY, hook)
+        if not self._unhook and hasattr(sys.modules.get("torch.autograd"), _ENTRY):
+            self._unhook = hook_backward(self._read)
 
     def close(self) -> None:
-        autograd = sys.modules.get("torch.autograd")
-        if self._hook and getattr(autograd, _ENTRY) is self._hook:
-            setattr(autograd, _ENTRY, self._original)
+        if self._unhook:
+            self._unhook()
 
     def _read(self, outputs: Sequence[Any]) -> None:
         self.close()

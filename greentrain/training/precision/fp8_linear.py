@@ -2,28 +2,23 @@
 
 torchao would replace the modules. Here only their `forward` is replaced, and only while FP8 is on,
 so parameters, hooks, sharding and the state dict stay as they are.
-
-Each layer also computes some rows of each batch in the higher precision. The backward pass weighs
-the difference by the gradient of those rows, which gives the slope of the loss along FP8's error:
-for any loss, and with no second pass through the model. A slope says nothing of a large error, so
-layers that have one are counted too. Both add up in the gradient of a tensor of ours, the probe.
 """
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from types import MethodType
 from typing import Any
 
+from greentrain.training.observers.compute_type import hook_backward
 from greentrain.training.precision.fp8 import ALIGNMENT, Fp8, first_line, gpu_refusal
 
 # The shortest side of a weight that is converted. Below it, the casts outweigh the gain.
 LEAST_SIDE, LEAST_EMULATED_SIDE = 768, 32
-COMPARED_ROWS = 128  # of each input: 1.6% of a forward pass over 8,192 tokens
-SPOILED_RATIO = 0.5  # a layer is spoiled if most rows are off by this share; 0.04 is usual
 _ROW_STRIDE = 7919  # a prime, so that the rows do not share one place in their sequences
 _ADAPTERS = ("lora_", "adapter")
 _REPLACED = ("forward", "_replicate_for_data_parallel")
@@ -38,12 +33,15 @@ class Fp8Linears(Fp8):
         self._kernel: _Kernel | None = None
         self._undo = ExitStack()
         self._compared_step: int | None = None
+        self._losses: Any = None  # the sum of what `backward` was called on, since that step
 
     def refusal(self, emulated: bool, started: bool) -> str | None:
         if not emulated and (reason := gpu_refusal()):
             return reason
         if find_spec("torchao") is None:
             return "it needs torchao; run `pip install torchao`, or install the fp8 extra"
+        if _forbids_recompiling():
+            return "torch.compile has been told to fail rather than recompile"
         if not self.models:
             return "no model was wrapped; add `model = monitor.wrap(model)`" if started else None
         layers = self._layers(emulated)
@@ -69,9 +67,11 @@ class Fp8Linears(Fp8):
             return
         kernel, layers = self._kernel, self._layers(emulated)
         kernel.prepare(layers[0].weight.device)
+        kernel.prepare_compiler()
         kernel.is_on = True
         self._undo.callback(setattr, kernel, "is_on", False)  # for copies of the model
         _protect_compilation(self._undo)
+        self._undo.callback(hook_backward(self._add_loss))
         for layer in layers:
             for name in _REPLACED:
                 vars(layer)[name] = MethodType(getattr(kernel, name), layer)
@@ -86,8 +86,21 @@ class Fp8Linears(Fp8):
             return ()
         since, self._compared_step = self._compared_step, step
         slope, spoiled = self._kernel.take_sums()
+        losses, self._losses = self._losses, None
+        if since is None:
+            return ()
         # The slope grows from about zero, without FP8's error, to this. So the rise is half of it.
-        return () if since is None else (slope / 2, loss * (step - since), spoiled)
+        return slope / 2, loss * (step - since) if losses is None else losses, spoiled
+
+    def _add_loss(self, outputs: Any) -> None:
+        """The slope has the scale of these. A loss given to `step` may be a micro-batch's share."""
+        import torch
+
+        with suppress(Exception):
+            is_nested = torch._C._current_graph_task_id() != -1  # by reentrant checkpointing
+            if len(outputs) == 1 and outputs[0].numel() == 1 and not is_nested:
+                size = outputs[0].detach().float().abs().sum()
+                self._losses = size if self._losses is None else self._losses + size
 
     def _layers(self, emulated: bool) -> list[Any]:
         found = (layer for model in self.models for layer in _layers(model, _least_side(emulated)))
@@ -99,47 +112,12 @@ class _Kernel:
 
     def __init__(self, emulated: bool) -> None:
         import torch
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-        from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
 
-        config = Float8LinearConfig(emulate=emulated, pad_inner_dim=True)  # any number of tokens
-        # Converting one layer also sets up the compiler for torchao's kernels.
-        twin = convert_to_float8_training(torch.nn.Linear(1, 1, device="meta"), config=config)
-        configs = twin.linear_mm_config, config
+        from greentrain.training.precision import fp8_product
+
         self.is_on, self.failure = False, ""
-
-        def multiply(rows: Any, weight: Any) -> Any:
-            return matmul_with_hp_or_float8_args.apply(rows, weight.t(), *configs)
-
-        class Report(torch.autograd.Function):
-            """Gives zeros. The probe's gradient is the one way out of any compiled graph."""
-
-            @staticmethod
-            def forward(ctx: Any, probe: Any, error: Any, is_spoiled: Any) -> Any:
-                ctx.save_for_backward(error, is_spoiled)
-                return torch.zeros_like(error)
-
-            @staticmethod
-            def backward(ctx: Any, gradient: Any) -> Any:
-                error, is_spoiled = ctx.saved_tensors
-                return torch.stack([(gradient * error).sum(), is_spoiled]), None, None
-
-        report: Any = Report
-
-        def compared(rows: Any, weight: Any, bias: Any) -> Any:
-            output = multiply(rows, weight)
-            if output.requires_grad:
-                index = self.rows.to(rows.device) % rows.shape[0]
-                exact = (rows.detach()[index] @ weight.detach().to(rows.dtype).t()).float()
-                error = output.detach()[index].float() - exact
-                is_wrong = error.norm(dim=1) > SPOILED_RATIO * exact.norm(dim=1)
-                is_spoiled = (is_wrong.sum() > COMPARED_ROWS // 2).float()
-                error = error * rows.shape[0] / COMPARED_ROWS
-                zeros = report.apply(self.probe.to(rows.device), error, is_spoiled)
-                output = output.index_add(0, index, zeros.to(output))
-            else:
-                output = output.clone()  # a view from torchao cannot be changed in place
-            return output if bias is None else output + bias.to(output.dtype)
+        self._product = product = fp8_product.fp8_product(emulated, self._fail)
+        self._row_count, errors = fp8_product.COMPARED_ROWS, fp8_product.ERRORS
 
         # A pickle names a method by its function's name, and so gets the layer's own.
         def forward(layer: Any, input: Any) -> Any:
@@ -155,9 +133,9 @@ class _Kernel:
                     raise TypeError("the model runs in fp16, not bf16")
                 rows = input.reshape(-1, input.shape[-1]).to(dtype)
                 weight = weight if isinstance(layer, torch.nn.Linear) else weight.t()
-                return compared(rows, weight, layer.bias).reshape(*input.shape[:-1], -1)
-            # Not Exception: activation checkpointing ends a recomputation by raising one.
-            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+                output = product(rows, weight, layer.bias, self.probe, self.rows)
+                return output.reshape(*input.shape[:-1], -1)
+            except errors as error:
                 failure = first_line(error)
             output = plain(layer, input)  # if this fails too, the error is the model's own
             self.failure = failure  # the other layers go on, as a recomputation must match
@@ -171,29 +149,60 @@ class _Kernel:
             return replica
 
         self.forward, self._replicate_for_data_parallel = forward, _replicate_for_data_parallel
-        self._multiply = multiply
         self.probe: Any = None
+        self._has_prepared_compiler = False
 
     def prepare(self, device: Any) -> None:
-        """Raises unless torchao can run both passes there: a backward pass cannot be repeated."""
+        """Raises unless torchao can run both passes there."""
         import torch
 
         if self.probe is not None and self.probe.device == device:
             return
+        probe = torch.zeros(2, dtype=torch.float32, device=device, requires_grad=True)
+        probe.grad = torch.zeros_like(probe)  # CUDA graphs reuse the memory of theirs
+        self.rows = torch.arange(self._row_count, device=device) * _ROW_STRIDE
+        self._try_out(self._product, probe)
+        self.probe = probe
+
+    def prepare_compiler(self) -> None:
+        """Raises if Inductor is in use and cannot compile FP8.
+
+        That would end the job under `fullgraph=True`, and in any backward pass.
+        """
+        import torch
+        from torch._dynamo import config
+        from torch._dynamo.utils import counters
+
+        if self._has_prepared_compiler:
+            return
+        if counters["inductor"]:
+            self._try_out(torch.compile(self._product, fullgraph=True), self.probe)
+        config.cache_size_limit *= 2  # for good, since FP8's graphs stay in the cache
+        self._has_prepared_compiler = True
+
+    def _try_out(self, product: Any, probe: Any) -> None:
+        import torch
+
+        rows, weight = (
+            torch.ones(size, 32, dtype=torch.bfloat16, device=probe.device, requires_grad=True)
+            for size in (17, 32)
+        )
         with torch.enable_grad():
-            sample = torch.ones(2, 32, 32, dtype=torch.bfloat16, device=device, requires_grad=True)
-            product = self._multiply(sample[0, :17], sample[1])
+            output = product(rows, weight, None, probe, self.rows)
         with torch.no_grad():  # not by autograd's engine, where it would pass for the model's
-            product.grad_fn.apply(torch.ones_like(product))
-        self.probe = torch.zeros(2, dtype=torch.float32, device=device, requires_grad=True)
-        self.probe.grad = torch.zeros_like(self.probe)  # CUDA graphs reuse the memory of theirs
-        self.rows = torch.arange(COMPARED_ROWS, device=device) * _ROW_STRIDE
+            output.grad_fn.apply(torch.ones_like(output))
+        if failure := self.failure:
+            self.failure = ""
+            raise RuntimeError(failure)
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = first_line(error)
 
     def take_sums(self) -> Any:
         """Over the backward passes since the last call. Other rows are compared next."""
         sums = self.probe.grad.clone()
         self.probe.grad.zero_()
-        self.rows += COMPARED_ROWS * _ROW_STRIDE + 1
+        self.rows += self._row_count * _ROW_STRIDE + 1
         return sums
 
 
@@ -220,9 +229,14 @@ def _protect_compilation(undo: ExitStack) -> None:
 
     before = failures()
     undo.callback(lambda: torch.compiler.reset() if failures() > before else None)
-    undo.enter_context(
-        config.patch(suppress_errors=True, cache_size_limit=2 * config.cache_size_limit)
-    )
+    undo.enter_context(config.patch(suppress_errors=True))
+
+
+def _forbids_recompiling() -> bool:
+    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+        return False
+    stance = getattr(getattr(dynamo.eval_frame, "_stance", None), "stance", None)
+    return bool(dynamo.config.error_on_recompile or stance == "fail_on_recompile")
 
 
 def _restore(reference: weakref.ref[Any], kernel: _Kernel) -> None:

@@ -65,7 +65,7 @@ def measuring_is_optional(settings: Settings) -> Iterator[None]:
         raise
     except Exception as cause:
         error = Unavailable(f"it could not start: {cause!r}")
-    if settings.steers:
+    if settings.may_cap:
         raise error.for_goal() from error
     warn(f"This run will not be measured, since {error}.")
 

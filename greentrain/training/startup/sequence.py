@@ -71,7 +71,7 @@ class Startup:
                 error = cause if isinstance(cause, GreentrainError) else Unavailable(repr(cause))
                 with suppress(Exception):  # the store may be what has failed
                     self._rendezvous.fail(error)
-                if isinstance(error, Unavailable) and self.settings.steers:  # by rank 0's settings
+                if isinstance(error, Unavailable) and self.settings.may_cap:  # by rank 0's settings
                     error = error.for_goal()
                 raise error from (None if error is cause else cause)
             on_failure.pop_all()

@@ -132,10 +132,11 @@ def test_without_an_agent_a_budget_is_refused_and_plain_measuring_is_skipped(mon
 
     with pytest.raises(StartError, match="cannot keep a budget"):
         Monitor(budget="1 kWh").start()
-    with Monitor() as monitor:
-        monitor.step()
+    for settings in ({}, {"precisions": "bf16,fp8"}):  # FP8 is allowed, not demanded
+        with Monitor(**settings) as monitor:
+            monitor.step()
 
-    assert "will not be measured" in caplog.text
+    assert caplog.text.count("will not be measured") == 2
     assert not monitor.should_stop
 
 

@@ -1,4 +1,4 @@
-"""FP8 by torchao's emulation: plain models, DDP, FSDP2, torch.compile and two trainers."""
+"""FP8 by torchao's emulation: plain models, DDP, FSDP2, torch.compile and four trainers."""
 
 import copy
 import io
@@ -9,8 +9,13 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from lightning.fabric import Fabric
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.compilers import nop
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -23,8 +28,11 @@ from greentrain.doctor.harness import Harness
 from greentrain.doctor.training_checks import TrainingChecks
 from greentrain.integrations import lightning as for_lightning
 from greentrain.integrations import transformers as for_transformers
+from greentrain.integrations.accelerate import AccelerateMonitor
+from greentrain.integrations.fabric import FabricMonitor
 from greentrain.settings import Settings
 from greentrain.training.precision import PrecisionSwitch
+from tests.jobs.integrations.any_host_speed import any_host_speed
 from tests.jobs.integrations.checks import in_lightning, in_transformers, shared
 from tests.jobs.integrations.checks.shared import FP8, agreed, report_of, tokens
 
@@ -171,6 +179,79 @@ def solo_a_layer_that_fails_is_run_again_and_fp8_is_withdrawn():
         assert switch.has_failed and "cuBLAS" in switch.offer()[1]["fp8"]
 
 
+def solo_a_backward_pass_that_fails_in_fp8_is_done_without():
+    model = new_model()
+    plain = gradients(model, loss_of(model))
+    with in_fp8(model) as switch:
+        loss = loss_of(model)
+        with mock.patch.object(float8_ops, "preprocess_addmm", side_effect=RuntimeError("cuBLAS")):
+            assert (gradients(model, loss) - plain).norm() < 0.1 * plain.norm()
+        assert switch.has_failed and "cuBLAS" in switch.offer()[1]["fp8"]
+
+
+def solo_a_recomputation_may_succeed_where_the_first_pass_failed():
+    model = new_model()
+    blocks = partial(checkpoint, model.blocks[0], use_reentrant=False)
+    with in_fp8(model) as switch, mock.patch.object(model.blocks, "forward", blocks):
+        with mock.patch.object(float8_ops, "preprocess_addmm", side_effect=torch.OutOfMemoryError):
+            loss = loss_of(model)
+        assert gradients(model, loss).isfinite().all() and switch.has_failed
+
+
+def solo_a_gradient_penalty_and_frozen_layers_work_as_without():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 1))
+    model[1].requires_grad_(False)
+    x = torch.randn(5, 32, requires_grad=True)
+
+    def penalty_gradient():
+        hidden = model[0](x).tanh() + 1
+        hidden += model[1](hidden)  # a frozen layer does not keep its input
+        (slope,) = torch.autograd.grad(model[2](hidden).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].weight)[0]
+
+    plain = penalty_gradient()
+    with in_fp8(model) as switch, fp8_products() as products:
+        assert 0 < (penalty_gradient() - plain).norm() < 0.15 * plain.norm()
+        products.clear()
+        model[1](x).sum().backward()
+        assert len(products) == 2 and not switch.has_failed
+
+
+def solo_the_gap_does_not_depend_on_how_the_loss_is_scaled():
+    model, ratios, entry = trained_model(), [], torch.autograd._engine_run_backward
+    for parts, scale in ((1, 1), (4, 1), (1, 1024)):
+        with in_fp8(model) as switch:
+            switch.loss_gap(0, 1.0)
+            for _ in range(parts):
+                ((share := loss_of(model) / parts) * scale).backward()
+            gap = switch.loss_gap(1, share)
+        ratios.append(gap.rise / gap.loss)
+    assert ratios[0] and ratios == pytest.approx([ratios[0]] * 3, rel=0.01)
+    assert torch.autograd._engine_run_backward is entry
+
+
+def solo_it_is_not_switched_on_where_compiling_it_would_end_the_job():
+    model, switch = new_model(), PrecisionSwitch()
+    switch.begin(BOTH, simulated=True)
+    switch.wrap(model, ("fp8",))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert "fail rather than recompile" in switch.fp8_refusal()
+    assert switch.offer() == (BOTH, {})
+
+    def no_backward(graph, inputs):
+        raise RuntimeError("fp8e4nv is not supported")
+
+    inductor = aot_autograd(fw_compiler=nop, bw_compiler=no_backward)
+    with (
+        mock.patch.dict(torch._dynamo.utils.counters, inductor={"fxgraph_cache_miss": 1}),
+        mock.patch.object(torch, "compile", partial(torch.compile, backend=inductor)),
+        pytest.raises(RuntimeError, match="fp8e4nv"),
+    ):
+        switch.switch("fp8", BOTH)
+    assert "fp8e4nv" in switch.offer()[1]["fp8"] and "forward" not in vars(model.blocks[0].merge)
+
+
 def solo_the_gap_follows_the_loss_of_the_same_batch_in_both_precisions():
     for size, least, most in ((1, -0.003, 0.003), (1e7, 0.04, 0.12)):
         model = with_outlier(trained_model(), size)
@@ -199,7 +280,7 @@ def solo_a_compiled_model_recompiles_once_and_survives_a_failure_to():
     assert torch.equal(compiled(x), before) and backend.frame_count == 2
 
     def refusing_fp8(graph, inputs):
-        assert "matmul_with" not in graph.code and "trampoline" not in graph.code
+        assert "Product" not in graph.code and "trampoline" not in graph.code
         return lambda *inputs: calls.append(1) or graph(*inputs)
 
     torch._dynamo.reset()
@@ -241,6 +322,7 @@ def pair_fsdp2_keeps_it_where_it_saves():
 
     with (
         mock.patch("greentrain.training.session.inform") as inform,
+        any_host_speed(),
         shared.fp8_speed(4),
         Monitor(**FP8 | {"quiet": False}) as monitor,
     ):
@@ -262,7 +344,7 @@ def pair_ddp_undoes_it_where_it_is_slower():
 
 def pair_ddp_undoes_it_where_it_raises_the_loss_too_little_for_a_jump():
     model = DistributedDataParallel(with_outlier(trained_model(), 1e7))
-    with shared.fp8_speed(4), Monitor(**FP8) as monitor:
+    with any_host_speed(), shared.fp8_speed(4), Monitor(**FP8) as monitor:
         in_fp8, losses = train(monitor.wrap(model), monitor, is_undone, rate=0.0)
     assert 1.01 < max(losses) / losses[0] < 1.15
     shared.check_undone(report_of(monitor), agreed(in_fp8), "raised the loss by")
@@ -281,7 +363,7 @@ def pair_an_error_on_one_rank_ends_fp8_on_both_and_not_the_job():
         torch.distributed.all_reduce(anyone)
         return not anyone
 
-    with shared.fp8_speed(4), Monitor(**FP8) as monitor:
+    with any_host_speed(), shared.fp8_speed(4), Monitor(**FP8) as monitor:
         train(monitor.wrap(model), monitor, is_done)
     report = report_of(monitor)
     assert report.status == "completed" and "cuBLAS" in shared.refusal(report, "fp8")
@@ -324,6 +406,34 @@ def solo_lightning_in_bf16_switches():
     report = report_of(callback.monitor)
     assert len(products) == 4 * 3 and not report.warnings
     assert [action.value for action in report.actions] == ["fp8"]
+
+
+def train_until_fp8(model, optimizer, monitor, backward):
+    with shared.fp8_speed(1), fp8_products() as products, monitor:
+        for _ in range(STEPS):
+            products.clear()
+            backward(loss := next_character_loss(model(BATCH), BATCH))
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.step(batch=BATCH, loss=loss)
+            if products:
+                break
+    report = report_of(monitor)
+    assert len(products) == 4 * 3 and not report.warnings
+    assert [action.value for action in report.actions] == ["fp8"]
+
+
+def solo_fabric_in_bf16_switches():
+    fabric, model = Fabric(accelerator="cpu", precision="bf16-mixed"), new_model()
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.02))
+    train_until_fp8(model, optimizer, FabricMonitor(fabric, model, **QUICK), fabric.backward)
+
+
+def solo_accelerate_in_bf16_switches():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    host, model = Accelerator(cpu=True, mixed_precision="bf16"), new_model()
+    model, optimizer = host.prepare(model, torch.optim.SGD(model.parameters(), lr=0.02))
+    train_until_fp8(model, optimizer, AccelerateMonitor(host, model, **QUICK), host.backward)
 
 
 def solo_the_doctor_measures_it():

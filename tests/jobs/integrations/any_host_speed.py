@@ -1,0 +1,34 @@
+"""Makes the verdict on a precision independent of how fast the host takes its steps.
+
+A simulated GPU that waits for the host draws nothing, and a step's time is not held against it.
+"""
+
+import math
+import os
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from greentrain.control.policies.precision import policy
+from greentrain.hardware.simulated_gpu import BusySpan
+
+_joules_at = BusySpan.joules_at
+
+
+def _busy_joules_at(span, now, idle_watts):
+    return _joules_at(span, now, 0.0)
+
+
+def set_up_agent():
+    BusySpan.joules_at, policy.LARGEST_SLOWDOWN = _busy_joules_at, math.inf
+
+
+@contextmanager
+def any_host_speed():
+    (site := Path(f"site-{os.getpid()}").absolute()).mkdir()
+    (site / "sitecustomize.py").write_text(f"from {__name__} import set_up_agent\nset_up_agent()\n")
+    with (
+        mock.patch.dict(os.environ, PYTHONPATH=f"{site}{os.pathsep}{os.environ['PYTHONPATH']}"),
+        mock.patch.object(BusySpan, "joules_at", _busy_joules_at),
+    ):
+        yield
