@@ -75,5 +75,6 @@ if __name__ == "__main__":
         with torch.no_grad():
             held_out = statistics.fmean(loss_of(model, one).item() for one in passages[-HELD_OUT:])
         print(f"{precision}: held-out loss {held_out:.4f}", gaps, flush=True)
-    gaps = train(with_outlier(2**24), passages[: args.steps // 3], "fp8", 0.0)
-    print(f"fp8 with an outlier: {gaps}")
+    for power in (16, 18, 24):
+        gaps = train(with_outlier(2**power), passages[: args.steps // 4], "fp8", 0.0)
+        print(f"fp8 with an outlier of 2^{power}: {gaps}", flush=True)

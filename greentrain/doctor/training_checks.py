@@ -89,7 +89,7 @@ class TrainingChecks:
         figures = {f"{name}_step_joules": cost.joules for name, cost in costs.items()}
         figures |= {f"{name}_step_seconds": cost.seconds for name, cost in costs.items()}
         if "fp8" in costs and (gap := costs["fp8"].loss_gap) is not None:
-            parts.append(f"fp8 changes the loss by {gap:+.2%}")
+            parts.append(f"fp8 changes the loss by an estimated {gap:+.2%}")
             figures["fp8_loss_gap_ratio"] = gap
         passed = learns and not astray and all(cost.joules > 0 for cost in costs.values())
         return Check(name, passed, "; ".join(parts), figures)

@@ -86,7 +86,9 @@ class GapCheck:
         error = math.sqrt(squares * count / (count - 1)) / size
         if ratio > max(LARGEST_GAP, GAP_SIGMAS * error):
             allowed = f"{LARGEST_GAP:.0%} is allowed"
-            return f"raised the loss by {ratio:.1%} on the same batches, where {allowed}"
+            return (
+                f"raised the loss by an estimated {ratio:.1%} on the same batches, where {allowed}"
+            )
         if sum(one.spoiled > 0 for one in list(self._recent)[-FEWEST_GAPS:]) > FEWEST_GAPS / 2:
             return "lost most of a layer's output on the same batches, as happens beside an outlier"
         return None

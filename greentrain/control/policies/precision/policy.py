@@ -122,7 +122,7 @@ class LowerPrecision(Policy):
         if self._gap.is_awaited and not is_last:
             return None
         if (gap := self._gap.ratio) is not None:
-            change += f". On the same batches the loss changed by {gap:+.2%}"
+            change += f". On the same batches the loss changed by an estimated {gap:+.2%}"
         kept = Notice(f"precision_kept:{name}", f"{name} is kept: {change}.", False)
         return self._end_trial(state, state.precision, kept)
 
