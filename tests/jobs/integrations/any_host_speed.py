@@ -1,6 +1,6 @@
 """Makes the verdict on a precision independent of how fast the host takes its steps.
 
-A simulated GPU that waits for the host draws nothing, and a step's time is not held against it.
+A simulated GPU that waits for the host draws next to nothing, and a step's time does not count.
 """
 
 import math
@@ -12,11 +12,12 @@ from unittest import mock
 from greentrain.control.policies.precision import policy
 from greentrain.hardware.simulated_gpu import BusySpan
 
+IDLE_WATTS = 1.0  # a counter that stood still would be taken for broken
 _joules_at = BusySpan.joules_at
 
 
 def _busy_joules_at(span, now, idle_watts):
-    return _joules_at(span, now, 0.0)
+    return _joules_at(span, now, IDLE_WATTS)
 
 
 def set_up_agent():
