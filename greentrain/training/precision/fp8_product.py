@@ -13,9 +13,6 @@ from typing import Any
 
 import torch
 from torch.nn.functional import linear
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
-from torchao.float8.float8_training_tensor import GemmInputRole
 
 COMPARED_ROWS = 128  # of each input: 1.6% of a forward pass over 8,192 tokens
 SPOILED_RATIO = 0.5  # a layer is spoiled if most rows are off by this share; 0.04 is usual
@@ -29,6 +26,10 @@ def fp8_product(emulated: bool, on_error: Callable[[Exception], None]) -> Callab
     What fails in FP8, in either pass, is reported and done in the type of the rows. Unlike
     torchao's own function, it keeps and computes only what a plain layer would.
     """
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import GemmInputRole
+
     config = Float8LinearConfig(emulate=emulated, pad_inner_dim=True)  # any number of tokens
     # Converting one layer also sets up the compiler for torchao's kernels.
     twin = convert_to_float8_training(torch.nn.Linear(1, 1, device="meta"), config=config)
