@@ -43,8 +43,12 @@ def test_it_passes_grafanas_schemas(dashboard, schemas):
     assert errors(schemas["dashboard"], "Dashboard", dashboard | {"typo": 1})
     units = set(re.findall(r'"const": "(.*?)"', json.dumps(schemas["units"])))
     for panel in panels(dashboard):
-        schema, config = schemas[panel["type"]], panel["fieldConfig"]
-        assert errors(schema, "Options", panel["options"]) == []
+        kind, options, config = panel["type"], dict(panel["options"]), panel["fieldConfig"]
+        if kind == "trend":  # a time series, but for the field on its x axis
+            assert isinstance(options.pop("xField"), str)
+            kind = "timeseries"
+        schema = schemas[kind]
+        assert errors(schema, "Options", options) == []
         changes = [
             item for override in config.get("overrides", ()) for item in override["properties"]
         ]

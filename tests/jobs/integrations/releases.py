@@ -23,7 +23,8 @@ RELEASES = {
     "torchtitan-0.4.0": (
         "grain==0.2.18 spmd_types==0.3.1 torch_remat==0.2.2 torch_checkpointing==0.1.1 "
         "attn-gym==0.0.17 absl-py==2.5.1 array-record==0.10.0 etils==1.15.0 portpicker==1.6.0 "
-        "importlib_resources==7.1.0 zipp==4.1.2 protobuf==7.37.1"
+        "importlib_resources==7.1.0 zipp==4.1.2 protobuf==7.37.1 cloudpickle==3.1.3 "
+        "tyro==1.0.17 docstring_parser==0.18.0 typeguard==4.8.0"
     ),
 }
 

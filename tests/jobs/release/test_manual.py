@@ -41,7 +41,7 @@ def commands(pages=PAGES):
         start = r"\$ " if code.startswith("$ ") else "(?:srun .*?)?"  # the rest is output
         for line in code.replace("\\\n", " ").splitlines():
             if match := re.match(rf"{start}greentrain (.*)", line):
-                yield shlex.split(match[1], comments=True)
+                yield shlex.split(match[1].partition(" | ")[0], comments=True)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,7 @@ def test_a_command_runs_or_at_least_has_valid_flags(arguments):
         shutil.copytree(ROOT / "tests/fixtures/format-1", f"runs/{name}")
     for name in ("DE_2024_hourly.csv", "US-CAL-CISO_2024_hourly.csv", "sweep.csv"):
         Path(name).write_text(dict(samples("csv"))["input-files"])
+    arguments = [word.replace("$GREENTRAIN_RUN_DIR", "runs/gpt") for word in arguments]
     if "emissions.csv" in arguments:
         CliRunner().invoke(main, "report runs/gpt --format codecarbon -o emissions.csv")
 
