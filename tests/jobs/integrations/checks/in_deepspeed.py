@@ -92,6 +92,22 @@ def pair_importing_it_alone_refuses_nothing():
     shared.check_nothing_is_refused()
 
 
+def pair_anneals_at_each_stage_of_zero():
+    for stage, calls in ((0, 1), (2, 2), (3, 2)):
+        zero = {"zero_optimization": {"stage": stage, **SMALL_BUCKETS}}
+        engine = new_engine(torch.nn.Linear(2, 2), gradient_accumulation_steps=1, **zero)
+
+        def train_step(engine=engine):
+            engine.backward(engine(torch.ones(4, 2)).mean())
+            engine.step()
+
+        monitor = partial(DeepSpeedMonitor, engine)
+        monitor = shared.check_annealed(monitor, engine.basic_optimizer, train_step, calls, ())
+    engine.load_checkpoint(monitor.run_dir, "before-cooldown-step3")
+    assert engine.global_steps == monitor.steps == 3
+
+
+# These two come last, since DeepSpeed keeps their process groups for every later engine.
 def pair_pipeline_counts_a_token_once_and_stops_together():
     model = TinyTransformer(width=16, layers=1)
     layers = [model.characters, model.blocks, model.head]
@@ -117,22 +133,6 @@ def pair_pipeline_counts_a_token_once_and_stops_together():
         assert state["tokens"] == pytest.approx(report.tokens, abs=3 * 4 * 8)
 
 
-def pair_anneals_at_each_stage_of_zero():
-    for stage, calls in ((0, 1), (2, 2), (3, 2)):
-        zero = {"zero_optimization": {"stage": stage, **SMALL_BUCKETS}}
-        engine = new_engine(torch.nn.Linear(2, 2), gradient_accumulation_steps=1, **zero)
-
-        def train_step(engine=engine):
-            engine.backward(engine(torch.ones(4, 2)).mean())
-            engine.step()
-
-        monitor = partial(DeepSpeedMonitor, engine)
-        monitor = shared.check_annealed(monitor, engine.basic_optimizer, train_step, calls, ())
-    engine.load_checkpoint(monitor.run_dir, "before-cooldown-step3")
-    assert engine.global_steps == monitor.steps == 3
-
-
-# Last, since DeepSpeed keeps these groups for every later engine.
 def pair_tensor_parallel_ranks_count_a_token_once():
     """It comes last, since DeepSpeed keeps these groups for the rest of the process."""
     sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 48}
