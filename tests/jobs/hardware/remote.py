@@ -11,6 +11,7 @@ from tests.tools import ROOT, wait_until
 
 BUDGET = {"budget": "1 kWh"}
 WAIT_SECONDS = 30.0
+STRETCHES = 3
 
 
 def rank(*devices, will_tell=False, **environ):
@@ -77,12 +78,20 @@ class Remote:
     def assert_follows(self, measure, truth, seconds=0.4, during=None, slack_joules=0.0):
         """Over a while, `measure(states)` grows as `truth()` does, within 0.5%.
 
-        The truth is taken on both sides of each reading, so scheduling cannot fail this.
+        The truth is taken on both sides of each reading, so scheduling cannot fail this. But the
+        stand-in /sys may be 0.1 s old when it is first read, which RAPL never is. A total then runs
+        ahead for a moment. So a later stretch may be the one that counts; a wrong meter fails all.
         """
-        early, first, late = truth(), measure(self.read()), truth()
-        time.sleep(seconds)
         if during:
-            during()
-        before, last, after = truth(), measure(self.read()), truth()
-        least, most = 0.995 * (before - late), 1.005 * (after - early)
-        assert least - slack_joules <= last - first <= most + slack_joules
+            self.assert_follows(measure, truth, seconds, slack_joules=slack_joules)
+        for _ in range(1 if during else STRETCHES):
+            early, first, late = truth(), measure(self.read()), truth()
+            time.sleep(seconds)
+            if during:
+                during()
+            before, last, after = truth(), measure(self.read()), truth()
+            least, most = 0.995 * (before - late), 1.005 * (after - early)
+            if last - first >= least - slack_joules:
+                break
+        gain = last - first
+        assert least - slack_joules <= gain <= most + slack_joules, (least, gain, most)

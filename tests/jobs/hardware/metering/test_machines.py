@@ -208,13 +208,13 @@ def test_an_xpu_tile_is_found_by_the_uuid_that_torch_gives(machine, start, sourc
 
 def test_rapl_wraps_and_what_it_lacks_is_estimated(machine, start):
     sysfs = machine(machines.plain, gpus=1)
-    sysfs.add_rapl(packages=1, dram=False, range_joules=10 * CPU_WATTS, wraps_after_seconds=1.5)
+    sysfs.add_rapl(packages=1, dram=False, range_joules=10 * CPU_WATTS, wraps_after_seconds=2.0)
     hardware = start(sysfs)
     assert [meter.source for meter in hardware.meters] == ["nvml", "rapl", "estimate", "estimate"]
     hardware.assert_follows(
         lambda states: states[1].joules,
         lambda: CPU_WATTS * sysfs.host_seconds(),
-        during=lambda: wait_until(lambda: sysfs.host_seconds() > 1.6, "the wrap"),
+        during=lambda: wait_until(lambda: sysfs.host_seconds() > 2.1, "the wrap"),
     )
 
 
