@@ -60,7 +60,8 @@ class LossLog:
     def finish(self, now: float) -> None:
         self._write(self._windows.close_all(), now)
         if means := list(self._last_means):
-            self.training = median_at(means, len(means) - 1, self._written)
+            # The report's curve has a point for each early step of the attempts before, too.
+            self.training = median_at(means, len(means) - 1, self._written + self._loads[-1].steps)
 
     def _note_evaluation(self, span: LossSpan) -> None:
         latest = self._latest_evaluation

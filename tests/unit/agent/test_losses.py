@@ -13,6 +13,7 @@ from greentrain.agent.ipc.protocol import Loaded, NodeReport
 from greentrain.agent.lead.loss_log import LossLog
 from greentrain.agent.measuring.mark_reader import MarkReader
 from greentrain.agent.measuring.node_losses import NodeLosses
+from greentrain.ledger.loss_smoothing import median_at
 from greentrain.training import losses
 from greentrain.training.counters import Counters
 from tests.unit.ledger.test_ledger import header
@@ -71,6 +72,15 @@ def test_the_mean_is_over_ranks_that_have_a_loss_though_most_reports_are_missed(
     job.tick(final=True)
     assert [(r.step, r.mean, r.count) for r in job.records] == [(n, n + 3, 3) for n in range(1, 61)]
     assert job.records[9].step_time == job.header.time + 10
+
+
+def test_a_resumed_runs_last_loss_is_smoothed_as_the_report_does_it(monkeypatch):
+    job = Job(monkeypatch, 1)
+    job.log.adopt(Loaded(200))
+    job.train(range(1, 41), 1.0, lambda _, step: -200.0 - step)
+    job.tick(final=True)
+    whole = [-float(step) for step in range(1, 241)]
+    assert job.log.training == median_at(whole, 239, 240) == -232
 
 
 def test_values_that_are_not_finite_are_counted_and_spoil_no_other(monkeypatch):
