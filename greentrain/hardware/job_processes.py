@@ -13,7 +13,7 @@ import psutil
 from greentrain.core.processes import can_inspect
 from greentrain.hardware.sensor import attempt
 
-RESCAN_SECONDS = 5.0
+FIRST_RESCAN_SECONDS, RESCAN_SECONDS = 0.4, 5.0
 # System services that hold a GPU context. The kernel cuts a process's name at 15 characters.
 _SERVICES = (
     "nvidia-cuda-mps", "gnome-remote-de", "gnome-shell", "kwin_", "Xorg", "Xwayland", "nxnode",
@@ -43,13 +43,15 @@ class JobProcesses:
         self.rank_pids, self.rank_count = ranks.union(wrapper_pids), len(ranks)
         self._parents: dict[int, int] = {}
         self._trees: dict[int, list[psutil.Process]] = {}
-        self._scanned = -math.inf
+        self._began, self._scanned = time.monotonic(), -math.inf
         self._lock = threading.Lock()
 
     def trees(self, fresh: bool = False) -> dict[int, list[psutil.Process]]:
         """Each rank with its descendants. A rank inside another's tree has none of its own."""
         with self._lock:
-            if fresh or time.monotonic() - self._scanned >= RESCAN_SECONDS:
+            # Sooner at first, when a job starts its processes: their time would arrive as a spike.
+            pause = min(RESCAN_SECONDS, max(FIRST_RESCAN_SECONDS, self._scanned - self._began))
+            if fresh or time.monotonic() - self._scanned >= pause:
                 self._trees, self._scanned = self._scan(), time.monotonic()
             return self._trees
 

@@ -23,6 +23,7 @@ DEFAULT_THREAD_WATTS = 4.0  # CodeCarbon's figure for a CPU that its table lacks
 IDLE_RATIO = 0.1  # of TDP, as in CodeCarbon's load model
 MEMORY_WATTS_PER_BYTE = 3 / (8 * 2**30)  # CodeCarbon's rule of thumb: 3 W for 8 GB
 MEMORY_SECONDS = 2.0
+CPU_TICK_SECONDS = 0.1  # each process's CPU time moves by 10 ms, so no shorter time gives a power
 UNCERTAINTY_RATIO = 0.5
 
 
@@ -95,6 +96,7 @@ class CpuEstimate(EstimatedSensor):
         self._busy_watts = watts * (1 - IDLE_RATIO)
         self._idle_watts = watts * IDLE_RATIO * cpu.threads * node_share
         self._tree_seconds: dict[int, float] = {}
+        self.tick_seconds = CPU_TICK_SECONDS
         self.note = f"the job's CPU time at {watts:.3g} W a thread ({source}), and idle power"
 
     def read_joules(self) -> float:

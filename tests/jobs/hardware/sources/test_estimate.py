@@ -1,10 +1,12 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from greentrain.hardware import job_processes
+from greentrain.hardware.metering.accumulator import Accumulator
 from greentrain.hardware.sources import estimate
 from greentrain.hardware.sources.estimate import Cpu
 from tests.tools import wait_until
@@ -53,6 +55,26 @@ def test_a_workers_cpu_time_counts_once_while_it_lives_and_after(monkeypatch):
         assert processes.owns(rank.pid) and not processes.owns(os.getpid())
         rank.stdin.write(b"\n")
     assert sensor.read_joules() > before
+
+
+def test_a_command_that_starts_after_the_first_scan_is_found_within_a_second(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(job_processes, "time", clock)
+    processes = job_processes.JobProcesses([os.getpid()])
+    processes.trees()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as command:
+        clock.monotonic = lambda: 0.5
+        assert command.pid in [process.pid for process in processes.trees()[os.getpid()]]
+
+
+def test_one_tick_of_cpu_time_is_not_taken_for_a_high_power(monkeypatch):
+    """The gap before a new agent is charged at the first power that it reads."""
+    monkeypatch.setattr(estimate, "this_cpu", lambda: Cpu("unknown", 2))
+    sensor = estimate.CpuEstimate(job_processes.JobProcesses([]), node_share=1.0)
+    total = Accumulator(0.0, sensor.max_watts, sensor.tick_seconds)
+    total.add_counter(0.0, 0.0)
+    total.add_counter(0.004, 2 * 0.01 * estimate.DEFAULT_THREAD_WATTS)
+    assert total.total(0.004).watts <= 2 * estimate.DEFAULT_THREAD_WATTS
 
 
 def test_a_machine_without_sensors_gets_a_labelled_estimate(start):
