@@ -57,12 +57,12 @@ def test_both_outlive_a_resume_that_repeats_steps():
     assert (training.reached.step, held_out.reached.step) == (29, 30)
     first_attempt = report.shares[0].facility_joules
     assert first_attempt <= held_out.reached.facility_joules <= report.energy.facility_joules
-    assert "loss    51 in training, 51 held out" in output
+    assert training.last == 52 and "loss    52 in training, 51 held out" in output
     assert compare_runs([Path("run")]).runs[0].samples == 400
 
     greentrain("export", "openmetrics", "run", "-o", "run.om")
     metrics = Path("run.om").read_text()
-    for name, value in (("samples", 400), ("loss", 51), ("eval_loss", 51)):
+    for name, value in (("samples", 400), ("loss", 52), ("eval_loss", 51)):
         assert float(re.findall(rf"^greentrain_run_{name}{{.*}} (\S+)", metrics, re.M)[-1]) == value
     shown = [metrics, top("run")[1], render(report, "table"), Path("run/report.html").read_text()]
     assert not any(re.search(r"run_tokens\b|[Pp]er token|Tokens|tokens/s", text) for text in shown)
