@@ -6,7 +6,13 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from greentrain.core.errors import GreentrainError, LedgerError, SettingError, StartError
+from greentrain.core.errors import (
+    AllowanceSpentError,
+    GreentrainError,
+    LedgerError,
+    SettingError,
+    StartError,
+)
 from greentrain.version import __version__
 
 if TYPE_CHECKING:
@@ -14,6 +20,7 @@ if TYPE_CHECKING:
     from greentrain.training.monitor import Monitor
 
 __all__ = [
+    "AllowanceSpentError",
     "GreentrainError",
     "LedgerError",
     "Monitor",

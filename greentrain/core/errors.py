@@ -18,6 +18,10 @@ class StartError(GreentrainError, RuntimeError):
     """Monitoring cannot start as asked. Never raised once training has begun."""
 
 
+class AllowanceSpentError(StartError):
+    """The run's allowance has too little left to start it. The message says who used it."""
+
+
 class LedgerError(GreentrainError, ValueError):
     """A folder is not a run directory that this version can read."""
 

@@ -45,6 +45,9 @@ class Header(Entry, frozen=True, kw_only=True):
     run_id: str
     name: str
     project: str | None = None
+    user: str | None = None
+    account: str | None = None  # that the scheduler charges
+    tags: dict[str, str] = {}  # a tag without a value has an empty one
     run_started: UnixTime
     attempt: int
     attempt_id: str = ""
@@ -207,6 +210,17 @@ class BudgetState(Struct, frozen=True):
     spent: float
 
 
+class AllowanceState(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An allowance as a run last saw it. Its figures are those of all runs together."""
+
+    folder: str
+    time: UnixTime
+    budgets: tuple[BudgetState, ...]  # if it is per month, this month's
+    reserved: tuple[Figure, ...] = ()  # for each budget: held by live runs, and not yet spent
+    month: str | None = None  # such as "2027-01", if it is per month
+    in_sight: bool = True  # False while this run cannot reach the folder
+
+
 class Workload(Struct, frozen=True, omit_defaults=True):
     flops_per_token: float | None = None
     parameters: int | None = None
@@ -253,6 +267,7 @@ class JobState(Entry, frozen=True, kw_only=True):
     silent_nodes: tuple[str, ...] = ()  # these are charged at their last known power
     filled_joules: float = 0.0  # what silent GPUs were charged in this attempt
     budgets: tuple[BudgetState, ...] = ()
+    allowance: AllowanceState | None = None
     deadline: float | None = None
     forecast: Forecast | None = None
     grams_per_kwh: float | None = None

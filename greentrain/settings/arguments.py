@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import argparse
 
 _DESTINATION = "greentrain_"
-REPEATABLE = ("budget", "reserve")
+REPEATABLE = ("budget", "reserve", "tags")
 
 
 def add_arguments(parser: argparse.ArgumentParser, prefix: str = "") -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from greentrain.core.energy import Scope
 from greentrain.core.errors import SettingError
 from greentrain.core.times import parse_time
 from greentrain.core.units import Amount, parse_amount, parse_ratio, parse_seconds, parse_watts
-from greentrain.settings.declare import one_of, parse_switch, setting, split_items
+from greentrain.settings.declare import one_of, parse_path, parse_switch, setting, split_items
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp8")
 
@@ -72,6 +73,9 @@ class GoalSettings:
 
     budget: tuple[Amount, ...] = setting(
         (), parse_budgets, "One or more limits joined by ';', such as '50 kWh; 10 kg CO2e'."
+    )
+    allowance: Path | None = setting(
+        None, parse_path, "The folder of a budget that runs share; see `greentrain allowance`."
     )
     reserve: tuple[Amount, ...] = setting(
         (), parse_amounts, "Kept back for the last checkpoint; learned if not given."

@@ -236,6 +236,8 @@ def _plain(value: object) -> object:
         return value
     if isinstance(value, list | tuple | set | frozenset | range):
         return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, timedelta):
         return f"{value.total_seconds()}s"
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

@@ -6,11 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, naming
 from greentrain.core.io.working_folder import ray_experiment
 from greentrain.core.units import parse_count, parse_seconds
-from greentrain.settings.declare import one_of, parse_path, parse_switch, parse_text, setting
+from greentrain.settings.declare import (
+    one_of,
+    parse_path,
+    parse_switch,
+    parse_text,
+    setting,
+    split_items,
+)
 from greentrain.settings.goal import Deadline, parse_deadline
+
+MAX_TAGS = 64
 
 
 def parse_stage(value: object) -> int:
@@ -24,6 +33,24 @@ def parse_stall_after(value: object) -> float:
     if (seconds := parse_seconds(value)) < 1:
         raise SettingError(f"{value!r} is too short; give a second or more, such as '5min'")
     return seconds
+
+
+def parse_tags(value: object) -> tuple[tuple[str, str], ...]:
+    """Names and values, from a mapping, a list, or text such as 'sweep=lr, baseline'."""
+    if isinstance(value, dict):
+        pairs = [(str(name), str(text)) for name, text in value.items()]
+    else:
+        items = map(str, value) if isinstance(value, list) else split_items(value, ",;")
+        pairs = [(name, text) for name, _, text in (item.partition("=") for item in items)]
+    if len(pairs) > MAX_TAGS:
+        raise SettingError(f"{len(pairs)} tags are too many; give at most {MAX_TAGS}")
+    tags: dict[str, str] = {}
+    for name, text in pairs:
+        with naming(f"the tag {f'{name}={text}'[:40]!r}"):
+            name, text = parse_text(name), text.strip() and parse_text(text)
+        if tags.setdefault(name, text) != text:
+            raise SettingError(f"the tag {name!r} is both {tags[name]!r} and {text!r}; keep one")
+    return tuple(tags.items())
 
 
 def parse_run_dir(value: object) -> Path:
@@ -40,6 +67,10 @@ class RunSettings:
     )
     name: str | None = setting(None, parse_text, "The run's name; the folder's by default.")
     project: str | None = setting(None, parse_text, "A name that groups runs.")
+    user: str | None = setting(None, parse_text, "Whose run it is; the login name by default.")
+    tags: tuple[tuple[str, str], ...] = setting(
+        (), parse_tags, "Labels to compare runs by, such as 'sweep=lr, baseline'."
+    )
     total_steps: int | None = setting(
         None, parse_count, "Optimizer steps of the whole job, over all attempts."
     )
