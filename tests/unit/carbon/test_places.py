@@ -1,11 +1,10 @@
 import pytest
 from pytest import approx
 
-from greentrain.carbon.places import find_place
+from greentrain.carbon.places import country_of, find_place, zone_spellings
 from greentrain.carbon.sources import check_carbon_settings, open_intensity
 from greentrain.core.errors import SettingError
 from greentrain.settings import Settings
-from greentrain.settings.codecarbon import codecarbon_settings, codecarbon_token
 
 
 def intensity(**settings):
@@ -23,6 +22,27 @@ def intensity(**settings):
         ("CN-BJ", 555.4, ["Beijing", "beijing, CHN"]),
         ("us-central1", 430, ["us-central1", "gcp:us-central1", "us-central1-a"]),
         ("me-central1", 575, ["me-central1"]),
+        ("me-central-1", 468, ["me-central-1", "aws:me-central1"]),
+        ("us-east1", 560, ["us-east1", "gcp:us-east-1"]),
+        ("us-east-1", 245, ["us-east-1", "AWS us-east-1", "us-east-1a", "US East (N. Virginia)"]),
+        ("eastus", 245, ["eastus", "East US", "azure:eastus"]),
+        ("eastus2", 245, ["eastus2", "East US 2"]),
+        ("ca-central-1", 2.6, ["Canada (Central)"]),
+        ("canadacentral", 73, ["Canada Central"]),
+        ("eu-north-1", 27, ["eu-north-1"]),
+        ("DE-LU", 330, ["DE-LU", "DE_LU", "BZN|DE-LU", "Deutschland/Luxemburg"]),
+        ("DK1", 114, ["DK1", "DK_1", "DK-DK1", "West Denmark"]),
+        ("SE3", 27, ["SE3", "SE-SE3", "South Central Sweden"]),
+        ("IT-NO", 285, ["IT-NO", "IT-North", "IT_NORD", "North Italy"]),
+        ("AU-NSW", 541, ["NSW1", "NSW1, AUS", "AU-NSW", "New South Wales"]),
+        ("AU-SA", 184, ["SA1", "South Australia"]),
+        ("US-MIDA-PJM", 400, ["US-MIDA-PJM", "PJM", "PJM Interconnection"]),
+        ("US-TEX-ERCO", 370, ["ERCO", "ERCOT"]),
+        ("JP-TK", 540, ["JP-TK", "Tōkyō", "Tokyo"]),
+        ("FR-COR", 492, ["Corsica"]),
+        ("BR-N", 110, ["BR-N"]),
+        ("BN", 892, ["BRN"]),
+        ("US-VA", 245, ["VA"]),
     ],
 )
 def test_places_as_people_type_them(code, grams, spellings):
@@ -36,8 +56,10 @@ def test_places_as_people_type_them(code, grams, spellings):
     [
         ({"region": "Frnace"}, "Did you mean 'France'"),
         ({"region": "Tenessee", "intensity": "50"}, "Did you mean 'Tennessee'"),
-        ({"region": "us-east-1"}, "not a known place"),
-        ({"region": "US-MIDA-PJM"}, "set intensity"),
+        ({"region": "westeurop"}, "Did you mean 'westeurope'"),
+        ({"region": "US-MIDA-NEW"}, "set intensity"),
+        ({"region": "NSW1, FRA"}, "not a known place"),
+        ({"region": "Monaco"}, "no value for Monaco"),
         ({"region": "法国"}, "not a known place"),
         ({"region": "Georgia"}, "'GE' for Georgia or 'US-GA'"),
         ({"region": "CAF"}, "no value"),
@@ -53,6 +75,38 @@ def test_places_as_people_type_them(code, grams, spellings):
 def test_what_is_refused(settings, message):
     with pytest.raises(SettingError, match=message):
         check_carbon_settings(Settings.parse(settings))
+
+
+@pytest.mark.parametrize(
+    "text", ["us-south-1", "us-east-3", "eastus9", "Bavaria", "Austin", "Bern", "Oslo", "Zurich"]
+)
+def test_a_name_that_is_only_similar_gets_no_suggestion(text):
+    with pytest.raises(SettingError, match=r"not a known place\. Give"):
+        find_place(text)
+
+
+def test_a_figure_that_stands_in_says_whose_it_is():
+    assert "eGRID, 2023 mean of Virginia" in intensity(region="us-east-1").source
+    assert "mean of Germany" in intensity(region="DE-LU").source
+    assert intensity(region="ap-southeast-2").source.endswith("mean of AU-NSW")
+    assert [country_of(text) for text in ("asia-east2", "NSW1", "US-NEW")] == ["HKG", "AUS", "USA"]
+
+
+@pytest.mark.parametrize(
+    ("region", "listed", "not_listed"),
+    [
+        ("DE", ["DE", "Deutschland", "DE-LU"], "Luxembourg"),
+        ("DE-LU", ["DE-LU", "Deutschland/Luxemburg", "Germany"], "LU"),
+        ("DK1", ["DK1", "Dänemark 1", "DK-DK1"], "DK2"),
+        ("eu-north-1", ["SE3", "SE-SE3"], "SE4"),
+        ("us-east-1", ["US-MIDA-PJM", "PJM", "Virginia"], "US"),
+        ("California", ["US-CA"], "CA"),
+        ("US-GA", ["US-GA"], "Georgia"),
+    ],
+)
+def test_the_names_that_a_file_may_have_for_a_place(region, listed, not_listed):
+    spellings = zone_spellings(region)
+    assert [name for name in spellings if name in [*listed, not_listed]] == listed
 
 
 @pytest.mark.parametrize(
@@ -80,34 +134,3 @@ def test_a_sites_value_cites_the_profile():
     assert (value.place, value.basis, value.resolution) == ("US-TEN-TVA", "life-cycle", "yearly")
     assert intensity(site="frontier", intensity=376, intensity_basis="direct").grams_per_kwh == 315
     assert "given" in intensity(site="frontier", intensity=100).source
-
-
-def test_codecarbons_configuration_in_its_own_order(tmp_path):
-    home = tmp_path / "home"
-    home.mkdir()
-    (home / ".codecarbon.config").write_text(
-        "[codecarbon]\npue = 1.5\nwue=2\ncountry_iso_code=FRA\nelectricitymaps_api_token=50%x\n"
-    )
-    (tmp_path / ".codecarbon.config").write_text(
-        "\ufeffOurs\r\n\r\n[CodeCarbon]\r\nPUE = 1,3 ; measured\r\n  region = 'tennessee'\r\n"
-    )
-    environ = {"HOME": str(home), "CODECARBON_COUNTRY_ISO_CODE": "USA"}
-    given = codecarbon_settings(environ)
-    assert given == {"pue": "1,3", "wue": "2", "region": "tennessee, USA"}
-    assert (Settings.parse(given).pue, intensity(**given).basis) == (1.3, "direct")
-    assert codecarbon_token(environ) == "50%x"
-
-
-@pytest.mark.parametrize(
-    ("keys", "expected"),
-    [
-        ({"country_iso_code": "FRA", "region": "île-de-france"}, {"region": "FRA"}),
-        ({"cloud_provider": "gcp", "cloud_region": "us-west1"}, {"region": "us-west1"}),
-        ({"cloud_provider": "aws", "cloud_region": "us-east-1"}, {}),
-        ({"force_carbon_intensity_g_co2e_kwh": "0.5"}, {"intensity": "0.5 g/kWh"}),
-        ({"electricitymaps_api_token": "secret"}, {}),
-    ],
-)
-def test_codecarbons_keys(keys, expected):
-    environ = {f"CODECARBON_{key.upper()}": value for key, value in keys.items()}
-    assert codecarbon_settings(environ) == expected
