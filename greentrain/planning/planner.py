@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import asdict
 
+from greentrain.carbon.sources import check_carbon_settings
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.formatting import format_number, format_time, percent
 from greentrain.core.units import DAY
@@ -39,7 +40,9 @@ def plan(**given: object) -> Plan:
         raise SettingError(f"plan() has no {name!r}.{did_you_mean(name, [*options, *settings])}")
     values = {name: value for name, value in given.items() if value is not None}
     request = Request.parse({name: values.pop(name) for name in options if name in values})
-    return make_plan(request, lambda extra: resolve_settings(values | extra))
+    return make_plan(
+        request, lambda extra: resolve_settings(values | extra, check=check_carbon_settings)
+    )
 
 
 def make_plan(request: Request, resolve: Resolve) -> Plan:

@@ -3,87 +3,88 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from greentrain.core.errors import SettingError
+from greentrain.core.units import with_decimal_points
 
 FILE_NAME = ".codecarbon.config"
 MAX_FILE_BYTES = 1 << 20
 _PREFIX = "CODECARBON_"
 _SAME_MEANING = {"pue": "pue", "wue": "wue", "project_name": "project"}
-# The countries for which CodeCarbon, like greentrain, has values by region.
-_COUNTRIES_WITH_REGIONS = frozenset({"USA", "US", "CAN", "CA", "CHN", "SWE", "NOR"})
+_CLOUDS = ("aws", "azure", "gcp")
+# Here we know every region, so an unknown one is a mistake. Elsewhere the country is all there is.
+_COUNTRIES_WITH_REGIONS = ("USA", "US", "CAN", "CA", "CHN", "CN")
 
 
-def codecarbon_settings(environ: Mapping[str, str]) -> dict[str, object]:
+class Value(NamedTuple):
+    text: str
+    origin: str  # the key and its file, or the variable
+    is_expected: bool = True  # whether it deserves a warning if it cannot be used
+
+
+def codecarbon_settings(environ: Mapping[str, str]) -> Iterator[tuple[str, Value]]:
     """Settings from `~/.codecarbon.config`, `./.codecarbon.config` and CODECARBON_* variables.
 
-    A token is never among them, so none of this turns on a service.
+    Of several for one setting, the first that can be used holds. A token is never among them, so
+    none of this turns on a service.
     """
     config = _read_config(environ)
-    settings: dict[str, object] = {
-        name: config[key] for key, name in _SAME_MEANING.items() if key in config
-    }
-    if region := _region(config):
-        settings["region"] = region
+    yield from ((name, config[key]) for key, name in _SAME_MEANING.items() if key in config)
+    yield from (("region", value) for value in _regions(config))
     if forced := config.get("force_carbon_intensity_g_co2e_kwh"):
-        settings["intensity"] = f"{forced} g/kWh"
-    return settings
+        yield "intensity", forced._replace(text=f"{with_decimal_points(forced.text)} g/kWh")
 
 
-def codecarbon_token(environ: Mapping[str, str]) -> str:
+def codecarbon_token(environ: Mapping[str, str]) -> Value | None:
     """CodeCarbon's Electricity Maps token, for a user who has named that service."""
     config = _read_config(environ)
-    return config.get("electricitymaps_api_token") or config.get("co2_signal_api_token", "")
+    return config.get("electricitymaps_api_token") or config.get("co2_signal_api_token")
 
 
-def _region(config: Mapping[str, str]) -> str | None:
-    if config.get("cloud_provider", "").lower() == "gcp" and "cloud_region" in config:
-        return config["cloud_region"]
+def _regions(config: Mapping[str, Value]) -> Iterator[Value]:
+    """From the narrowest to the widest."""
+    provider, cloud_region = config.get("cloud_provider"), config.get("cloud_region")
+    if provider and cloud_region and provider.text.lower() in _CLOUDS:
+        yield cloud_region
     country, region = config.get("country_iso_code"), config.get("region")
-    if not (country and region):
-        return country
-    from unicodedata import normalize
-
-    from greentrain.core.io.csv_files import fold
-
-    code = fold(normalize("NFKC", country)).upper()
-    if code not in _COUNTRIES_WITH_REGIONS:
-        return country
-    if code in ("SWE", "NOR"):  # only bidding zones have values, not counties
-        return region if re.fullmatch(r"(SE|NO)\d", region.upper()) else country
-    return f"{region}, {country}"
+    if country and region:
+        is_expected = country.text.upper() in _COUNTRIES_WITH_REGIONS
+        yield Value(f"{region.text}, {country.text}", region.origin, is_expected)
+    if country:
+        yield country
 
 
-def _read_config(environ: Mapping[str, str]) -> dict[str, str]:
+def _read_config(environ: Mapping[str, str]) -> dict[str, Value]:
     folders = [Path(home)] if (home := environ.get("HOME")) else []
-    config: dict[str, str] = {}
+    config: dict[str, tuple[str, str]] = {}
     for path in (folder / FILE_NAME for folder in (*folders, Path())):
         with suppress(OSError):  # a folder that may not be entered has no file for us
             if path.is_file():
-                config |= _read_file(path)
-    for name, value in environ.items():
+                config |= {key: (text, f"{key} in {path}") for key, text in _read_file(path)}
+    for name, text in environ.items():
         if name.upper().startswith(_PREFIX):
-            config[name[len(_PREFIX) :].lower()] = value
-    cleaned = {key: value.strip().strip("'\"") for key, value in config.items()}
-    return {key: value for key, value in cleaned.items() if value and value.lower() != "none"}
+            config[name[len(_PREFIX) :].lower()] = text, name
+    values = {key: Value(text.strip().strip("'\""), at) for key, (text, at) in config.items()}
+    return {key: value for key, value in values.items() if value.text.lower() not in ("", "none")}
 
 
-def _read_file(path: Path) -> dict[str, str]:
+def _read_file(path: Path) -> Iterator[tuple[str, str]]:
     import configparser
 
     from greentrain.core.io.text_files import read_text
 
-    parser = configparser.ConfigParser(
-        interpolation=None, strict=False, inline_comment_prefixes=("#", ";"), allow_no_value=True
-    )
-    # The first line takes in any title above the sections. Indentation would join lines.
-    lines = ["[title]", *map(str.strip, read_text(path, MAX_FILE_BYTES).splitlines())]
-    try:
-        parser.read_string("\n".join(lines))
-    except configparser.Error:  # its message quotes the line, which may hold a secret
-        raise SettingError(f"{path} is not an INI file of 'key = value' lines") from None
-    sections = [name for name in parser.sections() if name.strip().lower() == "codecarbon"]
-    return {key: value or "" for name in sections for key, value in parser[name].items()}
+    parser = configparser.ConfigParser(strict=False, inline_comment_prefixes=("#", ";"))
+    # Indentation would join lines. So what is no section or key goes: a title, or the further
+    # lines of a long value, which none of our keys has.
+    lines = map(str.strip, read_text(path, MAX_FILE_BYTES).splitlines())
+    kept = [line for line in lines if re.match(r"\[[^];#]+\]|[^\[=:;#]+[=:]", line)]
+    parser.read_string("\n".join(["[title]", *kept]))
+    for section in parser.sections():
+        if section.strip().lower() == "codecarbon":
+            for key, text in parser.items(section, raw=True):
+                with suppress(configparser.InterpolationError):  # a lone % stands for itself
+                    text = parser.get(section, key)
+                yield key, text

@@ -119,7 +119,7 @@ def resolve_settings(
         _layer({"run_dir": wrapped.get("run_dir")}, flag_name),
     ]
     chosen = _merged(routes)
-    defaults = [_layer(_codecarbon_defaults(environ, check), str)]
+    defaults = [_codecarbon_defaults(environ, chosen, check)]
     if "site" in chosen:
         from greentrain.sites import site_settings
 
@@ -207,21 +207,24 @@ def _describes_a_service(variable: str, environ: Mapping[str, str]) -> bool:
 
 
 def _codecarbon_defaults(
-    environ: Mapping[str, str], check: Callable[[Settings], object]
-) -> dict[str, object]:
+    environ: Mapping[str, str], chosen: Layer, check: Callable[[Settings], object]
+) -> Layer:
     """They were written for another program, so one that we cannot use only gets a warning."""
-    usable: dict[str, object] = {}
+    usable: Layer = {}
     try:
-        found = codecarbon_settings(environ)
+        found = list(codecarbon_settings(environ))
     except SettingError as error:
         _warn(f"CodeCarbon's settings are ignored: {error}")
         return usable
-    for name, value in found.items():
+    for name, value in found:
+        if name in usable or name in chosen:
+            continue
         try:
-            check(Settings.parse({name: value}))
-            usable[name] = value
+            check(Settings.parse({name: value.text}))
+            usable[name] = value.text, value.origin
         except SettingError as error:
-            _warn(f"One of CodeCarbon's settings is ignored. {error}")
+            if value.is_expected:
+                _warn(f"{value.origin} is ignored: {str(error).removeprefix(f'{name}: ')}")
     return usable
 
 

@@ -12,10 +12,10 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from greentrain.carbon.places import find_place, is_grid_zone
+from greentrain.carbon.places import is_grid_zone, known_place
 from greentrain.carbon.services import replies
 from greentrain.carbon.services.replies import BadReply, Reply, parse_reply
-from greentrain.core.errors import SettingError
+from greentrain.core.errors import SettingError, naming
 from greentrain.core.formatting import utc
 from greentrain.core.io import http
 from greentrain.core.io.http import RemoteError
@@ -35,6 +35,7 @@ class Service(ABC):
     url_variable: ClassVar[str]  # for a site's mirror
     poll_seconds: ClassVar[float] = 600.0
     longest_range_seconds: ClassVar[float]
+    credentials = "the credentials"  # what to call them, if they are refused
 
     def __init__(self, zone: str, settings: CarbonSettings, environ: Mapping[str, str]) -> None:
         self.url = (environ.get(self.url_variable) or self.default_url).rstrip("/")
@@ -106,17 +107,15 @@ class ElectricityMaps(Service):
     )
 
     def _configure(self, settings: CarbonSettings, environ: Mapping[str, str]) -> None:
-        if not self.zone and (region := settings.region):
-            self.zone = region.upper() if is_grid_zone(region) else find_place(region).code
-        if not re.fullmatch(r"[A-Z]{2}(-[A-Z0-9]{1,5}){0,3}", self.zone):
-            raise SettingError(
-                "intensity: name the zone, as in 'electricitymaps:DE' or "
-                "'electricitymaps:US-MIDA-PJM'"
-            )
-        token = _first(environ, self.token_variables) or codecarbon_token(environ)
+        self.zone = _electricity_maps_zone(self.zone or settings.region or "")
+        token, origin = _first(environ, self.token_variables), "intensity"
+        if not token and (theirs := codecarbon_token(environ)):
+            token, origin = theirs.text, theirs.origin
+            self.credentials = f"the token ({origin})"
         if not token:
             raise SettingError(f"intensity: put your token in {self.token_variables[0]}")
-        self._headers = {"auth-token": self._keep_token(token)}
+        with naming(origin):
+            self._headers = {"auth-token": self._keep_token(token)}
         self._factor = "direct" if settings.intensity_basis == "direct" else "lifecycle"
         self._horizon = {"horizonHours": "48"}
 
@@ -239,6 +238,21 @@ SERVICES: dict[str, type[Service]] = {
     "watttime": WattTime,
     "neso": Neso,
 }
+
+
+def _electricity_maps_zone(text: str) -> str:
+    """The service's own name for a place. A zone that is newer than our tables is sent as it is."""
+    place = known_place(text)
+    if place is None and is_grid_zone(text):
+        return text.upper()
+    zones = place.zones if place else ()
+    if len(zones) == 1:
+        return zones[0]
+    choices = " or ".join(f"'electricitymaps:{zone}'" for zone in zones or ("DE", "US-MIDA-PJM"))
+    several = (
+        f"{place.name} has {len(zones)} zones at Electricity Maps, so " if place and zones else ""
+    )
+    raise SettingError(f"intensity: {several}name the zone, as in {choices}")
 
 
 def _first(environ: Mapping[str, str], names: tuple[str, ...]) -> str:

@@ -165,7 +165,7 @@ def _as_remote_error(error: Exception) -> RemoteError:
 
 
 def _unusable(service: Service, error: RemoteError) -> SettingError:
-    fix = "Check the credentials, the zone, and what your plan includes"
+    fix = f"Check {service.credentials}, the zone, and what your plan includes"
     fix = fix if error.is_refusal else "Try again later, or give a downloaded file"
     return SettingError(f"intensity: {service.title} {service.zone}: {error}. {fix}")
 

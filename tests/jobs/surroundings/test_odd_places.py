@@ -177,7 +177,7 @@ def test_settings_that_were_meant_for_codecarbon_stop_nothing(caplog):
     config = "[codecarbon]\npue=high\nwue=2\ncountry_iso_code=USA\nregion=us-east-1"
     Path(".codecarbon.config").write_text(config)
 
-    assert Monitor().settings.given == {"wue": "2"}
-    assert "pue" in caplog.text and "us-east-1" in caplog.text
+    assert Monitor().settings.given == {"wue": "2", "region": "us-east-1, USA"}
+    assert "pue in .codecarbon.config" in caplog.text
     Path(".codecarbon.config").write_bytes(b"\0")
     assert Monitor().settings.given == {}
