@@ -9,8 +9,7 @@ from typing import Any
 from greentrain.core.errors import SettingError
 from greentrain.integrations.hooks import Hook
 from greentrain.integrations.loop import LoopMonitor
-from greentrain.integrations.monitor import SHARED_TOKENS, STATE_KEY
-from greentrain.training.precision import FIXED_ENGINES
+from greentrain.integrations.monitor import FIXED_BY, SHARED_TOKENS, STATE_KEY, Fixed
 
 STATE_FILE = f"{STATE_KEY}.json"
 
@@ -70,11 +69,11 @@ def parallel_size(accelerator: Any, name: str) -> int:
     return int(getattr(getattr(accelerator, "parallelism_config", None), name, None) or 1)
 
 
-def fixed_precision(accelerator: Any) -> str | None:
+def fixed_precision(accelerator: Any) -> Fixed | None:
     """Why bf16 cannot be switched on, if it cannot."""
     if accelerator.distributed_type == "DEEPSPEED":
-        return FIXED_ENGINES["deepspeed"]
+        return FIXED_BY["deepspeed"]
     if accelerator.distributed_type == "MEGATRON_LM" or parallel_size(accelerator, "sp_size") > 1:
         return SHARED_TOKENS
     mixed = accelerator.mixed_precision
-    return None if mixed == "no" else f"Accelerate already runs the model in {mixed}"
+    return None if mixed == "no" else Fixed(f"Accelerate already runs the model in {mixed}")

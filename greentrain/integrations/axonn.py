@@ -9,7 +9,7 @@ from axonn import axonn, config
 
 from greentrain.core.errors import StartError
 from greentrain.integrations.loop import LoopMonitor
-from greentrain.training.precision import FIXED_ENGINES
+from greentrain.integrations.monitor import FIXED_BY
 
 
 class AxonnMonitor(LoopMonitor):
@@ -79,7 +79,7 @@ class AxonnMonitor(LoopMonitor):
         }
 
     def _started(self) -> None:
-        self.watch_model(self._module, fixed=FIXED_ENGINES["axonn"], parts=config.G_inter)
+        self.watch_model(self._module, fixed=FIXED_BY["axonn"], parts=config.G_inter)
 
     def _optimizer_stepped(self) -> bool:
         return not self._accumulating

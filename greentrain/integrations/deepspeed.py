@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from greentrain.integrations.loop import LoopMonitor
-from greentrain.integrations.monitor import STATE_KEY
+from greentrain.integrations.monitor import FIXED_BY, STATE_KEY
 from greentrain.training.annealing.annealer import BEFORE_COOLDOWN
-from greentrain.training.precision import FIXED_ENGINES
 
 
 class DeepSpeedMonitor(LoopMonitor):
@@ -73,7 +72,7 @@ class DeepSpeedMonitor(LoopMonitor):
         self._global_steps = self._host.global_steps
         self.sequence_parts = getattr(self._host, "sequence_parallel_size", None) or 1
         self.resume_at(self._global_steps, None)
-        self.watch_model(self._host.module, fixed=FIXED_ENGINES["deepspeed"])
+        self.watch_model(self._host.module, fixed=FIXED_BY["deepspeed"])
 
     def _optimizer_stepped(self) -> bool:
         before, self._global_steps = self._global_steps, self._host.global_steps

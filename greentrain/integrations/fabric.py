@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from greentrain.integrations.loop import LoopMonitor
-from greentrain.training.precision import FIXED_ENGINES
+from greentrain.integrations.monitor import FIXED_BY, Fixed
 
 _FIXED_STRATEGIES = {"DeepSpeedStrategy": "deepspeed", "AxonnStrategy": "axonn"}
 
@@ -58,8 +58,8 @@ def _engine_of(strategy: Any) -> str | None:
     return next(filter(None, names), None)
 
 
-def fixed_precision(strategy: Any, precision: str) -> str | None:
+def fixed_precision(strategy: Any, precision: str) -> Fixed | None:
     """Why bf16 cannot be switched on, if it cannot."""
     if engine := _engine_of(strategy):
-        return FIXED_ENGINES[engine]
-    return None if precision == "32-true" else f"Lightning already runs in {precision}"
+        return FIXED_BY[engine]
+    return None if precision == "32-true" else Fixed(f"Lightning already runs in {precision}")

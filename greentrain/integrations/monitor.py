@@ -7,7 +7,7 @@ import pickle
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from greentrain.carbon.sources import check_carbon_settings
 from greentrain.core.errors import SettingError
@@ -26,10 +26,23 @@ from greentrain.training.precision import FIXED_ENGINES
 from greentrain.training.precision.fp8_linear import Fp8Linears
 from greentrain.training.resume.checkpoint_state import Saved, from_state
 
+
+class Fixed(NamedTuple):
+    """Why bf16 cannot be switched on."""
+
+    reason: str
+    rules_out_fp8: bool = False  # our own FP8 layers would fail for the same reason
+
+
 STATE_KEY = "greentrain"  # the name of our state in a framework's checkpoint
-SHARED_TOKENS = "ranks exchange activations, and could not all change their type safely"
-DATA_PARALLEL = "nn.DataParallel does not pass it on to its copies; launch one process per GPU"
-_NO_FP8 = (SHARED_TOKENS, DATA_PARALLEL, *FIXED_ENGINES.values())  # of the reasons against bf16
+SHARED_TOKENS = Fixed(
+    "ranks exchange activations, and could not all change their type safely", rules_out_fp8=True
+)
+DATA_PARALLEL = Fixed(
+    "nn.DataParallel does not pass it on to its copies; launch one process per GPU",
+    rules_out_fp8=True,
+)
+FIXED_BY = {engine: Fixed(reason, rules_out_fp8=True) for engine, reason in FIXED_ENGINES.items()}
 BatchCounter = Callable[[Any], Any]
 _COUNTERS = ("count_tokens", "count_samples")
 
@@ -183,7 +196,7 @@ class TrainerMonitor(Monitor):
         self,
         model: Any,
         *,
-        fixed: str | None = None,
+        fixed: Fixed | str | None = None,
         switched: Iterable[Any] | None = None,
         parts: int | None = None,
     ) -> None:
@@ -193,15 +206,16 @@ class TrainerMonitor(Monitor):
         number of ranks that share the model's layers, if not `replicas`.
         """
         settings = (self._session or self).settings
+        fixed = Fixed(fixed) if isinstance(fixed, str) else fixed
         if settings.tries_fp8:
-            if fixed in _NO_FP8 and isinstance(self._switch.fp8, Fp8Linears):
-                self.refuse_precision("fp8", fixed)
+            if fixed and fixed.rules_out_fp8 and isinstance(self._switch.fp8, Fp8Linears):
+                self.refuse_precision("fp8", fixed.reason)
             self._switch.wrap(model, ("fp8",))
             if self._session:
                 self._session.check_fp8()
         if "bf16" in settings.precisions[1:]:
-            if reason := fixed or (SHARED_TOKENS if settings.replicas > 1 else None):
-                self.refuse_precision("bf16", reason)
+            if fixed := fixed or (SHARED_TOKENS if settings.replicas > 1 else None):
+                self.refuse_precision("bf16", fixed.reason)
             else:
                 with self.guard("Preparing the model for bf16"):
                     for module in switched or [model]:

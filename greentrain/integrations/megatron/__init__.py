@@ -13,9 +13,8 @@ from megatron.core import dist_checkpointing, parallel_state
 
 from greentrain.integrations.loop import LoopMonitor
 from greentrain.integrations.megatron.fp8 import EngineFp8
-from greentrain.integrations.monitor import STATE_KEY
+from greentrain.integrations.monitor import FIXED_BY, STATE_KEY
 from greentrain.training.losses import READING_LOSS
-from greentrain.training.precision import FIXED_ENGINES
 
 _LOSS_KEYS = ("lm loss", "loss")
 
@@ -83,7 +82,7 @@ class MegatronMonitor(LoopMonitor):
         }
 
     def _started(self) -> None:
-        self.watch_model(self._host, fixed=FIXED_ENGINES["megatron"])
+        self.watch_model(self._host, fixed=FIXED_BY["megatron"])
 
     def _optimizer_stepped(self) -> bool:
         return True
