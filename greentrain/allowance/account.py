@@ -1,0 +1,203 @@
+"""One attempt's dealings with an allowance."""
+
+from __future__ import annotations
+
+import errno
+import os
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from greentrain.allowance import files, layout
+from greentrain.allowance.books import GOOD_FOR_SECONDS, MAX_NAME_LENGTH, Books, period_of, plus
+from greentrain.allowance.evidence import investigate, is_suspect
+from greentrain.allowance.log import Log
+from greentrain.allowance.records import ZERO, Claim, Process, Vector, place, vector
+from greentrain.allowance.run_index import add_run
+from greentrain.allowance.slices import Grant, counted_in, decide, reserved
+from greentrain.allowance.status import used_by
+from greentrain.allowance.terms import open_terms, read_terms
+from greentrain.allowance.types import Holder, Need, Slice, Terms
+from greentrain.core.energy import Usage
+from greentrain.core.errors import SettingError
+from greentrain.core.io.system_text import without_surrogates
+from greentrain.core.processes import birth, machine_id
+from greentrain.ledger.records import AllowanceState, BudgetState, Status
+
+_SUSPECTS_PER_RENEWAL = 8
+_EVIDENCE_SECONDS = 2.0
+_NEWS_SECONDS = 3600.0  # a run is not told of problems that are older than this at its start
+
+
+class Account:
+    """Its calls block on the file system, and are for one thread at a time."""
+
+    def __init__(
+        self, folder: Path, holder: Holder, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._folder, self._clock = folder.absolute(), clock
+        self._stored, self._problems = open_terms(folder)
+        if not os.access(folder / layout.LOG, os.W_OK | os.X_OK, effective_ids=True):
+            raise SettingError(
+                f"you may not write to {files.described(folder / layout.LOG)}. "
+                "Ask the allowance's owner to add you to its Unix group"
+            )
+        self._holder = replace(
+            holder,
+            name=holder.name[:MAX_NAME_LENGTH],
+            user=holder.user[:MAX_NAME_LENGTH],
+            project=holder.project and holder.project[:MAX_NAME_LENGTH],
+        )
+        self._agent, self._parent = _process(os.getpid()), _process(os.getppid())
+        self._began = clock()
+        self._lowered = self._stored.lowered
+        self._in_force: Vector | None = None  # the limit that the run was last given
+        self._last: Claim | None = None
+        self._is_indexed = False
+        self._random = random.Random()  # not the global one, which is the user's
+
+    @property
+    def terms(self) -> Terms:
+        return self._stored.terms
+
+    def renew(self, need: Need) -> Slice:
+        """Book what was spent, and get a new slice. OSError means that the folder is out of sight."""
+        log = self._open()
+        self._correct(log, _SUSPECTS_PER_RENEWAL)
+        claim, grant = self._ask(log.books, need)
+        if grant.is_last and self._correct(log, len(log.books.claims)):
+            claim, grant = self._ask(log.books, need)
+        if grant.is_last and self._is_unknown(log.books, claim.spent):
+            return self._slice(log.books, claim, grant._replace(held=ZERO))
+        self._index()
+        # Others may get their claims in first, so a slice counts once it fits behind theirs.
+        while True:
+            answers: list[tuple[Claim, Grant]] = []
+            log.append(claim, lambda: answers.append(self._ask(log.books, need, claim.time)))  # noqa: B023
+            again, checked = answers[0]
+            fits = all(held <= most for held, most in zip(grant.held, checked.most, strict=True))
+            if fits and log.books.claims.get(self._holder.id) is claim:
+                break
+            claim, grant = replace(again, version=max(again.version, claim.version + 1)), checked
+        self._last, self._lowered = claim, self._stored.lowered
+        self._in_force = plus(claim.spent, grant.held)
+        return self._slice(log.books, claim, grant)
+
+    def close(self, spent: Usage, status: Status) -> None:
+        """Return what was not used. If this fails, others find the figure in the run's ledger."""
+        log = self._open()
+        if self._is_unknown(log.books, vector(spent)):
+            return
+        self._index()
+        ended: Status = "interrupted" if status == "running" else status
+        while True:
+            claim = replace(self._next_claim(log.books, spent), status=ended)
+            log.append(claim)
+            if log.books.claims.get(self._holder.id) is claim:
+                break
+        self._last, self._in_force = claim, claim.spent
+        log.keep_copy()
+
+    def _open(self) -> Log:
+        try:
+            self._stored, self._problems = read_terms(self._folder)
+        except (files.DamagedFile, SettingError) as error:
+            self._problems = [f"{error}. The run keeps to the budget that it last read."]
+        return Log(self._folder, self._stored, self._clock)
+
+    def _is_unknown(self, books: Books, spent: Vector) -> bool:
+        """Whether the books need not hear of this attempt at all."""
+        return self._holder.id not in books.claims and not any(spent)
+
+    def _index(self) -> None:
+        if not self._is_indexed and self._holder.run_dir:
+            self._is_indexed = add_run(self._folder, self._holder.run_dir)
+
+    def _correct(self, log: Log, most: int) -> bool:
+        """Book what became of up to `most` other runs. Returns whether anything did."""
+        now = self._clock()
+        others = (claim for claim in log.books.running() if claim.holder.id != self._holder.id)
+        suspects = [claim for claim in others if is_suspect(claim, now)]
+        chosen = self._random.sample(suspects, min(most, len(suspects)))
+        found = investigate(chosen, self.terms.scope, now, _EVIDENCE_SECONDS) if chosen else []
+        for claim in found:
+            if log.books.takes(claim):
+                log.append(claim)
+        return bool(found)
+
+    def _next_claim(self, books: Books, spent: Usage, now: float | None = None) -> Claim:
+        """With no slice. It never goes back on an earlier one of the holder's own."""
+        known = [claim for claim in (books.claims.get(self._holder.id), self._last) if claim]
+        own = self._last or next((claim for claim in known if claim.evidence != "ledger"), None)
+        total = tuple(map(max, vector(spent), own.spent if own else ZERO))
+        return Claim(
+            holder=self._holder,
+            version=1 + max((claim.version for claim in known), default=0),
+            time=max(self._clock() if now is None else now, own.time if own else 0.0),
+            spent=total,
+            limit=total,
+        )
+
+    def _ask(self, books: Books, need: Need, now: float | None = None) -> tuple[Claim, Grant]:
+        claim = self._next_claim(books, need.spent, now)
+        before = books.claims.get(self._holder.id)
+        # The books as they will be once this spending is in them.
+        booked = Books(
+            claims=dict(books.claims),
+            spent={period: dict(rows) for period, rows in books.spent.items()},
+        )
+        standing = claim
+        if before and before.status == "running":
+            limit = tuple(map(max, before.limit, claim.spent))
+            standing = replace(before, version=claim.version, spent=claim.spent, limit=limit)
+        booked.apply(claim, self.terms)
+        booked.claims[self._holder.id] = standing
+        keep = self._lowered == self._stored.lowered
+        grant = decide(booked, self.terms, self._holder.id, need, claim.time, keep, self._in_force)
+        # The run may not hear this answer, so what it gives up is returned only with the next.
+        in_force = tuple(map(min, standing.limit, self._in_force or standing.limit))
+        claim = replace(
+            claim,
+            limit=tuple(map(max, plus(claim.spent, grant.held), in_force)),
+            good_until=claim.time + GOOD_FOR_SECONDS,
+            earmark=grant.earmark,
+            per_second=vector(need.per_second),
+            renew_seconds=grant.renew_seconds,
+            agent=self._agent,
+            parent=self._parent,
+        )
+        if self._stored.is_absurd(claim, before):
+            raise OSError(errno.ERANGE, "this run's spending is far beyond the whole budget")
+        return claim, grant
+
+    def _slice(self, books: Books, claim: Claim, grant: Grant) -> Slice:
+        terms, now = self.terms, claim.time
+        period = period_of(terms, now)
+        spent, holding = books.total(period), counted_in(list(books.running()), terms, now)
+        state = AllowanceState(
+            folder=without_surrogates(str(self._folder)),
+            time=now,
+            budgets=tuple(BudgetState(amount, spent[place(amount)]) for amount in terms.budget),
+            reserved=tuple(reserved(holding, place(amount)) for amount in terms.budget),
+            month=period or None,
+        )
+        news = (item.text for item in books.problems if item.time > self._began - _NEWS_SECONDS)
+        return Slice(
+            terms=terms,
+            limit=Usage(*plus(claim.spent, grant.held)),
+            expected=Usage(*plus(claim.spent, grant.held if grant.is_last else grant.expected)),
+            is_last=grant.is_last,
+            good_for_seconds=GOOD_FOR_SECONDS,
+            renew_seconds=grant.renew_seconds,
+            state=state,
+            used_by=used_by(books, terms, now, self._holder.id) if grant.is_last else "",
+            problems=(*self._problems, *news),
+        )
+
+
+def _process(pid: int) -> Process | None:
+    """A parent outside this process's namespace has the pid 0."""
+    return Process(machine_id(), pid, birth(pid)) if pid else None

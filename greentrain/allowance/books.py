@@ -1,0 +1,119 @@
+"""The state of an allowance, and how a claim changes it. Its size is bounded, whatever its past."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from greentrain.allowance.months import month_of, month_shares
+from greentrain.allowance.records import MAX_FIGURE, ZERO, Claim, Problem, Vector
+from greentrain.allowance.types import Holder, Terms
+from greentrain.core.formatting import printable
+from greentrain.core.units import DAY, HOUR
+
+GOOD_FOR_SECONDS = DAY  # a slice holds minutes of draw; this only decides which months it is in
+MAX_NAME_LENGTH = 100
+OTHERS = "(others)"
+# Ended attempts are remembered for a while, so that one that goes on after all is counted once.
+_KEPT_ENDED = 300
+_KEPT_EXPIRED = 300
+_KEPT_MONTHS = 36
+_KEPT_PROBLEMS = 10
+_MAX_SPENDERS = 500  # pairs of user and project in one period
+_MAX_BUCKETS = 400
+_BUCKET_SECONDS = (1, 10, 60, 600, int(HOUR), int(6 * HOUR), int(DAY))
+
+
+def period_of(terms: Terms, time: float) -> str:
+    return month_of(time) if terms.per_month else ""
+
+
+def plus(first: Vector, second: Vector, factor: float = 1.0) -> Vector:
+    pairs = zip(first, second, strict=True)
+    return tuple([min(max(0.0, a + factor * b), MAX_FIGURE) for a, b in pairs])
+
+
+def shown(name: str | None) -> str:
+    return printable((name or "")[:MAX_NAME_LENGTH])
+
+
+class Books(Struct, kw_only=True):
+    segment: int = 0  # of the log: all earlier ones are included
+    claims: dict[str, Claim] = {}  # by holder; running ones in order of arrival
+    # By month, or "" if the budget is a total; then by user and project, joined by a tab:
+    spent: dict[str, dict[str, Vector]] = {}
+    bucket_seconds: int = 1
+    buckets: dict[int, Vector] = {}  # what was spent in each stretch, by its start
+    problems: list[Problem] = []
+
+    def running(self) -> Iterator[Claim]:
+        return (claim for claim in self.claims.values() if claim.status == "running")
+
+    def total(self, period: str) -> Vector:
+        return tuple(map(sum, zip(ZERO, *self.spent.get(period, {}).values(), strict=True)))
+
+    def takes(self, claim: Claim) -> bool:
+        """A holder's own word wins over evidence that was found before it."""
+        before = self.claims.get(claim.holder.id)
+        if claim.evidence is None:
+            return before is None or claim.version > before.version
+        return before is not None and (before.version, before.status) == (claim.version, "running")
+
+    def apply(self, claim: Claim, terms: Terms) -> None:
+        if not self.takes(claim):
+            return
+        before = self.claims.get(claim.holder.id)
+        start = end = claim.time
+        if before:
+            # Whenever it is reported, a slice was spent while it was good.
+            start = before.time
+            end = min(end, start + GOOD_FOR_SECONDS, max(start, before.good_until))
+        pairs = zip(claim.spent, before.spent if before else ZERO, strict=True)
+        self._book(claim.holder, tuple(new - old for new, old in pairs), start, end, terms)
+        if claim.status != "running":
+            self.claims.pop(claim.holder.id, None)  # so that it is the last to be forgotten
+        self.claims[claim.holder.id] = claim
+
+    def note(self, time: float, text: str) -> None:
+        if all(problem.text != text for problem in self.problems):
+            self.problems = [*self.problems[1 - _KEPT_PROBLEMS :], Problem(time, text)]
+
+    def trim(self, terms: Terms, now: float) -> None:
+        """Forget the oldest of what would pile up. A slice that nobody accounted for is spent."""
+        expired = [claim for claim in self.running() if claim.good_until < now]
+        for claim in expired[:-_KEPT_EXPIRED]:
+            charged = replace(claim, spent=claim.limit, status="interrupted", evidence="bound")
+            self.apply(charged, terms)
+        ended = [key for key, claim in self.claims.items() if claim.status != "running"]
+        for key in ended[:-_KEPT_ENDED]:
+            del self.claims[key]
+        for period in list(self.spent)[:-_KEPT_MONTHS]:
+            del self.spent[period]
+        while len(self.buckets) > _MAX_BUCKETS:
+            self._widen_buckets()
+
+    def _book(self, holder: Holder, change: Vector, start: float, end: float, terms: Terms) -> None:
+        if not any(change):
+            return
+        for time, share in month_shares(start, end):
+            period = period_of(terms, time)
+            rows = self.spent[period] = self.spent.pop(period, {})  # the last to be forgotten
+            user = shown(holder.user)
+            key = f"{user}\t{shown(holder.project)}"
+            if key not in rows and len(rows) >= _MAX_SPENDERS:
+                key = f"{user if len(rows) < 2 * _MAX_SPENDERS else OTHERS}\t{OTHERS}"
+            rows[key] = plus(rows.get(key, ZERO), change, share)
+            bucket = int(time - time % max(1, self.bucket_seconds))
+            self.buckets[bucket] = plus(self.buckets.get(bucket, ZERO), change, share)
+
+    def _widen_buckets(self) -> None:
+        wider = [seconds for seconds in _BUCKET_SECONDS if seconds > self.bucket_seconds]
+        self.bucket_seconds = wider[0] if wider else _BUCKET_SECONDS[-1]
+        oldest = 0 if wider else sorted(self.buckets)[-_MAX_BUCKETS]  # whole days keep months apart
+        merged: dict[int, Vector] = {}
+        for start, spent in self.buckets.items():
+            bucket = max(oldest, start) // self.bucket_seconds * self.bucket_seconds
+            merged[bucket] = plus(merged.get(bucket, ZERO), spent)
+        self.buckets = merged
