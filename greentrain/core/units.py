@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Literal
+from contextlib import suppress
+from itertools import cycle
+from typing import Literal, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import CARBON_UNITS, ENERGY_UNITS, Unit, fitting_unit
+from greentrain.core.money import currency_last, find_currency
 
 JOULES_PER_KWH = 3.6e6
 HOUR = 3600.0
@@ -37,12 +40,15 @@ _SECONDS = {
 }  # fmt: skip
 _COUNTS = {
     "": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12,
-    "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12,
+    "thousand": 10**3, "million": 10**6, "billion": 10**9, "bn": 10**9, "trillion": 10**12,
 }  # fmt: skip
-_CURRENCY_SIGNS = {"$": "USD", "€": "EUR", "£": "GBP"}
-_CURRENCIES = frozenset(
-    {"AUD", "BRL", "CAD", "CHF", "CNY", "CZK", "DKK", "EUR", "GBP", "HKD", "ILS", "INR", "JPY"}
-    | {"KRW", "MXN", "NOK", "NZD", "PLN", "SAR", "SEK", "SGD", "TWD", "USD", "ZAR"}
+# Before an amount's unit. Only money and time may follow a letter at once: MT is a metric ton.
+_MULTIPLIER = re.compile(r"((?i:thousand|million|billion)|bn|[kKMmB])( ?)(.+)")
+# Slurm's H:M:S, D-H, D-H:M and D-H:M:S, and PBS's D:H:M:S. 03-01 and 12-31 are dates, not D-H.
+_CLOCK_DURATION = re.compile(
+    r"(?:(\d+):)?(\d+):(\d+):(\d+(?:\.\d+)?)|(\d+)-(\d+):(\d+)(?::(\d+))?"
+    r"|(0|[1-9]\d*)-([01]?\d|2[0-3])()()",
+    re.ASCII,
 )
 _TIME_NAMES = {1.0: "seconds", 60.0: "minutes", HOUR: "hours", DAY: "days", 7 * DAY: "weeks"}
 _TIME_DIMENSIONS: dict[str, Dimension] = {"node": "node_seconds", "gpu": "gpu_seconds"}
@@ -103,12 +109,28 @@ class Amount(Struct, frozen=True, omit_defaults=True):
         return unit.format(value, digits or (4 if units else 3))
 
 
-class Price(Struct, frozen=True):
+class Price(Struct, frozen=True, omit_defaults=True):
     """Money per base unit of `per`."""
 
     value: float
     currency: str
     per: Literal["joules", "node_seconds", "gpu_seconds"]
+    shown_in: str = ""  # the currency as typed, if that may mean several, as $ and ct do
+
+
+Money = TypeVar("Money", Amount, Price)
+
+
+def currencies(money: Amount | Price) -> list[str]:
+    """The codes that it may be in, as it was typed, with the usual one first."""
+    found = find_currency(money.shown_in) if money.currency else None
+    return found[1] if found else [money.currency]
+
+
+def in_currency_of(money: Money, other: Amount | Price | None) -> Money:
+    """`money` in the currency of `other`, if what was typed allows: `$` beside AUD is AUD."""
+    shared = [code for code in currencies(other) if code in currencies(money)] if other else []
+    return replace(money, currency=shared[0]) if shared else money
 
 
 def split_quantity(value: object, *, small: bool = False) -> tuple[float, str]:
@@ -171,10 +193,11 @@ def parse_count(value: object) -> int:
 
 def parse_amount(value: object) -> Amount:
     try:
-        text = _sign_last(str(value))
-        amount = _amount(*split_quantity(text))
+        text = currency_last(str(value))
+        number, unit = split_quantity(text)
+        amount = _multiplied_amount(number, unit)
         # A sum of money has two decimals at most.
-        if amount.currency and (found := _AMBIGUOUS.match(text)) and "." in found[0]:
+        if find_currency(unit) and (found := _AMBIGUOUS.match(text.strip())) and "." in found[0]:
             raise _ambiguous(str(value), found[0])
     except SettingError as error:
         raise SettingError(f"{error}. Amounts look like {_AMOUNT_EXAMPLES}") from None
@@ -184,14 +207,19 @@ def parse_amount(value: object) -> Amount:
 
 
 def parse_price(value: object) -> Price:
-    """`0.12 USD/kWh`, `2 USD/GPU-hour` or `9 EUR per node-hour`. A bare number is USD/kWh."""
-    money, *rest = re.split(r"/|\bper\b", str(value), maxsplit=1)
-    number, unit = split_quantity(_sign_last(money))
-    currency = _currency(unit or "USD")
-    per = _amount(1.0, rest[0].strip() if rest else "kWh")
-    if not currency or number < 0 or per.dimension == "grams" or per.dimension == "cost":
+    """`0.12 USD/kWh`, `25 ct/kWh`, `$2.49/GPU/hr` or `9 EUR per node-hour`. USD/kWh by default."""
+    money, *parts = map(str.strip, re.split(r"/|\bper\b", str(value), maxsplit=2))
+    number, unit = split_quantity(currency_last(money))
+    parts.sort(key=lambda part: _lookup(part.lower(), _SECONDS) is not None)  # /hr/GPU
+    if parts and _lookup(parts[0].lower(), _SECONDS):
+        raise SettingError(
+            f"{value!r} could be for a GPU or a node; write '{money}/GPU/{parts[0]}' or "
+            f"'{money}/node/{parts[0]}'"
+        )
+    cost, per = _money(number, unit or "USD"), _amount(1.0, " ".join(parts or ["kWh"]))
+    if not cost or number < 0 or per.dimension == "grams" or per.dimension == "cost":
         raise SettingError(f"{value!r} should look like '0.12 USD/kWh' or '2 EUR/GPU-hour'")
-    return Price(number / per.value, currency, per.dimension)
+    return Price(cost.value / per.value, cost.currency, per.dimension, cost.shown_in)
 
 
 def parse_watts(value: object) -> float:
@@ -203,8 +231,10 @@ def parse_watts(value: object) -> float:
 
 
 def parse_seconds(value: object) -> float:
-    """`36h`, `90 min` or `1d 12h`."""
-    rest, total = str(value), 0.0
+    """`36h`, `90 min`, `1d 12h`, or a scheduler's `48:00:00` or `1-12:00:00`."""
+    rest, total = str(value).strip(), 0.0
+    if len(rest) <= 20 and (seconds := _scheduler_seconds(rest)) is not None:
+        return seconds
     while True:
         number, tail = split_quantity(rest)
         unit, rest = re.split(r"(?=[\d.])|$", tail, maxsplit=1)
@@ -212,10 +242,28 @@ def parse_seconds(value: object) -> float:
         if unit.strip() == "Ms" or (unit.strip() == "M" and not (total or rest)):
             raise SettingError(f"the M in {value!r} could be mega or months; write ms, min or d")
         if scale is None or number < 0:
-            raise SettingError(f"{value!r} should be a duration such as '36h', '90min' or '1d 12h'")
+            raise SettingError(
+                f"{value!r} should be a duration such as '36h', '90min', '1d 12h' or '48:00:00'"
+            )
         total += number * scale
         if not rest:
             return total
+
+
+def _scheduler_seconds(text: str) -> float | None:
+    if short := re.fullmatch(r"(\d+):(\d\d?)", text):
+        first, second = map(int, short.groups())
+        raise SettingError(
+            f"{text!r} is minutes and seconds to Slurm, but hours and minutes to others; "
+            f"write '0:{first:02}:{second:02}' or '{first}:{second:02}:00'"
+        )
+    if text.upper() in ("UNLIMITED", "INFINITE"):
+        raise SettingError(f"{text!r} is no duration; for no limit, leave the setting out")
+    if not (match := _CLOCK_DURATION.fullmatch(text)):
+        return None
+    # Each form has four groups, for days, hours, minutes and seconds.
+    parts = zip(match.groups(), cycle((DAY, HOUR, 60.0, 1.0)))
+    return sum(float(part or 0) * size for part, size in parts)
 
 
 def parse_ratio(value: object) -> float:
@@ -226,6 +274,26 @@ def parse_ratio(value: object) -> float:
     if not unit and 0 <= number < 1:
         return number
     raise SettingError(f"{value!r} should be a percentage such as '5%'")
+
+
+def _multiplied_amount(number: float, unit: str) -> Amount:
+    """With a multiplier such as that of `10k GPU-hours`, unless it is part of the unit."""
+    try:
+        return _amount(number, unit)
+    except SettingError:
+        if match := _MULTIPLIER.fullmatch(unit):
+            with suppress(SettingError):
+                amount = _amount(number * _COUNTS[match[1].lower()], match[3])
+                if amount.dimension not in _SCALED_UNITS or (match[2] and match[1] != "m"):
+                    return amount
+        raise
+
+
+def _money(number: float, unit: str) -> Amount | None:
+    if not (found := find_currency(unit)):
+        return None
+    size, codes = found
+    return Amount("cost", number * size, codes[0], shown_in=unit * (len(codes) > 1))
 
 
 def _amount(number: float, unit: str) -> Amount:
@@ -243,8 +311,8 @@ def _amount(number: float, unit: str) -> Amount:
     for prefix, dimension in _TIME_DIMENSIONS.items():
         if folded.startswith(prefix) and (seconds := _lookup(folded[len(prefix) :], _SECONDS)):
             return _typed_amount(dimension, number, seconds)
-    if currency := _currency(unit):
-        return Amount("cost", number, currency)
+    if money := _money(number, unit):
+        return money
     if folded in _WATTS:
         raise SettingError(f"{unit!r} is a power, not an energy")
     raise SettingError(f"{unit!r} is not a known unit")
@@ -265,12 +333,3 @@ def _scale(unit: str, scales: dict[str, float]) -> float | None:
     if scale is not None and unit.startswith("m"):
         raise SettingError(f"{unit!r} could be milli or mega; for mega, write a capital M")
     return scale
-
-
-def _currency(unit: str) -> str | None:
-    return unit.upper() if unit.upper() in _CURRENCIES else _CURRENCY_SIGNS.get(unit)
-
-
-def _sign_last(text: str) -> str:
-    text = text.strip()
-    return f"{text[1:]} {text[0]}" if text[:1] in _CURRENCY_SIGNS else text

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from greentrain.core.errors import SettingError, closest, did_you_mean, naming
 from greentrain.core.io.system_text import from_json, without_surrogates
+from greentrain.core.units import in_currency_of
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_settings
 from greentrain.settings.declare import Declaration, declarations
@@ -54,7 +56,7 @@ class Settings(ExportSettings, HardwareSettings, CarbonSettings, GoalSettings, R
                 raise SettingError(f"{origin} is not a setting.{did_you_mean(name, declared)}")
             with naming(origin):
                 parsed[name] = declared[name].parse(value)
-        return cls(given=dict(given), **parsed)
+        return cls(given=dict(given), **_in_one_currency(parsed))
 
     def __post_init__(self) -> None:
         budgets = {budget.dimension: budget for budget in self.budget}
@@ -82,6 +84,19 @@ class Settings(ExportSettings, HardwareSettings, CarbonSettings, GoalSettings, R
         """The given values that may be written down."""
         declared = declared_settings()
         return {k: without_surrogates(v) for k, v in self.given.items() if not declared[k].private}
+
+
+def _in_one_currency(parsed: dict[str, Any]) -> dict[str, Any]:
+    """A `$` or `ct` in the price takes the budget's currency, and one in an amount the price's."""
+    if price := parsed.get("price"):
+        for budget in parsed.get("budget", ()):
+            price = in_currency_of(price, budget)
+        for name in parsed.keys() & {"budget", "reserve"}:
+            parsed[name] = tuple(
+                in_currency_of(amount, replace(price, shown_in="")) for amount in parsed[name]
+            )
+        parsed["price"] = price
+    return parsed
 
 
 def declared_settings() -> dict[str, Declaration]:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from greentrain import SettingError
 from greentrain.core import units
+from greentrain.settings import Settings
 
 KWH = 3.6e6
 
@@ -42,6 +43,10 @@ KWH = 3.6e6
         ("1.50 €", "cost", 1.5),
         ("0.500 kWh", "joules", 0.5 * KWH),
         ("1.234 kWh", "joules", 1.234 * KWH),
+        ("10k GPU-hours", "gpu_seconds", 1e4 * 3600),
+        ("1.2M GPUh", "gpu_seconds", 1.2e6 * 3600),
+        ("600 thousand node hrs", "node_seconds", 6e5 * 3600),
+        ("10k kWh", "joules", 1e4 * KWH),
     ],
 )
 def test_amounts_as_people_type_them(text, dimension, value):
@@ -69,6 +74,11 @@ def test_amounts_as_people_type_them(text, dimension, value):
         ("2.000 GPU-hours", "thousands or decimals; write 2000 or 2\\b"),
         ("1.2.3 J", "not a number"),
         ("5 0 kWh", "not a number"),
+        ("10 MT CO2e", "not a known unit"),
+        ("5 m kWh", "not a known unit"),
+        ("$5 EUR", "not a known unit"),
+        ("¥5000", "JPY or CNY"),
+        ("500 kr", "SEK, NOK or DKK"),
         ("9" * 500 + " J", "at most 200"),
     ],
 )
@@ -92,6 +102,12 @@ def test_a_bad_amount_names_its_cause(text, cause):
         (units.parse_count, "10_000", 10_000),
         (units.parse_watts, "40 kW", 40_000),
         (units.parse_seconds, "1H30M", 5400),
+        (units.parse_seconds, "48:00:00", 48 * 3600),
+        (units.parse_seconds, "0:90:30", 5430),
+        (units.parse_seconds, "1-12", 36 * 3600),
+        (units.parse_seconds, "1-12:30", 36.5 * 3600),
+        (units.parse_seconds, " 1-12:00:05", 36 * 3600 + 5),
+        (units.parse_seconds, "02:12:00:00", 60 * 3600),
         (units.parse_number, "1.100", 1.1),
         (units.parse_ratio, "2.500%", 0.025),
     ],
@@ -113,6 +129,8 @@ def test_other_quantities(parse, text, value):
         (units.parse_seconds, "3.600 s"),
         (units.parse_seconds, "5 Ms"),
         (units.parse_seconds, "3M"),
+        (units.parse_seconds, "03-01"),
+        (units.parse_seconds, "12-31"),
         (units.parse_price, "1.200 JPY/GPU-hour"),
         (units.parse_price, "3 USD/kg"),
     ],
@@ -165,13 +183,76 @@ def test_prices():
     assert units.parse_price("$3.673/GPU-hour").value == pytest.approx(3.673 / 3600)
 
 
+@pytest.mark.parametrize(
+    ("expected", "spellings"),
+    [
+        ("5000 USD", ["$5k", "5k USD", "USD 5000", "US$5,000", "$5K USD", "5 thousand dollars"]),
+        ("1500000 USD", ["$1.5M", "$1.5m", "$1.5 million"]),
+        ("1234 EUR", ["€1.234k", "1234 euros", "1234 Euro", "EUR1234", "1,234.00€"]),
+        ("300 AUD", ["A$300", "$300 AUD", "AU$ 300"]),
+        ("300 KRW", ["300 KRW", "₩300"]),
+        ("2000 MXN", ["2000 MXN", "2k MXN"]),
+    ],
+)
+def test_money_as_people_type_it(expected, spellings):
+    assert set(map(units.parse_amount, spellings)) == {units.parse_amount(expected)}
+
+
+@pytest.mark.parametrize(
+    ("value", "currency", "per", "spellings"),
+    [
+        (0.25 / KWH, "EUR", "joules", ["25 ct/kWh", "25ct", "25 euro cents per kWh", "250€/MWh"]),
+        (0.25 / KWH, "USD", "joules", ["25¢/kWh", "25 cents/kWh", "USD 0.25 / kWh", 0.25]),
+        (0.245 / KWH, "GBP", "joules", ["24.5p/kWh", "24,5 pence per kWh"]),
+        (2.49 / 3600, "USD", "gpu_seconds", ["$2.49/GPU/hr", "$2.49 per hour per GPU"]),
+        (32 / 3600, "CAD", "node_seconds", ["C$32/node/h", "32 CAD/h/node", "32 CAD/node-hr"]),
+    ],
+)
+def test_prices_as_people_type_them(value, currency, per, spellings):
+    for price in map(units.parse_price, spellings):
+        assert (price.value / value, price.currency, price.per) == (pytest.approx(1), currency, per)
+
+
+@pytest.mark.parametrize(
+    ("budget", "price", "currency"),
+    [
+        ("300 euros", "25 ct/kWh", "EUR"),
+        ("€300", "25 cents/kWh", "EUR"),
+        ("$300", "25 ct/kWh", "USD"),
+        ("300 AUD", "$0.25/kWh", "AUD"),
+        ("5 kWh; $300", "0.25 CAD/kWh", "CAD"),
+        ("$300", "$0.25/kWh", "USD"),
+    ],
+)
+def test_a_sign_of_several_currencies_takes_the_other_settings(budget, price, currency):
+    settings = Settings.parse({"budget": budget, "price": price})
+    assert (str(settings.budget[-1]), settings.price.currency) == (f"300 {currency}", currency)
+    assert settings.price.value * KWH == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"budget": "€300", "price": "$0.25/kWh"}, "needs a price in EUR"),
+        ({"budget": "£300", "price": "25 ct/kWh"}, "needs a price in GBP"),
+        ({"budget": "300 USD", "price": "25p/kWh"}, "needs a price in USD"),
+        ({"price": "$2.49/hr"}, "write '.2.49/GPU/hr' or '.2.49/node/hr'"),
+        ({"deadline": "30:00"}, "write '0:30:00' or '30:00:00'"),
+        ({"time_limit": "UNLIMITED"}, "leave the setting out"),
+    ],
+)
+def test_what_may_mean_two_things_is_not_guessed(given, message):
+    with pytest.raises(SettingError, match=message):
+        Settings.parse(given)
+
+
 @given(st.sampled_from(get_args(units.Dimension)), st.floats(1e-3, 1e15))
 def test_what_is_printed_can_be_pasted_back(dimension, value):
     again = units.parse_amount(str(units.Amount(dimension, value, "EUR")))
     assert (again.dimension, again.value) == (dimension, pytest.approx(value, rel=0.006))
 
 
-@given(st.text("0123456789.,eE+-_ kMmWhJgst%$/CO2per\n²٣", max_size=16) | st.text(max_size=16))
+@given(st.text("0123456789.,eE+-_ kMmWhJgst%$/:CO2per\n²٣", max_size=16) | st.text(max_size=16))
 def test_parsers_raise_nothing_but_setting_errors(text):
     for name in ("amount", "price", "seconds", "ratio", "count", "watts", "number"):
         try:
