@@ -7,6 +7,8 @@ import re
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime, timezone
 from typing import Any, ClassVar
 from urllib.parse import urlencode
 
@@ -23,6 +25,7 @@ from greentrain.core.units import DAY
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_token
 
+_HALF_HOUR = 1800.0
 # What a service says of a refusal, if that is short and printable.
 _SERVICE_MESSAGE = re.compile(r'"(?:message|error|detail)"\s*:\s*"([ !#-\[\]-~]{1,200})"')
 
@@ -224,10 +227,18 @@ class Neso(Service):
             )
 
     def current(self, now: float) -> Reply:
-        return self._ask(f"{_iso(now - 1800)}/fw48h")
+        start, new_year = _neso_year(now - _HALF_HOUR)
+        reply = self._ask(f"{_iso(start)}/fw48h")
+        if start + 2 * DAY >= new_year:
+            with suppress(RemoteError):  # the present value is worth having without it
+                return _joined(reply, self._ask(f"{_iso(new_year)}/fw48h"))
+        return reply
 
     def past(self, start: float, end: float) -> Reply:
-        return self._ask(f"{_iso(start)}/{_iso(end)}")
+        start, new_year = _neso_year(start)
+        if end < new_year:
+            return self._ask(f"{_iso(start)}/{_iso(max(end, start + _HALF_HOUR))}")
+        return _joined(self._ask(f"{_iso(start)}/{_iso(new_year - 60)}"), self.past(new_year, end))
 
     def _ask(self, span: str) -> Reply:
         return parse_reply(replies.neso, self._get(self._path.format(span), {}))
@@ -238,6 +249,20 @@ SERVICES: dict[str, type[Service]] = {
     "watttime": WattTime,
     "neso": Neso,
 }
+
+
+def _neso_year(start: float) -> tuple[float, float]:
+    """Where to ask from, and the New Year at which NESO cuts that answer off.
+
+    A half hour counts by its end, so the last one of a year comes with the next year's.
+    """
+    year = utc(start + _HALF_HOUR - 1).year
+    first, last = (datetime(y, 1, 1, tzinfo=timezone.utc).timestamp() for y in (year, year + 1))
+    return max(start, first), last
+
+
+def _joined(first: Reply, second: Reply) -> Reply:
+    return (first if first.points else second)._replace(points=first.points + second.points)
 
 
 def _electricity_maps_zone(text: str) -> str:

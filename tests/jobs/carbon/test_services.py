@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 import threading
 import time
 from base64 import b64encode
 from datetime import datetime, timezone
+from pathlib import Path
 
 import pytest
 from pytest import approx
@@ -11,9 +13,10 @@ from pytest import approx
 from greentrain.carbon.prediction import Forecaster
 from greentrain.carbon.series import FROM_FORECAST, HELD
 from greentrain.carbon.services import clients, live
-from greentrain.carbon.sources import check_carbon_settings, open_intensity
+from greentrain.carbon.sources import check_carbon_settings, intensity_history, open_intensity
 from greentrain.core.errors import SettingError
 from greentrain.core.io import http
+from greentrain.core.times import parse_time
 from greentrain.report.build import load_run
 from greentrain.settings import Settings
 from tests.tools import wait_until
@@ -300,6 +303,64 @@ def test_a_finished_run_is_priced_from_a_services_past(server, tmp_path):
     assert server.requests[0].route == "/intensity/2024-01-01T00:00Z/2024-01-01T02:00Z"
 
 
+def neso_by_year(request):
+    """As NESO does: the half hours that end in the range, and in the year of its start."""
+    start, end = request.route.split("/")[2:]
+    first = parse_time(start)
+    last = first + 48 * 3600 if end == "fw48h" else parse_time(end)
+    ends = range(-int(-first // 1800) * 1800, int(last) + 1, 1800)
+    kept = [end for end in ends if iso(end)[:4] == start[:4]]
+    rows = [neso_rows(end - 1800, (200 + (end - START) / 1800, 1))[0] for end in kept]
+    return (200, {"data": rows}) if first < last else (400, {})
+
+
+@pytest.mark.parametrize(("start", "end"), [(-48, 48), (-4, -2), (-1, 1), (0, 3)])
+def test_nesos_past_has_every_half_hour_around_new_year(server, start, end):
+    server.answer = neso_by_year
+    settings = Settings.parse({"intensity": "neso"})
+    history = intensity_history(settings, START + start * 1800, START + end * 1800 - 1)
+    found = [(value.grams_per_kwh, value.filled) for _, value in history]
+    assert found == [(201 + slot, "") for slot in range(start, end)]
+
+
+@pytest.mark.parametrize("minutes", [-600, -45, -15, 0, 15, 45])
+def test_nesos_forecast_reaches_past_new_year(server, minutes):
+    server.answer = neso_by_year
+    now = START + minutes * 60
+    series = clients.Neso("", Settings.parse({}), os.environ).current(now).series()
+    found = [series.at(now + slot * 1800).grams_per_kwh for slot in range(90)]
+    assert found == [201 + minutes // 30 + slot for slot in range(90)]
+
+
+@pytest.mark.parametrize(
+    ("place", "zone"),
+    [
+        ("US-TN", "US-TEN-TVA"),
+        ("SE3", "SE-SE3"),
+        ("DE-LU", "DE"),
+        ("NSW1", "AU-NSW"),
+        ("us-east-1", "US-MIDA-PJM"),
+        ("europe-west4", "NL"),
+        ("Beijing", "CN"),
+        ("Québec", "CA-QC"),
+        ("us-cal-ciso", "US-CAL-CISO"),
+        ("US-NEW-ZONE", "US-NEW-ZONE"),
+    ],
+)
+def test_electricity_maps_is_asked_for_its_own_zone(server, opened, place, zone):
+    server.answer = lambda request: latest(zone=request.query["zone"])
+    for source in (opened("electricitymaps", region=place), opened(f"electricitymaps:{place}")):
+        assert (source.at(NOW).place, source.at(NOW).grams_per_kwh) == (zone, 302)
+
+
+def test_a_token_from_codecarbon_is_traced_to_its_file(server, opened, monkeypatch):
+    monkeypatch.delenv("GREENTRAIN_ELECTRICITYMAPS_TOKEN")
+    Path(".codecarbon.config").write_text(f"[codecarbon]\nelectricitymaps_api_token={TOKEN}")
+    server.answer = lambda request: (401, {})
+    with pytest.raises(SettingError, match=r"electricitymaps_api_token in \.codecarbon\.config"):
+        opened("electricitymaps:DE")
+
+
 def test_nothing_is_requested_unless_a_service_is_named(server, opened, tmp_path):
     open_intensity(Settings.parse({"region": "DE"})).at(NOW)
     check_carbon_settings(Settings.parse({"intensity": "electricitymaps:DE"}))
@@ -312,6 +373,7 @@ def test_nothing_is_requested_unless_a_service_is_named(server, opened, tmp_path
     [
         ("electricitymaps:DE", "GREENTRAIN_ELECTRICITYMAPS_TOKEN"),
         ("electricitymaps", "name the zone"),
+        ("electricitymaps:US-CA", "California.* has 5 zones.*'electricitymaps:US-CAL-CISO'"),
         (f"electricitymaps:{TOKEN}", "name the zone"),
         (f"electricitymap:{TOKEN}", "Did you mean 'electricitymaps'"),
         (f"https://127.0.0.1/?token={TOKEN}", "not fetched"),
