@@ -94,7 +94,9 @@ class Agent:
             if self.told_to_end or self._ranks.has_failure or self._node.is_aborted:
                 # A kill may follow at any moment. The ranks may still checkpoint, so keep reading.
                 self._node.hardware.release()
-            if self._now() >= self._next_exchange or self._ranks.needs_orders:
+            if is_asked := bool(self._lead and self._lead.requests.has_news):
+                self._recorder.make_due()  # whoever asked waits for the answer
+            if self._now() >= self._next_exchange or self._ranks.needs_orders or is_asked:
                 with self._notices.guard("Adding up the job"):
                     self._exchange()
         self._finish()
@@ -154,6 +156,8 @@ class Agent:
     def _obey(self, orders: Orders) -> None:
         self._orders = orders
         self._next_exchange = min(self._next_exchange, self._node.time + orders.observe_seconds)
+        if orders.may_cap:
+            self._node.hardware.allow_caps()
         self._node.set_level(orders.level, orders.sharing)
 
     def _begin_recording(self) -> None:
@@ -249,7 +253,7 @@ class Agent:
             return "interrupted"
         states = [rank.state for rank in self._ranks.all]
         if stops := {state.stop for state in states if state.stop}:
-            return "budget_exhausted" if "budget" in stops else "interrupted"
+            return "budget_exhausted" if stops & {"budget", "allowance"} else "interrupted"
         return "completed" if all(s.outcome == "completed" for s in states) else "interrupted"
 
     def _close_the_job(self, lead: Lead) -> None:
@@ -270,3 +274,4 @@ class Agent:
             self._node.status = "completed"
         elif failed and self._node.status == "completed":
             self._node.status = "interrupted"
+        lead.close(self._node.status)

@@ -21,7 +21,7 @@ from greentrain.agent.loop import Agent
 from greentrain.agent.measuring.ranks import Ranks
 from greentrain.agent.notices import Notices
 from greentrain.carbon.sources import open_intensity
-from greentrain.core.errors import GreentrainError, SettingError
+from greentrain.core.errors import GreentrainError, kind_of
 from greentrain.hardware.node import open_hardware
 from greentrain.hardware.threads import run_all
 from greentrain.ledger import layout
@@ -57,9 +57,7 @@ def main(first_descriptor: int, listener_descriptor: int) -> None:
     try:
         _serve(Ranks(first, socket.socket(fileno=listener_descriptor)))
     except GreentrainError as error:
-        first.send(
-            Refused(text=str(error), bad_input=True, setting=isinstance(error, SettingError))
-        )
+        first.send(Refused(text=str(error), kind=kind_of(error)))
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
         first.send(Refused(text=f"its agent failed with {error!r}"))

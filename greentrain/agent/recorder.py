@@ -17,6 +17,7 @@ from greentrain.ledger.attempts import earlier_use
 from greentrain.ledger.overlap import by_meter
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Header, MeterAdded, Methods, Snapshot
+from greentrain.ledger.requests import with_changes
 from greentrain.ledger.writer import LedgerWriter
 
 SIDE_FILE_SECONDS = 0.9  # just under the longest tick, so that none is skipped
@@ -88,7 +89,10 @@ class Recorder:
         header = self._node.header
         ranks = sorted(rank.hello.rank for rank in self._node.ranks.all)
         nodes = dict.fromkeys((header.node, *self._lead.totals.nodes)) if self._lead else ()
-        return replace(header, ranks=tuple(ranks), nodes=tuple(nodes))
+        settings = with_changes(
+            header.settings, self._lead.requests.state.changes if self._lead else ()
+        )
+        return replace(header, ranks=tuple(ranks), nodes=tuple(nodes), settings=settings)
 
     def _snapshot(self) -> Snapshot:
         node, reading = self._node, self._node.reading()
@@ -97,6 +101,7 @@ class Recorder:
             header=self._header_now(),
             status=node.status,
             aborted=node.is_aborted,
+            hands_over=node.header.wrapper and node.ranks.timing.state.handed_over,
             pid=os.getpid(),
             machine=machine_id(),
             born=birth(os.getpid()),

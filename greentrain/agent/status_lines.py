@@ -16,7 +16,7 @@ from greentrain.core.formatting import (
     plural,
 )
 from greentrain.core.units import JOULES_PER_KWH, Amount
-from greentrain.ledger.records import Action, Header, JobState, Snapshot
+from greentrain.ledger.records import Action, AllowanceState, Header, JobState, Snapshot
 from greentrain.report.coverage import describe_coverage, partial_coverage
 from greentrain.settings import Settings
 
@@ -41,10 +41,14 @@ def opening(header: Header, job: JobState, settings: Settings, run_dir: Path) ->
     elif job.budgets:
         budgets = (_in_scope(state.budget, settings) for state in job.budgets)
         text += f" The budget is {' and '.join(budgets)}."
+    if job.allowance:
+        text += f" It draws on {_allowance(job.allowance)}."
     return text
 
 
 def describe(action: Action) -> str:
+    if action.kind == "goal":
+        return f"Step {action.step}: {action.reason}."
     if isinstance(action.value, int | float):
         what = f"{action.kind.replace('_', ' ')} {format_lever(action.kind, action.value)}"
     else:
@@ -61,6 +65,10 @@ def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path
     energy, carbon = formats.get("joules", format_energy), formats.get("grams", format_carbon)
     grams_per_kwh = totals.facility_grams / max(totals.facility_joules, 1e-9) * JOULES_PER_KWH
     ending = "paused" if job.resume_time else _ENDINGS[snapshot.status]
+    if job.stop == "allowance":
+        ending = "was stopped by its allowance"
+    elif job.stop == "request" and job.requests:
+        ending = f"was stopped by {job.requests.stopped_by}"
     ending = "was aborted in a stall" if job.stall and job.stall.aborted else ending
     parts = _energy_parts(job, snapshot.header.pue, energy)
     lines = [
@@ -71,6 +79,8 @@ def closing(snapshot: Snapshot, job: JobState, settings: Settings, run_dir: Path
     ]
     if job.budgets:
         lines.append(f"  budget  {_budget_outcome(job, settings)}: {_budgets(job, settings)}")
+    if job.allowance:
+        lines.append(f"  shared  {_allowance(job.allowance)}")
     losses = {"in training": job.loss, "held out": job.eval_loss}
     if known := [f"{format_loss(x)} {kind}" for kind, x in losses.items() if x is not None]:
         lines.append(f"  loss    {', '.join(known)}")
@@ -113,6 +123,12 @@ def _budgets(job: JobState, settings: Settings) -> str:
         f"({percent(state.spent / state.budget.value)})"
         for state in job.budgets
     )
+
+
+def _allowance(state: AllowanceState) -> str:
+    uses = (f"{one.budget.format(one.spent)} of {one.budget}" for one in state.budgets)
+    month = " this month" if state.month else ""
+    return f"the allowance {state.folder}, where runs have spent {' and '.join(uses)}{month}"
 
 
 def _in_scope(budget: Amount, settings: Settings) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from greentrain.control.allowance import Allowance
 from greentrain.control.cadence import LONGEST_VERDICT_STEPS, bounded
 from greentrain.control.controller import Controller
 from greentrain.control.guard.guard import Allocation, Guard
@@ -31,6 +32,7 @@ class Core:
         self._ranks = allocation.ranks
         self._catch = catch
         self._guard = Guard(allocation)
+        self._allowance = Allowance(self._guard)
         self._orders = Orders()
         self.stall_detector = StallDetector()
         self.controller = Controller(self._guard, memory)
@@ -38,8 +40,10 @@ class Core:
     def plan(self, seen: Observation) -> ControlPlan:
         self._guard.observe(seen)
         plan = dearest_step = None
+        goal = self._allowance.goal(seen)
         with self._catch("The controller"):
-            plan, dearest_step = self.controller.decide(seen), self.controller.dearest_step
+            plan = self.controller.decide(seen if goal is seen.goal else replace(seen, goal=goal))
+            dearest_step = self.controller.dearest_step
         plan = plan or self._fallback(seen)
         with self._catch("Looking for a stall"):
             news = self.stall_detector.observe(seen, self._orders.observe_seconds)
@@ -56,7 +60,8 @@ class Core:
         )
         self._orders = orders = bounded(orders, seen, self._guard.recent.step, self._ranks)
         notices = (*plan.notices, *warnings(seen, self._guard, orders.observe_seconds))
-        return replace(plan, orders=orders, stop_reason=ruling.reason, notices=notices)
+        need = self._allowance.need
+        return replace(plan, orders=orders, stop_reason=ruling.reason, need=need, notices=notices)
 
     def _fallback(self, seen: Observation) -> ControlPlan:
         """Without the controller, caps go back unless a power limit needs them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from greentrain.control.types import Observation
 from greentrain.core.units import Amount
@@ -77,19 +78,38 @@ class Budget(Struct, frozen=True):
     rate: Rate
     left: float
     given_reserve: float | None
+    whole: float  # the amount, or that of the allowance which it is a part of
 
 
 def read_budgets(seen: Observation) -> list[Budget]:
-    reserves = {reserve.dimension: reserve.value for reserve in seen.goal.reserve}
     return [
         Budget(
             amount,
             rate_of(seen, amount.dimension),
             amount.value - getattr(seen.spent, amount.dimension),
-            reserves.get(amount.dimension),
+            _value_in(seen.goal.reserve, amount.dimension),
+            _value_in(seen.goal.allowance, amount.dimension) or amount.value,
         )
         for amount in seen.goal.budget
     ]
+
+
+def read_slices(seen: Observation) -> list[Budget]:
+    """The run's part of its allowance, of which only the slice in hand counts as left."""
+    if (part := seen.allowance) is None:
+        return []
+    budgets = []
+    for whole in part.budget:
+        name = whole.dimension
+        amount = replace(whole, value=getattr(part.spent, name) + getattr(part.expected, name))
+        rate = Rate(getattr(part.per_second, name), getattr(part.per_joule, name))
+        reserve = _value_in(seen.goal.reserve, name)
+        budgets.append(Budget(amount, rate, getattr(part.held, name), reserve, whole.value))
+    return budgets
+
+
+def _value_in(amounts: tuple[Amount, ...], dimension: str) -> float | None:
+    return next((one.value for one in amounts if one.dimension == dimension), None)
 
 
 def rate_of(seen: Observation, dimension: str) -> Rate:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from msgspec.structs import replace
+
 from greentrain.control.conflicts import Assessment, Conflict, find_conflict
 from greentrain.control.cost import TIME, Cost, StepLimit
 from greentrain.control.estimator.estimator import Estimator
@@ -12,6 +14,7 @@ from greentrain.control.mixing import OperatingPoint, best_mix
 from greentrain.control.types import Goal, Notice, Sharing
 from greentrain.core.energy import Lever
 from greentrain.core.formatting import format_duration, format_lever, format_time, percent
+from greentrain.core.units import Amount
 
 ADVICE_MARGIN = 0.01  # a share on top of the doubt, so that the figure we name really would do
 MAX_ROUNDS = 3  # of announcing a conflict and withdrawing it; more would be noise
@@ -43,25 +46,31 @@ class Announcer:
 
     def announce(self, found: Assessment, end_step: int) -> list[Notice]:
         seen, conflict = found.outlook.seen, found.measured
-        if self._announced and seen.goal != self._goal:
+        # A run's part of an allowance moves all the time, which is no news.
+        goal = replace(seen.goal, budget=()) if seen.goal.allowance else seen.goal
+        if self._announced and goal != self._goal:
             self._start_again()
         if conflict is None or found.expected is None or not found.is_sure:
             return self._hint(found)
         texts = {} if conflict.budget else {"deadline_missed": _too_late(found, conflict)}
         if conflict.budget and found.expected.budget:
             means = "even at the best cap" if seen.lever else "and nothing can be capped here"
-            budget = conflict.budget.amount
-            texts["budget_short"] = f"The run will not fit its budget of {budget}, {means}."
+            budget, is_shared = name_budget(seen.goal, conflict.budget.amount), seen.goal.allowance
+            texts["budget_short"] = f"The run will not fit {budget}, {means}."
             if seen.goal.stops:
                 texts["budget_short"] += _ANNEALS if seen.goal.anneal else _COULD_ANNEAL
             if not found.exploring:  # only one figure is named, so it waits for the last probe
                 texts["budget_needed"] = (
                     f"The run will {'stop' if seen.goal.stops else 'use up its budget'} near step "
                     f"{end_step} of {round(seen.steps_done + found.outlook.remaining)}. "
-                    f"A budget of {_budgets_for(found, conflict.step)} would do."
+                    + (
+                        "It can go on if the allowance is raised, or other runs leave it more."
+                        if is_shared
+                        else f"A budget of {_budgets_for(found, conflict.step)} would do."
+                    )
                 )
         new = [Notice(self._key(key), texts[key]) for key in texts if key not in self._announced]
-        self._goal, self._announced = seen.goal, self._announced | texts.keys()
+        self._goal, self._announced = goal, self._announced | texts.keys()
         return new
 
     def withdraw(self, found: Assessment) -> list[Notice]:
@@ -81,9 +90,8 @@ class Announcer:
         is_timely = not found.is_early and found.outlook.remaining > found.outlook.seen.mark.step
         if not budget or not is_timely or found.exploring or self._announced:
             return []
-        text = (
-            f"The budget of {budget.amount} is very tight: the run may stop just short of its end."
-        )
+        name = name_budget(found.outlook.seen.goal, budget.amount, "The", "The run's")
+        text = f"{name} is very tight: the run may stop just short of its end."
         return [Notice("budget_tight", text)]
 
     def _start_again(self) -> None:
@@ -91,6 +99,11 @@ class Announcer:
 
     def _key(self, kind: str) -> str:
         return f"{kind}:{self._round}" if self._round > 1 else kind
+
+
+def name_budget(goal: Goal, amount: Amount, own: str = "its", shared: str = "its") -> str:
+    whole = next((one for one in goal.allowance if one.dimension == amount.dimension), None)
+    return f"{shared} part of the allowance of {whole}" if whole else f"{own} budget of {amount}"
 
 
 def name_level(lever: Lever | None, level: float) -> str:

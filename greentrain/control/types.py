@@ -18,12 +18,14 @@ from greentrain.core.units import Amount
 if TYPE_CHECKING:
     from greentrain.settings import Settings
 
-ActionKind = Literal["power_cap", "clock", "precision", "anneal", "pause", "stop"]
+ActionKind = Literal["power_cap", "clock", "precision", "anneal", "pause", "stop", "goal"]
 # "no_answer": the ranks reached the last step known to be affordable, and could not ask for more.
-StopReason = Literal["budget", "time_limit", "pause", "no_answer"]
+StopReason = Literal["budget", "allowance", "time_limit", "pause", "request", "no_answer"]
 # The guard has more to say of a budget and of a pause, unless its agent was restarted meanwhile.
 STOP_REASONS: dict[StopReason, str] = {
     "budget": "another step could cross the budget",
+    "allowance": "another step could cross the allowance",
+    "request": "it was asked for with `greentrain stop`",
     "time_limit": "the scheduler's time limit is near, and a checkpoint must fit before it",
     "pause": "a better hour is near",
     "no_answer": "no further step was known to be affordable, and the lead did not answer",
@@ -54,6 +56,8 @@ class Goal(Struct, frozen=True, kw_only=True):
     stall_after: float
     aborts_stalls: bool
     tries_fp8: bool = False  # unless a budget is kept without it
+    allowance: tuple[Amount, ...] = ()  # where `budget` is only the run's part of such an amount
+    stopped_by: str | None = None  # who has asked for a stop
 
     @classmethod
     def of(cls, settings: Settings, run_started: float) -> Goal:
@@ -194,12 +198,30 @@ class LossGap(Struct, frozen=True):
     spoiled: int = 0  # comparisons in which a layer was too far off for `rise` to be estimated
 
 
+class AllowancePart(Struct, frozen=True, kw_only=True):
+    """Where the run stands with an allowance. Unlike all else here, in the allowance's scope."""
+
+    budget: tuple[Amount, ...]  # of the whole allowance
+    spent: Usage  # by this attempt
+    held: Usage  # what is left of its slice
+    expected: Usage  # what it can count on from now, with further slices
+    per_joule: Usage  # of the run's own scope
+    per_second: Usage
+    end: str = ""  # why no further slice is to be had; empty while one may come
+
+
+class AllowanceNeed(Struct, frozen=True):
+    least: Usage  # that the run must hold to go on
+    to_finish: Usage | None
+
+
 class Observation(Struct, frozen=True, kw_only=True):
     """The whole job at one moment, and the goal. It is all that the controller is ever told."""
 
     goal: Goal
     time: float
     spent: Usage  # by the whole run, over all attempts, up to `time`
+    allowance: AllowancePart | None = None
     mark: StepMark  # the latest step that every node has ended and measured
     newest_step: int  # the latest step that any rank is known to have ended
     queued_steps: int = 0  # those of them that the GPUs are not known to have finished
@@ -297,6 +319,7 @@ class Sharing(Struct, frozen=True):
 class Orders(Struct, frozen=True, omit_defaults=True):
     """The part of a plan that nodes and ranks act on."""
 
+    may_cap: bool = False  # the run has a goal, if only since it began
     level: float = 1.0  # the mean over the GPUs
     sharing: Sharing | None = None  # None: every GPU has that level
     precision: str | None = None  # None: as the run began
@@ -334,5 +357,6 @@ class ControlPlan(Struct, frozen=True, kw_only=True):
     precision_reason: str = ""
     stop_reason: str = ""
     forecast: Forecast | None = None
+    need: AllowanceNeed | None = None
     stalls: tuple[StallSpan, ...] = ()  # those of which there is news
     notices: tuple[Notice, ...] = ()

@@ -26,6 +26,18 @@ class LedgerError(GreentrainError, ValueError):
     """A folder is not a run directory that this version can read."""
 
 
+_START_ERRORS = (SettingError, AllowanceSpentError, StartError)
+
+
+def kind_of(error: GreentrainError) -> str:
+    """For another process, which raises `error_class` of it."""
+    return next((kind for kind in _START_ERRORS if isinstance(error, kind)), StartError).__name__
+
+
+def error_class(kind: str) -> type[GreentrainError] | None:
+    return next((one for one in _START_ERRORS if one.__name__ == kind), None)
+
+
 @contextmanager
 def naming(origin: str) -> Iterator[None]:
     """A SettingError from inside gets `origin`, such as a flag or a file, before its message."""

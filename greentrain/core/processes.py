@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from greentrain.core.io.system_text import without_surrogates
+
 
 @cache
 def machine_id() -> str:
@@ -20,6 +22,20 @@ def machine_id() -> str:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
         return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
     return os.uname().nodename
+
+
+def login_name(uid: int) -> str | None:
+    """None where the system does not know that user, as in many containers."""
+    import pwd
+
+    with suppress(KeyError):
+        return without_surrogates(pwd.getpwuid(uid).pw_name) or None
+    return None
+
+
+def own_login_name() -> str:
+    name = login_name(os.geteuid()) or os.environ.get("USER", "").strip()
+    return name if name and name.isprintable() else f"user {os.geteuid()}"
 
 
 def can_inspect() -> bool:

@@ -49,6 +49,7 @@ class NodeHardware:
         self._samplers: dict[Sensor, MeterSampler] = {}
         self._meters: dict[Sensor, Meter] = {}
         self._actuator: Actuator | None = None
+        self._is_released = False
         self._final: Sequence[MeterState] | None = None
         self._unused_seconds: dict[Sensor, float] = {}  # by GPU: when it became the job's
         self._excluded: dict[Sensor, MeterState] = {}  # by host meter: energy before that
@@ -160,8 +161,17 @@ class NodeHardware:
         if self._actuator:
             self._actuator.set_level(level, each)
 
+    def allow_caps(self) -> None:
+        """For a run that was given its first goal on the way. The lever shows once it is found."""
+        if not (self._may_write or self._is_released or self._settings.power_caps == "off"):
+            self._may_write = True
+            if not self._simulation:
+                self._check_stale_leases()
+            self._open_actuator()
+
     def release(self) -> None:
         """Put back what was found, in the background, and change nothing from now on."""
+        self._is_released = True
         if self._actuator:
             self._actuator.release()
 
@@ -170,7 +180,7 @@ class NodeHardware:
 
     def close(self, wait_seconds: float) -> None:
         """Release, wait for that to take effect, and stop sampling."""
-        states = self.read(0.0)
+        states, self._is_released = self.read(0.0), True
         if self._actuator:
             self._actuator.close(wait_seconds)
         self._final = [
@@ -305,15 +315,19 @@ class NodeHardware:
             if self._settings.may_cap and self._selection.held:
                 self._notices.add("lever", "GPUs are not capped: power_caps is off.", warning=False)
             return
-        objection = self._selection.objection
-        self._actuator = Actuator(self._settings, self._notices, objection, self._refresh_telemetry)
-        self._actuator.set_gpus(list(self._selection.held))
-        self._actuator.wait(PROBE_SECONDS)
+        actuator = self._open_actuator()
+        actuator.wait(PROBE_SECONDS)
         if self._settings.power_caps == "require" and self.lever is None:
-            self._require_lever(self._actuator)
+            self._require_lever(actuator)
         elif not self._selection.gpus:
             text = "No GPU was found, so there is nothing to cap."
             self._notices.add("no-gpu", text, warning=False)
+
+    def _open_actuator(self) -> Actuator:
+        objection = self._selection.objection
+        self._actuator = Actuator(self._settings, self._notices, objection, self._refresh_telemetry)
+        self._actuator.set_gpus(list(self._selection.held))
+        return self._actuator
 
     def _require_lever(self, actuator: Actuator) -> None:
         selection = self._selection

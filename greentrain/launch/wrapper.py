@@ -25,6 +25,7 @@ from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.lineage import read_lineage
 from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import JobState, Snapshot
+from greentrain.ledger.requests import standing, with_changes
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training.agreement.verdicts import ANSWER_SECONDS
@@ -105,9 +106,12 @@ def _spent_settings(settings: Settings) -> Settings | None:
     with suppress(OSError):
         if run_dir and (history := read_history(run_dir)) and not wrapper_turns.is_in_use(history):
             lineage = recorded_lineage(run_dir, history, is_command=True)
+            changes = standing(lineage.changes, settings.given)
             settings = kept_settings.with_kept(settings, lineage.settings, warns=False)
-            under = lineage.spent_under or {}
-            is_ours = under.get("budget") == lineage.command_settings.get("budget")
+            settings, _ = kept_settings.with_changes_kept(settings, changes, warns=False)
+            under, own = lineage.spent_under or {}, lineage.command_settings
+            own = with_changes(own, standing(lineage.changes, own))
+            is_ours = under.get("budget") == own.get("budget")
             return settings if is_ours and kept_settings.is_spent(settings, under) else None
     return None
 
@@ -133,11 +137,15 @@ def _how_to_resume(folder: Path, run_dir: Path) -> str:
     )
 
 
+def _has_limit(session: Session) -> bool:
+    settings = session.settings
+    return bool(settings.allowance or (session.job.budgets and settings.on_exhausted == "stop"))
+
+
 def _ordered_stop(session: Session, age_seconds: float) -> StopReason | None:
     """The stop that the guard has ordered. If it is silent, the time it last allowed holds."""
-    orders, settings = session.relay.lead_update.orders, session.settings
-    has_limit = settings.budget and settings.on_exhausted == "stop"
-    if has_limit and age_seconds > max(ANSWER_SECONDS, orders.seconds_left):
+    orders = session.relay.lead_update.orders
+    if _has_limit(session) and age_seconds > max(ANSWER_SECONDS, orders.seconds_left):
         return orders.stop or "no_answer"
     return orders.stop
 
@@ -301,7 +309,7 @@ class _CommandRun:
 
     def _warn_if_unprotected(self, session: Session, first: JobState, seconds: float) -> None:
         settings, steps, job = session.settings, self._steps, session.job
-        may_stop = settings.budget and settings.on_exhausted == "stop"
+        may_stop = _has_limit(session)
         if self._has_warned or not (may_stop or settings.pause or session.header.time_limit):
             return
         pairs = zip(first.budgets, job.budgets, strict=False)
@@ -378,7 +386,9 @@ class _CommandRun:
         if monitor.session and job and job.resume_time:
             monitor.session.stop_now("pause", job.resume_time)
         elif monitor.session and inner and inner.status == "budget_exhausted":
-            monitor.session.stop_now("budget")
+            monitor.session.stop_now((job and job.stop) or "budget")
+        elif monitor.session and job and job.stop == "request":
+            monitor.session.stop_now(job.stop)
 
     def _close_as_recorded(self) -> None:
         """A Monitor in the command had the last turn, and left the summary and the page to us."""

@@ -24,6 +24,10 @@ def earlier_file(run_dir: Path, attempt: int) -> Path:
     return attempt_dir(run_dir, attempt) / "earlier.json"
 
 
+def request_file(run_dir: Path, attempt: int, number: int) -> Path:
+    return attempt_dir(run_dir, attempt) / f"request-{number}.json"
+
+
 def stall_dir(run_dir: Path, attempt: int, step: int) -> Path:
     return attempt_dir(run_dir, attempt) / f"stall-{step}"
 

@@ -131,7 +131,11 @@ def _with_attempt(run_dir: Path, earlier: Lineage, history: History) -> Lineage:
         meters=meter_kinds(history.lead) if history.lead else (),
         folder=without_surrogates(str(run_dir.absolute())),
     )
-    is_spent = history.status == "budget_exhausted"
+    job = lead.job if lead else None
+    is_spent = history.status == "budget_exhausted" and not (job and job.stop == "allowance")
+    # A change to a setting of the command's script waits for that script's turn.
+    waiting = (one for one in earlier.changes if header.wrapper and one.name not in header.settings)
+    changes = {one.name: one for one in (*waiting, *(job.changes if job else ()))}
     opening = lead.opening if lead else None
     return Lineage(
         time=header.time,
@@ -141,4 +145,5 @@ def _with_attempt(run_dir: Path, earlier: Lineage, history: History) -> Lineage:
         settings=(header.settings, *(earlier.settings[-1:] if header.wrapper else ())),
         command_settings=opening.settings if opening and opening.wrapper else {},
         spent_under=header.settings if is_spent else None if done else earlier.spent_under,
+        changes=tuple(changes.values()),
     )

@@ -11,7 +11,14 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from greentrain.carbon.intensity import Intensity
-from greentrain.control.types import ActionKind, Balance, Cooldown, CurvePoint, Forecast
+from greentrain.control.types import (
+    ActionKind,
+    Balance,
+    Cooldown,
+    CurvePoint,
+    Forecast,
+    StopReason,
+)
 from greentrain.core.energy import (
     Covers,
     Energy,
@@ -195,6 +202,24 @@ class Spending(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.id == self.run_id
 
 
+class Change(Struct, frozen=True):
+    """A setting that `greentrain set` has changed. Values are as given, and None if absent."""
+
+    name: str
+    was: Any
+    value: str | None
+    attempt: int
+
+
+class Requests(Struct, frozen=True, omit_defaults=True):
+    """What has come of `greentrain set` and `greentrain stop`."""
+
+    count: int = 0  # taken in this attempt
+    refused: tuple[int, str] | None = None  # the number of the last that was, and why
+    changes: tuple[Change, ...] = ()  # in force, those of earlier attempts included
+    stopped_by: str | None = None
+
+
 class Lineage(Entry, frozen=True, kw_only=True):
     """A run's attempts up to some moment. An attempt's folder holds those before its start."""
 
@@ -203,6 +228,7 @@ class Lineage(Entry, frozen=True, kw_only=True):
     settings: tuple[dict[str, Any], ...] = ()  # for a resume to keep, the newest first
     command_settings: dict[str, Any] = {}  # those of `greentrain run`, as against its script's
     spent_under: dict[str, Any] | None = None  # the settings, if the budget has stopped the run
+    changes: tuple[Change, ...] = ()
 
 
 class BudgetState(Struct, frozen=True):
@@ -272,6 +298,8 @@ class JobState(Entry, frozen=True, kw_only=True):
     forecast: Forecast | None = None
     grams_per_kwh: float | None = None
     surcharge_per_joule: float = 0.0
+    requests: Requests | None = None
+    stop: StopReason | None = None  # once the ranks have been stopped with work left
     resume_time: float | None = None  # set once the attempt has stopped for a pause
     stall: Stall | None = None  # the one that lasts now, or that ended the attempt
     stalled_joules: float = 0.0  # in this attempt's stalls, within the budget's scope
@@ -288,6 +316,10 @@ class JobState(Entry, frozen=True, kw_only=True):
     tokens_per_second: float | None = None
     samples_per_second: float | None = None
 
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return self.requests.changes if self.requests else ()
+
     def spending_by_run(self, run_id: str) -> dict[str, Totals]:
         return self.runs or {run_id: self.totals}
 
@@ -298,6 +330,7 @@ class Snapshot(Entry, frozen=True, kw_only=True):
     header: Header
     status: Status
     aborted: bool = False  # for a stall
+    hands_over: bool = False  # `greentrain run` has ended its turn, for a Monitor in its command
     pid: int  # the agent's
     machine: str = ""  # where that pid is valid
     born: float | None = None  # tells it from a later process with that pid

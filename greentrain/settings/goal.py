@@ -131,4 +131,5 @@ class GoalSettings:
     @property
     def has_goal(self) -> bool:
         """Whether there is something to pace the work by."""
-        return bool(self.budget) or self.deadline is not None or self.max_slowdown is not None
+        limits = (self.allowance, self.deadline, self.max_slowdown)
+        return bool(self.budget) or any(limit is not None for limit in limits)

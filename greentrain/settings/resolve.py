@@ -62,9 +62,9 @@ class Settings(ExportSettings, HardwareSettings, CarbonSettings, GoalSettings, R
         budgets = {budget.dimension: budget for budget in self.budget}
         for reserve in self.reserve:
             budget = budgets.get(reserve.dimension)
-            if budget is None:
+            if budget is None and self.allowance is None:
                 raise SettingError(f"reserve: {reserve} needs a budget in the same kind of unit")
-            if reserve.value >= budget.value:
+            if budget and reserve.value >= budget.value:
                 raise SettingError(f"reserve: {reserve} leaves nothing of the budget of {budget}")
         if self.price_series and (self.price is None or self.price.per != "joules"):
             raise SettingError(

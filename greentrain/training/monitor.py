@@ -15,7 +15,7 @@ from greentrain.agent.ipc.marks import MARK, SLOTS
 from greentrain.agent.ipc.protocol import RankState
 from greentrain.agent.ipc.spawn import fill_standard_descriptors
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.control.types import CHECKPOINT_PHASE, ExpectedPhase
+from greentrain.control.types import CHECKPOINT_PHASE, ExpectedPhase, StopReason
 from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
@@ -275,6 +275,12 @@ class Monitor:
         """What annealing multiplies the learning rates by in the coming step."""
         self._annealer.loop_scales = True
         return self._annealer.next_scale()
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why `should_stop` is true; the same on every rank. None if all the work is done."""
+        session, total = self._progress.session, self.settings.total_steps
+        return session.state.stop if session and self._progress.steps != total else None
 
     @property
     def resume_time(self) -> float | None:

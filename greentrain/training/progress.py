@@ -17,6 +17,7 @@ from greentrain.ledger.attempts import beyond, read_history
 from greentrain.ledger.lineage import meter_kinds, processed_count, write_earlier
 from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import JobState, Lineage, MeterKind, Snapshot, Spending, Status
+from greentrain.ledger.requests import with_changes
 from greentrain.settings import Settings
 from greentrain.training.counters import NEVER, Counters, Unit
 from greentrain.training.resume import checkpoint_run, kept_settings
@@ -190,12 +191,13 @@ class Progress:
             folder=without_surrogates(str(session.run_dir)),
         )
         attempts = () if session.found_budget_spent else (attempt,)
-        settings = kept_settings.passed_on(header.settings)
+        settings = kept_settings.passed_on(with_changes(header.settings, job.changes))
         lineage = Lineage(
             time=job.time,
             attempts=carryover.earlier.attempts + attempts,
             settings=(settings,),
             spent_under=settings if session.state.stop == "budget" else None,
+            changes=job.changes,
         )
         cooldown = self.cooldown.up_to(steps)
         return Origin(header.run_id, lineage, _folders(session.run_dir), cooldown, samples)

@@ -119,15 +119,13 @@ class Session:
         self.link, self.carryover, self._attempt = start.link, start.carryover, start.attempt
         if world.rank == 0:
             self.update(grace_seconds=wrapper_turns.grace_seconds(self.run_dir))
-        may_stop = self.settings.steers or self.header.time_limit is not None
-        self._follows_verdicts = may_stop and not world.wrapper  # a wrapper reads the orders itself
         try:
             self.relay = relay = Relay(
                 rendezvous.board,
                 start.verdict,
                 start.lead_update,
                 node_index=start.node_index,
-                follows_verdicts=self._follows_verdicts and world.size > 1,
+                follows_verdicts=world.size > 1 and not world.wrapper,
                 to_agent=self.link.send,
                 at_check=self._tell_agent,
                 on_lost=self._store_lost,
@@ -235,7 +233,7 @@ class Session:
             self.update(loss=(loss := self.losses.newest))
             with self.guard("Comparing the precisions"):
                 self.update(loss_gap=self._switch.loss_gap(step, loss and loss.value))
-        if not self._follows_verdicts:
+        if self.world.wrapper:  # it reads the orders itself
             self.relay.ask(step)
             return self._next_idle_check(step)
         # Ranks that annealed apart would never be replicas again, or hang in its checkpoint.
@@ -458,7 +456,7 @@ class Session:
             self.announce(precision=wanted, precision_step=step)
 
     def _next_idle_check(self, step: int) -> int:
-        """With no verdicts to follow: about two seconds on, and at most twice as many steps."""
+        """For a wrapper: about two seconds on, and at most twice as many steps."""
         (last_step, then), now = self._last_check, time.monotonic()
         self._last_check = (step, now)
         steps = step - last_step

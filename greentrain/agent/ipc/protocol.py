@@ -30,7 +30,7 @@ from greentrain.core.energy import Energy, Lever, Method, Totals
 from greentrain.hardware.interface import DeviceRef, RankView
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import Metering
-from greentrain.ledger.records import Header, JobState, Snapshot, Status, Workload
+from greentrain.ledger.records import Change, Header, JobState, Snapshot, Status, Workload
 
 ABORT_CODE = 75  # a job's exit status after a stall: EX_TEMPFAIL, "try again later"
 
@@ -243,6 +243,8 @@ class Earlier(Struct, frozen=True):
     runs: dict[str, Totals] = {}
     memory: dict[str, Any] = {}
     action_counts: dict[str, int] = {}
+    recorded: Totals = Totals()  # in the folder before this attempt, where `runs` has its turns too
+    changes: tuple[Change, ...] = ()
     # `greentrain run` has measured the start-up, but only now is it known where the job runs.
     prices_anew: bool = False
 
@@ -277,8 +279,7 @@ class Refused(Message, frozen=True, kw_only=True):
     """The agent cannot start."""
 
     text: str
-    bad_input: bool = False  # as against a fault of ours
-    setting: bool = False
+    kind: str = ""  # the name of the error's class, if it is no fault of ours
 
 
 class Say(Message, frozen=True, kw_only=True):

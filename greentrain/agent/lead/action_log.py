@@ -77,6 +77,9 @@ class ActionLog:
                 self._cooldown_step = start
                 self._add(time, start, "anneal", cooldown.reason, None)
 
+    def note_goal(self, time: float, step: int, reason: str) -> None:
+        self._add(time, step, "goal", reason, None)
+
     def note_stop(
         self, time: float, step: int, stop: StopReason, resume_time: float | None
     ) -> None:

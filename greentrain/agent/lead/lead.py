@@ -23,6 +23,7 @@ from greentrain.agent.ipc.protocol import (
 from greentrain.agent.lead.action_log import ActionLog
 from greentrain.agent.lead.job_totals import JobTotals
 from greentrain.agent.lead.loss_log import LossLog
+from greentrain.agent.lead.request_log import RequestLog
 from greentrain.agent.lead.spending import RunSpending
 from greentrain.agent.lead.stall_log import StallLog
 from greentrain.agent.lead.standstill import job_standstill
@@ -30,11 +31,28 @@ from greentrain.agent.notices import Notices
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.core import Core
 from greentrain.control.guard.guard import Allocation
-from greentrain.control.types import ControlPlan, Goal, Notice, Observation, Orders, StepMark
+from greentrain.control.types import (
+    ControlPlan,
+    Goal,
+    Notice,
+    Observation,
+    Orders,
+    StepMark,
+    StopReason,
+)
 from greentrain.core.formatting import listed
 from greentrain.core.gaps import NODE_SILENT_SECONDS
 from greentrain.ledger.reader import NodeLedger
-from greentrain.ledger.records import BudgetState, Header, JobState, Record, Restored, Snapshot
+from greentrain.ledger.records import (
+    BudgetState,
+    Header,
+    JobState,
+    Record,
+    Requests,
+    Restored,
+    Snapshot,
+    Status,
+)
 from greentrain.settings import Settings
 
 _HUNG_AFTER_SECONDS = 60.0
@@ -59,11 +77,9 @@ class Lead:
         record: Callable[[Record], None],
         predecessor: NodeLedger | None,
     ) -> None:
-        self._settings = settings
         self._header = header
         self._notices = notices
         self._record = record
-        self._goal = Goal.of(settings, header.run_started)
         self._time = header.time
         self._own = NodeReport(node=header.node)
         self._state = RankState()
@@ -76,10 +92,11 @@ class Lead:
         self._plan = ControlPlan(orders=Orders())
         self.totals = JobTotals(settings.scope)
         snapshot = predecessor.snapshot if predecessor else None
-        self._actions = ActionLog(record, snapshot, assignment.earlier.action_counts)
-        self.stalls = StallLog(Path(assignment.run_dir), header.attempt, record, notices)
-        prices_anew = assignment.earlier.prices_anew and not assignment.restarts
-        job, memory = None, assignment.earlier.memory
+        earlier, run_dir = assignment.earlier, Path(assignment.run_dir)
+        self._actions = ActionLog(record, snapshot, earlier.action_counts)
+        self.stalls = StallLog(run_dir, header.attempt, record, notices)
+        prices_anew = earlier.prices_anew and not assignment.restarts
+        job, memory = None, earlier.memory
         if predecessor and predecessor.job and snapshot and not prices_anew:
             job, memory = predecessor.job, snapshot.memory  # the ledger may be ahead of a snapshot
         # The ranks may have heard of more than was recorded, and their totals must not fall.
@@ -87,13 +104,29 @@ class Lead:
             job = assignment.last_job
         self.losses = LossLog(header, record, predecessor)
         self._spending = RunSpending(
-            settings, header, job or assignment.earlier.runs, intensity, record
+            settings, header, job or earlier.runs, intensity, record, earlier.recorded
         )
+        before = job or (predecessor.job if predecessor else None)
+        requests = (before and before.requests) or Requests()
+        if not assignment.restarts:  # the start has settled which changes stand
+            requests = replace(requests, changes=earlier.changes)
+        self.requests = RequestLog(run_dir, header.attempt, settings, requests, notices)
+        self._goal = self._goal_now()
+        self._slices = None
+        if settings.allowance:
+            from greentrain.agent.lead.slices import Slices
+
+            goes_on = assignment.restarts or assignment.prelude or (before and before.allowance)
+            self._slices = Slices(settings, header, str(run_dir), notices, is_new=not goes_on)
         in_command = not header.wrapper and any(view.wrapper for view in assignment.neighbours)
         allocation = Allocation(
             header.time, header.time_limit, header.world_size, header.wrapper, in_command
         )
         self._core = Core(memory or None, allocation, notices.guard)
+
+    @property
+    def settings(self) -> Settings:
+        return self.requests.settings
 
     @property
     def orders(self) -> Orders:
@@ -104,16 +137,22 @@ class Lead:
         """Whether the job stands at its total. One that has gone past it had more work to do."""
         if self._header.wrapper:  # it tells of a stop only if it cut its command off
             return self._state.stop is None
-        job, tokens = self.job(), self._settings.total_tokens
-        two_steps = 2 * job.tokens / max(1, job.steps)
-        at_tokens = tokens is not None and tokens <= job.tokens < tokens + two_steps
-        return job.steps == self._settings.total_steps or at_tokens
+        tokens, total = self._count("tokens"), self.settings.total_tokens
+        two_steps = 2 * tokens / max(1, self._steps)
+        at_tokens = total is not None and total <= tokens < total + two_steps
+        return self._steps == self.settings.total_steps or at_tokens
 
     @property
     def _resume_time(self) -> float | None:
         """Set once the ranks have stopped for a pause, with work left."""
-        total, done = self._settings.total_steps, self._steps
+        total, done = self.settings.total_steps, self._steps
         return None if total and done >= total else self._state.resume_time
+
+    @property
+    def _stop(self) -> StopReason | None:
+        """Why the ranks have stopped, if they had work left."""
+        stop = self._state.stop
+        return stop if stop and (self._resume_time or not self.work_is_done) else None
 
     def hear(self, encoded_reports: Iterable[str], now: float) -> None:
         for encoded in encoded_reports:
@@ -149,12 +188,13 @@ class Lead:
         self._actions.note_precision(now, state, self._progress(state.precision_step))
         self._actions.note_cooldown(now, self._steps, self.orders.cooldown)
         if state.anneal and not self._goal.anneal:
-            self._goal = replace(self._goal, anneal=True)
-        resume_time = self._resume_time
-        if state.stop and state.stopped_at is not None and (resume_time or not self.work_is_done):
-            self._actions.note_stop(now, self._progress(state.stopped_at), state.stop, resume_time)
+            self._goal = self._goal_now()
+        if (stop := self._stop) and state.stopped_at is not None:
+            self._actions.note_stop(now, self._progress(state.stopped_at), stop, self._resume_time)
 
     def steer(self, now: float) -> None:
+        if self.requests.has_news:
+            self._take_requests(now)
         observation = self._observe(now)
         samples = self._offsets["samples"] + observation.mark.samples
         self._done = (observation.steps_done, observation.tokens_done, samples)
@@ -167,9 +207,15 @@ class Lead:
             self._notices.add_once(notice)
         gpus_by_node = tuple(len(report.gpus) for report in self.totals.reports)
         sharing = plan.orders.sharing and pack(plan.orders.sharing, gpus_by_node)
-        self._plan = replace(plan, orders=replace(plan.orders, sharing=sharing))
+        orders = replace(plan.orders, sharing=sharing, may_cap=self.settings.may_cap)
+        self._plan = replace(plan, orders=orders)
         self._actions.note_plan(plan)
         self.stalls.note(now, plan.stalls, self.totals, self._progress)
+
+    def close(self, status: Status) -> None:
+        """The attempt is over, so what is left of its slice goes back."""
+        if self._slices:
+            self._slices.close(self._spending, status)
 
     def update(self) -> LeadUpdate:
         steps, tokens, samples = self._done
@@ -227,8 +273,11 @@ class Lead:
             filled_joules=self.totals.filled_joules,
             budgets=tuple(
                 BudgetState(budget, getattr(spent, budget.dimension))
-                for budget in self._settings.budget
+                for budget in self.settings.budget
             ),
+            allowance=self._slices.state if self._slices else None,
+            requests=self.requests.state,
+            stop=self._stop,
             deadline=self._goal.deadline,
             forecast=self._plan.forecast,
             grams_per_kwh=spending.grams_per_kwh,
@@ -246,13 +295,24 @@ class Lead:
         )
         return self._with_rates(job)
 
+    def _goal_now(self) -> Goal:
+        goal = Goal.of(self.settings, self._header.run_started)
+        anneal = goal.anneal or self._state.anneal
+        return replace(goal, anneal=anneal, stopped_by=self.requests.state.stopped_by)
+
+    def _take_requests(self, now: float) -> None:
+        all_follow = sum(report.ranks for report in self.totals.reports) >= self._header.world_size
+        for change in self.requests.take(all_follow):
+            self._actions.note_goal(now, self._steps, change)
+        self._goal = self._goal_now()
+
     def _take(self, report: NodeReport, now: float) -> None:
         self.totals.update(report, now)
         self.losses.hear(report, self.totals.nodes[report.node].began, now)
 
     def _observe(self, now: float) -> Observation:
-        totals, settings, heard = self.totals, self._settings, self.totals.heard
-        mark = totals.mark()
+        totals, settings, heard = self.totals, self.settings, self.totals.heard
+        mark, slices = totals.mark(), self._slices
         newest_step = max(report.newest_step for report in heard)
         is_waiting = any(report.waiting_at == newest_step for report in heard)
         finished_step = newest_step if is_waiting else max(one.finished_step for one in heard)
@@ -260,6 +320,7 @@ class Lead:
             goal=self._goal,
             time=now,
             spent=self._spending.spent(totals.most_unreported(now)),
+            allowance=slices.part(self._spending, totals, now, self._plan.need) if slices else None,
             mark=mark,
             newest_step=newest_step,
             queued_steps=newest_step - finished_step,

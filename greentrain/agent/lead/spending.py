@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from greentrain.carbon.intensity import Intensity, IntensitySource
 from greentrain.carbon.prediction import Forecaster
-from greentrain.core.energy import Energy, Totals, Usage
+from greentrain.core.energy import Energy, Scope, Totals, Usage
+from greentrain.ledger.attempts import beyond
 from greentrain.ledger.records import Header, IntensityChanged, JobState, PriceChanged, Record
 from greentrain.settings import Settings
 
@@ -23,6 +24,7 @@ class RunSpending:
         earlier: JobState | dict[str, Totals],
         intensity: IntensitySource,
         record: Callable[[Record], None],
+        before_attempt: Totals,
     ) -> None:
         """`earlier` is where the agent before left this attempt, or else the totals by run id."""
         self._time, self.attempt_energy = header.time, Energy()
@@ -32,7 +34,7 @@ class RunSpending:
         self._settings, self._run_id, self._record = settings, header.run_id, record
         self._others = {key: totals for key, totals in earlier.items() if key != header.run_id}
         self._own = earlier.get(header.run_id, Totals())
-        self._intensities = intensity
+        self._before_attempt, self._intensities = before_attempt, intensity
         self._intensity: Intensity | None = None
         self._prices = None
         if settings.price_series:
@@ -80,13 +82,43 @@ class RunSpending:
     def spent(self, unreported: Energy = Energy()) -> Usage:  # noqa: B008 (it is immutable)
         return self._usage(self.totals + self._priced(unreported))
 
+    def of_attempt(self, scope: Scope, unreported: Energy = Energy()) -> Usage:  # noqa: B008
+        totals = beyond(self._own, self._before_attempt) + self._priced(unreported)
+        return totals.usage(scope, self._settings.price)
+
     def per_joule(self) -> Usage:
-        in_scope = Energy(gpu_joules=1.0).in_scope(self._settings.scope, self._settings.pue)
-        usage = self._usage(self._priced(Energy(gpu_joules=1 / in_scope)))
-        return replace(usage, cost=max(0.0, usage.cost))  # no plan counts on being paid to run
+        return self._rate(self._settings.scope, self._one_joule(gpu_share=1.0))
 
     def per_second(self, nodes: int, devices: int) -> Usage:
-        return self._usage(Totals(seconds=1.0, node_seconds=nodes, gpu_seconds=devices))
+        return self.second_at(self._settings.scope, Energy(), nodes, devices)
+
+    def second_at(self, scope: Scope, watts: Energy, nodes: int, devices: int) -> Usage:
+        time = Totals(seconds=1.0, node_seconds=nodes, gpu_seconds=devices)
+        return self._rate(scope, time + self._priced(watts))
+
+    def rates_in(
+        self, scope: Scope, watts: Energy, nodes: int, devices: int
+    ) -> tuple[Usage, Usage]:
+        """What a joule of the run's own scope, and a second, count for in another scope."""
+        if self._settings.scope == "gpu":  # its joules say nothing of the host's
+            share, host = 1.0, Energy(host_joules=watts.host_joules)
+        else:
+            energies = (one for one in (watts, self.attempt_energy) if one.it_joules)
+            shares = ((one.gpu_joules or 0.0) / (one.it_joules or 1.0) for one in energies)
+            share, host = max(shares, default=1.0), Energy()
+        return self._rate(scope, self._one_joule(share)), self.second_at(
+            scope, host, nodes, devices
+        )
+
+    def _one_joule(self, gpu_share: float) -> Totals:
+        energy = Energy(gpu_share, 1 - gpu_share)
+        return self._priced(
+            energy.times(1 / energy.in_scope(self._settings.scope, self._settings.pue))
+        )
+
+    def _rate(self, scope: Scope, totals: Totals) -> Usage:
+        usage = totals.usage(scope, self._settings.price)
+        return replace(usage, cost=max(0.0, usage.cost))  # no plan counts on being paid to run
 
     def _update_rates(self, now: float, since: float) -> None:
         surcharge = self._prices.surcharge(now) if self._prices else 0.0

@@ -12,7 +12,7 @@ import math
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.control.cost import NOTHING, Budget, Cost, read_budgets
+from greentrain.control.cost import NOTHING, Budget, Cost, read_budgets, read_slices
 from greentrain.control.guard.phases import PHASE_MARGIN, Phases
 from greentrain.control.guard.recent_steps import RecentSteps
 from greentrain.control.guard.reserve import (
@@ -87,8 +87,11 @@ class Guard:
 
     def rule(self, seen: Observation, planned: Cost | None, pause: Pause | None) -> Ruling:
         """`planned` is the dearest step that the controller's orders may lead to."""
-        remaining, budgets = _remaining_steps(seen), read_budgets(seen) if seen.goal.stops else []
+        remaining, budgets = remaining_steps(seen), read_budgets(seen) if seen.goal.stops else []
         rulings = [self._for_budget(seen, one, planned, remaining) for one in budgets]
+        rulings += [self._for_slice(seen, one, planned, remaining) for one in read_slices(seen)]
+        if seen.goal.stopped_by and (remaining is None or remaining > seen.queued_steps):
+            rulings.append(Ruling(None, "request", f"{seen.goal.stopped_by} asked for it", 0.0))
         rulings.append(self._for_time_limit(seen, remaining))
         if pause:
             rulings.append(Ruling(stop="pause", reason=pause.reason, resume_time=pause.resume_time))
@@ -97,10 +100,16 @@ class Guard:
         seconds_left = min(ruling.seconds_left for ruling in rulings)
         return replace(first, last_step=min(limits, default=None), seconds_left=seconds_left)
 
+    def priced_step(self, seen: Observation, planned: Cost | None = None) -> Cost | None:
+        step = self.recent.step or planned
+        if self.allocation.is_command:  # it may take no steps, or do dearer things between them
+            return at_present_draw(seen, step.seconds if step else 0.0)
+        return step
+
     def has_room_at_stop(self, seen: Observation) -> bool:
         """For the phases that a stop sets off. They must not cost the checkpoint, or a budget."""
         reserve = self.reserve(seen, self.recent.step or at_present_draw(seen))
-        for budget in read_budgets(seen) if seen.goal.stops else []:
+        for budget in (read_budgets(seen) if seen.goal.stops else []) + read_slices(seen):
             checkpoint = reserve.checkpoint(budget) or reserve.to_finish(budget) / 2
             if budget.left < reserve.at_stop(budget) + checkpoint:
                 return False
@@ -115,9 +124,7 @@ class Guard:
     def _for_budget(
         self, seen: Observation, budget: Budget, planned: Cost | None, remaining: float | None
     ) -> Ruling:
-        step, is_command = self.recent.step or planned, self.allocation.is_command
-        if is_command:  # it may take no steps, or do dearer things between them
-            step = at_present_draw(seen, step.seconds if step else 0.0)
+        step, is_command = self.priced_step(seen, planned), self.allocation.is_command
         reserve, done = self.reserve(seen, step or at_present_draw(seen)), seen.finished_step
         shortfall = None if remaining is None else self._shortfall(budget, reserve, remaining)
         room = budget.left - reserve.to_stop(budget, shortfall)
@@ -140,6 +147,15 @@ class Guard:
             reason = reason if budget.left > 0 else f"the budget of {budget.amount} is used up"
             return Ruling(last_step, "budget", reason, 0.0)
         return Ruling(last_step, seconds_left=seconds_left)
+
+    def _for_slice(
+        self, seen: Observation, budget: Budget, planned: Cost | None, remaining: float | None
+    ) -> Ruling:
+        """At the end of a slice, ranks wait for the next. They stop only if none is to come."""
+        ruling = self._for_budget(seen, budget, planned, remaining)
+        if ruling.stop and seen.allowance and seen.allowance.end:
+            return replace(ruling, stop="allowance", reason=seen.allowance.end)
+        return replace(ruling, stop=None, reason="")
 
     def _shortfall(self, budget: Budget, reserve: Reserve, remaining: float) -> float:
         """What the budget lacks for all the work that is left."""
@@ -187,7 +203,7 @@ class Guard:
         return max(guess, min(LARGEST_SHARE * allocated, writing_seconds(seen.parameters)))
 
 
-def _remaining_steps(seen: Observation) -> float | None:
+def remaining_steps(seen: Observation) -> float | None:
     """After those that the GPUs have done. None without a total, or once it is passed."""
     steps = seen.steps_to_total(seen.mark.tokens / max(1, seen.mark.step))
     remaining = -math.inf if steps is None else steps - (seen.finished_step - seen.mark.step)

@@ -59,7 +59,7 @@ class Reserve(Struct, frozen=True, kw_only=True):
         if (known := self.checkpoint(budget)) is not None:
             return known
         guess = budget.rate.of(self.step.lasting(self.save_seconds))
-        return min(guess, LARGEST_SHARE * budget.amount.value)
+        return min(guess, LARGEST_SHARE * budget.whole)
 
     def to_finish(self, budget: Budget, unsure: Cost = NOTHING) -> float:
         """The least that the last step must leave. `unsure` are phases that may never come."""
@@ -74,7 +74,7 @@ class Reserve(Struct, frozen=True, kw_only=True):
     def to_stop(self, budget: Budget, shortfall: float | None) -> float:
         """For a run that lacks this much to finish, or whose end is unknown."""
         phases = self.at_stop(budget)
-        if phases > AT_STOP_SHARE * budget.amount.value or (shortfall or 0.0) < 0:
+        if phases > AT_STOP_SHARE * budget.whole or (shortfall or 0.0) < 0:
             phases = 0.0
         if shortfall is None:
             return phases + self._kept(budget, CUT_OFF_GUESS, FINISH_SHARE)
@@ -97,4 +97,4 @@ class Reserve(Struct, frozen=True, kw_only=True):
         if (checkpoint := self.checkpoint(budget)) is None:
             generous = min(guess[0] * amount, rate.of(step.lasting(guess[1])))
             margin = max(generous, margin + rate.of(step.lasting(self.save_seconds)))
-        return (checkpoint or 0.0) + max(least, min(share * amount, margin))
+        return (checkpoint or 0.0) + max(least, min(share * budget.whole, margin))

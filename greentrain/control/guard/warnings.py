@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from greentrain.control.cost import Budget, read_budgets
+from greentrain.control.cost import Budget, read_budgets, read_slices
 from greentrain.control.guard.guard import Guard, at_present_draw
 from greentrain.control.guard.reserve import (
     LARGEST_SHARE,
@@ -38,6 +38,12 @@ def warnings(seen: Observation, guard: Guard, observe_seconds: float) -> Iterato
                 f"The budget of {amount} counts GPUs only, and none is measured, so it will never "
                 "be reached. Set scope to 'it', or run `greentrain doctor`.",
             )
+    if seen.allowance and seen.allowance.end and any(one.left < 0 for one in read_slices(seen)):
+        yield Notice(
+            "allowance_crossed",
+            "The run has spent more than its allowance gave it. Training stops at the next step "
+            "that all ranks can agree on, provided that the loop looks at should_stop.",
+        )
     if goal.is_paced and goal.total_steps and seen.steps_done > goal.total_steps:
         yield Notice(
             "past-total",

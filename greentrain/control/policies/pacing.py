@@ -57,6 +57,7 @@ def _reason(state: State, mix: Mix, level: float) -> str:
         limits.append(f"a slowdown of {percent(goal.max_slowdown, 2)}")
     within = " and ".join(map(str, goal.budget or limits))
     within = f"the budget of {within}" if goal.budget else within
+    within = "what the allowance has left for the run" if goal.allowance else within
     name = name_level(lever, level)
     if not mix.feasible:
         return f"{name} comes closest to {within}"

@@ -37,6 +37,12 @@ def batch_job() -> BatchJob:
     return BatchJob(os.environ.get("PBS_JOBID"), task=env_int("PALS_RANKID"))
 
 
+def batch_account() -> str | None:
+    """The project that the scheduler charges."""
+    names = ("SLURM_JOB_ACCOUNT", "PBS_ACCOUNT", "LSB_PROJECT_NAME")
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
 def _flux_id() -> str:
     """An id is unique only within its instance. A batch script has the instance's alone."""
     names = ("FLUX_ENCLOSING_ID", "FLUX_JOB_ID")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from greentrain.ledger.attempts import History
 from greentrain.ledger.lineage import read_earlier, read_lineage, write_earlier
-from greentrain.ledger.records import Header, Lineage, Snapshot
+from greentrain.ledger.records import Change, Header, Lineage, Snapshot
 from greentrain.settings import Settings
 from greentrain.training.resume import checkpoint_run, kept_settings
 from greentrain.training.resume.checkpoint_state import Saved
@@ -42,6 +42,7 @@ class Carryover(Struct, frozen=True):
     is_spent: bool = False  # the budget has stopped the run, and has not been raised
     first_step_is_guess: bool = False  # it is only where the last attempt ended
     was_interrupted: bool = False  # the last attempt was
+    changes: tuple[Change, ...] = ()  # by `greentrain set`, that are in the attempt's settings
     may_move: bool = False  # the user did not choose the folder, and it holds nothing else
 
 
@@ -65,7 +66,7 @@ def inherit(
 ) -> tuple[Settings, Carryover]:
     """The attempt's settings and past. It also puts that past on record."""
     own = recorded_lineage(run_dir, history, header.wrapper)
-    earlier, turns = own, None
+    earlier, turns, given = own, None, settings.given
     if takes_over and own.attempts:
         earlier = read_earlier(run_dir, header.attempt) or Lineage(time=0.0)
         turns = own.attempts[-1]
@@ -77,7 +78,10 @@ def inherit(
             other = (found or checkpoint_run.find_run(origin, saved.steps, settings)).lineage
             lineages.append(other)
         earlier = checkpoint_run.joined(earlier, other, header)
+    made = next((one.changes for one in lineages if one.attempts), ())
+    kept = kept_settings.kept_changes(given, made, header.attempt if takes_over else None)
     settings = kept_settings.with_kept(settings, (old for one in lineages for old in one.settings))
+    settings, changes = kept_settings.with_changes_kept(settings, kept, warns=not takes_over)
     if earlier.attempts:
         with suppress(OSError):  # the lead's totals hold the sum too
             write_earlier(run_dir, header.attempt, earlier)
@@ -87,6 +91,7 @@ def inherit(
         start=turns.start if turns else 0.0,
         done_steps=done,
         takes_over=takes_over,
+        changes=changes,
         is_spent=not header.wrapper
         and any(kept_settings.is_spent(settings, one.spent_under) for one in lineages),
         first_step_is_guess=header.first_step > 0 and not done,

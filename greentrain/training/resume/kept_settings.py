@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from greentrain.carbon.sources import check_carbon_settings, load_series, names_service
 from greentrain.core.errors import GreentrainError
-from greentrain.ledger.records import Lineage
+from greentrain.ledger.records import Change, Lineage
+from greentrain.ledger.requests import standing, with_changes
 from greentrain.settings import Settings
 from greentrain.training.log import warn
 
@@ -37,6 +38,7 @@ def without_services(lineage: Lineage) -> Lineage:
     """For settings that someone else may have written, which must not turn on network use."""
     settings = tuple(map(dict, lineage.settings))
     for one in settings:
+        one.pop("allowance", None)  # nor spend a folder's allowance
         source = {"intensity": str(one["intensity"])} if "intensity" in one else {}
         if names_service(Settings.parse(source)):
             del one["intensity"]
@@ -56,6 +58,28 @@ def with_kept(settings: Settings, earlier: Iterable[Given], warns: bool = True) 
     if warns and (kept := {k: v for k, v in settings.given.items() if k not in given}):
         warn(f"Keeping the run's {_listed(kept)}, which this resume does not set.")
     return settings
+
+
+def kept_changes(given: Given, changes: Iterable[Change], attempt: int | None) -> Sequence[Change]:
+    """Those that stand. One made in this very attempt outranks any setting of its script."""
+    return [
+        one if standing([one], given) else replace(one, was=given.get(one.name))
+        for one in changes
+        if one.attempt == attempt or standing([one], given)
+    ]
+
+
+def with_changes_kept(
+    settings: Settings, changes: Sequence[Change], warns: bool = True
+) -> tuple[Settings, tuple[Change, ...]]:
+    changed = with_changes(settings.given, changes)
+    new = {one.name: one.value for one in changes if one.value != settings.given.get(one.name)}
+    if new and (problem := _problem(changed, checks_files=False)):
+        warn(f"The run's {_listed(new)} cannot be kept: {problem}. Set it again.")
+        return settings, ()
+    if new and warns:
+        warn(f"Keeping {_listed(new)} from `greentrain set`. A new value in the job overrides it.")
+    return Settings.parse(changed) if new else settings, tuple(changes)
 
 
 def names_another_place(settings: Given, before: Given) -> bool:
@@ -98,6 +122,7 @@ def _groups(given: Given, old: Given) -> Iterator[tuple[str, ...]]:
     if all(old.get(name, value) == value for name, value in named.items() if name != "intensity"):
         yield _FACILITY
     yield _EMBODIED
+    yield ("allowance",)
     if "budget" not in given:
         yield _BUDGET
 
@@ -108,6 +133,8 @@ def _problem(given: Given, checks_files: bool = True) -> str | None:
         if checks_files:
             check_carbon_settings(settings)
             load_series(settings)
+            if settings.allowance and not settings.allowance.is_dir():
+                return f"{settings.allowance} is gone"
             if settings.price_series and not settings.price_series.is_file():
                 return f"{settings.price_series} is gone"
     except GreentrainError as error:

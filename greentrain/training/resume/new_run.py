@@ -7,6 +7,7 @@ from pathlib import Path
 
 from greentrain.core.energy import Totals
 from greentrain.ledger.attempts import History, attempt_history
+from greentrain.ledger.requests import standing, with_changes
 from greentrain.settings import Settings
 from greentrain.training.resume.checkpoint_state import Saved
 from greentrain.training.resume.kept_settings import Given
@@ -52,8 +53,14 @@ def may_go_on(history: History, settings: Settings, is_newest: bool) -> bool:
     if history.status != "completed":
         return True
     if not _has_total(given):
-        return is_newest and given == settings.public()
+        return is_newest and has_same_settings(history, settings)
     return not _has_reached_total(given, history.steps, history.tokens)
+
+
+def has_same_settings(history: History, settings: Settings) -> bool:
+    job, given = history.lead and history.lead.job, settings.public()
+    changes = standing(job.changes, given) if job else ()
+    return history.header.settings == with_changes(given, changes)
 
 
 def _has_finished(history: History) -> bool:

@@ -17,21 +17,21 @@ from greentrain.agent.ipc.protocol import Earlier
 from greentrain.core.errors import SettingError, StartError
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.io.working_folder import ray_experiment
-from greentrain.core.processes import still_runs
+from greentrain.core.processes import own_login_name, still_runs
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
 from greentrain.ledger.reader import STALE_SECONDS, is_live, read_side_file
 from greentrain.ledger.records import FORMAT, Header
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
-from greentrain.training.cluster.scheduler import BatchJob, batch_job
+from greentrain.training.cluster.scheduler import BatchJob, batch_account, batch_job
 from greentrain.training.cluster.world import World
 from greentrain.training.default_dirs import default_parent
 from greentrain.training.log import inform
 from greentrain.training.resume.carryover import Carryover, ResumeRequest, inherit
 from greentrain.training.resume.checkpoint_run import FoundRun, find_run
 from greentrain.training.resume.kept_settings import names_another_place
-from greentrain.training.resume.new_run import has_own_budget, may_go_on
+from greentrain.training.resume.new_run import has_own_budget, has_same_settings, may_go_on
 from greentrain.training.startup import wrapper_turns
 from greentrain.training.startup.start_lock import StartLock, in_use
 from greentrain.version import __version__
@@ -126,6 +126,9 @@ def _open(
             run_id=last.run_id if last else os.urandom(6).hex(),
             name=settings.name or (last.name if last else without_surrogates(run_dir.name)),
             project=settings.project or (last.project if last else None),
+            user=settings.user or own_login_name(),
+            account=without_surrogates(batch_account()) or (last.account if last else None),
+            tags=without_surrogates((last.tags if last else {}) | dict(settings.tags)),
             run_started=last.run_started if last else began,
             attempt=number,
             attempt_id=same.identity if same else os.urandom(8).hex(),
@@ -151,6 +154,7 @@ def _open(
     earlier = Earlier(history.runs) if history else Earlier()
     if history and history.lead:
         earlier = Earlier(history.runs, history.lead.memory, history.lead.action_counts)
+    earlier = replace(earlier, recorded=carryover.earlier.recorded, changes=carryover.changes)
     is_start_up = takes_over and not carryover.done_steps
     if last and is_start_up and names_another_place(header.settings, last.settings):
         runs = {**earlier.runs, header.run_id: carryover.earlier.recorded}
@@ -221,7 +225,7 @@ def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | No
 def _was_requeued(history: History, settings: Settings, job: BatchJob) -> bool:
     """False for an earlier trial in the same job, whose spending must not be inherited."""
     if job.restart_count is None:
-        return history.status == "interrupted" and history.header.settings == settings.public()
+        return history.status == "interrupted" and has_same_settings(history, settings)
     return (history.header.restart_count or 0) < job.restart_count
 
 

@@ -22,7 +22,7 @@ import msgspec
 from msgspec import Struct
 
 from greentrain.control.verdict import Verdict
-from greentrain.core.errors import GreentrainError, SettingError, StartError
+from greentrain.core.errors import GreentrainError, StartError, error_class, kind_of
 from greentrain.ledger.records import Header
 from greentrain.settings import Settings
 from greentrain.training.cluster.group_store import GroupStore
@@ -278,7 +278,8 @@ class Rendezvous:
         if not self.lead.name:
             return
         text = str(error) if self.leads else f"{error} (on rank {self.world.rank})"
-        outcome = StartResult(error=text, error_type=type(error).__name__)
+        kind = "" if isinstance(error, Unavailable) else kind_of(error)
+        outcome = StartResult(error=text, error_type=kind)
         self.board.post_once("outcome", msgspec.json.encode(outcome))
         self.board.count("failed", 1)
         if self.leads:
@@ -349,8 +350,7 @@ class Rendezvous:
         posted = self.board.peek("outcome")
         outcome = msgspec.json.decode(posted, type=StartResult) if posted else StartResult()
         if outcome.error:
-            kinds = {"SettingError": SettingError, "Unavailable": Unavailable}
-            raise kinds.get(outcome.error_type, StartError)(outcome.error)
+            raise (error_class(outcome.error_type) or Unavailable)(outcome.error)
         return outcome.verdict
 
     def _check_timeout(self, whom: str) -> None:

@@ -18,7 +18,7 @@ from greentrain.agent.ipc.channel import close_listener, listen
 from greentrain.agent.ipc.protocol import Assignment, Hello, LeadUpdate, NodeReport, Ready, Refused
 from greentrain.control.verdict import BEFORE_FIRST, next_verdict
 from greentrain.core.energy import Totals
-from greentrain.core.errors import GreentrainError, SettingError, StartError
+from greentrain.core.errors import GreentrainError, StartError, error_class
 from greentrain.hardware.interface import RankView
 from greentrain.ledger import layout
 from greentrain.settings import Settings
@@ -213,8 +213,7 @@ class Startup:
                 cause = supervisor.take_log()
                 raise Unavailable(f"its agent ended at the start: {cause}") from None
             if isinstance(message, Refused):
-                kind = SettingError if message.setting else StartError
-                raise (kind if message.bad_input else Unavailable)(message.text)
+                raise (error_class(message.kind) or Unavailable)(message.text)
             if isinstance(message, LeadUpdate | NodeReport):
                 first = message
             elif isinstance(message, Ready) and first:

@@ -67,6 +67,7 @@ def train(plan, rank, folder):
             queue.synchronize()
         result["truth_at_end"] = gpus and gpus.true_joules()
     result |= {"steps": monitor.steps, "stopped": monitor.should_stop}
+    result["stop_reason"] = monitor.stop_reason
     write(folder / f"result-{rank}", result)
     if dist:
         dist.barrier()

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from greentrain.control.conflicts import Conflict, assess, find_conflict
 from greentrain.control.estimator.memory import Memory
-from greentrain.control.messages import GOAL_DROPPED
+from greentrain.control.messages import GOAL_DROPPED, name_budget
 from greentrain.control.outlook import Outlook
 from greentrain.control.policies.precision.loss_checks import BASELINE_LOSSES, GapCheck, LossCheck
 from greentrain.control.policy import Choice, Policy, PrecisionChoice, Proposal, State
-from greentrain.control.types import Notice, StepMark
+from greentrain.control.types import Goal, Notice, StepMark
 from greentrain.core.formatting import format_duration, format_energy
 
 SMALLEST_SAVING = 0.02  # of a step's energy; less does not justify a change of numerics
@@ -181,14 +181,16 @@ class LowerPrecision(Policy):
         found = assess(round.outlook, estimate, round.mix, state.choice.is_new)
         if found.expected is not None and found.is_sure:
             means = "even at the best cap" if seen.lever else "with no way to cap"
-            return f"{means}, {_describe(found.expected)}"
+            return f"{means}, {_describe(found.expected, state.seen.goal)}"
         if not goal.tries_fp8:
             return None
         if not goal.budget:
             return "it may save energy"
         conflict = _conflict_at_full_speed(state)
         is_sure = conflict and conflict.excess > found.doubt
-        return f"at full speed, {_describe(conflict)}" if conflict and is_sure else None
+        if conflict and is_sure:
+            return f"at full speed, {_describe(conflict, state.seen.goal)}"
+        return None
 
     def _end_trial(self, state: State, precision: PrecisionChoice, *notices: Notice) -> Proposal:
         self._trial, choice = None, state.choice
@@ -226,8 +228,8 @@ def _conflict_at_full_speed(state: State) -> Conflict | None:
     )
 
 
-def _describe(conflict: Conflict) -> str:
+def _describe(conflict: Conflict, goal: Goal) -> str:
     if conflict.budget is not None:
         over = conflict.budget.amount.format(conflict.shortfall)
-        return f"the run would be {over} over its budget of {conflict.budget.amount}"
+        return f"the run would be {over} over {name_budget(goal, conflict.budget.amount)}"
     return f"the run would miss its deadline by {format_duration(conflict.late_seconds)}"
