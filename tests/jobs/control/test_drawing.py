@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from greentrain.allowance.status import read_status
 
 from greentrain import Monitor, SettingError
+from greentrain.allowance.status import read_status
 from greentrain.core.processes import own_login_name
 from tests.jobs.control.test_requests import actions, cli
 from tests.jobs.harness import pipeline
