@@ -6,6 +6,7 @@ from typing import Any
 
 from grafana_foundation_sdk.builders import dashboard as builders
 
+from dashboards.generator import allowances
 from dashboards.generator import panels as p
 from dashboards.generator.panels import Column, Line
 from dashboards.generator.promql import Selection, relabel
@@ -13,16 +14,18 @@ from greentrain_exporters.metrics import catalog as m
 
 ALL = Selection('run_id!=""')
 CHOSEN = 'project=~"$project"'
+_NAMES = "name, project, user, account"
+_OPEN_RUN = "/d/greentrain-run?var-run_id=${__data.fields.Run}"
 _WHOLE = "Of the runs that were active in this range, each counted whole."
 
 
 def _named(info: str) -> str:
-    """1 for each run of the chosen projects, with its name and project."""
-    return f"topk by (run_id) (1, group by (run_id, name, project) ({info}))"
+    """1 for each run of the chosen projects, with its name and whose it is."""
+    return f"topk by (run_id) (1, group by (run_id, {_NAMES}) ({info}))"
 
 
-def _per_project(query: str) -> str:
-    return relabel(f"sum by (project) ({query})", "project", {"": "(no project)"})
+def _per(label: str, query: str) -> str:
+    return relabel(f"sum by ({label}) ({query})", label, {"": f"(no {label})"})
 
 
 def _in_range() -> str:
@@ -34,7 +37,7 @@ def _in_range() -> str:
 
 
 def _with_names(query: str, runs: str) -> str:
-    return f"({query}) * on (run_id) group_left (name, project) {runs}"
+    return f"({query}) * on (run_id) group_left ({_NAMES}) {runs}"
 
 
 def whole(metric: m.Metric) -> str:
@@ -48,9 +51,9 @@ def now(metric: m.Metric) -> str:
 def build() -> builders.Dashboard:
     return p.dashboard(
         "Fleet",
-        "All runs of a group, with energy and carbon by project.",
+        "All runs of a group, their energy and carbon by project and user, and their allowances.",
         [p.project_variable()],
-        {"": _headline() + _by_project() + [_runs()]},
+        {"": _headline() + _shares() + [_runs()], "Allowances": _allowances()},
         since="now-7d",
         refresh="5m",
     )
@@ -81,27 +84,33 @@ def _headline() -> list[Any]:
     ]
 
 
-def _by_project() -> list[Any]:
-    def ranked(title: str, metric: m.Metric, per_unit: int, unit: str, color: str) -> Any:
-        query = f"sort_desc({_per_project(whole(metric))} / {per_unit})"
+def _shares() -> list[Any]:
+    def ranked(what: str, label: str) -> Any:
+        metric, per_unit, unit, color = {
+            "Energy": (m.RUN_FACILITY_JOULES, 3600, "watth", "blue"),
+            "Carbon": (m.RUN_GRAMS, 1000, p.KILOGRAMS, "orange"),
+        }[what]
         return p.bars(
-            title,
+            f"{what} by {label}",
             _WHOLE,
-            query,
-            "{{project}}",
+            f"sort_desc({_per(label, whole(metric))} / {per_unit})",
+            f"{{{{{label}}}}}",
             unit,
-            width=7,
+            width=8,
             steps=[(None, color)],
             missing="No runs in this range",
         )
 
-    power = Line("{{project}}", _per_project(now(m.RUN_WATTS)))
+    power = Line("{{project}}", _per("project", now(m.RUN_WATTS)))
     return [
-        ranked("Energy by project", m.RUN_FACILITY_JOULES, 3600, "watth", "blue"),
-        ranked("Carbon by project", m.RUN_GRAMS, 1000, p.KILOGRAMS, "orange"),
-        p.graph("IT power by project", "GPUs and hosts, without PUE.", "watt", [power], width=10)
+        ranked("Energy", "project"),
+        ranked("Carbon", "project"),
+        p.graph("IT power by project", "GPUs and hosts, without PUE.", "watt", [power])
         .fill_opacity(30)
         .stacking(p.common.StackingConfig().mode("normal")),
+        ranked("Energy", "user"),
+        ranked("Carbon", "user"),
+        ranked("Energy", "account"),
     ]
 
 
@@ -119,8 +128,8 @@ def _runs() -> Any:
     return p.rows(
         "Runs in this range",
         "The largest first. A row opens its run's dashboard.",
-        {"name": "Name", "project": "Project", "run_id": "Run", "status": "Status"}
-        | {"method": "GPU figures"},
+        {"name": "Name", "project": "Project", "user": "User", "run_id": "Run"}
+        | {"status": "Status", "method": "GPU figures"},
         [
             Column("GPUs", f"{described} * on (run_id) group_left () {ALL.last(m.RUN_GPUS)}"),
             Column("Work done (%)", column(f"100 * {ALL.last(m.RUN_PROGRESS)}")),
@@ -133,6 +142,44 @@ def _runs() -> Any:
             Column("CO₂e (kg)", column(f"{ALL.last(m.RUN_GRAMS)} / 1000")),
             Column("Last heard", column(f"{ALL.last(m.RUN_UPDATED)} * 1000"), is_time=True),
         ],
+        key=("run_id",),
         sort_by="Energy (kWh)",
         height=12,
-    ).data_links([p.link("Open the run", "/d/greentrain-run?var-run_id=${__data.fields.Run}")])
+    ).data_links([p.link("Open the run", _OPEN_RUN)])
+
+
+def _allowances() -> list[Any]:
+    # 1 for each chosen run that has an allowance, with its folder.
+    folders = f"group by (run_id, allowance) ({ALL.seen(m.ALLOWANCE_UPDATED)})"
+    drawing = f"(topk by (run_id) (1, {folders}) and on (run_id) {_in_range()})"
+    return [allowances.table(drawing), allowances.history(), _drawing_runs(drawing)]
+
+
+def _drawing_runs(drawing: str) -> Any:
+    described = _with_names(ALL.status(), _in_range())
+    described = f"{described} * on (run_id) group_left (allowance) {drawing}"
+    hours = f"{described} * on (run_id) group_left () {ALL.last(m.RUN_GPU_SECONDS)} / 3600"
+    unseen = f"(time() - max by (run_id) ({ALL.raw(m.ALLOWANCE_UPDATED)})) / 60"
+    return p.rows(
+        "Runs on an allowance",
+        f"{_WHOLE} A run that cannot reach the allowance's folder stops at the end of its slice.",
+        {"allowance": "Allowance", "name": "Name", "user": "User", "run_id": "Run"}
+        | {"status": "Status"},
+        [
+            Column("GPU-hours", hours),
+            Column(
+                "Energy (kWh)",
+                f"{ALL.last(m.RUN_FACILITY_JOULES)} / 3.6e6 and on (run_id) {drawing}",
+            ),
+            Column(
+                "Out of reach (min)",
+                f"{unseen} and on (run_id) {ALL.live(m.ALLOWANCE_REACHABLE)} == 0 "
+                f"and on (run_id) {drawing}",
+                [(0.001, "red")],
+            ),
+        ],
+        key=("run_id",),
+        sort_by="Energy (kWh)",
+        width=17,
+        height=9,
+    ).data_links([p.link("Open the run", _OPEN_RUN)])

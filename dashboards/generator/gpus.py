@@ -168,6 +168,7 @@ def _table() -> Any:
             Column("Busy (%)", f"100 * {RUN.live(m.GPU_UTILIZATION)}"),
             Column("Energy (kWh)", f"{RUN.live(m.GPU_JOULES)} / 3.6e6"),
         ],
+        key=("node", "gpu", "uuid"),
         sort_by="Off median (%)",
     ).data_links([p.link("Show this node below", here)])
 

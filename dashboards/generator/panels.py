@@ -30,6 +30,7 @@ from greentrain_exporters.metrics import catalog as m
 TAG = "greentrain"
 DATASOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 KILOGRAMS = "suffix:kg CO₂e"  # Grafana's own mass units show a tonne as "Mg"
+FILLER = "(filler)"
 POINTS_PER_COLUMN = 25  # of 24 columns: a point for every third pixel or so
 STATUS_COLORS = {
     "running": "green",
@@ -200,16 +201,28 @@ def rows(
     labels: Mapping[str, str],
     columns: Sequence[Column],
     *,
+    key: Sequence[str],
     sort_by: str,
     width: int = 24,
     height: int = 10,
 ) -> table.Panel:
-    """A row for each label set, and a column for each query. `labels` names the labels shown."""
+    """A row for each value of the labels in `key`, and a column for each query.
+
+    `labels` names the labels shown. Grafana merges by the labels that all replies have, so after
+    an empty reply it would compare each row with every other: 16 s for 3,072 GPUs. Each reply
+    therefore gets a filler row, which is dropped after the merge.
+    """
+    filler = ", ".join(f'{label}="{FILLER}"' for label in key)
+    is_filler = [
+        {"fieldName": label, "config": {"id": "equal", "options": {"value": FILLER}}}
+        for label in key
+    ]
     panel = _common(table.Panel(), title, description, "none", width, height)
     panel.align("auto").inspect(False)
     names, times = dict(labels), []
     for index, column in enumerate(columns):
-        panel.with_target(_target(index, column.query, "", instant=True).format("table"))
+        query = f"({column.query}) or absent(filler{{{filler}}})"
+        panel.with_target(_target(index, query, "", instant=True).format("table"))
         value = f"Value #{ascii_uppercase[index]}"
         names[value] = column.name
         if column.is_time:
@@ -218,6 +231,7 @@ def rows(
             _override(panel, column.name, _marked(column.colors))
     for kind, options in (
         ("merge", {}),
+        ("filterByValue", {"type": "exclude", "match": "all", "filters": is_filler}),
         ("filterFieldsByName", {"include": {"names": list(names)}}),
         ("convertFieldType", {"conversions": times}),
         ("organize", {"indexByName": dict(zip(names, count())), "renameByName": names}),
@@ -280,9 +294,9 @@ def dashboard(
     board.timezone("browser").editable()
     others = builders.DashboardLink("greentrain").type("dashboards").tags([TAG])
     board.link(others.include_vars(True).keep_time(True))
-    board.with_variable(
-        builders.DatasourceVariable("datasource").label("Data source").type("prometheus")
-    )
+    source = builders.DatasourceVariable("datasource").label("Data source").type("prometheus")
+    # With no current value, Grafana takes the first source in its list.
+    board.with_variable(source.current(models.VariableOption(text="default", value="default")))
     for item in variables:
         board.with_variable(item)
     ids = count(1)

@@ -193,12 +193,14 @@ def _loss() -> list[Any]:
             title, description, "none", lines, from_zero=False, missing=missing, across=across
         )
 
-    energy = Line("Facility energy", f"{RUN.current(m.RUN_FACILITY_JOULES)} / 3.6e6")
+    def axis(name: str, metric: m.Metric, per_unit: float) -> Line:
+        """Only while there is a loss: a panel with an axis alone would not say what it needs."""
+        losses = f"{RUN.raw(m.RUN_LOSS)} or {RUN.raw(m.RUN_EVAL_LOSS)}"
+        return Line(name, f"{RUN.current(metric)} / {per_unit:g} and on (run_id) ({losses})")
+
     return [
-        against("Loss against energy (kWh)", energy),
-        against(
-            "Loss against carbon (kg CO₂e)", Line("Carbon", f"{RUN.current(m.RUN_GRAMS)} / 1000")
-        ),
+        against("Loss against energy (kWh)", axis("Facility energy", m.RUN_FACILITY_JOULES, 3.6e6)),
+        against("Loss against carbon (kg CO₂e)", axis("Carbon", m.RUN_GRAMS, 1000)),
         against("Loss over time", None),
     ]
 
@@ -246,6 +248,7 @@ def _actions() -> list[Any]:
                 Column("Last at step", RUN.last(m.RUN_ACTION_STEP)),
                 Column("When", f"{RUN.last(m.RUN_ACTION_TIME)} * 1000", is_time=True),
             ],
+            key=("kind",),
             sort_by="When",
             width=10,
             height=6,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from itertools import groupby
+from typing import get_args
 
+from greentrain.control.types import ActionKind
 from greentrain_exporters.metrics.catalog import IDENTITY, METRICS, Metric
 
-_INTRODUCTION = """\
+_INTRODUCTION = f"""\
 # Metrics
 
 <!-- Generated: python -m greentrain_exporters.reference > docs/reference/metrics.md -->
@@ -17,6 +19,8 @@ that is not known is left out, never zero. The run's own metrics come from its l
 - A **counter** covers all attempts, so its last value is the report's total, unless its
   description says "in this attempt". Read a total with `last_over_time`; `increase` extrapolates.
 - A **live** metric is withdrawn when the run ends, and when its agent stalls for 90 s.
+- Each run on an **allowance** reports the figures of all its runs, in the allowance's scope.
+  Take the [newest report](../guides/prometheus.md#queries), and never a sum.
 
 | Label | Values |
 |---|---|
@@ -25,8 +29,9 @@ that is not known is left out, never zero. The run's own metrics come from its l
 | `status` | `running`, `completed`, `budget_exhausted`, `interrupted` |
 | `part` | `gpu`, `host` |
 | `method` | `counter` and `integrated` (measured), `estimated`, `simulated`, `unmeasured` |
-| `kind` | `power_cap`, `clock`, `precision`, `pause`, `stop` |
+| `kind` | {", ".join(f"`{kind}`" for kind in get_args(ActionKind))} |
 | `dimension` | `joules`, `grams`, `node_seconds`, `gpu_seconds`, `cost`; within the run's `scope` |
+| `allowance`, `month`, `budget` | An allowance's folder; `2027-01` if it is monthly; `500 kWh` |
 | `bound` | `low`, `mid`, `high` |
 | `stat` | `min`, `mean`, `max` |
 | `reason` | `power`, `thermal`, `other` |

@@ -194,3 +194,100 @@ groups:
         annotations:
           summary: Run {{ $labels.run_id }} may have left GPUs slowed on {{ $labels.node }}
           description: Their setting was last seen lowered. Run "greentrain restore" on that node.
+
+  # Every run reports the whole of its allowance, so only the newest report counts. These rules
+  # read a day of samples, so they run less often.
+  - name: greentrain-allowances
+    interval: 1m
+    rules:
+      - record: instance:greentrain_allowance_updated_timestamp_seconds:last1d
+        expr: last_over_time(greentrain_allowance_updated_timestamp_seconds[1d]) > time() - 86400
+      # Of the present month and budget only.
+      - record: allowance:greentrain_used_ratio:newest
+        expr: |
+          max by (allowance, month, dimension, budget) (
+            last_over_time(greentrain_allowance_used_ratio[1d])
+            and instance:greentrain_allowance_updated_timestamp_seconds:last1d
+            == on (allowance) group_left ()
+            max by (allowance) (instance:greentrain_allowance_updated_timestamp_seconds:last1d)
+            unless last_over_time(greentrain_allowance_month_end_timestamp_seconds[1d]) <= time()
+          )
+      - record: allowance:greentrain_used_ratio:growth1d
+        expr: |
+          allowance:greentrain_used_ratio:newest - min by (allowance, month, dimension, budget) (
+            min_over_time(greentrain_allowance_used_ratio[1d])
+            and instance:greentrain_allowance_updated_timestamp_seconds:last1d
+          )
+      # Between the oldest and the newest report of the last hour, so a burst shows at once.
+      - record: allowance:greentrain_used_ratio:rate1h
+        expr: |
+          (
+            allowance:greentrain_used_ratio:newest - min by (allowance, month, dimension, budget) (
+              min_over_time(greentrain_allowance_used_ratio[1h])
+              and instance:greentrain_allowance_updated_timestamp_seconds:last1d > time() - 3600
+            )
+          ) / (
+            max by (allowance, month, dimension, budget) (
+              instance:greentrain_allowance_updated_timestamp_seconds:last1d
+            ) - min by (allowance, month, dimension, budget) (
+              min_over_time(greentrain_allowance_updated_timestamp_seconds[1h])
+              and instance:greentrain_allowance_updated_timestamp_seconds:last1d > time() - 3600
+            ) > 0
+          )
+      - record: allowance:greentrain_month_left_seconds:max
+        expr: |
+          max by (allowance, month, dimension, budget) (
+            last_over_time(greentrain_allowance_month_end_timestamp_seconds[1d])
+          ) - time() > 0
+
+      - alert: GreentrainAllowanceNearlySpent
+        expr: allowance:greentrain_used_ratio:newest >= 0.9
+        labels:
+          severity: warning
+        annotations:
+          summary: The allowance {{ $labels.allowance }} is nearly spent
+          description: >-
+            Its runs have spent {{ $value | humanizePercentage }} of {{ $labels.budget }}.
+            "greentrain allowance show" says who did.
+      - alert: GreentrainAllowanceRunningOut
+        expr: |
+          (1 - allowance:greentrain_used_ratio:newest > 0)
+          / (allowance:greentrain_used_ratio:rate1h > 0) < 6 * 3600
+          and on (allowance) (
+            greentrain_allowance_reachable
+            and on (run_id, job, instance) instance:greentrain_run_live:bool
+          )
+          unless allowance:greentrain_used_ratio:newest + allowance:greentrain_used_ratio:rate1h
+          * allowance:greentrain_month_left_seconds:max < 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The allowance {{ $labels.allowance }} will run out soon
+          description: >-
+            At the last hour's pace, its {{ $labels.budget }} are spent in
+            {{ $value | humanizeDuration }}, and its runs stop. Raise it, or stop some of them.
+      - alert: GreentrainAllowanceShortForMonth
+        expr: |
+          allowance:greentrain_used_ratio:newest + allowance:greentrain_used_ratio:growth1d
+          * allowance:greentrain_month_left_seconds:max / 86400 > 1
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: The allowance {{ $labels.allowance }} will not last the month
+          description: >-
+            If each day is like the last, the month would take {{ $value | humanizePercentage }} of
+            {{ $labels.budget }}.
+      - alert: GreentrainAllowanceOutOfReach
+        expr: |
+          group by (run_id, allowance) (
+            greentrain_allowance_reachable == 0
+            and on (run_id, job, instance) instance:greentrain_run_live:bool
+          )
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: Run {{ $labels.run_id }} cannot reach the allowance {{ $labels.allowance }}
+          description: It will stop at the end of its slice. Check the shared file system.

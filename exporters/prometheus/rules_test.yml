@@ -2,6 +2,7 @@
 # Time starts at 0, so a heartbeat of 0+60x60 is always fresh, and one that stays put goes stale.
 rule_files: [rules.yml]
 evaluation_interval: 1m
+group_eval_order: [greentrain, greentrain-allowances]
 
 tests:
   - name: only live runs alert on their budget
@@ -257,3 +258,104 @@ tests:
         eval_time: 5m
         exp_samples:
           - {labels: 'project:greentrain_it_power_watts:sum{project="llm"}', value: 1200}
+
+  - name: an allowance is nearly spent by its newest report, until it is raised or its month ends
+    interval: 1m
+    input_series:
+      - {series: 'greentrain_allowance_used_ratio{run_id="a", allowance="/lab", dimension="joules", budget="1 MWh"}', values: 0.5x9 0.92x10}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="a", allowance="/lab", dimension="joules", budget="1 MWh"}', values: 0+60x20}
+      - {series: 'greentrain_allowance_used_ratio{run_id="b", allowance="/lab", dimension="joules", budget="1 MWh"}', values: 0.5x9 0.91x30}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="b", allowance="/lab", dimension="joules", budget="1 MWh"}', values: 0+60x9 590x30}
+      - {series: 'greentrain_allowance_used_ratio{run_id="c", allowance="/lab", dimension="joules", budget="2 MWh"}', values: _x25 0.46x15}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="c", allowance="/lab", dimension="joules", budget="2 MWh"}', values: _x25 1500+60x15}
+      - {series: 'greentrain_allowance_used_ratio{run_id="d", allowance="/monthly", dimension="joules", budget="1 MWh", month="1970-01"}', values: 0.99x40}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="d", allowance="/monthly", dimension="joules", budget="1 MWh", month="1970-01"}', values: 0x40}
+      - {series: 'greentrain_allowance_month_end_timestamp_seconds{run_id="d", allowance="/monthly", dimension="joules", budget="1 MWh", month="1970-01"}', values: 300x40}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: GreentrainAllowanceNearlySpent
+        exp_alerts:
+          - exp_labels: {allowance: /monthly, month: 1970-01, dimension: joules, budget: 1 MWh, severity: warning}
+            exp_annotations:
+              summary: The allowance /monthly is nearly spent
+              description: Its runs have spent 99% of 1 MWh. "greentrain allowance show" says who did.
+      - {eval_time: 9m, alertname: GreentrainAllowanceNearlySpent, exp_alerts: []}
+      - eval_time: 15m
+        alertname: GreentrainAllowanceNearlySpent
+        exp_alerts:
+          - exp_labels: {allowance: /lab, dimension: joules, budget: 1 MWh, severity: warning}
+            exp_annotations:
+              summary: The allowance /lab is nearly spent
+              description: Its runs have spent 92% of 1 MWh. "greentrain allowance show" says who did.
+      - {eval_time: 27m, alertname: GreentrainAllowanceNearlySpent, exp_alerts: []}
+
+  - name: an allowance runs out soon while runs draw on it, unless the month ends first
+    interval: 1m
+    input_series:
+      - {series: 'greentrain_run_status{run_id="a", status="running"}', values: 1x40}
+      - {series: 'greentrain_run_updated_timestamp_seconds{run_id="a"}', values: 0+60x20 1200x19}
+      - {series: 'greentrain_allowance_used_ratio{run_id="a", allowance="/lab", dimension="joules", budget="1 MWh"}', values: 0+0.00390625x20 0.078125x19}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="a", allowance="/lab", dimension="joules", budget="1 MWh"}', values: 0+60x20 1200x19}
+      - {series: 'greentrain_allowance_reachable{run_id="a", allowance="/lab"}', values: 1x40}
+      - {series: 'greentrain_run_status{run_id="b", status="running"}', values: 1x40}
+      - {series: 'greentrain_run_updated_timestamp_seconds{run_id="b"}', values: 0+60x40}
+      - {series: 'greentrain_allowance_used_ratio{run_id="b", allowance="/slow", dimension="joules", budget="1 MWh"}', values: 0+0.001x40}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="b", allowance="/slow", dimension="joules", budget="1 MWh"}', values: 0+60x40}
+      - {series: 'greentrain_allowance_reachable{run_id="b", allowance="/slow"}', values: 1x40}
+      - {series: 'greentrain_run_status{run_id="c", status="running"}', values: 1x40}
+      - {series: 'greentrain_run_updated_timestamp_seconds{run_id="c"}', values: 0+60x40}
+      - {series: 'greentrain_allowance_used_ratio{run_id="c", allowance="/monthly", dimension="joules", budget="1 MWh", month="1970-01"}', values: 0+0.005x40}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="c", allowance="/monthly", dimension="joules", budget="1 MWh", month="1970-01"}', values: 0+60x40}
+      - {series: 'greentrain_allowance_month_end_timestamp_seconds{run_id="c", allowance="/monthly", dimension="joules", budget="1 MWh", month="1970-01"}', values: 7200x40}
+      - {series: 'greentrain_allowance_reachable{run_id="c", allowance="/monthly"}', values: 1x40}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: GreentrainAllowanceRunningOut, exp_alerts: []}
+      - eval_time: 16m
+        alertname: GreentrainAllowanceRunningOut
+        exp_alerts:
+          - exp_labels: {allowance: /lab, dimension: joules, budget: 1 MWh, severity: warning}
+            exp_annotations:
+              summary: The allowance /lab will run out soon
+              description: At the last hour's pace, its 1 MWh are spent in 4h 0m 0s, and its runs stop. Raise it, or stop some of them.
+      - {eval_time: 25m, alertname: GreentrainAllowanceRunningOut, exp_alerts: []}
+
+  - name: days like the last would overspend the month, also after the runs have ended
+    interval: 1m
+    input_series:
+      - {series: 'greentrain_allowance_used_ratio{run_id="a", allowance="/lab", dimension="joules", budget="1 MWh", month="1970-01"}', values: 0.3+0.01x10}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="a", allowance="/lab", dimension="joules", budget="1 MWh", month="1970-01"}', values: 0+60x10}
+      - {series: 'greentrain_allowance_month_end_timestamp_seconds{run_id="a", allowance="/lab", dimension="joules", budget="1 MWh", month="1970-01"}', values: 868800x10}
+      - {series: 'greentrain_allowance_used_ratio{run_id="b", allowance="/fits", dimension="joules", budget="1 MWh", month="1970-01"}', values: 0.3+0.005x10}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="b", allowance="/fits", dimension="joules", budget="1 MWh", month="1970-01"}', values: 0+60x10}
+      - {series: 'greentrain_allowance_month_end_timestamp_seconds{run_id="b", allowance="/fits", dimension="joules", budget="1 MWh", month="1970-01"}', values: 868800x10}
+      - {series: 'greentrain_allowance_used_ratio{run_id="c", allowance="/total", dimension="joules", budget="1 MWh"}', values: 0.3+0.05x10}
+      - {series: 'greentrain_allowance_updated_timestamp_seconds{run_id="c", allowance="/total", dimension="joules", budget="1 MWh"}', values: 0+60x10}
+    alert_rule_test:
+      - {eval_time: 50m, alertname: GreentrainAllowanceShortForMonth, exp_alerts: []}
+      - eval_time: 80m
+        alertname: GreentrainAllowanceShortForMonth
+        exp_alerts:
+          - exp_labels: {allowance: /lab, month: 1970-01, dimension: joules, budget: 1 MWh, severity: info}
+            exp_annotations:
+              summary: The allowance /lab will not last the month
+              description: If each day is like the last, the month would take 140% of 1 MWh.
+
+  - name: a live run cannot reach its allowance
+    interval: 1m
+    input_series:
+      - {series: 'greentrain_run_status{run_id="r", status="running"}', values: 1x20}
+      - {series: 'greentrain_run_updated_timestamp_seconds{run_id="r"}', values: 0+60x20}
+      - {series: 'greentrain_allowance_reachable{run_id="r", allowance="/lab"}', values: 1x4 0x5 1x9}
+      - {series: 'greentrain_run_status{run_id="dead", status="running"}', values: 1x20}
+      - {series: 'greentrain_run_updated_timestamp_seconds{run_id="dead"}', values: 0x20}
+      - {series: 'greentrain_allowance_reachable{run_id="dead", allowance="/lab"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: GreentrainAllowanceOutOfReach, exp_alerts: []}
+      - eval_time: 7m
+        alertname: GreentrainAllowanceOutOfReach
+        exp_alerts:
+          - exp_labels: {run_id: r, allowance: /lab, severity: warning}
+            exp_annotations:
+              summary: Run r cannot reach the allowance /lab
+              description: It will stop at the end of its slice. Check the shared file system.
+      - {eval_time: 12m, alertname: GreentrainAllowanceOutOfReach, exp_alerts: []}

@@ -47,7 +47,9 @@ def _declare(
 
 _run = partial(_declare, "The run", "run")
 RUN_INFO = _run(
-    "run_info", "Always 1. Describes the run.", "name", "project", "scope", "job_id", "version"
+    "run_info",
+    "Always 1. Describes the run. The account is the one that the scheduler charges.",
+    *("name", "project", "user", "account", "scope", "job_id", "version"),
 )
 RUN_STATUS = _run("run_status", "1 for the status that the run last reported, else 0.", "status")
 RUN_METHOD = _run(
@@ -173,6 +175,27 @@ FORECAST = {
     key: _budget(f"forecast_{key}", f"The {what} that all the work would take.", "bound", live=True)
     for key, what in _DIMENSIONS.items()
 }
+
+_allowance = partial(_declare, "The run's allowance", "run")
+# A new month or a new budget begins new series, so that a ratio's growth is always spending.
+TERMS = ("allowance", "month", "dimension", "budget")
+ALLOWANCE_UPDATED = _allowance(
+    "allowance_updated_timestamp_seconds", "When this run last read the allowance.", *TERMS
+)
+ALLOWANCE_USED = _allowance("allowance_used_ratio", "Spent by all runs, over the limit.", *TERMS)
+ALLOWANCE_RESERVED = _allowance(
+    "allowance_reserved_ratio", "Held by all live runs and not yet spent, over the limit.", *TERMS
+)
+ALLOWANCE_LIMIT = {
+    key: _allowance(f"allowance_limit_{key}", f"The allowance of {what}.", *TERMS)
+    for key, what in _DIMENSIONS.items()
+}
+ALLOWANCE_MONTH_END = _allowance(
+    "allowance_month_end_timestamp_seconds", "When a monthly allowance begins anew.", *TERMS
+)
+ALLOWANCE_REACHABLE = _allowance(
+    "allowance_reachable", "1 while this run can reach the folder, else 0.", "allowance", live=True
+)
 
 _node = partial(_declare, "Each node", "node")
 NODE_UPDATED = _node("node_updated_timestamp_seconds", "When the node's figures were last updated.")

@@ -118,6 +118,8 @@ def _run_snapshots(
         )
         if row.loss is not None and not is_last:
             job = replace(job, loss=row.loss)
+        if is_last and states:  # the last state may be a moment younger than the last row
+            job = replace(job, allowance=states[-1].allowance)
         if row is report.series[-1]:
             job = replace(job, tokens=report.tokens, samples=report.samples)
         yield Snapshot(

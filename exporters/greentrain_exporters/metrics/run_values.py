@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import get_args
 
+from greentrain.allowance.months import month_span
 from greentrain.control.types import ActionKind
 from greentrain.core import gpus
 from greentrain.core.units import JOULES_PER_KWH
-from greentrain.ledger.records import JobState, Snapshot, Status
+from greentrain.ledger.records import AllowanceState, JobState, Snapshot, Status
 from greentrain.settings import Settings
 from greentrain.settings.goal import PRECISIONS
 from greentrain_exporters.metrics import catalog as m
@@ -24,12 +25,14 @@ def run_values(snapshot: Snapshot, job: JobState, settings: Settings) -> Values:
     yield from _control(snapshot, job)
     yield from _budgets(job)
     yield from _forecast(job)
+    if job.allowance:
+        yield from _allowance(job.allowance)
 
 
 def _identity(snapshot: Snapshot, job: JobState, settings: Settings) -> Values:
     header = snapshot.header
-    about = (header.name, header.project or "", settings.scope, header.job_id or "", header.version)
-    yield m.RUN_INFO, about, 1
+    owners = (header.project or "", header.user or "", header.account or "")
+    yield m.RUN_INFO, (header.name, *owners, settings.scope, header.job_id or "", header.version), 1
     for status in get_args(Status):
         yield m.RUN_STATUS, (status,), status == snapshot.status
     for part, methods in (("gpu", job.methods), ("host", job.host_methods)):
@@ -157,3 +160,17 @@ def _forecast(job: JobState) -> Values:
         for dimension, expected in forecast.spent.items():
             if dimension in m.FORECAST and expected.high > 0:
                 yield m.FORECAST[dimension], (bound,), getattr(expected, bound)
+
+
+def _allowance(allowance: AllowanceState) -> Values:
+    yield m.ALLOWANCE_REACHABLE, (allowance.folder,), allowance.in_sight
+    month_end = month_span(allowance.time)[1] if allowance.month else None
+    held = allowance.reserved or [0.0] * len(allowance.budgets)
+    for state, reserved in zip(allowance.budgets, held, strict=False):
+        dimension, limit = state.budget.dimension, state.budget.value
+        terms = (allowance.folder, allowance.month or "", dimension, str(state.budget))
+        yield m.ALLOWANCE_UPDATED, terms, allowance.time
+        yield m.ALLOWANCE_USED, terms, state.spent / limit
+        yield m.ALLOWANCE_RESERVED, terms, reserved / limit
+        yield m.ALLOWANCE_LIMIT[dimension], terms, limit
+        yield m.ALLOWANCE_MONTH_END, terms, month_end

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from greentrain_exporters.bundled import load_dashboard
 
 MIN_STEP_SECONDS = 15
+FILLER = "(filler)"  # names a row that each table's transformations drop
 
 
 def panels(dashboard):
@@ -41,6 +42,9 @@ class View:
         reply = self.server.api("query_range", query=query, start=start, end=self.end, step=step)
         return reply["result"]
 
+    def replies(self, panel):
+        return [self.run(panel, target) for target in panel["targets"]]
+
     def read(self, name):
         """What the dashboard shows at the range's end: {panel: {series or cell: value}}."""
         return {panel["title"]: self._shown(panel) for panel in panels(load_dashboard(name))}
@@ -49,6 +53,8 @@ class View:
         shown = {}
         for target in panel["targets"]:
             for series in self.run(panel, target):
+                if FILLER in series["metric"].values():
+                    continue
                 when, value = series.get("value") or series["values"][-1]
                 name = _name(panel, target, series["metric"])
                 assert name not in shown, f"{panel['title']} shows {name} twice"

@@ -9,6 +9,7 @@ from greentrain import load_run
 from greentrain.cli.main import main
 from tests.jobs.exporters import servers
 from tests.jobs.exporters.boards import View
+from tests.jobs.exporters.cluster import allowance
 from tests.unit.report.ledgers import KWH, START, write_attempt, write_full_run
 
 ODD_TEXT = 'n "1" \\ é'
@@ -47,6 +48,13 @@ def test_a_back_filled_run_looks_alive_while_it_ran_and_ends_at_its_report(tmp_p
     fleet = after.read("fleet")
     assert fleet["Energy by project"] == approx({ODD_TEXT: 4800})
     assert fleet["Carbon by project"] == approx({ODD_TEXT: 0.96})
+
+
+def test_a_back_filled_run_brings_its_allowance(tmp_path):
+    state = allowance(START + 600, 0.25)
+    text, _ = exported(write_attempt(tmp_path / "run", seconds=600, job={"allowance": state}))
+    terms = 'allowance="/lab/llm",month="2026-09",dimension="joules",budget="100 kWh"'
+    assert f'allowance_used_ratio{{run_id="abc123",{terms}}} 0.25 {START + 600:.3f}' in text
 
 
 def test_a_killed_attempt_and_a_lost_file_still_end_at_the_report(tmp_path, enter):

@@ -73,6 +73,8 @@ def test_it_needs_no_edit_to_load(dashboard):
         "datasource",
         "prometheus",
     )
+    assert first["current"] == {"text": "default", "value": "default"}  # or the first listed wins
+    assert "inControlsMenu" not in json.dumps(dashboard)  # where some versions hide a link
     targets = [target for panel in panels(dashboard) for target in panel["targets"]]
     for user in (*others, *panels(dashboard), *targets):
         assert user["datasource"] == {"type": "prometheus", "uid": "${datasource}"}
@@ -95,21 +97,6 @@ def test_panels_are_described_and_laid_out_without_overlap(dashboard):
         )
     ]
     assert sorted(cells) == list(product(range(24), range(len(cells) // 24)))
-
-
-def test_a_trend_panel_gets_each_x_once_and_in_order():
-    """Or Grafana shows "Values must be in ascending order" in its place."""
-    dashboard = json.loads(dashboard_file("run").read_text("utf-8"))
-    trends = [panel for panel in panels(dashboard) if panel["type"] == "trend"]
-    assert len(trends) == 2
-    for panel in trends:
-        steps = {step["id"]: step["options"] for step in panel["transformations"]}
-        *lines, across = (target["legendFormat"] for target in panel["targets"])
-        assert list(steps) == ["joinByField", "filterByValue", "groupBy", "sortBy", "organize"]
-        assert panel["options"]["xField"] == across == steps["sortBy"]["sort"][0]["field"]
-        operations = {name: how["operation"] for name, how in steps["groupBy"]["fields"].items()}
-        assert operations == {across: "groupby"} | dict.fromkeys(lines, "aggregate")
-        assert sorted(steps["organize"]["renameByName"].values()) == sorted(lines)
 
 
 def test_queries_and_rules_name_only_metrics_that_exist():
@@ -179,8 +166,9 @@ def test_the_compose_file_is_wired_up_and_stays_on_loopback():
 
 def test_the_rules_pass_their_tests_and_each_alert_has_one():
     promtool("test", "rules", PROMETHEUS / "rules_test.yml")
-    [group] = yaml.safe_load((PROMETHEUS / "rules.yml").read_text())["groups"]
+    groups = yaml.safe_load((PROMETHEUS / "rules.yml").read_text())["groups"]
     cases = yaml.safe_load((PROMETHEUS / "rules_test.yml").read_text())["tests"]
     checks = [check for case in cases for check in case.get("alert_rule_test", ())]
     fired = {check["alertname"] for check in checks if check.get("exp_alerts")}
-    assert fired == {rule["alert"] for rule in group["rules"] if "alert" in rule}
+    rules = [rule for group in groups for rule in group["rules"]]
+    assert fired == {rule["alert"] for rule in rules if "alert" in rule}

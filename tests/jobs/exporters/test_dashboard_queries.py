@@ -1,73 +1,21 @@
-"""Every panel's queries, on a real Prometheus that holds the traps of a real cluster."""
+"""Every panel, from its queries on a real Prometheus to what Grafana's own code makes of them."""
 
+import json
 import re
 
 import pytest
-from msgspec.structs import replace
 from pytest import approx
 
-from greentrain.control.types import Range
-from greentrain.core.energy import Energy, Totals
-from greentrain.core.units import Amount
-from greentrain.ledger.records import BudgetState, Stall
+from greentrain.ledger.records import Stall
 from greentrain.settings import Settings
 from greentrain_exporters.bundled import NAMES, load_dashboard
-from greentrain_exporters.metrics import catalog as m
 from greentrain_exporters.metrics.exposition import series_name
-from greentrain_exporters.metrics.samples import MetricSample, samples_of
-from tests.jobs.exporters import servers
-from tests.jobs.exporters.boards import View
-from tests.unit.exporters.snapshots import GPU, job_state, snapshot
-
-NOW = 1_790_000_000.0
-HOT = replace(
-    GPU,
-    watts=180.0,
-    clock_hertz=0.6e9,
-    temperature_celsius=92.0,
-    utilization_ratio=0.02,
-    throttle_reasons=("hardware_thermal",),
-    failed_reads=3,
-    filled_joules=7.0,
-)
-
-
-def live_run(when):
-    job = job_state(when, samples=320, samples_per_second=32, loss=2.5, eval_loss=2.75)
-    forecast = replace(job.forecast, spent=job.forecast.spent | {"grams": Range(1.4, 1.5, 1.7)})
-    budgets = (*job.budgets, BudgetState(Amount("grams", 6.0), 0.6))
-    other = snapshot("n1", lead=False, time=when, faults={"ledger": 2}, agent_restarts=1)
-    return [
-        snapshot(time=when, job=replace(job, forecast=forecast, budgets=budgets)),
-        replace(other, states=(GPU, HOT, other.states[2])),
-    ]
-
-
-def other_run(run_id, project, when, status):
-    totals = Totals.priced(Energy(3600.0), 1.0, 1000.0) + Totals(gpu_seconds=1800.0)
-    job = job_state(when, totals=totals, methods=("simulated",) if project else ())
-    shot = snapshot(run_id=run_id, name=run_id, time=when, status=status, job=job)
-    return replace(shot, header=replace(shot.header, project=project))
-
-
-def history():
-    for when in (NOW - 60, NOW):
-        killed_lead = snapshot("gone", time=NOW - 900, job=job_state(NOW - 900, steps=55))
-        served = {
-            "scrape": live_run(when),
-            "second-route": live_run(when),
-            "left-by-a-killed-attempt": [killed_lead],
-            "gateway": [
-                other_run("dead", "llm", NOW - 600, "running"),
-                other_run("done", None, NOW - 30, "completed"),
-                other_run("last-month", "llm", NOW - 3e6, "completed"),
-            ],
-        }
-        for job, shots in served.items():
-            samples = [s for shot in shots for s in samples_of(shot, Settings(total_steps=100))]
-            samples += [MetricSample(m.AGENT_MEMORY, ("run-1", "n0"), 4e7)] * (job == "scrape")
-            for metric, labels, value in samples:
-                yield f'{series_name(metric, labels)[:-1]},job="{job}"}} {value} {when}\n'
+from greentrain_exporters.metrics.samples import samples_of
+from tests.jobs.exporters import front_end, servers
+from tests.jobs.exporters.boards import View, panels
+from tests.jobs.exporters.cluster import LATER, NOW, history
+from tests.jobs.exporters.panel_checks import faults, table_rows, with_gaps
+from tests.unit.exporters.snapshots import job_state, snapshot
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +109,7 @@ def test_a_stalled_run_is_shown_as_that_and_still_counts_as_running(tmp_path):
     with servers.back_filled(tmp_path, "".join(lines) + "# EOF\n") as server:
         run, fleet = read(server, "run"), read(server, "fleet")
     assert run["Status"] == {"stalled": 1}
-    assert [row[3] for row in fleet["Runs in this range"] if row[-1] == "GPUs"] == ["stalled"]
+    assert [row[4] for row in fleet["Runs in this range"] if row[-1] == "GPUs"] == ["stalled"]
     assert fleet["Running"] == {"Running": 1}
 
 
@@ -215,9 +163,9 @@ def test_the_fleet_dashboard(server):
         for run, values in rows.items()
         for column, value in zip(columns, values, strict=True)
     }
-    table["gpt", "llm", "run-1", "running", "counter", "GPUs"] = 4
-    table["dead", "llm", "dead", "silent", "simulated", "GPUs"] = 4
-    table["done", "done", "completed", "GPUs"] = 4
+    table["gpt", "llm", "user-1", "run-1", "running", "counter", "GPUs"] = 4
+    table["dead", "llm", "user-2", "dead", "silent", "simulated", "GPUs"] = 4
+    table["done", "user-2", "done", "completed", "GPUs"] = 4
     expected = {
         "Running": 1,
         "GPUs in use": 4,
@@ -230,10 +178,19 @@ def test_the_fleet_dashboard(server):
         "Energy by project": {"llm": 6000 / 3600 + 1, "(no project)": 1},
         "Carbon by project": {"llm": 0.0016, "(no project)": 0.001},
         "IT power by project": {"llm": 1160},
+        "Energy by user": {"user-1": 6000 / 3600, "user-2": 2},
+        "Carbon by user": {"user-1": 0.0006, "user-2": 0.002},
+        "Energy by account": {"csc123": 6000 / 3600, "(no account)": 2},
         "Runs in this range": table,
+        "Allowance used": {"/lab/llm: 100 kWh": 0.5}
+        | {"/lab/vision: 40 kg CO2e": 0.95, "/lab/vision: 2000 GPU-hours": 0.95},
     }
-    check(read(server, "fleet"), expected)
-    assert read(server, "fleet", project="llm")["Runs"] == {"Runs": 2}
+    shown = read(server, "fleet")
+    del shown["Allowances"], shown["Runs on an allowance"]  # checked below, as Grafana shows them
+    check(shown, expected)
+    of_project = read(server, "fleet", project="llm")
+    assert of_project["Runs"] == {"Runs": 2}
+    assert {cell[0] for cell in of_project["Allowances"]} == {"/lab/llm"}
 
 
 @pytest.mark.parametrize(("run_id", "status"), [("dead", "silent"), ("done", "completed")])
@@ -267,3 +224,97 @@ def test_variables_and_action_marks_find_their_values(server):
     }
     [marks] = [item for item in load_dashboard("run")["annotations"]["list"] if "expr" in item]
     assert server.by("kind", view.fill(marks["expr"]), NOW) == {"power_cap": (NOW - 5) * 1000}
+
+
+PANELS = {panel["title"]: panel for name in NAMES for panel in panels(load_dashboard(name))}
+
+
+@pytest.fixture(scope="module")
+def views(server):
+    """One that has data for every panel, and one of a time before all data."""
+    return View(server, NOW - 3600, NOW, "run-1", "n1"), View(server, 0, 3600, "run-1", "n1")
+
+
+@pytest.fixture(scope="module")
+def displayed(server, views):
+    """{title: what it shows}, for NOW and for LATER."""
+    both = views[0], View(server, NOW - 3600, LATER, "run-1", "n1")
+    cases = [(panel, view.replies(panel)) for view in both for panel in PANELS.values()]
+    shown = iter(front_end.display(cases))
+    return [{title: next(shown) for title in PANELS} for _ in both]
+
+
+def test_every_panel_displays_whichever_of_its_queries_find_nothing(views):
+    every = [panel for name in NAMES for panel in panels(load_dashboard(name))]
+    cases = [(panel, replies) for panel in every for replies in with_gaps(panel, *views)]
+    assert len(cases) > 2 * len(every)
+    assert faults(cases) == set()
+
+
+def test_those_checks_find_a_broken_panel(views):
+    breaks = {
+        ("Every GPU", "merges in quadratic time"): (r" or absent\(filler.*?}\)", ""),
+        ("Actions taken", "shows (filler)"): ('"exclude"', '"include"'),
+        ("Runs in this range", "has a broken link"): (r"fields\.Run", "fields.run_id"),
+        ("Allowances", "loses or adds cells"): ('"Value #B", ', ""),
+        ("Loss against energy (kWh)", "has an x that does not rise"): ('"groupBy"', '"noop"'),
+        ("Power against cap", "has an unknown unit"): ('"watt"', '"watts"'),
+        ("Steps", "styles a field that it lacks"): (r'\["Planned"\]', '["Plan"]'),
+        ("Hottest", "shows ${"): (r"labels\.node", "labels.host"),
+    }
+    broken = [
+        json.loads(re.sub(*change, json.dumps(PANELS[title])))
+        for (title, _), change in breaks.items()
+    ]
+    cases = [(panel, replies) for panel in broken for replies in with_gaps(panel, *views)]
+    assert faults(cases) >= breaks.keys()
+
+
+def test_numbers_get_their_units_and_colours(displayed):
+    green, orange, red, text = "#73BF69", "#FF9830", "#F2495C", "#ccccdc"
+    expected = {
+        "Status": ("running", "1", green),
+        "Budget used": ("Budget used", "30.0%", green),
+        "Carbon by user": ("user-2", "0.00200 kg CO₂e", orange),
+        "IT power": ("IT power", "1.16 kW", text),
+        "Hottest": ("n1 / 1", "92 °C", red),
+        "Slowest clocks": ("n1 / 1", "600 MHz", "#5794F2"),
+    }
+    first = {title: displayed[0][title]["reduced"][0] for title in expected}
+    assert {key: (it["title"], it["text"], it["color"]) for key, it in first.items()} == expected
+    [gpus] = displayed[0]["Every GPU"]["frames"]
+    [heat] = [column for column in gpus if column["name"] == "Heat (°C)"]
+    assert dict(zip(heat["texts"], heat["colors"], strict=True)) == {
+        "60": "#00000000",
+        "92": "#f2495c66",
+    }
+
+
+def test_loss_is_drawn_against_energy_that_has_stood_still_and_fallen(displayed):
+    [frame] = displayed[1]["Loss against energy (kWh)"]["frames"]
+    assert {column["name"]: column["values"] for column in frame} == {
+        "Facility energy": approx([0.001, 6000 / 3.6e6]),
+        "Training": [2.25, 2.5],
+        "Held-out": [None, 2.75],
+    }
+
+
+def test_an_allowance_counts_once_by_its_newest_report(displayed):
+    """Not by last month's, nor by one from before its budget was raised, nor as a sum."""
+    # A tenth went in the 10 minutes since the oldest report, which is also all of the last day.
+    runs_out = ["2026-09-21 15:03:20", "2026-09-26 14:13:20"]
+    assert [row[:-1] for row in table_rows(displayed[0]["Allowances"])] == [
+        ["/lab/llm", "100 kWh", "2026-09", "50", "10", "40", *runs_out],
+        ["/lab/vision", "2000 GPU-hours", "", "95", "10", "0", "", ""],
+        ["/lab/vision", "40 kg CO2e", "", "95", "10", "0", "", ""],
+    ]
+
+
+def test_the_runs_on_an_allowance_and_the_one_that_cannot_reach_it(displayed):
+    now, later = (table_rows(shown["Runs on an allowance"]) for shown in displayed)
+    assert now == [
+        ["/lab/llm", "dead", "user-2", "dead", "silent", "0.500", "0.00100", ""],
+        ["/lab/llm", "gpt", "user-1", "run-1", "running", "0.0111", "0.00167", ""],
+        ["/lab/vision", "done", "user-2", "done", "completed", "0.500", "0.00100", ""],
+    ]
+    assert [row[-1] for row in later] == ["", "6", ""]

@@ -78,6 +78,8 @@ def snapshot(node="n0", lead=True, run_id="run-1", name="gpt", **changes):
         run_id=run_id,
         name=name,
         project="llm",
+        user="user-1",
+        account="csc123",
         run_started=now - 10,
         attempt=1,
         node=node,
