@@ -32,11 +32,11 @@ class Allowance:
         self._budget: dict[str, Amount] = {}  # by dimension, where the allowance binds
         self._unpaced_step = NOTHING  # a run that fits only because it is capped still lacks
 
-    def goal(self, seen: Observation) -> Goal:
+    def goal(self, seen: Observation, planned: Cost | None) -> Goal:
         """The goal for the controller. It also brings `need` up to date."""
         if (part := seen.allowance) is None:
             return seen.goal
-        step = self._guard.priced_step(seen) or at_present_draw(seen)
+        step = self._guard.priced_step(seen, planned) or at_present_draw(seen)
         if not self._budget:
             self._unpaced_step = step
         slices, work = read_slices(seen), self._work(seen, step.at_least(self._unpaced_step))

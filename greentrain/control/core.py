@@ -40,7 +40,7 @@ class Core:
     def plan(self, seen: Observation) -> ControlPlan:
         self._guard.observe(seen)
         plan = dearest_step = None
-        goal = self._allowance.goal(seen)
+        goal = self._allowance.goal(seen, self.controller.dearest_step)
         with self._catch("The controller"):
             plan = self.controller.decide(seen if goal is seen.goal else replace(seen, goal=goal))
             dearest_step = self.controller.dearest_step

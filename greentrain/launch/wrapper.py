@@ -252,6 +252,7 @@ class _CommandRun:
         """Until the command ends, or a Monitor in it asks for the run."""
         monitor, delivery, began = self._monitor, self._delivery, time.monotonic()
         first = newest = session.job
+        kept = {state.budget for state in first.budgets}  # one that is set too low is no overrun
         session.observers = WorkerFindings(self._steps, session.settings.replicas > 1)
         counted = self._steps.count if delivery.has_trained else 0
         next_look, arrived, reason = 0.0, began, None
@@ -284,7 +285,11 @@ class _CommandRun:
                 if session.state.workers != (workers := self._steps.trainees()):
                     session.announce(workers=workers)
                 self._warn_if_unprotected(session, first, now - began)
-                if reason is not None and any(s.spent > s.budget.value for s in job.budgets):
+                kept |= {one.budget for one in job.budgets if one.spent <= one.budget.value}
+                crossed = {
+                    state.budget for state in job.budgets if state.spent > state.budget.value
+                }
+                if reason is not None and crossed & kept:
                     session.notice("overrun", delivery.overrun_warning)
                     if self._options.kill_at_budget:
                         delivery.kill()

@@ -95,6 +95,12 @@ def test_a_raised_allowance_lets_the_run_finish_uncapped(allow):
     assert said(outcome, "fits_again")
 
 
+def test_a_step_that_is_dearer_than_a_slice_is_asked_for(allow):
+    allow(30.0)
+    outcome = run({"allowance": "lab"}, sweep(step_seconds=600.0), steps=20)
+    assert (outcome.steps, outcome.stop) == (20, None)
+
+
 def test_a_run_that_loses_the_folder_trains_to_the_end_of_its_slice(allow):
     books = allow(3.0, lost_at=500)
     outcome = run({"allowance": "lab"})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from greentrain.agent.lead.request_log import RequestLog
 from greentrain.agent.lead.spending import RunSpending
 from greentrain.agent.lead.stall_log import StallLog
 from greentrain.agent.lead.standstill import job_standstill
+from greentrain.agent.lead.step_rates import StepRates
 from greentrain.agent.notices import Notices
 from greentrain.carbon.intensity import IntensitySource
 from greentrain.control.core import Core
@@ -37,7 +37,6 @@ from greentrain.control.types import (
     Notice,
     Observation,
     Orders,
-    StepMark,
     StopReason,
 )
 from greentrain.core.formatting import listed
@@ -55,8 +54,6 @@ from greentrain.ledger.records import (
 )
 from greentrain.settings import Settings
 
-_HUNG_AFTER_SECONDS = 60.0
-_RATE_WINDOW_SECONDS = 3.0
 _report_decoder = msgspec.json.Decoder(NodeReport)
 
 
@@ -86,8 +83,7 @@ class Lead:
         self._loaded: Loaded | None = None
         self._inherits_load = assignment.restarts > 0  # the agent before has recorded it
         self._offsets = {"tokens": header.first_tokens, "samples": header.first_samples}
-        self._recent_marks: deque[StepMark] = deque(maxlen=64)
-        self._last_step_time = header.time
+        self._rates = StepRates(header.time)
         self._done = (header.first_step, header.first_tokens, header.first_samples)
         self._plan = ControlPlan(orders=Orders())
         self.totals = JobTotals(settings.scope)
@@ -199,9 +195,7 @@ class Lead:
         samples = self._offsets["samples"] + observation.mark.samples
         self._done = (observation.steps_done, observation.tokens_done, samples)
         self._actions.note_level(observation, self._steps)
-        if not self._recent_marks or observation.mark.step > self._recent_marks[-1].step:
-            self._recent_marks.append(observation.mark)
-            self._last_step_time = now
+        self._rates.note(observation.mark, now)
         plan = self._core.plan(observation)
         for notice in plan.notices:
             self._notices.add_once(notice)
@@ -293,7 +287,7 @@ class Lead:
             it_watts=watts.it_joules,
             gpu_watts=watts.gpu_joules,
         )
-        return self._with_rates(job)
+        return self._rates.add_to(job)
 
     def _goal_now(self) -> Goal:
         goal = Goal.of(self.settings, self._header.run_started)
@@ -302,7 +296,9 @@ class Lead:
 
     def _take_requests(self, now: float) -> None:
         all_follow = sum(report.ranks for report in self.totals.reports) >= self._header.world_size
-        for change in self.requests.take(all_follow):
+        # A command's stop is not under way until it has been passed on.
+        is_stopping = bool(self._state.stop or (self.orders.stop and not self._header.wrapper))
+        for change in self.requests.take(all_follow, is_stopping):
             self._actions.note_goal(now, self._steps, change)
         self._goal = self._goal_now()
 
@@ -348,25 +344,6 @@ class Lead:
             cooldown=self._loaded.cooldown if self._loaded else None,
             phase=self._own.phase,
             phases=totals.phases(),
-        )
-
-    def _with_rates(self, job: JobState) -> JobState:
-        marks = self._recent_marks
-        while len(marks) > 2 and marks[-1].seconds - marks[1].seconds >= _RATE_WINDOW_SECONDS:
-            marks.popleft()
-        if len(marks) < 2 or (seconds := marks[-1].seconds - marks[0].seconds) <= 0:
-            return job
-        steps = marks[-1].step - marks[0].step
-        if job.time - self._last_step_time > max(_HUNG_AFTER_SECONDS, 10 * seconds / steps):
-            # A job that hangs must not look busy.
-            tokens, samples = (0.0 if count else None for count in (job.tokens, job.samples))
-            return replace(job, tokens_per_second=tokens, samples_per_second=samples)
-        return replace(
-            job,
-            step_seconds=seconds / steps,
-            step_joules=(marks[-1].joules - marks[0].joules) / steps,
-            tokens_per_second=max(0.0, marks[-1].tokens - marks[0].tokens) / seconds or None,
-            samples_per_second=max(0.0, marks[-1].samples - marks[0].samples) / seconds or None,
         )
 
     def _adopt(self, loaded: Loaded, now: float) -> None:

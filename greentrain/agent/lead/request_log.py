@@ -38,7 +38,7 @@ class RequestLog:
     def has_news(self) -> bool:
         return bool(self._arrived)
 
-    def take(self, all_ranks_follow: bool) -> Iterator[str]:
+    def take(self, all_ranks_follow: bool, is_stopping: bool) -> Iterator[str]:
         """Grants or refuses what has arrived, and says what was changed by whom."""
         while self._arrived:
             request, number = self._arrived.popleft(), self.state.count + 1
@@ -51,6 +51,8 @@ class RequestLog:
                         "some of the run's ranks have no Monitor, and would hang if the others "
                         "stopped or changed. Give every rank one"
                     )
+                if is_stopping and request.settings:
+                    raise SettingError("it is already stopping. Give the new value when you resume")
                 self._grant(request)
             except SettingError as error:
                 self.state = replace(self.state, refused=(number, f"{error!s:.500}"))

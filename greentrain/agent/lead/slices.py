@@ -13,7 +13,7 @@ from greentrain.agent.lead.spending import RunSpending
 from greentrain.agent.notices import Notices
 from greentrain.allowance.account import Account
 from greentrain.allowance.types import Holder, Need, Slice
-from greentrain.control.guard.reserve import SAVE_SECONDS
+from greentrain.control.guard.reserve import COMMAND_SAVE_SECONDS, SAVE_SECONDS
 from greentrain.control.types import AllowanceNeed, AllowancePart, Notice
 from greentrain.core.energy import Energy, Usage
 from greentrain.core.errors import AllowanceSpentError, GreentrainError, SettingError
@@ -29,7 +29,7 @@ _ASKING_SECONDS = 0.2  # between two renewals, at least
 _RETRY_SECONDS = 2.0
 _AHEAD_SECONDS = 5.0  # of draw, with which in hand the run asks for more
 # A run starts only with enough for its first steps and a checkpoint, at the most it could draw:
-_START_SECONDS = 3.0 + SAVE_SECONDS
+_FIRST_STEPS_SECONDS = 3.0
 _START_SHARE = 0.1  # of an allowance that is too small for that
 
 
@@ -49,6 +49,7 @@ class Slices:
         assert settings.allowance
         self._folder, self._settings, self._notices = settings.allowance, settings, notices
         self._is_new = is_new
+        self._save_seconds = COMMAND_SAVE_SECONDS if header.wrapper else SAVE_SECONDS
         holder = Holder(
             id=header.identity,
             run_id=header.run_id,
@@ -136,14 +137,9 @@ class Slices:
         return self._error is None and (self._waited or 0.0) < _ANSWER_SECONDS
 
     def _to_start(self, draw: Usage) -> Usage:
-        return Usage(
-            **{
-                one.dimension: min(
-                    _START_SECONDS * getattr(draw, one.dimension), _START_SHARE * one.value
-                )
-                for one in self._terms.budget
-            }
-        )
+        seconds = _FIRST_STEPS_SECONDS + self._save_seconds
+        most = {one.dimension: _START_SHARE * one.value for one in self._terms.budget}
+        return Usage(**{name: min(most[name], seconds * getattr(draw, name)) for name in most})
 
     def _open(self) -> _Answer:
         self._thread = thread = RepeatingThread(self._renew)

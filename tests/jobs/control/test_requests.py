@@ -165,6 +165,17 @@ def test_a_bad_request_gets_one_message_and_changes_nothing(live_run):
     assert not list(Path("run").rglob("*request*"))
 
 
+def test_a_budget_that_comes_after_the_stop_is_left_for_the_resume(live_run):
+    assert cli("set", "run", "--budget", "0.001 J").exit_code == 0
+    wait_until(lambda: live_run.step() or live_run.should_stop, "the stop")
+
+    assert "already stopping" in cli("set", "run", "--budget", "2 kWh").output
+
+    live_run.stop()
+    with Monitor(run_dir="run", budget="2 kWh") as monitor:
+        assert not monitor.should_stop
+
+
 def test_files_that_are_no_requests_are_refused_and_the_run_goes_on(live_run):
     files = [layout.request_file(Path("run"), 1, number) for number in range(1, 5)]
     files[0].write_bytes(b"\xff{")

@@ -280,7 +280,7 @@ def test_a_budget_that_an_evaluation_crosses_is_reported_at_once(caplog):
 
 
 def test_a_job_that_stops_stepping_stops_showing_throughput(tmp_path, monkeypatch):
-    impatient = "import greentrain.agent.lead.lead as lead; lead._HUNG_AFTER_SECONDS = 1"
+    impatient = "import greentrain.agent.lead.step_rates as rates; rates._HUNG_AFTER_SECONDS = 1"
     Path("sitecustomize.py").write_text(impatient)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with Monitor(**SIMULATED) as monitor:
