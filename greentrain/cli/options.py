@@ -1,14 +1,18 @@
-"""Settings as flags of a subcommand."""
+"""What subcommands share: settings as flags, and the file that `--output` names."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+import os
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from greentrain.carbon.sources import check_carbon_settings
-from greentrain.core.errors import naming
+from greentrain.core.errors import naming, writing
+from greentrain.core.io.atomic import write_atomically
 from greentrain.settings import Settings, declared_settings, resolve_settings
 from greentrain.settings.arguments import REPEATABLE
 from greentrain.settings.declare import parse_switch
@@ -41,6 +45,31 @@ def parse_flag(flag: str, parse: Callable[[str], T], text: str) -> T:
     """For a flag that is no setting. An error names it."""
     with naming(flag):
         return parse(text)
+
+
+def write_output(text: str, output: Path | None) -> None:
+    """To the file of `--output`, or else to the standard output."""
+    content = text.encode(errors="replace")  # a path may not be UTF-8
+    if output is None or str(output) == "-":
+        click.echo(content, nl=False)
+        return
+    with writing_to(output):
+        if is_replaceable(output):
+            write_atomically(output.resolve(), content)
+        else:
+            output.write_bytes(content)
+
+
+def is_replaceable(output: Path) -> bool:
+    """A pipe or a device is not."""
+    return os.path.isfile(output) or not os.path.exists(output)  # noqa: PTH110, PTH113 (never raise)
+
+
+@contextmanager
+def writing_to(output: Path) -> Iterator[None]:
+    with writing(output):
+        yield
+    click.echo(f"Wrote {output}", err=True)
 
 
 def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:

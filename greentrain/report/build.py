@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from greentrain.core.io.atomic import write_atomically
 from greentrain.report.analysis.losses import check_target, with_target
-from greentrain.report.analysis.run import analyse_run
+from greentrain.report.analysis.run import RunAnalysis, analyse_run
+from greentrain.report.analysis.summary import SummaryFile, summarise
 from greentrain.report.model import Report
 from greentrain.report.render.formats import render
 from greentrain.report.text.advice import list_advice
@@ -41,7 +42,18 @@ def load_run(
         for name, value in repricing.items()
         if value is not None
     }
-    run = analyse_run(Path(path).expanduser(), rows, asked, progress)
+    return _worded(analyse_run(Path(path).expanduser(), rows, asked, progress), target_loss)
+
+
+def load_ended_run(run_dir: Path) -> Report:
+    """Its report. This also leaves the summary with which `compare` need not read the ledgers."""
+    summary_file = SummaryFile(run_dir)
+    run = analyse_run(run_dir, SERIES_ROWS, {}, None)
+    summary_file.write(summarise(run))
+    return _worded(run, None)
+
+
+def _worded(run: RunAnalysis, target_loss: float | None) -> Report:
     report = replace(run.report, waste=worded(run.report))
     return replace(
         report,
@@ -58,5 +70,5 @@ def load_run(
 def write_html(run_dir: str | os.PathLike[str], report: Report | None = None) -> Path:
     """Write the run's page into its directory, and return the page's path."""
     path = Path(run_dir) / "report.html"
-    write_atomically(path, render(report or load_run(run_dir), "html").encode())
+    write_atomically(path, render(report or load_ended_run(Path(run_dir)), "html").encode())
     return path

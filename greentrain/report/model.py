@@ -13,10 +13,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.control.types import ActionKind, GroupState, Range
+from greentrain.control.types import ActionKind, GroupState, Range, StopReason
 from greentrain.core.energy import Covers, Method, Scope, add_known
 from greentrain.core.units import Amount
-from greentrain.ledger.records import Status
+from greentrain.ledger.records import AllowanceState, Status
 from greentrain.report.coverage import Coverage
 
 NodeState = Literal["recorded", "silent", "missing"]
@@ -165,6 +165,7 @@ class BudgetUse(Struct, frozen=True, kw_only=True):
     kept: bool | None  # None if it was not exceeded, but some of what it counts went unmeasured
     basis: str
     forecast: Range | None  # for all the work
+    spent_when_set: float | None = None  # if `greentrain set` gave it to the running job
 
 
 class MeterUse(Struct, frozen=True, kw_only=True):
@@ -208,6 +209,13 @@ class ActionTaken(Struct, frozen=True, kw_only=True):
     value: float | str | None
     time: float
     attempt: int
+
+
+class Stop(Struct, frozen=True, kw_only=True):
+    """Why greentrain stopped the run."""
+
+    cause: StopReason | None  # None in a run that was recorded without it
+    reason: str  # in words, with who asked
 
 
 class Annealed(Struct, frozen=True, kw_only=True):
@@ -366,9 +374,13 @@ class Report(Struct, frozen=True, kw_only=True):
 
     name: str
     project: str | None
+    user: str | None = None
+    account: str | None = None  # that the scheduler charged
+    tags: dict[str, str] = {}
     run_id: str
     version: str  # of the greentrain that recorded the run
     status: Status
+    stop: Stop | None = None
     verdict: str = ""
     attempts: int
     steps: int
@@ -390,6 +402,7 @@ class Report(Struct, frozen=True, kw_only=True):
     scope: Scope
     repriced: list[str]  # the settings that replace those of the run
     budgets: list[BudgetUse]
+    allowance: AllowanceState | None = None  # as the run last saw it, with all runs' spending
     deadline_time: float | None
     resume_time: float | None = None  # set while the run is paused
     energy: EnergyUse
@@ -447,7 +460,7 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 class RunLine(Struct, frozen=True, kw_only=True):
-    """One line of a comparison: a run, or a total."""
+    """One line of a comparison: a run, a part of one, or a total."""
 
     name: str
     project: str | None = None
@@ -473,3 +486,16 @@ class RunLine(Struct, frozen=True, kw_only=True):
     target_seconds: float | None = None
     target_facility_joules: float | None = None
     target_grams: float | None = None
+    user: str | None = None
+    account: str | None = None
+    tags: dict[str, str] | None = None
+    start_time: float | None = None
+    end_time: float | None = None
+    it_joules: float | None = None
+    # Two parts of `facility_joules` that have no joule in common:
+    failed_joules: float | None = None
+    repeated_joules: float | None = None
+    runs: int | None = None  # in a total
+
+
+SUMMED_FIGURES = (*LINE_FIGURES, "it_joules", "failed_joules", "repeated_joules")

@@ -14,38 +14,49 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.live import Live
 
+from greentrain.cli.top.group_screen import group_screen
+from greentrain.cli.top.live_group import LiveGroup
 from greentrain.cli.top.live_run import LiveRun
 from greentrain.cli.top.screen import screen
+from greentrain.ledger import layout
 
 _NODES_PER_SECOND = 100  # spares a shared file system the reads of a large job
 
 
 @click.command("top")
-@click.argument("run", type=click.Path(path_type=Path))
+@click.argument("path", type=click.Path(path_type=Path))
 @click.option("--once", is_flag=True, help="Print once and exit, as when the output is piped.")
 @click.option(
     "--interval",
     type=click.FloatRange(0.1, 3600),
-    help="Seconds between updates. By default 1, and more past 100 nodes.",
+    help="Seconds between updates. By default 1, and more past 100 nodes or live runs.",
 )
-def command(run: Path, once: bool, interval: float | None) -> None:
-    """Watch a run live, from its run directory alone. Press q to leave."""
-    watched, console = LiveRun(run.expanduser()), Console(highlight=False)
+def command(path: Path, once: bool, interval: float | None) -> None:
+    """Watch a run, a folder of runs or an allowance live. Press q to leave."""
+    path, console = path.expanduser(), Console(highlight=False)
+    watched = LiveRun(path) if layout.attempt_numbers(path) else LiveGroup(path)
     if not once and sys.stdout.isatty() and not console.is_dumb_terminal:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the terminal is put back
         with suppress(KeyboardInterrupt):
             _watch(watched, console, interval)
-    console.print(screen(watched, console.width))
+    console.print(_screen(watched, console.width))
 
 
-def _watch(watched: LiveRun, console: Console, interval: float | None) -> None:
+def _screen(watched: LiveRun | LiveGroup, width: int, height: int | None = None) -> RenderableType:
+    if isinstance(watched, LiveGroup):
+        return group_screen(watched, width, height)
+    return screen(watched, width, height)
+
+
+def _watch(watched: LiveRun | LiveGroup, console: Console, interval: float | None) -> None:
     with _single_keys() as keys, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
-            live.update(screen(watched, *console.size), refresh=True)
-            seconds = interval or max(1.0, len(watched.nodes) / _NODES_PER_SECOND)
+            live.update(_screen(watched, *console.size), refresh=True)
+            files = watched.nodes if isinstance(watched, LiveRun) else watched.live_runs
+            seconds = interval or max(1.0, len(files) / _NODES_PER_SECOND)
             if keys is None:
                 time.sleep(seconds)
             elif select.select([keys], [], [], seconds)[0]:

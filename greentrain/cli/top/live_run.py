@@ -22,6 +22,10 @@ from greentrain.settings import Settings
 MAX_HISTORY = 2000
 
 
+def status_now(lead: Snapshot) -> Status:
+    return "interrupted" if lead.status == "running" and not is_live(lead) else lead.status
+
+
 class LiveRun:
     """Holds the figures of a run's newest attempt. `refresh` follows it on after a resume."""
 
@@ -53,8 +57,7 @@ class LiveRun:
 
     @property
     def status(self) -> Status:
-        dead = self.lead.status == "running" and not is_live(self.lead)
-        return "interrupted" if dead else self.lead.status
+        return status_now(self.lead)
 
     @property
     def age_seconds(self) -> float:

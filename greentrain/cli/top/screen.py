@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, repeat
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -26,7 +27,9 @@ from greentrain.core.formatting import (
     plural,
     printable,
 )
-from greentrain.ledger.records import JobState
+from greentrain.core.units import Amount
+from greentrain.ledger.records import JobState, Status
+from greentrain.report.text.figures import tags_text
 from greentrain_exporters.metrics.run_values import (
     mfu_ratio,
     progress_ratio,
@@ -34,7 +37,8 @@ from greentrain_exporters.metrics.run_values import (
     token_joules,
 )
 
-_STATUS_STYLES = {"running": "green", "completed": "blue", "budget_exhausted": "yellow"}
+STATUS_STYLES = {"running": "green", "completed": "blue", "budget_exhausted": "yellow"}
+_STOP_WORDS: dict[str | None, str] = {"allowance": "allowance spent", "request": "stopped"}
 _LATE_SECONDS = 10.0
 _ACTIONS_SHOWN = 4
 _WARNINGS_SHOWN = 2
@@ -46,27 +50,39 @@ Pick = Callable[[JobState], float | None]
 def screen(run: LiveRun, width: int, height: int | None = None) -> RenderableType:
     """The GPU table takes the lines that the rest leaves. With no `height`, nothing is cut off."""
     top = [*_heading(run), Text()]
-    figures = [*_budgets(run), *_work(run), *_trends(run)]
+    figures = [*_budgets(run), *_allowances(run), *_work(run), *_trends(run)]
     below = [Text(), *_totals(run), Text()]
     events = list(_events(run, cut=height is not None))
     room = _GPUS_WITHOUT_A_SCREEN
     if height is not None:
         room = height - len(top) - len(figures) - len(below) - len(events) - 1
-    return Group(*top, _grid(figures, width), *below, *_gpus(run, width, room), *events)
+    return Group(*top, figure_grid(figures, width), *below, *_gpus(run, width, room), *events)
 
 
-def _line(text: str, style: str = "", cut: bool = True) -> Text:
+def line(text: str, style: str = "", cut: bool = True) -> Text:
     return Text(printable(text), style, no_wrap=cut, overflow="ellipsis" if cut else "fold")
+
+
+def status_word(status: Status, job: JobState) -> str:
+    if job.stall and (job.stall.aborted or status == "running"):
+        return "aborted" if job.stall.aborted else "stalled"
+    return _STOP_WORDS.get(getattr(job, "stop", None), status.replace("_", " "))
+
+
+def allowance_row(budget: Amount, spent: float, reserved: float) -> Row:
+    """What live runs hold is shaded."""
+    used = spent / budget.value
+    style = "red" if used >= 1 else "yellow" if spent + reserved > 0.9 * budget.value else "green"
+    held = f", {budget.format(reserved)} held" if reserved else ""
+    text = f"{percent(used)}: {budget.format(spent)} of {budget}{held}"
+    return "Allowance", ProgressBar(used, style, used + reserved / budget.value), text
 
 
 def _heading(run: LiveRun) -> Iterator[Text]:
     header, job, status = run.lead.header, run.job, run.status
-    title = _line(header.name, "bold")
+    title = line(header.name, "bold")
     title.append(printable(f" ({header.project})  " if header.project else "  "), "not bold")
-    word = status.replace("_", " ")
-    if job.stall:
-        word = "aborted" if job.stall.aborted else "stalled" if status == "running" else word
-    title.append(word, "red" if job.stall else _STATUS_STYLES.get(status, "red"))
+    title.append(status_word(status, job), "red" if job.stall else STATUS_STYLES.get(status, "red"))
     if status == "running" and run.lead.phase:
         title.append(printable(f", in {run.lead.phase}"), "not bold")
     if status != "running" or run.age_seconds > _LATE_SECONDS:
@@ -77,18 +93,19 @@ def _heading(run: LiveRun) -> Iterator[Text]:
     parts += [f"{len(job.silent_nodes)} silent"] if job.silent_nodes else []
     parts += [f"attempt {header.attempt}", format_duration(round(job.totals.seconds))]
     parts += [job.precision] if job.precision else []
-    yield _line(", ".join([*parts, f"run {header.run_id}"]), "dim")
+    parts += filter(None, [f"run {header.run_id}", header.user, tags_text(header.tags)])
+    yield line(", ".join(parts), "dim")
     if stall := job.stall:
         lasted = format_duration(round(job.time - stall.start))
         parts = [f"No step for {lasted} since step {stall.step:,}"]
         parts += [f"behind: rank {stall.ranks_behind}"] if stall.ranks_behind else []
-        yield _line("; ".join(parts), "red")
+        yield line("; ".join(parts), "red")
         if stall.stacks:
-            yield _line(stall.place, "red")
-            yield _line(f"Stacks: {run.run_dir / stall.stacks}", "dim")
+            yield line(stall.place, "red")
+            yield line(f"Stacks: {run.run_dir / stall.stacks}", "dim")
 
 
-def _grid(rows: list[Row], width: int) -> Table:
+def figure_grid(rows: list[Row], width: int) -> Table:
     grid = Table.grid(padding=(0, 1), expand=True)
     text_width = min(52, width * 9 // 16)
     grid.add_column(style="bold", width=9, no_wrap=True)
@@ -119,6 +136,16 @@ def _budgets(run: LiveRun) -> Iterator[Row]:
     if forecast and not run.job.budgets and (expected := forecast.spent.get("joules")):
         text = f"{format_energy(expected.mid)} for all the work"
         yield "Forecast", Text("no budget", "dim"), text
+
+
+def _allowances(run: LiveRun) -> Iterator[Row]:
+    """As the run last saw it."""
+    if allowance := run.job.allowance:
+        held = chain(allowance.reserved, repeat(0.0))
+        for state, reserved in zip(allowance.budgets, held, strict=False):
+            yield allowance_row(state.budget, state.spent, reserved)
+        if not allowance.in_sight:
+            yield "", Text("out of reach", "yellow"), "the run stops at the end of its slice"
 
 
 def _work(run: LiveRun) -> Iterator[Row]:
@@ -183,7 +210,7 @@ def _totals(run: LiveRun) -> Iterator[Text]:
         if joules is not None
     ]
     if not parts:
-        yield _line("Nothing has been measured yet.")
+        yield line("Nothing has been measured yet.")
         return
     yield Text.assemble(("Energy    ", "bold"), ", ".join(parts), no_wrap=True, overflow="ellipsis")
     grid = f", last at {job.grams_per_kwh:.0f} g/kWh" if job.grams_per_kwh is not None else ""
@@ -203,16 +230,16 @@ def _gpus(run: LiveRun, width: int, room: int) -> Iterator[RenderableType]:
         yield gpu_table(rows[:shown], width)
     if hidden := rows[shown:]:
         odd = sum(1 for row in hidden if row.trouble)
-        yield _line(f"{len(hidden):,} more GPUs, of which {odd:,} stand out", "dim")
+        yield line(f"{len(hidden):,} more GPUs, of which {odd:,} stand out", "dim")
 
 
 def _events(run: LiveRun, cut: bool) -> Iterator[Text]:
     if run.actions:
         yield Text()
-        yield _line("Latest actions", "bold")
+        yield line("Latest actions", "bold")
         for action in reversed(run.actions[-_ACTIONS_SHOWN:]):
-            yield _line(describe(action), cut=cut)
+            yield line(describe(action), cut=cut)
     if run.warnings:
         yield Text()
         for warning in reversed(run.warnings[-_WARNINGS_SHOWN:]):
-            yield _line(warning, "yellow", cut)
+            yield line(warning, "yellow", cut)

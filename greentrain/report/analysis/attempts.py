@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from greentrain.core.energy import Energy, Meter, Totals
 from greentrain.core.gaps import NODE_SILENT_SECONDS
 from greentrain.ledger import layout
+from greentrain.ledger.overlap import Metering
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, no_run_error, read_node
 from greentrain.ledger.records import Header, Restored, Status
 from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve, add_curves, latest_index
@@ -59,6 +60,7 @@ class AttemptSummary(Struct, frozen=True, kw_only=True):
     has_lead: bool = False
     damaged_lines: int = 0
     carried: Totals | None = None  # what it knew to have been spent in other folders
+    meterings: dict[str, Metering] = {}  # by node, in the order in which shared meters count
 
 
 class RecordedAttempt:
@@ -174,6 +176,7 @@ class RecordedAttempt:
             has_lead=ledger.lead is not None,
             damaged_lines=sum(node.damaged_lines for node in ledger.nodes),
             carried=next(filter(None, carried), None),
+            meterings=self.shared.meterings,
         )
 
     def _processed(self) -> Progress:

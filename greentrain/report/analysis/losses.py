@@ -160,7 +160,8 @@ def _sum(items: Sequence[Stretch]) -> Stretch:
 
 
 def _merged(items: Sequence[Stretch], most: int) -> list[Stretch]:
-    size = math.ceil(len(items) / most) or 1
+    if (size := math.ceil(len(items) / most)) <= 1:
+        return list(items)
     return [_sum(items[at : at + size]) for at in range(0, len(items), size)]
 
 

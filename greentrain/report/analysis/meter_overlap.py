@@ -13,7 +13,14 @@ from msgspec.structs import replace
 
 from greentrain.core.energy import Energy, Meter, add_meters, own_joules
 from greentrain.core.numeric import interpolate
-from greentrain.ledger.overlap import Span, by_meter, devices_elsewhere, least_parts, meter_key
+from greentrain.ledger.overlap import (
+    Metering,
+    Span,
+    by_meter,
+    devices_elsewhere,
+    least_parts,
+    meter_key,
+)
 from greentrain.ledger.reader import Attempt, NodeLedger, read_node
 from greentrain.report.analysis.curves import EnergyCurve
 from greentrain.report.analysis.node_series import NodeSeries
@@ -26,13 +33,14 @@ class MeterOverlap:
     """What an attempt's nodes read of each other's meters."""
 
     def __init__(self, attempt: Attempt) -> None:
+        self.meterings: dict[str, Metering] = {}
         self.spans: list[tuple[NodeLedger, list[Span]]] = []
         self.devices: dict[str, float] = {}  # by node, those that another counts
         self.owners: dict[tuple[str, str], str] = {}  # by node and meter, the node that counts it
         firsts: dict[tuple[str, str], str] = {}
         for node, metering, spans in attempt.overlaps():
             name, least = node.header.node, least_parts(spans)
-            parts = by_meter(node.meters, least)
+            parts, self.meterings[name] = by_meter(node.meters, least), metering
             for meter in node.meters:
                 first = firsts.setdefault(meter_key(metering, meter.id), name)
                 if first != name and parts.get(meter.id) == 0:

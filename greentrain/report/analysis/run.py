@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import merge
 from itertools import chain, islice, pairwise
@@ -15,11 +15,12 @@ from msgspec.structs import replace
 from greentrain.carbon.intensity import Intensity
 from greentrain.carbon.places import world
 from greentrain.core.energy import Totals
+from greentrain.core.numeric import interpolate
 from greentrain.core.units import HOUR
 from greentrain.ledger.recorded_settings import recorded_settings
 from greentrain.ledger.records import JobState, Note
 from greentrain.report.analysis import footprint, meters, pricing
-from greentrain.report.analysis.attempts import AttemptReader, AttemptSummary
+from greentrain.report.analysis.attempts import AttemptReader, AttemptSummary, RecordedAttempt
 from greentrain.report.analysis.checkpoint_attempts import (
     carried_meters,
     carried_part,
@@ -33,8 +34,9 @@ from greentrain.report.analysis.rates import new_rates, repriced_settings
 from greentrain.report.analysis.stalls import priced_stalls
 from greentrain.report.analysis.waste.breakdown import RunParts
 from greentrain.report.analysis.waste.savings import with_waste
-from greentrain.report.analysis.work import WorkTotals, saving_of
+from greentrain.report.analysis.work import Repeat, WorkTotals, saving_of
 from greentrain.report.model import (
+    ActionTaken,
     Annealed,
     AttemptUse,
     BudgetUse,
@@ -43,6 +45,7 @@ from greentrain.report.model import (
     Report,
     Share,
     StallUse,
+    Stop,
 )
 from greentrain.settings import Settings
 
@@ -59,6 +62,7 @@ class RunAnalysis:
     attempts: list[AttemptSummary]  # those with a ledger here
     warnings: dict[str, tuple[int, str]]  # by key: the last attempt that raised it, and its text
     unreadable_files: list[Path]
+    repeats: dict[str, list[Repeat]]
 
 
 def analyse_run(
@@ -82,7 +86,14 @@ def analyse_run(
     parts = RunParts()
     intensities: list[Intensity] = []
     warnings: dict[str, tuple[int, str]] = {}
+    budget_changes: dict[int, object] = {}  # by attempt: the budget that it was given in mid-run
     for attempt in chain([first], recorded):
+        opening, given = (
+            attempt.ledger.main_node.opening,
+            attempt.ledger.header.settings.get("budget"),
+        )
+        if opening and opening.settings.get("budget") != given:
+            budget_changes[attempt.ledger.number] = given
         for totals in (pricer, breakdown, work):
             totals.add(attempt)
         stalls += priced_stalls(attempt, attempt.rates._replace(**own_rates), settings)
@@ -107,7 +118,7 @@ def analyse_run(
     all_meters = [*(m for item in spendings for m in carried_meters(item, job, gpus)), *own_meters]
     energy = meters.energy_use(every, all_meters, now, settings)
     sources = pricing.merge_sources([*own, *carried])
-    is_steered = any(action.kind not in ("stop", "pause", "anneal") for action in work.actions)
+    is_steered = any(action.kind in ("power_cap", "clock", "precision") for action in work.actions)
     listed = [_as_one(carried, as_run), *own] if carried else own
     steps, tokens, samples = last.summary.last
     in_order = merge(carried, own[:-1], key=lambda priced: priced.summary.start)
@@ -118,9 +129,13 @@ def analyse_run(
     report = Report(
         name=header.name,
         project=header.project,
+        user=header.user,
+        account=header.account,
+        tags=header.tags,
         run_id=header.run_id,
         version=header.version,
         status=last.summary.status,
+        stop=_stop(last, work.actions),
         attempts=len(every),
         steps=steps,
         steps_counted=bool(steps) or not header.wrapper,
@@ -141,6 +156,7 @@ def analyse_run(
         scope=settings.scope,
         repriced=sorted(asked),
         budgets=list(_budgets(as_run, then, carried_then, energy, job)),
+        allowance=job.allowance if job else None,
         deadline_time=job.deadline if job else None,
         resume_time=job.resume_time if job else None,
         energy=energy,
@@ -167,8 +183,33 @@ def analyse_run(
         curve=work.curve,
         series=list(_running_sums(row for priced in listed for row in priced.rows)),
     )
-    report = with_waste(report, parts)
-    return RunAnalysis(report, as_run, settings, summaries, warnings, reader.unreadable_files)
+    in_force = {n for n, given in budget_changes.items() if given == header.settings.get("budget")}
+    report = with_waste(_with_budget_change(report, in_force), parts)
+    unread = reader.unreadable_files
+    return RunAnalysis(report, as_run, settings, summaries, warnings, unread, work.repeats)
+
+
+def _with_budget_change(report: Report, attempts: Container[int]) -> Report:
+    """With what was spent when `greentrain set` last gave a budget in one of these attempts."""
+    changes = (a for a in reversed(report.actions) if a.kind == "goal" and "budget" in a.reason)
+    if (change := next((a for a in changes if a.attempt in attempts), None)) is None:
+        return report
+    times = [report.start_time, *(row.end_time for row in report.series)]
+    spent = zip(*(row.spent for row in report.series), strict=True)
+    budgets = [
+        replace(use, spent_when_set=interpolate(change.time, times, (0.0, *values)))
+        for use, values in zip(report.budgets, spent, strict=True)
+    ]
+    return replace(report, budgets=budgets)
+
+
+def _stop(last: RecordedAttempt, actions: Sequence[ActionTaken]) -> Stop | None:
+    """Why greentrain ended the last attempt before its work was done, if it did."""
+    stops = [a for a in actions if a.kind == "stop" and a.attempt == last.summary.number]
+    cause = getattr(last.job, "stop", None)
+    if last.summary.status in ("completed", "running") or not (stops or cause):
+        return None
+    return Stop(cause=cause, reason=stops[-1].reason if stops else "")
 
 
 def _annealed(job: JobState | None) -> Annealed | None:

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from msgspec.structs import asdict
 
@@ -37,6 +38,14 @@ STRAGGLER_SHARE = 0.25  # more GPUs than this are a heavy stage, and are not nam
 _USUAL_PRECISION = "bf16"  # stands in for one that is not known
 
 
+class Repeat(NamedTuple):
+    """A time in which the job did steps again."""
+
+    start: float
+    end: float
+    it_joules: float
+
+
 class WorkTotals:
     """Gathers what the job did and what was done to it, one attempt at a time."""
 
@@ -44,6 +53,7 @@ class WorkTotals:
         self.actions: list[ActionTaken] = []
         self.curve: list[SettingUse] = []  # the latest that the controller measured
         self.repeated: Repeated | None = None
+        self.repeats: dict[str, list[Repeat]] = {}  # by the attempt's id
         self.balance: BalanceUse | None = None  # its groups are the latest that drew unlike
         self._furthest_step = 0
         self._workload = Workload()
@@ -81,10 +91,12 @@ class WorkTotals:
             if restore.step < self._furthest_step:
                 time, step = _caught_up(attempt.curves, restore, self._furthest_step, end)
                 gpu, host = attempt.curves.sample((restore.time, time))
+                repeat = Repeat(restore.time, time, gpu[1] - gpu[0] + host[1] - host[0])
+                self.repeats.setdefault(attempt.summary.id, []).append(repeat)
                 old = self.repeated or Repeated(steps=0, it_joules=0.0, seconds=0.0)
                 self.repeated = Repeated(
                     steps=old.steps + step - restore.step,
-                    it_joules=old.it_joules + (gpu[1] - gpu[0] + host[1] - host[0]),
+                    it_joules=old.it_joules + repeat.it_joules,
                     seconds=old.seconds + (time - restore.time),
                 )
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from operator import add, sub
 from pathlib import Path
@@ -13,80 +13,146 @@ from typing import NamedTuple
 from greentrain.core.energy import add_known
 from greentrain.core.units import HOUR
 from greentrain.ledger import layout
-from greentrain.ledger.overlap import Span, devices_elsewhere, share_out
-from greentrain.ledger.reader import NodeLedger, read_attempt
+from greentrain.ledger.overlap import Metering, Span, devices_elsewhere, share_out
+from greentrain.ledger.reader import read_node
 from greentrain.report.analysis.curves import add_curves
 from greentrain.report.analysis.meter_overlap import counted_curve, meter_curves
-from greentrain.report.model import AttemptUse, Report, RunLine
+from greentrain.report.analysis.summary import RunSummary
+from greentrain.report.compare.parts import CountedAttempt, line_sum
+from greentrain.report.compare.period import Period
+from greentrain.report.compare.reading import RunReader, read_series
+from greentrain.report.model import RunLine
 
+RECORDED_TWICE = "Recorded twice"
 _READINGS = 20_000  # of a node's ledger
 
 
-class LocatedAttempt(NamedTuple):
-    """An attempt, its project, and the folder that holds its ledger."""
+class _SharingNode(NamedTuple):
+    """`alone` are the node's spans within its own job, and `together` among all the runs."""
 
-    run_dir: Path
-    project: str | None
-    use: AttemptUse
+    path: str
+    attempt: int
+    name: str
+    metering: Metering
+    alone: tuple[Span, ...]
+    together: tuple[Span, ...]
 
 
 class ConcurrentRuns:
-    """Finds such overlaps. It keeps what it has read, as each project has a total of its own."""
+    """Finds such overlaps from the summaries, and reads only the ledgers of nodes that have one."""
 
-    def __init__(self, load: Callable[[Path], Report]) -> None:
-        self._series = cache(lambda run_dir: load(run_dir).series)
-        self._attempt = cache(partial(read_attempt, max_readings=1))
+    def __init__(
+        self, summaries: Mapping[str, RunSummary], period: Period, reader: RunReader
+    ) -> None:
+        self._summaries, self._period, self._reader = summaries, period, reader
 
-    def counted_twice(self, attempts: Iterable[LocatedAttempt]) -> list[RunLine]:
-        """For each node, what an earlier run has recorded too. The figures are negative."""
-        nodes = [
-            (attempt, node, alone)
-            for attempt in _concurrent(attempts)
-            for node, _, alone in self._attempt(attempt.run_dir, attempt.use.number).overlaps()
-        ]
-        among_all = share_out([node.metering for _, node, _ in nodes])
-        found = (
-            self._overlap(attempt.run_dir, attempt.use.number, node, alone, together)
-            for (attempt, node, alone), together in zip(nodes, among_all, strict=True)
-            if together != alone
-        )
-        return [line for line in found if min(line.facility_joules or 0, line.gpu_hours or 0) < 0]
+    def counted_twice(self, groups: Sequence[Iterable[CountedAttempt]]) -> list[list[RunLine]]:
+        """For each group and node, what an earlier run of it has recorded too. It is negative."""
+        found = [_sharing(attempts) for attempts in groups]
+        tasks = {
+            node: (node, line_sum(attempt.parts), self._has_one_intensity(node.path))
+            for nodes in found
+            for node, attempt in nodes.items()
+        }
+        work = partial(_overlap, self._period, self._reader.repricing)
+        lines = self._reader.each("Reading runs that shared GPUs", work, list(tasks.values()))
+        known = dict(zip(tasks, lines, strict=True))
+        return [[line for node in nodes if (line := known[node])] for nodes in found]
 
-    def _overlap(
-        self, run_dir: Path, number: int, node: NodeLedger, alone: list[Span], together: list[Span]
-    ) -> RunLine:
-        """`alone` are the node's spans within its own job, and `together` among all the runs."""
-        path = layout.node_file(run_dir, number, node.header.node, layout.LEDGER_SUFFIX)
-        raw = meter_curves(node, path, _READINGS)
-        curves = [counted_curve(node, raw, spans)[0] for spans in (alone, together)]
-        rows = [row for row in self._series(run_dir) if row.attempt == number]
-        edges = (-math.inf, *(row.start_time for row in rows[1:]), math.inf)
-        own, left = (map(add, *add_curves([curve], edges)) for curve in curves)
-        joules = grams = 0.0
-        for row, (before, after) in zip(rows, pairwise(map(sub, own, left)), strict=True):
-            share = (after - before) / (add_known((row.gpu_joules, row.host_joules)) or math.inf)
-            joules -= share * row.facility_joules
-            grams -= share * row.grams
-        return RunLine(
-            name="Recorded twice",
-            path=str(run_dir),
-            gpu_hours=(_gpu_seconds(node, alone) - _gpu_seconds(node, together)) / HOUR or None,
-            facility_joules=joules,
-            operational_grams=grams,
+    def _has_one_intensity(self, path: str) -> bool:
+        sources = self._summaries[path].sources
+        return min(s.lowest_grams_per_kwh for s in sources) == max(
+            s.highest_grams_per_kwh for s in sources
         )
 
 
-def _concurrent(attempts: Iterable[LocatedAttempt]) -> list[LocatedAttempt]:
-    """Those during which another ran, in the order of their starts."""
-    attempts = sorted(attempts, key=lambda attempt: attempt.use.start_time)
-    ends = accumulate((attempt.use.end_time for attempt in attempts), max, initial=-math.inf)
-    starts = (*(attempt.use.start_time for attempt in attempts[1:]), math.inf)
+def _sharing(attempts: Iterable[CountedAttempt]) -> dict[_SharingNode, CountedAttempt]:
+    nodes = [
+        (attempt, meters.number, name, metering, alone)
+        for attempt in _concurrent(attempts)
+        if (meters := attempt.meters)
+        for (name, metering), alone in zip(
+            meters.nodes.items(),
+            share_out(list(meters.nodes.values())) if len(meters.nodes) > 1 else [[]],
+            strict=True,
+        )
+    ]
+    among_all = share_out([node[3] for node in nodes])
+    return {
+        _SharingNode(attempt.line.path, number, name, metering, (*alone,), (*together,)): attempt
+        for (attempt, number, name, metering, alone), together in zip(nodes, among_all, strict=True)
+        if together != alone
+    }
+
+
+def _concurrent(attempts: Iterable[CountedAttempt]) -> list[CountedAttempt]:
+    """Those with a ledger during which another ran, in the order of their starts."""
+    timed = sorted(
+        (
+            (min(one.start for one in meterings), max(one.end or 0.0 for one in meterings), attempt)
+            for attempt in attempts
+            if attempt.meters and (meterings := attempt.meters.nodes.values())
+        ),
+        key=lambda item: item[0],
+    )
+    ends = accumulate((end for _, end, _ in timed), max, initial=-math.inf)
+    starts = (*(start for start, _, _ in timed[1:]), math.inf)
     return [
         attempt
-        for attempt, last_end, next_start in zip(attempts, ends, starts, strict=False)
-        if attempt.use.start_time < last_end or next_start < attempt.use.end_time
+        for (start, end, attempt), last_end, next_start in zip(timed, ends, starts, strict=False)
+        if start < last_end or next_start < end
     ]
 
 
-def _gpu_seconds(node: NodeLedger, spans: Iterable[Span]) -> float:
-    return sum(devices_elsewhere(node.metering, s.parts) * (s.end - s.start) for s in spans)
+def _overlap(
+    period: Period, repricing: Mapping[str, object], task: tuple[_SharingNode, RunLine, bool]
+) -> RunLine | None:
+    """The task holds the node, its attempt, and whether one intensity priced all of that."""
+    (run_dir, number, name, metering, alone, together), attempt, has_one_intensity = task
+    path = layout.node_file(Path(run_dir), number, name, layout.LEDGER_SUFFIX)
+    if (node := read_node(path, max_readings=1)) is None:
+        return None
+    raw = meter_curves(node, path, _READINGS)
+    curves = [counted_curve(node, raw, spans)[0] for spans in (alone, together)]
+    prices = [(0.0, attempt.it_joules, attempt.facility_joules, attempt.operational_grams)]
+    if not has_one_intensity:
+        prices = [
+            (r.start_time, add_known((r.gpu_joules, r.host_joules)), r.facility_joules, r.grams)
+            for r in read_series(repricing, Path(run_dir))
+            if r.attempt == number
+        ]
+    inner = (min(max(start, period.since), period.until) for start, *_ in prices[1:])
+    edges = (period.since, *inner, period.until)
+    own, left = (map(add, *add_curves([curve], edges)) for curve in curves)
+    it = joules = grams = 0.0
+    doubled = pairwise(map(sub, own, left))
+    for (_, row_it, row_joules, row_grams), (before, after) in zip(prices, doubled, strict=True):
+        it -= after - before
+        joules -= (after - before) * (row_joules or 0.0) / (row_it or math.inf)
+        grams -= (after - before) * (row_grams or 0.0) / (row_it or math.inf)
+    hours = (
+        _gpu_seconds(metering, alone, period) - _gpu_seconds(metering, together, period)
+    ) / HOUR
+    if min(joules, hours) >= 0:
+        return None
+    share = joules / (attempt.facility_joules or math.inf)
+    return RunLine(
+        name=RECORDED_TWICE,
+        path=run_dir,
+        status=attempt.status,
+        start_time=max(together[0].start, period.since),
+        end_time=min(together[-1].end, period.until),
+        gpu_hours=hours or None,
+        it_joules=it,
+        facility_joules=joules,
+        operational_grams=grams,
+        failed_joules=share * (attempt.failed_joules or 0.0) or 0.0,
+        repeated_joules=share * (attempt.repeated_joules or 0.0) or 0.0,
+    )
+
+
+def _gpu_seconds(metering: Metering, spans: Iterable[Span], period: Period) -> float:
+    return sum(
+        devices_elsewhere(metering, parts) * (end - start) * period.share(start, end)
+        for start, end, parts in spans
+    )

@@ -1,37 +1,47 @@
-"""Runs side by side, from run directories and from CodeCarbon's `emissions.csv` files."""
+"""Runs side by side, from run directories, allowances and CodeCarbon's `emissions.csv` files."""
 
 from __future__ import annotations
 
-import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greentrain.core.errors import LedgerError
+from greentrain.allowance.status import AllowanceStatus
 from greentrain.core.formatting import listed, plural
-from greentrain.ledger import layout
-from greentrain.ledger.reader import ledger_files
 from greentrain.report.analysis.losses import check_target
 from greentrain.report.analysis.meters import UNMEASURED, join_bases, lacking
-from greentrain.report.build import SERIES_ROWS, load_run
-from greentrain.report.compare.codecarbon_runs import CODECARBON, NO_ID, read_codecarbon
-from greentrain.report.compare.common_loss import only_new_bests, with_losses
-from greentrain.report.compare.concurrent_runs import ConcurrentRuns, LocatedAttempt
+from greentrain.report.compare.allowances import read_allowances
+from greentrain.report.compare.codecarbon_runs import CODECARBON, NO_ID
+from greentrain.report.compare.common_loss import with_losses
+from greentrain.report.compare.concurrent_runs import ConcurrentRuns
 from greentrain.report.compare.distinct_attempts import count_once, without
-from greentrain.report.model import LINE_FIGURES, Report, RunLine, Share, add_fields, share_sum
+from greentrain.report.compare.grouping import Grouping
+from greentrain.report.compare.paragraph import project_paragraph
+from greentrain.report.compare.parts import CountedAttempt, counted_attempts, in_period, line_sum
+from greentrain.report.compare.period import Period, within
+from greentrain.report.compare.reading import Progress, RunReader, read_paths
+from greentrain.report.compare.spending import Spending, spending_of
+from greentrain.report.model import LINE_FIGURES, RunLine, Share, share_sum
 
 _ROUNDING = 1.001
 
 
-class Comparison(Struct, frozen=True):
+class Comparison(Struct, frozen=True, kw_only=True):
     runs: list[RunLine]
     shared: RunLine | None  # negative: what runs that used the same meters have each recorded
     projects: list[RunLine]  # a total for each project, if there are several
+    by: str | None  # such as "user" or "tag:sweep", if it was asked for
+    groups: list[RunLine]  # a total for each value of that, the largest first
     total: RunLine
+    since: float | None
+    until: float | None
+    spending: Spending
+    allowances: list[AllowanceStatus]
+    paragraph: str  # for a paper
     notes: list[str]
 
     @property
@@ -41,115 +51,79 @@ class Comparison(Struct, frozen=True):
 
 
 def compare_runs(
-    paths: Iterable[Path], *, target_loss: float | None = None, **repricing: object
+    paths: Iterable[Path],
+    *,
+    by: Grouping | None = None,
+    period: Period = Period(),  # noqa: B008 (it is frozen)
+    target_loss: float | None = None,
+    progress: Progress | None = None,
+    **repricing: object,
 ) -> Comparison:
     """Each joule counts once, however many folders, checkpoints and files hold it."""
     check_target(target_loss)
+    reader = RunReader({k: value for k, value in repricing.items() if value is not None}, progress)
+    found = read_paths(paths, reader)
+    summaries = {str(path): summary for path, summary in found.summaries.items()}
+    counted = dict(zip(summaries, count_once(list(summaries.values())), strict=True))
+    every_attempt = list(counted_attempts(found.summaries, list(counted.values())))
+    every_row = _rows_beyond(found.rows, counted.values())
+    distinct = sum(map(bool, counted.values())) + len(every_row)
 
-    def load(run_dir: Path, rows: int = SERIES_ROWS) -> Report:
-        report = load_run(run_dir, rows=rows, progress=None, target_loss=None, **repricing)
-        return only_new_bests(report)
+    attempts: dict[str, list[CountedAttempt]] = defaultdict(list)  # by their run's path
+    for attempt in in_period(every_attempt, period, reader):
+        attempts[attempt.line.path].append(attempt)
+    parts = {path: [part for one in own for part in one.parts] for path, own in attempts.items()}
+    rows = [within(row, period) for row in every_row if period.share_of(row) > 0]
+    runs, loss_notes = with_losses([*map(line_sum, parts.values()), *rows], summaries, target_loss)
 
-    reports, rows, read_notes = _read(paths, partial(load, rows=1))
-    runs, attempts, reduced = [], [], []
+    projects = Grouping().split(runs)
+    tables = [{"Total": runs}, projects if len(projects) > 1 else {}, by.split(runs) if by else {}]
+    members = [group for table in tables for group in table.values()]
+    doubled = ConcurrentRuns(summaries, period, reader).counted_twice(
+        [[one for run in group for one in attempts.get(run.path, ())] for group in members]
+    )
+    overlaps, of_each = doubled[0], iter(doubled)
+    (total,), project_totals, groups = (
+        [_total(name, group, next(of_each)) for name, group in table.items()] for table in tables
+    )
+
+    shown = [summaries[path] for path in parts]
+    allowances, allowance_notes = read_allowances(found.allowances, shown)
+    undated = sum(row.start_time is None for row in every_row) if str(period) else 0
+    reduced = {p for p in parts if share_sum(counted[p]) != share_sum(summaries[p].shares)}
+    notes = [
+        "Energy is the facility's, with each run's PUE. Emissions are operational.",
+        *_about_period(period, distinct - len(runs) - undated, undated),
+        *filter(None, [by and by.missing_tag(runs)]),
+        *found.notes,
+        *_about_gaps(runs, bool(reader.repricing)),
+        *allowance_notes,
+        *_about_repeats(runs, len(summaries) + len(found.rows) - distinct, reduced, overlaps),
+        *loss_notes,
+    ]
+    return Comparison(
+        runs=runs,
+        shared=replace(line_sum(overlaps), path="", status="") if overlaps else None,
+        projects=project_totals,
+        by=str(by) if by else None,
+        groups=sorted(groups, key=lambda group: -(group.facility_joules or 0.0)),
+        total=replace(total, best_loss=None, loss_kind=None),
+        since=period.since if math.isfinite(period.since) else None,
+        until=period.until if math.isfinite(period.until) else None,
+        spending=spending_of([*(part for own in parts.values() for part in own), *rows, *overlaps]),
+        allowances=allowances,
+        paragraph=project_paragraph(runs, total, shown, period, not (found.unread or undated)),
+        notes=notes,
+    )
+
+
+def _rows_beyond(rows: Sequence[RunLine], counted: Iterable[Sequence[Share]]) -> list[RunLine]:
+    """What the rows of CSV files add to the run directories."""
     known: dict[str, list[Share]] = defaultdict(list)
-    counted = count_once(list(reports.values()))
-    for (path, report), shares in zip(reports.items(), counted, strict=True):
+    for shares in counted:
         for share in shares:
             known[share.run_id].append(share)
-        if shares:
-            runs.append(_run_line(report, share_sum(shares), path))
-            own = {share.id for share in shares if not share.carried}
-            uses = (use for use in report.attempt_list if use.id in own)
-            attempts += [LocatedAttempt(path, report.project, use) for use in uses]
-            reduced += [str(path)] * (share_sum(shares) != share_sum(report.shares))
-    # Runs with one name, as in a sweep's folders, go by their paths.
-    names = Counter(run.name for run in runs)
-    runs = [replace(run, name=run.path) if names[run.name] > 1 else run for run in runs]
-    runs += filter(None, (_beyond(row, known[row.run_id]) for row in _fullest(rows)))
-    by_path = {str(path): report for path, report in reports.items()}
-    runs, loss_notes = with_losses(runs, by_path, target_loss)
-    concurrent = ConcurrentRuns(load)
-    overlaps = concurrent.counted_twice(attempts)
-    shared = replace(add_fields(overlaps, *LINE_FIGURES), path="") if overlaps else None
-    projects, totals = dict.fromkeys(run.project for run in runs), []
-    for name in projects if len(projects) > 1 else ():
-        within = concurrent.counted_twice(item for item in attempts if item.project == name)
-        totals.append(_total(name or "No project", [r for r in runs if r.project == name], within))
-    notes = [
-        *_about_repeats(runs, len(reports) + len(rows), reduced, [line.path for line in overlaps]),
-        *loss_notes,
-        *read_notes,
-        *_about_gaps(runs, any(repricing.values())),
-    ]
-    return Comparison(runs, shared, totals, _total("Total", runs, overlaps), notes)
-
-
-def _read(
-    paths: Iterable[Path], load: Callable[[Path], Report]
-) -> tuple[dict[Path, Report], list[RunLine], list[str]]:
-    """The reports by folder, the rows of CSV files, and notes on what was hard to read."""
-    reports, rows, notes = {}, [], []
-    for path in paths:
-        if not path.exists():
-            raise LedgerError(f"{path} does not exist. Give run directories or emissions.csv files")
-        if not path.is_dir():
-            found, remarks = read_codecarbon(path)
-            rows += found
-            notes += remarks
-            continue
-        run_dirs, unread = _find_runs(path)
-        for run_dir in run_dirs or [path]:
-            try:
-                reports[run_dir] = load(run_dir)
-            except LedgerError:
-                if len(run_dirs) < 2:
-                    raise
-                unread.append(str(run_dir))
-        if unread:
-            notes.append(f"The total may be too low: could not read {listed(unread)}.")
-    if not (reports or rows):
-        raise LedgerError(" ".join(notes).removeprefix("The total may be too low: "))
-    return reports, rows, notes
-
-
-def _find_runs(folder: Path) -> tuple[list[Path], list[str]]:
-    """The runs, `folder` itself included, and the folders that could not be looked into."""
-    runs, visited = [], set()
-    errors: list[OSError] = []
-    for name, inner, _ in os.walk(folder, onerror=errors.append, followlinks=True):
-        path = Path(name)
-        if (real := path.resolve()) in visited:  # a link may lead in a circle
-            inner.clear()
-            continue
-        visited.add(real)
-        inner.sort()
-        # A job that failed as it started leaves a folder with no ledger.
-        if any(ledger_files(path, number) for number in layout.attempt_numbers(path)):
-            runs.append(path)
-    return runs, [str(error.filename) for error in errors]
-
-
-def _run_line(report: Report, share: Share, path: Path) -> RunLine:
-    part = report.coverage
-    return RunLine(
-        name=report.name,
-        project=report.project,
-        run_id=report.run_id,
-        path=str(path),
-        status=report.status,
-        basis=report.energy.facility_basis,
-        duration_seconds=share.duration_seconds,
-        gpu_hours=share.gpu_hours,
-        steps=share.steps if report.steps_counted else None,
-        tokens=share.tokens or None,
-        facility_joules=share.facility_joules,
-        operational_grams=share.operational_grams,
-        it_joules_per_token=report.throughput.joules_per_token,
-        samples=share.samples or None,
-        it_joules_per_sample=report.throughput.joules_per_sample,
-        covers=part.label if part and part.covered_ranks < part.ranks else None,
-    )
+    return [line for row in _fullest(rows) if (line := _beyond(row, known[row.run_id]))]
 
 
 def _fullest(rows: Iterable[RunLine]) -> list[RunLine]:
@@ -175,24 +149,37 @@ def _beyond(row: RunLine, shares: Sequence[Share]) -> RunLine | None:
 
 
 def _total(name: str, runs: Sequence[RunLine], overlaps: Sequence[RunLine]) -> RunLine:
-    bases = [run.basis for run in runs]
+    bases = {run.basis for run in runs}
     basis = lacking(join_bases(*bases), any(UNMEASURED in basis for basis in bases))
-    label = RunLine(name=name, status=plural(len(runs), "run"), basis=basis)
-    return add_fields([*runs, *overlaps, label], *LINE_FIGURES)
+    label = RunLine(name=name, status=plural(len(runs), "run"), runs=len(runs), basis=basis)
+    scored = [run for run in runs if run.best_loss is not None]
+    if len({run.project for run in scored}) == 1:  # losses of different tasks do not compare
+        best = min(run.best_loss or 0.0 for run in scored)
+        label = replace(label, best_loss=best, loss_kind=scored[0].loss_kind)
+    if not runs:
+        return replace(label, basis="", facility_joules=0.0, operational_grams=0.0)
+    return line_sum([*runs, *overlaps, label])
+
+
+def _about_period(period: Period, outside: int, undated: int) -> Iterator[str]:
+    if str(period):
+        left_out = f" Left out {plural(outside, 'run')} of other times." * bool(outside)
+        yield f"Only what was spent {period} counts, but losses are those of whole runs.{left_out}"
+    if undated:
+        yield f"The total may be too low: left out {plural(undated, 'run')} without a date."
 
 
 def _about_repeats(
-    runs: Sequence[RunLine], found: int, reduced: Sequence[str], overlapped: Sequence[str]
+    runs: Sequence[RunLine], doubles: int, reduced: Set[str], overlaps: Sequence[RunLine]
 ) -> Iterator[str]:
-    def names(paths: Sequence[str]) -> str:
+    def names(paths: Set[str]) -> str:
         return listed([run.name for run in runs if run.path in paths])
 
-    yield "Energy is the facility's, with each run's PUE. Emissions are operational."
-    if found > len(runs):
-        yield f"Left out {plural(found - len(runs), 'record')} of runs that are already counted."
+    if doubles:
+        yield f"Left out {plural(doubles, 'record')} of runs that are already counted."
     if reduced:
         yield f"Shown without what a checkpoint or a copy has from other runs: {names(reduced)}."
-    if overlapped:
+    if overlapped := {line.path for line in overlaps}:
         yield (
             f"A GPU or host of {names(overlapped)} was in use by an earlier run too. Each run "
             "shows all that its meters read; the total counts that once."

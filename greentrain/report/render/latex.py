@@ -39,6 +39,10 @@ def latex_text(text: str) -> str:
     return re.sub(r"(?<![\w.])(\d\.\d+)e(\d+)(?= FLOP)", r"$\1\\times10^{\2}$", escaped)
 
 
+def latex_paragraph(text: str) -> str:
+    return f"\\paragraph{{Energy and carbon.}}\n{latex_text(text)}\n\n" if text else ""
+
+
 def latex_table(
     columns: Sequence[str], groups: Iterable[Iterable[Sequence[str]]], caption: str, notes: str = ""
 ) -> str:
@@ -77,4 +81,4 @@ def render(report: Report) -> str:
     if report.emissions.embodied_grams is not None:
         notes.append(f"Embodied emissions take {report.emissions.embodied_source}.")
     table = latex_table(["Quantity", ">Value", "Range", "Basis"], groups, caption, " ".join(notes))
-    return f"\\paragraph{{Energy and carbon.}}\n{latex_text(methods_paragraph(report))}\n\n{table}"
+    return latex_paragraph(methods_paragraph(report)) + table

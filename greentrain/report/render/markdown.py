@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from greentrain.core.formatting import printable
 from greentrain.report.model import Report
-from greentrain.report.text.figures import sections
+from greentrain.report.text.figures import ownership, sections
 from greentrain.report.text.methods import assumptions, methods_paragraph
 
 
@@ -42,6 +42,7 @@ def render(report: Report) -> str:
     return markdown_document(
         f"## Energy and carbon: {markdown_text(report.name)}",
         f"**{markdown_text(report.verdict)}**",
+        markdown_text(" · ".join(ownership(report))),
         markdown_list(report.caveats),
         *tables,
         "### Methods",

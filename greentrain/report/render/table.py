@@ -17,6 +17,7 @@ from greentrain.report.text.figures import (
     Figure,
     describe_action,
     energy_text,
+    ownership,
     power_text,
     sections,
 )
@@ -29,9 +30,13 @@ _BASES = {"measured": "green", "estimated": "yellow", "simulated": "magenta", "u
 
 
 def render(report: Report) -> str:
+    return as_plain_text(for_terminal(report))
+
+
+def as_plain_text(shown: RenderableType) -> str:
     """Without colours, for a file."""
     buffer = io.StringIO()
-    Console(file=buffer, width=FILE_COLUMNS, color_system=None).print(for_terminal(report))
+    Console(file=buffer, width=FILE_COLUMNS, color_system=None).print(shown)
     return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())
 
 
@@ -61,13 +66,13 @@ def _more(total: int) -> Iterator[Text]:
 @group()
 def for_terminal(report: Report) -> Iterator[RenderableType]:
     tone = _TONES[outcome_tone(report)]
-    about = f"{report.hardware}, from {format_time(report.start_time)}"
+    about = [f"{report.hardware}, from {format_time(report.start_time)}", *ownership(report)]
     name = f"{report.project} / {report.name}" if report.project else report.name
     energy, grams = report.energy.facility_joules, report.emissions.operational_grams
     lines = [_text(budget_sentence(report), f"bold {tone}"), _text(work_sentence(report))]
     if energy is not None and grams is not None:
         lines.append(_text(f"Used {format_energy(energy)} and emitted {format_carbon(grams)}."))
-    body, title = Group(*lines, _text(about, "dim")), _text(name, "bold")
+    body, title = Group(*lines, *(_text(line, "dim") for line in about)), _text(name, "bold")
     yield Panel(body, title=title, title_align="left", border_style=tone, expand=False)
     yield from short_list("Read with care", report.caveats, "yellow")
     yield _Figures(sections(report))

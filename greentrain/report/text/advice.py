@@ -44,11 +44,17 @@ def point_name(point: SettingUse) -> str:
 
 
 def _budget(report: Report) -> Iterator[str]:
+    is_cut_off = bool(report.stop and report.stop.cause == "allowance")
+    if is_cut_off:
+        yield (
+            "To finish the work, run again with the same run_dir once the allowance has room. "
+            "`greentrain allowance show` says who has used it."
+        )
     for use in report.budgets:
         need = use.forecast
         if report.status != "completed" and need and need.mid > use.budget.value:
             # What the run had to leave unspent, it will have to leave again.
-            stopped = report.status == "budget_exhausted"
+            stopped = report.status == "budget_exhausted" and not is_cut_off
             enough = need.high + (max(0.0, use.budget.value - use.spent) if stopped else 0.0)
             yield (
                 "To finish the work, run again with the same run_dir and a budget of "

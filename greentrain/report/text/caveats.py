@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from greentrain.carbon.places import country_of
+from greentrain.control.types import STOP_REASONS
 from greentrain.core.formatting import format_energy, listed, percent, plural
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.servers import usual_server
@@ -54,7 +55,10 @@ def _about_figures(report: Report, unread: int) -> Iterator[str]:
     energy = report.energy
     if report.simulated:
         yield "The GPUs were simulated. These figures describe a model, not real hardware."
-    if report.status == "interrupted" and report.resume_time is None:
+    if (stop := report.stop) and stop.cause in ("allowance", "request"):
+        why = stop.reason or STOP_REASONS[stop.cause]
+        yield f"The run was stopped before its work was done: {why.rstrip('.')}."
+    elif report.status == "interrupted" and report.resume_time is None:
         yield "The run was interrupted. The figures cover it up to its last record."
     if report.status == "running":
         yield "The run is still going. The figures cover it so far."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from greentrain.control.types import Range
@@ -19,6 +19,7 @@ from greentrain.core.formatting import (
     format_loss,
     format_number,
     format_power,
+    format_time,
     listed,
     percent,
     plural,
@@ -106,10 +107,32 @@ def describe_source(use: IntensityUse) -> str:
 
 
 def describe_sources(report: Report) -> str:
-    return listed(list(dict.fromkeys(map(describe_source, report.emissions.sources))))
+    return list_sources(report.emissions.sources)
+
+
+def list_sources(sources: Iterable[IntensityUse]) -> str:
+    return listed(list(dict.fromkeys(map(describe_source, sources))))
+
+
+def tags_text(tags: Mapping[str, str] | None) -> str:
+    """As the setting takes them, such as "sweep=lr, baseline"."""
+    return ", ".join(f"{name}={value}" if value else name for name, value in (tags or {}).items())
+
+
+def ownership(report: Report) -> list[str]:
+    """Whose run it is and what it drew on, as far as that was recorded."""
+    facts = {
+        "User": report.user,
+        "Account": report.account,
+        "Tags": tags_text(report.tags),
+        "Allowance": report.allowance and report.allowance.folder,
+    }
+    return [f"{label}: {text}" for label, text in facts.items() if text]
 
 
 def describe_action(action: ActionTaken) -> str:
+    if action.kind == "goal":
+        return "Goal changed"
     if action.kind == "pause":
         return "Pause"
     if isinstance(action.value, str):
@@ -123,6 +146,8 @@ def _budget(report: Report) -> Iterator[Figure]:
     for use in report.budgets:
         amount = use.budget.format
         note = f"{percent(use.used_ratio)} used, {_OUTCOMES[use.kept]}"
+        if use.spent_when_set is not None:
+            note += f"; set in mid-run, when {amount(use.spent_when_set)} was spent"
         if use.budget.dimension in ("joules", "grams"):
             note += f"; counts the {SCOPE_NAMES[report.scope]}"
         if use.basis == "unmeasured":
@@ -135,6 +160,16 @@ def _budget(report: Report) -> Iterator[Figure]:
         if use.forecast and use.kept is not None and report.status != "completed":
             span = span_text(use.forecast, dict([use.budget.unit]))
             yield Figure("All the work needs", amount(use.forecast.mid), "estimated", span)
+    if allowance := report.allowance:
+        for state in allowance.budgets:
+            month = f" in {allowance.month}" if allowance.month else ""
+            note = (
+                f"{percent(state.spent / state.budget.value)} used by all its runs{month}, "
+                f"as of {format_time(allowance.time)}"
+            )
+            # Other runs' meters are not known here.
+            value = state.budget.format(state.spent)
+            yield Figure(f"Allowance of {state.budget}", value, _derived(report), note=note)
 
 
 def _energy(report: Report) -> Iterator[Figure]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from greentrain.core.formatting import (
     format_carbon,
@@ -15,10 +15,11 @@ from greentrain.core.formatting import (
     percent,
     plural,
 )
+from greentrain.ledger.records import MeterKind
 from greentrain.report.analysis.footprint import INTENSITY_FACTORS
 from greentrain.report.analysis.meters import ESTIMATE_ERROR, SENSOR_ERROR, UNMEASURED
-from greentrain.report.model import MeterUse, Report
-from greentrain.report.text.figures import describe_sources
+from greentrain.report.model import IntensityUse, MeterUse, Report
+from greentrain.report.text.figures import list_sources
 
 MAX_METER_NOTES = 8
 FILLED_WORTH_STATING = 0.01  # of the energy; less is left to the notes
@@ -44,14 +45,7 @@ def methods_paragraph(report: Report) -> str:
 
 def energy_method(report: Report) -> Iterator[str]:
     """Sentences on how the energy was obtained, and on what the result lacks."""
-    covered = {meter.covers for meter in report.host_meters if meter.joules is not None}
-    parts = listed([name for key, name in _HOST_PARTS.items() if key in covered])
-    node = "the energy of the rest of each node" if report.devices else "each node's energy"
-    host = node if "node" in covered else f"host energy ({parts} only)"
-    clauses = [f"GPU energy was {how}"] if (how := _how(report.devices)) else []
-    how = _how(report.host_meters)
-    clauses.append(f"{host} was {how}" if how else "host energy was not recorded")
-    yield f"We recorded energy with greentrain {report.version}: {', and '.join(clauses)}."
+    yield recording_sentence(report.version, [*report.devices, *report.host_meters])
     if (part := report.coverage) and part.covered_ranks < part.ranks:
         yield f"The figures cover only {part.label}."
     if unread := sum(device.joules is None for device in report.devices):
@@ -60,6 +54,19 @@ def energy_method(report: Report) -> Iterator[str]:
         yield "Not every GPU could be read throughout, so the totals are too low."
     if (gaps := _gaps_ratio(report)) >= FILLED_WORTH_STATING:
         yield f"Gaps in the readings, {percent(gaps, 2)} of the energy, were filled by estimates."
+
+
+def recording_sentence(version: str, meters: Sequence[MeterUse | MeterKind]) -> str:
+    gpus = [meter for meter in meters if meter.covers == "gpu"]
+    hosts = [meter for meter in meters if meter.covers != "gpu"]
+    covered = {meter.covers for meter in hosts if meter.method != UNMEASURED}
+    parts = listed([name for key, name in _HOST_PARTS.items() if key in covered])
+    node = "the energy of the rest of each node" if gpus else "each node's energy"
+    host = node if "node" in covered else f"host energy ({parts} only)"
+    clauses = [f"GPU energy was {how}"] if (how := _how(gpus)) else []
+    how = _how(hosts)
+    clauses.append(f"{host} was {how}" if how else "host energy was not recorded")
+    return f"We recorded energy with greentrain {version}: {', and '.join(clauses)}."
 
 
 def boundary_notes(report: Report) -> list[str]:
@@ -114,7 +121,7 @@ def assumptions(report: Report) -> list[str]:
     return found + list(dict.fromkeys(notes))[:MAX_METER_NOTES]
 
 
-def _how(meters: list[MeterUse]) -> str:
+def _how(meters: Sequence[MeterUse | MeterKind]) -> str:
     parts = []
     for method in dict.fromkeys(meter.method for meter in meters if meter.method != UNMEASURED):
         sources = (_SOURCES.get(m.source, m.source) for m in meters if m.method == method)
@@ -168,15 +175,27 @@ def _carbon(report: Report) -> Iterator[str]:
     emissions = report.emissions
     if emissions.operational_grams is None or emissions.grams_per_kwh is None:
         return
-    is_varied = any(use.resolution == "series" for use in emissions.sources)
-    grid = "a time-varying grid intensity that averaged" if is_varied else "a grid intensity of"
-    kind = "marginal" if emissions.location_based_grams is None else "location-based"
-    yield (
-        f"We estimate {kind} operational emissions of {format_carbon(emissions.operational_grams)}"
-        f", at {grid} {format_number(emissions.grams_per_kwh, 4)} g CO2e/kWh."
+    yield from carbon_sentences(
+        emissions.operational_grams, emissions.grams_per_kwh, emissions.sources
     )
-    if any(use.resolution != "given" for use in emissions.sources):
-        yield f"The intensity is from {describe_sources(report)}."
-    filled = sum(use.facility_joules for use in emissions.sources if use.filled)
-    if (share := filled / (report.energy.facility_joules or math.inf)) >= FILLED_WORTH_STATING:
+
+
+def carbon_sentences(
+    grams: float, grams_per_kwh: float, sources: Sequence[IntensityUse]
+) -> Iterator[str]:
+    grid = "a grid intensity of"
+    if any(use.resolution == "series" for use in sources):
+        grid = "a time-varying grid intensity that averaged"
+    elif any(not math.isclose(use.lowest_grams_per_kwh, grams_per_kwh) for use in sources):
+        grid = "a mean grid intensity of"
+    kind = "marginal" if any(use.signal == "marginal" for use in sources) else "location-based"
+    yield (
+        f"We estimate {kind} operational emissions of {format_carbon(grams)}, at {grid} "
+        f"{format_number(grams_per_kwh, 4)} g CO2e/kWh."
+    )
+    if any(use.resolution != "given" for use in sources):
+        yield f"The intensity is from {list_sources(sources)}."
+    filled = sum(use.facility_joules for use in sources if use.filled)
+    whole = sum(use.facility_joules for use in sources)
+    if (share := filled / (whole or math.inf)) >= FILLED_WORTH_STATING:
         yield f"Missing intensities were filled in for {percent(share, 2)} of the energy."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from greentrain.core.formatting import format_duration, format_time, percent, plural
+from greentrain.core.formatting import format_duration, format_time, listed, percent, plural
 from greentrain.report.analysis.meters import UNMEASURED
 from greentrain.report.model import Report, StallUse
 
@@ -12,11 +12,15 @@ _OUTCOMES = {
     "interrupted": ("Interrupted", " after "),
     "running": ("Still running", ", at "),
 }
+_STOPPED = {"allowance": "Stopped for the allowance", "request": "Stopped on request"}
 _IN_A_STALL = {"aborted": "Aborted in a stall", "ended": "Ended in a stall", "ongoing": "Stalled"}
 
 
 def budget_sentence(report: Report) -> str:
     status, budgets = report.status, report.budgets
+    if not budgets and report.allowance:
+        limits = listed([str(state.budget) for state in report.allowance.budgets])
+        return f"Drew on an allowance of {limits}{' a month' * bool(report.allowance.month)}."
     if not budgets:
         return "No budget was set."
     tightest = max(budgets, key=lambda use: use.used_ratio)
@@ -26,11 +30,18 @@ def budget_sentence(report: Report) -> str:
     opening = "Budget kept" if status in ("completed", "budget_exhausted") else "Within budget"
     amount = f"{tightest.budget.format(tightest.spent)} of {tightest.budget}"
     share = percent(tightest.used_ratio)
-    return f"{opening if tightest.kept else 'Budget exceeded'}: {amount} ({share})."
+    opening = opening if tightest.kept else "Budget exceeded"
+    if (before := tightest.spent_when_set) is not None:
+        opening += ", as set in mid-run"
+        if before > tightest.budget.value:
+            opening = "Budget set in mid-run below what was already spent"
+    return f"{opening}: {amount} ({share})."
 
 
 def work_sentence(report: Report) -> str:
     text, link = _OUTCOMES[report.status]
+    if report.stop and report.stop.cause:
+        text = _STOPPED.get(report.stop.cause, text)
     if report.resume_time is not None:
         text = f"Paused until {format_time(report.resume_time)}"
     if (stall := _last_stall(report)) and stall.outcome != "resumed":

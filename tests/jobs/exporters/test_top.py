@@ -130,9 +130,9 @@ def test_charts():
 
 
 def test_a_folder_without_a_run_is_one_message(tmp_path):
-    record(tmp_path / "runs/gpt", snapshot())
-    code, text = top(tmp_path / "runs")
-    assert code == 2 and "It holds runs, such as" in text
+    for folder, cause in ((tmp_path, "no readable greentrain ledger"), ("gone", "not a folder")):
+        code, text = top(folder)
+        assert code == 2 and cause in text
 
 
 @pytest.mark.parametrize("leave", ["q", signal.SIGTERM])

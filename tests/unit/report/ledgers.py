@@ -51,6 +51,7 @@ def write_attempt(
     first_gpu=0,
     containers=False,
     host_share=1.0,
+    account=None,
     **settings,
 ):
     """`ends_early` maps nodes to the second when their record stops. `status=None` is a kill.
@@ -96,6 +97,9 @@ def write_attempt(
             run_id=run_id,
             name=name,
             project=settings.get("project"),
+            user=settings.get("user"),
+            account=account,
+            tags=settings.get("tags", {}),
             run_started=START,
             attempt=attempt,
             node=node,

@@ -157,9 +157,9 @@ class ReportCharts:
             for name, joules, state in nodes
         ]
         return {
-            "By component": bars(components, _with_share(energy.facility_joules)),
-            by_phase: bars(phases, _with_share(energy.it_joules)),
-            title: bars(shown, _with_share(energy.it_joules)),
+            "By component": bars(components, with_share(energy.facility_joules)),
+            by_phase: bars(phases, with_share(energy.it_joules)),
+            title: bars(shown, with_share(energy.it_joules)),
         }
 
     def saving(self) -> list[Bar]:
@@ -171,7 +171,7 @@ class ReportCharts:
 
     def waste(self) -> list[Bar]:
         items = [(waste_label(waste), waste.joules, "good") for waste in self._report.waste]
-        return bars(items, _with_share(self._report.energy.facility_joules or 1.0))
+        return bars(items, with_share(self._report.energy.facility_joules or 1.0))
 
     def _over_time(self, title: str, y: Axis) -> Chart:
         chart = Chart(title, self._time, y)
@@ -207,5 +207,5 @@ def _watts(row: Interval, joules: float | None) -> float | None:
     return None if joules is None else joules / (row.end_time - row.start_time)
 
 
-def _with_share(whole: float) -> Callable[[float], str]:
+def with_share(whole: float) -> Callable[[float], str]:
     return lambda joules: f"{energy_like(joules, whole)}, {percent(joules / whole)}"

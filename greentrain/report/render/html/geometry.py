@@ -8,14 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timezone
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from greentrain.core.formatting import fitting_unit, format_number
+from greentrain.core.formatting import fitting_unit, format_number, utc
 
 XY = tuple[float, float]
 _TIME_UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"))
+_MOST_DATES = 5  # as many as fit side by side on a phone
+_DATE_STEPS = (
+    *(1, 5, 15, 60, 300, 900, 1800),
+    *(hours * 3600 for hours in (1, 3, 6, 12, 24, 48, 96, 7 * 24, 14 * 24)),
+)
+_MONTH = 30.4 * 86400
+_MIDNIGHT = utc(0).time()
 
 
 class Label(NamedTuple):
@@ -57,6 +65,34 @@ class Axis(Struct, frozen=True):
         step = next(power * m for m in (1, 2, 5, 10) if (high - low) / (power * m) <= 6)
         values = (i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1))
         return [(self.percent(value * self.scale), format_number(value, 6)) for value in values]
+
+
+class DateAxis(Axis, frozen=True):
+    """Of Unix times, with ticks at round dates or times of day in UTC."""
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        span = self.high - self.low
+        if step := next((s for s in _DATE_STEPS if span / s <= _MOST_DATES), None):
+            times = range(math.ceil(self.low / step) * step, math.floor(self.high) + 1, step)
+            moments = [utc(time) for time in times]
+            clock = "%H:%M:%S" if step < 60 else "%H:%M"
+            names = [
+                f"{m.day} {m:%b}" if m.time() == _MIDNIGHT else f"{m:{clock}}" for m in moments
+            ]
+        else:
+            months = next((n for n in (1, 2, 3, 6) if span / n <= _MOST_DATES * _MONTH), 0)
+            months = months or 12 * math.ceil(span / (12 * _MONTH * _MOST_DATES))
+            first, last = (12 * utc(t).year + utc(t).month - 1 for t in (self.low, self.high))
+            counts = (n for n in range(first + 1, last + 1) if n % months == 0)
+            moments = [datetime(n // 12, n % 12 + 1, 1, tzinfo=timezone.utc) for n in counts]
+            names = [f"{m:%Y}" if m.month == 1 else f"{m:%b}" for m in moments]
+        return [(self.percent(m.timestamp()), name) for m, name in zip(moments, names, strict=True)]
+
+    @classmethod
+    def between(cls, start: float, end: float) -> DateAxis:
+        days = dict.fromkeys(f"{utc(time):%Y-%m-%d}" for time in (start, end))
+        return cls(start, end, f"{' to '.join(days)}, UTC")
 
 
 class Chart(Struct):

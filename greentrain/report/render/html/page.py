@@ -22,10 +22,11 @@ MAX_ROWS = 4096
 
 def render(report: Report) -> str:
     sections = figures.sections(report)
-    return _template().render(
+    return template("report.html").render(
         report=report,
         tone=outcome.outcome_tone(report),
         verdict=(outcome.budget_sentence(report), outcome.work_sentence(report)),
+        about=figures.ownership(report),
         tiles=list(_tiles(sections)),
         sections=sections,
         charts=ReportCharts(report),
@@ -49,7 +50,7 @@ def _tiles(sections: dict[str, list[Figure]]) -> Iterator[Figure]:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("greentrain.report.render.html"),
         autoescape=True,
@@ -69,4 +70,4 @@ def _template() -> jinja2.Template:
         "around_flags": re.compile(r"(?<!\S)(--[\w=:-]*\w)").split,
         "action": figures.describe_action,
     }
-    return environment.get_template("report.html")
+    return environment.get_template(name)
