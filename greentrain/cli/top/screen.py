@@ -66,7 +66,7 @@ def line(text: str, style: str = "", cut: bool = True) -> Text:
 def status_word(status: Status, job: JobState) -> str:
     if job.stall and (job.stall.aborted or status == "running"):
         return "aborted" if job.stall.aborted else "stalled"
-    return _STOP_WORDS.get(getattr(job, "stop", None), status.replace("_", " "))
+    return _STOP_WORDS.get(job.stop, status.replace("_", " "))
 
 
 def allowance_row(budget: Amount, spent: float, reserved: float) -> Row:

@@ -206,7 +206,7 @@ def _with_budget_change(report: Report, attempts: Container[int]) -> Report:
 def _stop(last: RecordedAttempt, actions: Sequence[ActionTaken]) -> Stop | None:
     """Why greentrain ended the last attempt before its work was done, if it did."""
     stops = [a for a in actions if a.kind == "stop" and a.attempt == last.summary.number]
-    cause = getattr(last.job, "stop", None)
+    cause = last.job.stop if last.job else None
     if last.summary.status in ("completed", "running") or not (stops or cause):
         return None
     return Stop(cause=cause, reason=stops[-1].reason if stops else "")
