@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable, Iterable
+from functools import partial
 
-from greentrain.carbon.series import FROM_FORECAST, RatePoint, RateSeries
-from greentrain.carbon.timed_tables import NUMBER, find_time_column, rate_points, read_timed_table
+from greentrain.carbon.series import RateColumns, RatePoint, RateSeries, SeriesValue
+from greentrain.carbon.timed_tables import Quantity, TimedTable
 from greentrain.core.errors import SettingError
-from greentrain.core.io.csv_files import Row, Table, fold
-from greentrain.core.units import JOULES_PER_KWH, parse_price
+from greentrain.core.io.csv_files import words
+from greentrain.core.units import JOULES_PER_KWH
 from greentrain.settings import Settings
+from greentrain.settings.carbon import HUNDREDTHS, MONEY, find_price_unit
 
 MAX_PER_KWH = 1e5
-_UNIT = re.compile(
-    r"(?<![a-z])([a-z]{3}|cents?|ct|pence|p|[$€£¢])[ _]*(?:/|per|_)[ _]*([km])wh(?![a-z])", re.I
-)
-_HUNDREDTHS = ("cent", "cents", "ct", "pence", "p", "¢")
+# Those that may stand alone in a column's name, as in SpotPriceDKK.
+_CODES = "eur usd gbp aud cad nzd chf dkk nok sek pln czk huf ron bgn jpy"
 
 
 class Prices(RateSeries):
@@ -23,75 +23,91 @@ class Prices(RateSeries):
 
     default_per_kwh: float
 
-    def __init__(self, points: list[RatePoint], default_per_kwh: float) -> None:
-        super().__init__(points)
+    def __init__(
+        self,
+        points: Iterable[RatePoint] | RateColumns,
+        default_per_kwh: float,
+        period_seconds: float | None = None,
+    ) -> None:
+        super().__init__(points, period_seconds)
         self.default_per_kwh = default_per_kwh
 
     def surcharge(self, time: float) -> float:
         """Money per joule, over `price`. It is negative in cheap hours."""
-        per_kwh, filled = self.value_at(time)
-        is_covered = filled in ("", FROM_FORECAST)
-        return (per_kwh - self.default_per_kwh) / JOULES_PER_KWH if is_covered else 0.0
+        return self._surcharge(self.value_at(time))
 
-    def history(self, start: float, end: float) -> list[tuple[float, float]]:
-        return [(time, self.surcharge(time)) for time, _ in self.changes(start, end)]
+    def history(self, start: float, end: float) -> list[tuple[float, float, bool]]:
+        """Each change: its time, the surcharge, and whether the file has no price then."""
+        return [(t, self._surcharge(value), value.is_gap) for t, value in self.changes(start, end)]
+
+    def _surcharge(self, value: SeriesValue) -> float:
+        return 0.0 if value.is_gap else (value.per_kwh - self.default_per_kwh) / JOULES_PER_KWH
 
 
-def open_prices(settings: Settings) -> Prices | None:
+def open_prices(
+    settings: Settings, warn: Callable[[str, str], None] | None = None
+) -> Prices | None:
+    """`warn` gets a key and a text when a price is first wanted that the file does not have."""
     path, price = settings.price_series, settings.price
     if path is None or price is None:
         return None
-    table = read_timed_table(path, "a price", "0.21")
-    time_column = find_time_column(table, table.rows[0])
-    columns = _columns(table, time_column)
-    scales = {c: _scale(table, c, price.currency) for c in columns if c is not None}
-
-    def per_kwh(row: Row, column: int | None) -> float | None:
-        if column is None or (value := table.number(row, column)) is None:
-            return None
-        if abs(value * scales[column]) > MAX_PER_KWH:
-            raise table.error(row, f"the price is over {MAX_PER_KWH:g} per kWh; check the unit")
-        return round(value * scales[column], 12)
-
-    rates = ([per_kwh(row, column) for column in columns] for row in table.rows)
-    if not (points := rate_points(table, table.rows, time_column, rates, settings)):
-        raise SettingError(f"{path} has no prices")
-    return Prices(points, price.value * JOULES_PER_KWH)
-
-
-def _columns(table: Table, time_column: int) -> tuple[int | None, int | None]:
-    """The columns of the actual price and of its forecast. One of them may be missing."""
-    names = table.header
-
-    def holds_price(name: str, cell: str) -> bool:
-        """A column with a unit counts whatever is in it, so that a bad cell is refused."""
-        return bool(NUMBER.fullmatch(cell) or (cell and _UNIT.search(name)))
-
-    numeric = [
-        index
-        for index in range(len(names))
-        if index != time_column
-        and any(holds_price(names[index], row.cells[index]) for row in table.rows)
-    ]
-    priced = [i for i in numeric if _UNIT.search(names[i]) or "price" in fold(names[i])] or numeric
-    forecasts = [index for index in numeric if "forecast" in fold(names[index])]
-    actuals = [index for index in priced if index not in forecasts]
-    if len(actuals) > 1 or not (actuals or forecasts):
-        raise SettingError(
-            f"{table.path} should have one column of prices, named as in 'price (EUR/MWh)'"
+    currency = price.currency
+    quantity = Quantity(
+        name="price",
+        example="0.21",
+        units=f"'{currency}/MWh' or '{currency}/kWh'",
+        words=r"price|preis|prix|pris|lmp$",
+        has_unit=find_price_unit,
+        suits=lambda name: not _foreign(_money(name), currency) and "export" not in words(name),
+        lowest=-MAX_PER_KWH,
+        highest=MAX_PER_KWH,
+        per_kwh=f"{currency}/kWh",
+    )
+    file = TimedTable(path, quantity, settings)
+    find = partial(_scale, str(path), currency)
+    given = _scale("price_unit", currency, settings.price_unit or "")
+    scales = {}
+    for column in file.columns:
+        cells = map(str.lower, file.table.distinct("currency"))
+        _check(str(path), [*_money(file.table.header[column]), *cells], currency)
+        if (scale := file.scale(column, find, given)) is None:
+            raise file.no_unit(column)
+        scales[column] = scale
+    rates, period = file.read(scales)
+    prices = Prices(rates, price.value * JOULES_PER_KWH, period)
+    if warn:
+        text = (
+            f"{path} covers {prices.span}, and has no price for now. "
+            f"Where it has none, {prices.default_per_kwh:g} {currency}/kWh is used."
         )
-    return next(iter(actuals), None), next(iter(forecasts), None)
+        prices.on_gap = lambda _: warn("price-gap", text)
+    return prices
 
 
-def _scale(table: Table, column: int, currency: str) -> float:
-    """Money per kWh in one of the column's unit."""
-    places = (table.header[column], *table.header, table.text(table.rows[0], "unit"), *table.titles)
-    unit = next(filter(None, map(_UNIT.search, places)), None)
-    if unit is None:
+def _scale(origin: str, currency: str, text: str) -> float | None:
+    """Money per kWh in one of the unit that `text` mentions."""
+    if (unit := find_price_unit(text)) is None:
+        return None
+    money, kwh = unit
+    _check(origin, money, currency)
+    return (0.01 if HUNDREDTHS.keys() & money else 1.0) / kwh
+
+
+def _money(name: str) -> list[str]:
+    codes = [word for word in words(name) if word in _CODES.split()]
+    return [*codes, *(find_price_unit(name) or [[]])[0]]
+
+
+def _foreign(money: list[str], currency: str) -> list[str]:
+    """The words among `money` that cannot mean `currency`."""
+    meanings = {**MONEY, **HUNDREDTHS, "currency": currency}
+    return [word for word in money if currency not in meanings.get(word, word.upper())]
+
+
+def _check(origin: str, money: list[str], currency: str) -> None:
+    for word in _foreign(money, currency):
+        name = {"p": "pence"}.get(word, word if word in MONEY | HUNDREDTHS else word.upper())
         raise SettingError(
-            f"{table.path} names no unit. Name its column as in 'price ({currency}/MWh)'"
+            f"{origin} is in {name[:20]}, but price is in {currency}. "
+            "Give price, and any budget of money, in the file's currency"
         )
-    is_cents = unit[1].lower() in _HUNDREDTHS
-    if not is_cents and parse_price(f"1 {unit[1].upper()}/kWh").currency != currency:
-        raise SettingError(f"{table.path} is in {unit[1]}, but price is in {currency}")
-    return (0.01 if is_cents else 1.0) / (1e3 if unit[2].lower() == "m" else 1.0)

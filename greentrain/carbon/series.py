@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from operator import sub
+from time import gmtime, strftime
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -39,29 +41,67 @@ class SeriesValue(NamedTuple):
     per_kwh: float
     filled: str  # the rule that supplied it, if the series has no actual value for that time
 
+    @property
+    def is_gap(self) -> bool:
+        return self.filled not in ("", FROM_FORECAST)
+
+
+class RateColumns(NamedTuple):
+    """Points in the order of time, in a form that has room for millions."""
+
+    times: Sequence[float]
+    actual: Sequence[float | None]
+    forecast: Sequence[float | None]
+    ends: Sequence[float] = ()  # if they are known; one that is not after its time is not
+
+
+def usual_period(times: Sequence[float]) -> tuple[float, bool]:
+    """The most common gap, and whether it is so common that a longer one means missing values.
+
+    If no one length makes up over half of the gaps, each time marks a change and nothing is
+    missing. A day and night tariff has two lengths in turn, so one may be ahead by one.
+    """
+    gaps = Counter(map(sub, islice(times, 1, None), times))
+    usual, count = min(gaps.items(), key=lambda gap: (-gap[1], gap[0]), default=(HOUR, 0))
+    return usual, 2 * count > gaps.total() + (gaps.total() > 4)
+
 
 class RateSeries:
     """Grams or money per kWh over time. Each point holds for one period, and rules fill gaps."""
 
     default_per_kwh: float | None = None  # the rate before and after the series, if that is known
+    on_gap: Callable[[SeriesValue], None] | None = None  # told when `value_at` first meets one
 
-    def __init__(self, points: Iterable[RatePoint], period_seconds: float | None = None) -> None:
+    def __init__(
+        self, points: Iterable[RatePoint] | RateColumns, period_seconds: float | None = None
+    ) -> None:
         """`points` is not empty, and has each time once."""
-        self.points = sorted(points, key=lambda point: point.time)
-        self.times = [point.time for point in self.points]
-        gaps = Counter(later - earlier for earlier, later in pairwise(self.times))
-        usual, count = min(gaps.items(), key=lambda gap: (-gap[1], gap[0]), default=(HOUR, 0))
-        self.period_seconds = period_seconds or usual
-        self.start, self.end = self.times[0], self.times[-1] + self.period_seconds
+        if not isinstance(points, RateColumns):
+            points = RateColumns(*zip(*sorted(points, key=lambda point: point.time), strict=True))
+        self.times, self._actual, self._forecast, self._ends = points
+        usual, is_regular = (period_seconds, True) if period_seconds else usual_period(self.times)
+        self.period_seconds = usual
         self.is_coarse = self.period_seconds >= 28 * DAY  # monthly or yearly means
-        # If no one length makes up over half of the gaps, each time marks a change and nothing is
-        # missing. A day and night tariff has two lengths in turn, so one may be ahead by one.
-        irregular = 2 * count <= gaps.total() + (gaps.total() > 4)
-        self._stepwise = self.is_coarse or (period_seconds is None and irregular)
+        self._stepwise = self.is_coarse or not is_regular
+        self.start, self.end = self.times[0], self._end_of(len(self.times) - 1)
         self._hourly_means: dict[tuple[int, int, float], float] = {}
 
+    @property
+    def points(self) -> list[RatePoint]:
+        return list(map(self._point, range(len(self.times))))
+
+    @property
+    def span(self) -> str:
+        """The times that it covers, for a message."""
+        edges = (gmtime(edge) for edge in (self.start, self.end))
+        return " to ".join(strftime("%Y-%m-%d %H:%M", edge) for edge in edges) + " UTC"
+
     def value_at(self, unix_time: float) -> SeriesValue:
-        return self._look_up(unix_time)[0]
+        value = self._look_up(unix_time)[0]
+        if self.on_gap and value.is_gap:
+            tell, self.on_gap = self.on_gap, None
+            tell(value)
+        return value
 
     def forecast_at(self, unix_time: float) -> float | None:
         """The source's own forecast for that time, if it has one."""
@@ -70,12 +110,8 @@ class RateSeries:
 
     def point_at(self, unix_time: float) -> RatePoint | None:
         """None in a gap."""
-        after = bisect_right(self.times, unix_time)
-        if after == 0:
-            return None
-        point = self.points[after - 1]
-        is_held = self._stepwise and after < len(self.times)
-        return point if is_held or unix_time < point.time + self.period_seconds else None
+        index = bisect_right(self.times, unix_time) - 1
+        return self._point(index) if index >= 0 and unix_time < self._end_of(index) else None
 
     def changes(self, start: float, end: float) -> list[tuple[float, SeriesValue]]:
         """Every change from `start` to `end`, beginning with the value at `start`."""
@@ -87,6 +123,24 @@ class RateSeries:
             start = until
         return changes
 
+    def _point(self, index: int) -> RatePoint:
+        return RatePoint(self.times[index], self._actual[index], self._forecast[index])
+
+    def _end_of(self, index: int) -> float:
+        time = self.times[index]
+        before, following, later = (
+            self.times[other] if 0 <= other < len(self.times) else math.inf
+            for other in (index - 1, index + 1, index + 2)
+        )
+        if self._ends and self._ends[index] > time:
+            return min(following, self._ends[index])
+        # Markets have gone from hours to quarters of an hour, so one file may have both.
+        gap = following - time
+        is_steady = gap <= HOUR and gap in (time - before, later - following)
+        if is_steady or (self._stepwise and following < math.inf):
+            return following
+        return min(following, time + self.period_seconds)
+
     def _look_up(self, time: float) -> tuple[SeriesValue, float]:
         """The value, and a later time up to which it holds."""
         after = bisect_right(self.times, time)
@@ -95,12 +149,9 @@ class RateSeries:
         hold = HOLD_SECONDS if has_a_day else math.inf
         if after == 0:
             if time >= following - hold:
-                return SeriesValue(self.points[0].value, FIRST_HELD), following
+                return SeriesValue(self._point(0).value, FIRST_HELD), following
             return self._typical(time, following - hold)
-        point = self.points[after - 1]
-        own_end = min(following, point.time + self.period_seconds)
-        if self._stepwise and following < math.inf:
-            own_end = following
+        point, own_end = self._point(after - 1), self._end_of(after - 1)
         if time < own_end:
             return SeriesValue(point.value, FROM_FORECAST if point.actual is None else ""), own_end
         if time < own_end + hold:
@@ -115,9 +166,9 @@ class RateSeries:
         rule = NEARBY_MEAN if first < last else OVERALL_MEAN
         key = (first, last, hour % DAY) if first < last else (0, len(self.times), hour % DAY)
         if key not in self._hourly_means:
-            points = self.points[key[0] : key[1]]
-            same = [point for point in points if (point.time - hour) % DAY < HOUR]
-            values = [point.value for point in same or points]
+            every = range(key[0], key[1])
+            same = [index for index in every if (self.times[index] - hour) % DAY < HOUR]
+            values = [self._point(index).value for index in same or every]
             self._hourly_means[key] = round(math.fsum(values) / len(values), 3)
         return SeriesValue(self._hourly_means[key], rule), min(limit, hour + HOUR)
 
@@ -126,7 +177,10 @@ class IntensitySeries(RateSeries, IntensitySource):
     """A series of grams per kWh. `kind` lends each value its source."""
 
     def __init__(
-        self, points: Iterable[RatePoint], kind: Intensity, period_seconds: float | None = None
+        self,
+        points: Iterable[RatePoint] | RateColumns,
+        kind: Intensity,
+        period_seconds: float | None = None,
     ) -> None:
         super().__init__(points, period_seconds)
         self.kind = replace(kind, resolution="yearly" if self.is_coarse else "series")

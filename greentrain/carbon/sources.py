@@ -54,8 +54,9 @@ def open_intensity(
         looks_ahead = "grams" in budgets or (settings.has_goal and not budgets)
         return LiveIntensity(service, _yearly_mean(settings, service), tell, looks_ahead)
     if series := load_series(settings):
-        if filled := series.at(time.time()).filled:
-            tell("intensity-gap", f"{settings.intensity} has no value for now: {filled}.")
+        text = f"{settings.intensity} covers {series.span}, and has no value for now"
+        series.on_gap = lambda value: tell("intensity-gap", f"{text}: {value.filled}.")
+        series.at(time.time())
         return series
     return ConstantIntensity(_constant(settings))
 

@@ -1,153 +1,287 @@
-"""What files of intensity and of price share: a column of times, and a rate for each time."""
+"""The one reader of intensity and price files. It finds the time, the zone and the value.
+
+Where one of them is in doubt, the error names the setting that decides.
+"""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime, timezone, tzinfo
+from array import array
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import lru_cache
+from itertools import compress, islice
+from operator import lt, sub
 from pathlib import Path
+from typing import NamedTuple
 
-from greentrain.carbon.series import RatePoint
-from greentrain.core.errors import SettingError
-from greentrain.core.io.csv_files import Row, Table, fold, read_data_table
-from greentrain.core.times import TimeParts, parse_timezone, split_time, to_datetime
+from greentrain.carbon.publishers import find_publisher
+from greentrain.carbon.series import RateColumns, usual_period
+from greentrain.carbon.table_times import TableTimes, is_period, is_time
+from greentrain.carbon.table_zones import keep_zone_rows, naming_region, zone_in_name
+from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.formatting import listed
+from greentrain.core.io.csv_files import NUMBER, fold, read_long_table, words
+from greentrain.core.units import HOUR
 from greentrain.settings.carbon import CarbonSettings
 
-NUMBER = re.compile(r"[-+\u2212]?[\d.,]+([eE][-+]?\d+)?")
-_TIME_OF_DAY = re.compile(r"\d\d?:\d\d.{0,14}")
-_ZONE_MENTION = re.compile(
-    r"(?<![A-Za-z])(?:(?i:utc|gmt)(?: ?[-+]\d\d?(?::\d\d)?)?"
-    r"|(?:Africa|America|Asia|Australia|Europe|Pacific)/\w+)(?![A-Za-z])"
-)
+
+class Quantity(NamedTuple):
+    """What a file is read for."""
+
+    name: str  # the settings <name>_column and <name>_unit are for it
+    example: str  # of a value
+    units: str  # examples, for a message
+    words: str  # a pattern for the folded name of a column that holds it
+    has_unit: Callable[[str], object]  # whether a text names one of its units
+    suits: Callable[[str], object]  # whether a column of this name is better than another
+    lowest: float
+    highest: float
+    per_kwh: str  # the unit of those two
 
 
-def read_timed_table(path: Path, what: str, example: str) -> Table:
-    """A table that has rows. `what` is its kind of value, and `example` one such value."""
-    expected = f"a time and {what}, such as 2024-03-01 14:00Z,{example}"
-    table = read_data_table(path, _is_data, expected)
-    if not table.rows:
-        raise SettingError(f"{path} has no row with {expected}")
-    return table
+class TimedTable:
+    """A file's rows for one zone, and the columns of its actual values and of their forecast."""
 
+    def __init__(self, path: Path, quantity: Quantity, settings: CarbonSettings) -> None:
+        expected = f"a time and its {quantity.name}, such as 2024-03-01 14:00Z,{quantity.example}"
+        self.table = table = read_long_table(path, _is_data, expected)
+        self.publisher = find_publisher(table)
+        self._quantity, self._settings = quantity, settings
+        self._times = TableTimes(table, self.publisher, settings)
+        name, pattern = self.publisher.rows
+        wanted = {text for text in table.distinct(name) if re.search(pattern, fold(text))}
+        if name and wanted and (index := table.find(name)) is not None:
+            table.keep(map(wanted.__contains__, table.column(index)))
+        self.zone = keep_zone_rows(table, settings.region)
+        self.actual, self.forecast = self._find_values()
+        self.columns = [index for index in (self.actual, self.forecast) if index is not None]
+        self._check_short_rows()
 
-def find_publisher(table: Table) -> str:
-    """The service whose download has these columns, or ""."""
-    names = set(map(fold, table.header))
-    if "zoneid" in names and any("carbonintensity" in name for name in names):
-        return "Electricity Maps"
-    if "actualcarbonintensitygco2kwh" in names or {"gas", "coal", "carbonintensity"} <= names:
-        return "NESO"
-    return "WattTime" if {"pointtime", "value"} <= names else ""
+    def scale(
+        self, column: int, find: Callable[[str], float | None], given: float | None
+    ) -> float | None:
+        """The rate per kWh in one of the column's unit. `find` gives that for a text's unit."""
+        table = self.table
+        cells = table.distinct("unit", "units")
+        stated = set(map(find, cells)) or {find(table.header[column])}
+        if len(stated) > 1 or (cells and None in stated):
+            found, expected = sorted(cells)[:3], self._quantity.units
+            raise SettingError(f"{table.path} has the units {found}, not one like {expected}")
+        stated |= {find(table.header[other]) for other in self.columns if stated == {None}}
+        own = next(filter(None, stated), None)
+        if own and given and not math.isclose(own, given):
+            raise SettingError(
+                f"{table.path} states a unit other than {self._quantity.name}_unit; leave that out"
+            )
+        return own or given or find(" ".join(table.titles)) or find(self.publisher.unit)
 
+    def no_unit(self, column: int) -> SettingError:
+        return SettingError(
+            f"{self.table.path} names no unit for {self.table.name(column)!r}. "
+            f"Set {self._quantity.name}_unit, such as {self._quantity.units}"
+        )
 
-def find_time_column(table: Table, first: Row) -> int:
-    """Of several, one in UTC is best; failing that, the first that is not an end or an update."""
-    found = [index for index, cell in enumerate(first.cells) if split_time(cell)]
+    def read(self, scales: dict[int, float]) -> tuple[RateColumns, float | None]:
+        """The rows that have a value, by `scales` for each column, and their period if known."""
+        times, ends = self._times.read()
+        actual, forecast = (
+            [None] * len(times) if column is None else self._values(column, scales[column])
+            for column in (self.actual, self.forecast)
+        )
+        rates = RateColumns(times, actual, forecast, ends)
+        if not all(map(lt, times, islice(times, 1, None))) or math.isnan(times[0]):
+            rates = _picked(rates, self._order(rates))
+        if self._times.are_ends:
+            rates = rates._replace(times=_starts(rates.times), ends=rates.times)
+        period = rates.ends[0] - rates.times[0] if len(rates.ends) == 1 else 0.0
+        pairs = zip(rates.actual, rates.forecast, strict=True)
+        if not all(is_known := bytes(map((None, None).__ne__, pairs))):
+            period = usual_period(rates.times)[0]  # so that an empty row is a gap
+            rates = _picked(rates, array("I", compress(range(len(is_known)), is_known)))
+        if not rates.times:
+            raise self._no_values()
+        return rates, period if period > 0 else None
 
-    def rank(index: int) -> tuple[bool, bool, bool]:
-        name = fold(table.header[index] if index < len(table.header) else "")
-        other = re.search(r"^to$|^end|end(utc)?$|updated|created|generated", name)
-        return bool(other), not re.search(r"time|date|from|start", name), "utc" not in name
+    def _find_values(self) -> tuple[int | None, int | None]:
+        table, quantity, names = self.table, self._quantity, self.table.header
+        found = [
+            index
+            for index, name in enumerate(names)
+            if index not in self._times.columns
+            and (quantity.has_unit(name) or table.has_numbers(index))
+        ]
+        forecasts = [index for index in found if "forecast" in fold(names[index])]
+        if chosen := getattr(self._settings, f"{quantity.name}_column"):
+            actuals = [self._named(chosen, found)]
+        else:
+            actuals = self._best([index for index in found if index not in forecasts])
+            # Beside a forecast of the right kind, a column of loads is not the actual value.
+            if any(map(self._is_named, forecasts)) and not any(map(self._is_named, actuals)):
+                actuals = [index for index in actuals if quantity.has_unit(" ".join(table.titles))]
+        columns = actuals or self._best(forecasts)
+        if not columns:
+            raise self._no_values()
+        if len(columns) > 1:
+            raise self._in_doubt(columns)
+        if (column := columns[0]) in forecasts:
+            return None, column
+        zone = zone_in_name(names[column])
+        self.zone = self.zone or (zone if self._of_region([column]) else None)
+        # That of the same zone, and not one of the wind or the load.
+        forecasts = [
+            index
+            for index in forecasts
+            if (self._is_named(index) and len(forecasts) == 1 and not chosen)
+            or fold(zone_in_name(names[index])) in ("", fold(zone))
+        ]
+        return column, next(iter(self._best(forecasts)), None)
 
-    if not found:
-        raise table.error(first, "it has no time, such as 2024-03-01 14:00Z")
-    return min(found, key=rank)
+    def _best(self, columns: list[int]) -> list[int]:
+        """Each test narrows the choice, unless no column passes it."""
+        quantity, names = self._quantity, self.table.header
+        tests: tuple[Callable[[int], object], ...] = (
+            lambda index: re.match(self.publisher.value, fold(names[index])),
+            lambda index: quantity.has_unit(names[index]),
+            self._is_named,
+            lambda index: quantity.suits(names[index]),
+        )
+        for test in tests:
+            columns = list(filter(test, columns)) or columns
+        filled = list(filter(self.table.has_numbers, columns))
+        return self._of_region(filled) or self._of_region(columns) or filled or columns[:1]
 
+    def _is_named(self, index: int) -> bool:
+        name = self.table.header[index]
+        return bool(self._quantity.has_unit(name) or re.search(self._quantity.words, fold(name)))
 
-def rate_points(
-    table: Table,
-    rows: Sequence[Row],
-    time_column: int,
-    rates: Iterable[Sequence[float | None]],
-    settings: CarbonSettings,
-) -> list[RatePoint]:
-    """`rates` has an actual value and a forecast for each row. A row with neither is left out."""
-    points: dict[float, RatePoint] = {}
-    times = _unix_times(table, rows, time_column, settings)
-    for row, time, (actual, forecast) in zip(rows, times, rates, strict=True):
-        point = RatePoint(time, actual, forecast)
-        if (actual, forecast) != (None, None) and points.setdefault(time, point) != point:
-            raise table.error(row, f"{row.cells[time_column]} comes twice, with different values")
-    return list(points.values())
+    def _of_region(self, columns: list[int]) -> list[int]:
+        labels = {index: {zone_in_name(self.table.header[index])} for index in columns}
+        return naming_region(labels, self._settings.region)
+
+    def _named(self, text: str, columns: list[int]) -> int:
+        """The column with that name, or else the only one with those words in its name."""
+        names, wanted = {index: self.table.name(index) for index in columns}, set(words(text))
+        found = [index for index in columns if fold(names[index]) == fold(text)] or [
+            index for index in columns if wanted and wanted <= set(words(names[index]))
+        ]
+        found = [index for index in found if "forecast" not in fold(names[index])] or found
+        if len(found) == 1:
+            return found[0]
+        hint = "" if found else did_you_mean(text, names.values())
+        raise SettingError(
+            f"{self._quantity.name}_column: {self.table.path} has "
+            f"{'more than one' if found else 'no'} column of numbers named {text!r}."
+            + (hint or f" It has {self._listed(found or columns)}")
+        )
+
+    def _in_doubt(self, columns: list[int]) -> SettingError:
+        name, table = self._quantity.name, self.table
+        texts = (table.header[columns[0]], *table.titles, self.publisher.unit)
+        has_unit = any(map(self._quantity.has_unit, texts)) or table.distinct("unit", "units")
+        unit = f", and {name}_unit to its unit, such as {self._quantity.units}"
+        is_unit_open = not has_unit and not getattr(self._settings, f"{name}_unit")
+        return SettingError(
+            f"{table.path} could have its {name} in any of {self._listed(columns)}. "
+            f"Set {name}_column to one of them{unit * is_unit_open}"
+            + ". If they are zones, region also picks one"
+            * (not self._settings.region)
+        )
+
+    def _listed(self, columns: list[int]) -> str:
+        return listed([repr(self.table.name(index)[:80]) for index in columns])
+
+    def _no_values(self) -> SettingError:
+        return SettingError(f"{self.table.path} has no {self._quantity.name} values")
+
+    def _check_short_rows(self) -> None:
+        """A row may leave off what is optional. If it lacks a number, the others may have moved."""
+        table = self.table
+        for length, row in table.short_rows.items():
+            others = set(range(len(table.header))) - self._times.columns - {self.forecast}
+            numeric = list(filter(table.has_numbers, others))
+            cells = [row.cells[index] for index in numeric if index < length]
+            has_moved = any(len(cell) > 4 and not NUMBER.fullmatch(cell) for cell in cells)
+            if has_moved or (any(cells) and len(cells) < len(numeric)):
+                raise table.error(
+                    row,
+                    f"it has {length} cells and the header has {len(table.header)}, so a value may "
+                    "stand under the wrong column. Add the empty cells, or delete the row",
+                )
+
+    def _values(self, column: int, scale: float) -> list[float | None]:
+        parse, (*_, lowest, highest, unit) = self.table.parse_number, self._quantity
+
+        @lru_cache(maxsize=1 << 16)
+        def per_kwh(text: str) -> float | None:
+            if (value := parse(text, column)) is None:
+                return None
+            if not lowest <= (value := value * scale) <= highest:
+                raise ValueError(
+                    f"{value:g} {unit} is outside {lowest:g} to {highest:g}. "
+                    "Check the unit, or empty the cell if the value is missing"
+                )
+            return value if scale == 1 else round(value * 1e10) / 1e10
+
+        return self.table.convert(per_kwh, self.table.column(column), list[float | None]())
+
+    def _order(self, rates: RateColumns) -> Sequence[int]:
+        """The positions of the rows in the order of time, with one row for each time."""
+        times, actual, forecast, _ = rates
+        rows = [row for row, time in enumerate(times) if not math.isnan(time)]
+        for row in set(range(len(times))) - set(rows) if len(rows) < len(times) else ():
+            if (actual[row], forecast[row]) != (None, None):
+                raise self.table.error_at(row, "it has a value, but no time")
+        rows.sort(key=times.__getitem__)
+        order = array("I", rows[:1])
+        for row in rows:
+            if times[row] != times[kept := order[-1]]:
+                order.append(row)
+            elif (actual[kept], forecast[kept]) == (None, None) or self._is_made_up(times[row]):
+                order[-1] = row
+            elif (actual[row], forecast[row]) not in ((None, None), (actual[kept], forecast[kept])):
+                raise self.table.error_at(
+                    row,
+                    f"its time comes twice, and line {self.table.lines[kept]} has another value. "
+                    "Keep the rows of one series",
+                )
+        return order
+
+    def _is_made_up(self, time: float) -> bool:
+        """RTE has rows for the hour that clocks skip, which fall on those of the next hour."""
+        if self.publisher.name != "RTE":
+            return False
+        now, before = (datetime.fromtimestamp(t, self._times.zone) for t in (time, time - HOUR))
+        return now.utcoffset() != before.utcoffset()
 
 
 def _is_data(cells: list[str]) -> bool:
-    if len(cells) < 2 or not any(map(split_time, cells)):
-        return False
-    numbers = (cell for cell in cells if NUMBER.fullmatch(cell) and not split_time(cell))
-    return bool(split_time(cells[0])) or any(numbers)
+    """It has a time and a number, or else starts with a time."""
+    times = [index for index, cell in enumerate(cells) if is_time(cell) or is_period(cell)]
+    numbers = [index for index, cell in enumerate(cells) if NUMBER.fullmatch(cell)]
+    has_both = bool(times) and any(index not in times for index in numbers)
+    return has_both or (len(cells) > 1 and is_time(cells[0]))
 
 
-def _unix_times(
-    table: Table, rows: Sequence[Row], column: int, settings: CarbonSettings
-) -> Iterator[float]:
-    zone = _column_zone(table, column, settings.intensity_timezone)
-    written = []
-    for row in rows:
-        text = _time_text(row, column)
-        if (parts := split_time(text)) is None:
-            raise table.error(row, f"{text[:40]!r} is not a time, such as 2024-03-01 14:00Z")
-        written.append((row, text, parts))
-    day_first = (settings.intensity_date_order or _date_order(table, written)) == "dmy"
-    seen: set[datetime] = set()
-    for row, text, parts in written:
-        try:
-            moment = to_datetime(parts, day_first)
-            if not 1990 <= moment.year <= 2200:
-                raise ValueError("the year is out of range")
-        except (ValueError, OverflowError) as error:
-            raise table.error(row, f"{text!r} is not a valid time: {error}") from None
-        if moment.tzinfo is None and zone is None:
-            raise table.error(
-                row,
-                f"{text!r} has no time zone, and its column names none. "
-                "Set intensity_timezone, such as 'UTC' or 'Europe/Paris'",
-            )
-        # When clocks go back, an hour comes twice; `fold` picks the second.
-        yield moment.replace(tzinfo=moment.tzinfo or zone, fold=int(moment in seen)).timestamp()
-        seen.add(moment)
+def _picked(rates: RateColumns, rows: Sequence[int]) -> RateColumns:
+    times, actual, forecast, ends = rates
+    return RateColumns(
+        array("d", map(times.__getitem__, rows)),
+        list(map(actual.__getitem__, rows)),
+        list(map(forecast.__getitem__, rows)),
+        array("d", map(ends.__getitem__, rows if ends else ())),
+    )
 
 
-def _time_text(row: Row, column: int) -> str:
-    """The date, with the time of day if that has the next column."""
-    date, clock = row.cells[column], "".join(row.cells[column + 1 : column + 2])
-    return f"{date} {clock}" if ":" not in date and _TIME_OF_DAY.fullmatch(clock) else date
-
-
-def _date_order(table: Table, written: Sequence[tuple[Row, str, TimeParts]]) -> str:
-    """Told from the dates such as 13/02/2024 that can be read in only one way."""
-    unclear = [
-        (row, text, parts)
-        for row, text, parts in written
-        if int(parts.get("first", 0)) != int(parts.get("second", 0))
-    ]
-    orders = {
-        order
-        for order, key in (("dmy", "first"), ("mdy", "second"))
-        if any(int(parts[key]) > 12 for _, _, parts in unclear)
-    }
-    if unclear and len(orders) != 1:
-        row, text, _ = unclear[0]
-        raise table.error(
-            row,
-            f"{text!r} could have the day or the month first. "
-            "Set intensity_date_order to 'dmy' or 'mdy'",
-        )
-    return orders.pop() if orders else "dmy"
-
-
-def _column_zone(table: Table, column: int, given: tzinfo | None) -> tzinfo | None:
-    if stated := _mentioned_zone(table.header[column]) or given:
-        return stated
-    if "local" in fold(table.header[column]):
-        return None
-    if find_publisher(table) in ("NESO", "WattTime"):
-        return timezone.utc
-    titles = (title for title in table.titles if re.search(r"time ?zone|times", title.lower()))
-    return _mentioned_zone(" ".join(titles))
-
-
-def _mentioned_zone(text: str) -> tzinfo | None:
-    """The time zone that a column's name or a title states, as "Datetime (UTC)" does."""
-    match = _ZONE_MENTION.search(text)
-    return parse_timezone(match[0]) if match else None
+def _starts(ends: Sequence[float]) -> array[float]:
+    """An interval starts where the one before it ends, unless rows seem to be missing there."""
+    longest = max(HOUR, usual_period(ends)[0])
+    steps = array("d", [0.0, longest, *map(sub, islice(ends, 1, None), ends), longest])
+    return array(
+        "d",
+        (
+            end - min(step, longest, step if step == earlier else later)
+            for end, earlier, step, later in zip(ends, steps, steps[1:], steps[2:], strict=False)
+        ),
+    )

@@ -18,6 +18,7 @@ CARRIED_SETTINGS = (
     *("intensity_date_order", "pue", "price", "scope", "budget", "deadline", "max_slowdown"),
     *("power_limit", "precisions", "power_caps", "cap_command", "reserve", "on_exhausted"),
     *("host_watts", "run_dir", "name", "project"),
+    *("intensity_column", "price_series", "price_column", "price_unit"),
 )
 
 

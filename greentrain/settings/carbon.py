@@ -20,9 +20,32 @@ _GRAMS = {"g": 1.0, "gram": 1.0, "kg": 1e3, "t": 1e6, "tonne": 1e6, "lb": GRAMS_
 _KWH = {"": 1e-3, "k": 1.0, "m": 1e3, "g": 1e6}
 # Saved as Windows-1252, which has no ₂, "CO₂" becomes "CO?".
 _UNIT = re.compile(
-    r"(?<![a-z])(kg|gram|g|tonne|t|lb)s?[ _.-]*(?:of )?(?:co[2²?]?[ _.-]*(?:eq|e)?)?[ _.]*"
-    r"(?:/|per)?[ _]*([kmg]?) ?wh(?![a-z])"
+    r"(?<![a-z])(?![gt]wh)(kg|gram|g|tonne|t|lb)s?[ _.-]*(?:of )?(?:co[2²?]?[ _.-]*(?:eq|e)?)?"
+    r"[ _.]*(?:/|per)?[ _]*([kmg]?) ?wh(?![a-z])"
 )
+_DOLLARS = "USD AUD CAD NZD SGD HKD TWD MXN BRL"
+# What files call money, and the currencies that each word can mean.
+MONEY = {
+    **dict.fromkeys(("$", "dollar", "dollars"), _DOLLARS),
+    **dict.fromkeys(("€", "euro", "euros"), "EUR"),
+    "£": "GBP",
+    "¥": "JPY CNY",
+    "yen": "JPY",
+    "kr": "DKK NOK SEK",
+    "zł": "PLN",
+    "us": "USD",
+}
+HUNDREDTHS = {
+    **dict.fromkeys(("c", "ct", "cts", "cent", "cents", "¢"), f"EUR ZAR {_DOLLARS}"),
+    **dict.fromkeys(("øre", "öre", "ore"), "DKK NOK SEK"),
+    "p": "GBP",
+    "pence": "GBP",
+    "gbx": "GBP",
+    "rp": "CHF",
+    "eurocent": "EUR",
+    "snt": "EUR",
+}
+_PER_ENERGY = re.compile(r"(?:/|per|_)[ _]*([km])(?: ?wh[e_]?l?|(?:ilo|ega)watt[- ]?hour)(?![a-z])")
 _UNIT_EXAMPLES = "'g/kWh', 'kg/kWh' or 'lb/MWh'"
 _YEARS = ("y", "yr", "year", "years")
 
@@ -37,6 +60,23 @@ def parse_intensity_unit(value: object) -> float:
     if (scale := find_intensity_unit(parse_text(value))) is None:
         raise SettingError(f"{value!r} is not a unit of intensity, such as {_UNIT_EXAMPLES}")
     return scale
+
+
+def find_price_unit(text: str) -> tuple[list[str], float] | None:
+    """The words for money in the unit that `text` mentions, and the kWh that they buy."""
+    if not (match := _PER_ENERGY.search(text.lower())):
+        return None
+    *before, last = "", *re.findall(r"[^\W\d_]+|[$€£¢¥]", text.lower()[: match.start()])
+    if last not in MONEY | HUNDREDTHS and not re.fullmatch("(?!lbs)[a-z]{3}|currency", last):
+        return None
+    is_pair = before[-1] in HUNDREDTHS or (before[-1] in MONEY and last != "currency")  # c€, US$
+    return [*before[-1:] * is_pair, last], _KWH[match[1]]
+
+
+def parse_price_unit(value: object) -> str:
+    if find_price_unit(text := parse_text(value)) is None:
+        raise SettingError(f"{value!r} is not a unit of price, such as 'EUR/MWh' or 'p/kWh'")
+    return text
 
 
 def parse_grams_per_kwh(value: object) -> float:
@@ -75,7 +115,9 @@ class CarbonSettings:
 
     site: str | None = setting(None, parse_text, "A site profile, such as 'frontier'.")
     region: str | None = setting(
-        None, parse_text, "A country, state, province or GCP region, such as 'FR' or 'US-TN'."
+        None,
+        parse_text,
+        "A country, state, grid zone or cloud region, such as 'FR', 'DE-LU' or 'us-east-1'.",
     )
     intensity: str | None = setting(
         None,
@@ -88,14 +130,17 @@ class CarbonSettings:
         one_of("life-cycle", "direct"),
         "life-cycle or direct: which to take from a source that has both, or what a number is.",
     )
+    intensity_column: str | None = setting(
+        None, parse_text, "The column to read, in an intensity file that has several."
+    )
     intensity_unit: float | None = setting(
         None, parse_intensity_unit, "The unit of an intensity file that names none, as in 'lb/MWh'."
     )
     intensity_timezone: tzinfo | None = setting(
-        None, parse_timezone, "The time zone of an intensity file that names none, such as 'UTC'."
+        None, parse_timezone, "The time zone of an intensity or price file that names none."
     )
     intensity_date_order: Literal["dmy", "mdy"] | None = setting(
-        None, one_of("dmy", "mdy"), "dmy or mdy, for an intensity file with dates like 01/02/2024."
+        None, one_of("dmy", "mdy"), "dmy or mdy, for a series with dates like 01/02/2024."
     )
     market_intensity: float | None = setting(
         None, parse_grams_per_kwh, "g/kWh of the site's supply contract, for a market-based figure."
@@ -105,6 +150,12 @@ class CarbonSettings:
     price: Price | None = setting(None, parse_price, "Such as '0.12 USD/kWh' or '2 EUR/GPU-hour'.")
     price_series: Path | None = setting(
         None, parse_path, "A CSV file of electricity prices over time; price holds outside it."
+    )
+    price_column: str | None = setting(
+        None, parse_text, "The column to read, in a price file that has several."
+    )
+    price_unit: str | None = setting(
+        None, parse_price_unit, "The unit of a price file that names none, as in 'EUR/MWh'."
     )
     embodied_gpu: float | None = setting(
         None, parse_embodied, "CO2e of making one GPU, such as '164 kg'."

@@ -52,7 +52,7 @@ _SETTINGS = (
     "power_limit",
     *("precisions", "power_caps", "site", "region", "pue", "price", "intensity"),
     *("intensity_basis", "intensity_unit", "intensity_timezone", "intensity_date_order"),
-    *("price_series", "pause", "restart_time"),
+    *("intensity_column", "price_series", "price_column", "price_unit", "pause", "restart_time"),
 )
 
 

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import csv
+import io
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import chain, compress, islice, takewhile, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from greentrain.core.errors import SettingError
 from greentrain.core.io.text_files import MAX_FILE_BYTES, read_text
 
 MAX_TITLE_ROWS = 50
+NUMBER = re.compile(r"[-+\u2212]?[.,]?\d[\d.,'\u2019_ \u00a0\u202f]*([eE][-+]?\d+)?")
+_CELLS_AT_ONCE = 50_000
 _SEPARATORS = (",", ";", "\t", "|")
-_MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none"})
+_MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "n/e", "nd", "nan", "null", "none"})
 _TOTALS = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
-_UNIT = re.compile(r"|-+|%|\(.*\)|\[.*\]|[a-zA-Z][\w₂ ]*/\w+|(?i:units?|utc|[km]?(s|g|w|wh|j))")
+_UNIT = re.compile(
+    r"|-+|%|\(.*\)|\[.*\]|[a-zA-Z$€£¢][\w₂? ]*/\w+|(?i:units?|utc|[km]?(s|g|w|wh|j))"
+)
+_NUMBER_IN_BATCH = re.compile(rf"\0\s*{NUMBER.pattern}\s*(\0|$)")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # 1,234 or 1.234
 _NUMBER = {
@@ -29,6 +37,7 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+T = TypeVar("T", bound="MutableSequence[Any]")
 
 
 class Row(NamedTuple):
@@ -40,6 +49,11 @@ class Row(NamedTuple):
 def fold(name: str) -> str:
     """A column name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold().replace("₂", "2"))
+
+
+def words(name: str) -> list[str]:
+    """In lower case. `HourUTC`, `hour_utc` and `Hour (UTC)` have the same."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
 
 
 @dataclass
@@ -63,38 +77,47 @@ class Table:
 
     def number(self, row: Row, column: int | str) -> float | None:
         """None for an empty cell, a mark such as N/A, or a column that is not there."""
-        text = self.text(row, column)
+        try:
+            return self.parse_number(self.text(row, column), column)
+        except ValueError as error:
+            raise self.error(row, str(error)) from None
+
+    def parse_number(self, text: str, column: int | str) -> float | None:
+        if self._usual_number.fullmatch(text):
+            return float(text.replace(",", "."))
         if text.casefold() in _MISSING:
             return None
         digits = _plain(text)
-        mark = self._mark_of(digits, row, column)
-        try:
+        mark = "." if _NUMBER["."].fullmatch(digits) else ","
+        if _AMBIGUOUS.fullmatch(digits) and not (mark := self._mark_for(digits)):
+            raise ValueError(
+                f"{digits!r} under {self.name(column)!r} could have a thousands mark or a decimal "
+                "mark. Save the file with commas between columns and decimal points"
+            )
+        with suppress(ValueError):
             if _NUMBER[mark].fullmatch(digits):
                 value = float(digits.replace("," if mark == "." else ".", "").replace(",", "."))
                 if math.isfinite(value):
                     return value
-        except ValueError:
-            pass
-        raise self.error(row, f"{text[:40]!r} under {self._name(column)!r} is not a number")
+        raise ValueError(f"{text[:40]!r} under {self.name(column)!r} is not a number")
 
     def error(self, row: Row, message: str) -> SettingError:
         return SettingError(f"{self.path}, line {row.line}: {message}")
 
-    def _name(self, column: int | str) -> str:
+    def name(self, column: int | str) -> str:
         return column if isinstance(column, str) else self.header[column] or f"column {column + 1}"
 
-    def _mark_of(self, digits: str, row: Row, column: int | str) -> str:
-        if not _AMBIGUOUS.fullmatch(digits):
-            return "." if _NUMBER["."].fullmatch(digits) else ","
+    def _mark_for(self, digits: str) -> str:
+        """The decimal mark by which to read a number such as 1,234, or "" if that is in doubt."""
         if "." in digits and self.separator == "," and "," not in self._marks:
             return "."
-        if len(self._marks) == 1:
-            return next(iter(self._marks))
-        raise self.error(
-            row,
-            f"{digits!r} under {self._name(column)!r} could have a thousands mark or a decimal "
-            "mark. Save the file with commas between columns and decimal points",
-        )
+        return next(iter(self._marks)) if len(self._marks) == 1 else ""
+
+    @cached_property
+    def _usual_number(self) -> re.Pattern[str]:
+        """One that needs no closer look."""
+        mark = self._mark_for(".")
+        return re.compile(r"-?\d{1,20}" + (rf"(?:\{mark}\d+)?" if mark else ""), re.ASCII)
 
     @cached_property
     def _index(self) -> dict[str, int]:
@@ -113,6 +136,52 @@ class Table:
         }
 
 
+@dataclass
+class LongTable(Table):
+    """A table that may have millions of rows, and is read by column. `rows` has only the first."""
+
+    lines: array[int] = field(default_factory=lambda: array("I"))
+    short_rows: dict[int, Row] = field(default_factory=dict)  # the first of each length
+    # Each batch has one string for each column, since a string for each cell is ten times as large.
+    _batches: list[list[str]] = field(default_factory=list)
+    _masks: list[bytes] = field(default_factory=list)
+
+    def column(self, index: int) -> Iterator[str]:
+        batches = (batch[index].split("\0")[1:] for batch in self._batches)
+        cells: Iterator[str] = chain.from_iterable(batches)
+        for mask in self._masks:
+            cells = compress(cells, mask)
+        return map(str.strip, cells)
+
+    def distinct(self, *names: str) -> set[str]:
+        """The texts in the first of these columns that the table has."""
+        return set() if (index := self.find(*names)) is None else set(self.column(index)) - {""}
+
+    def has_numbers(self, index: int) -> bool:
+        return any(_NUMBER_IN_BATCH.search(batch[index]) for batch in self._batches)
+
+    def keep(self, is_kept: Iterable[bool]) -> None:
+        """Leave the other rows out from now on."""
+        mask = bytes(is_kept)
+        self._masks.append(mask)
+        self.lines = array("I", compress(self.lines, mask))
+
+    def convert(self, function: Callable[[str], object], texts: Iterable[str], into: T) -> T:
+        """`into`, a list or an array, with a result for each row. A ValueError gets its line."""
+        try:
+            into.extend(map(function, texts))
+        except ValueError as error:
+            raise self.error_at(len(into), str(error)) from None
+        return into
+
+    def error_at(self, position: int, message: str) -> SettingError:
+        return self.error(Row(self.lines[position], []), message)
+
+    def add_batch(self, rows: list[list[str]]) -> None:
+        columns = zip_longest([""] * len(self.header), *rows, fillvalue="")
+        self._batches.append(list(map("\0".join, columns)))
+
+
 def _plain(text: str) -> str:
     return _GROUPING.sub("", text).replace("\u2212", "-")
 
@@ -122,10 +191,16 @@ def read_table(path: Path, columns: Sequence[str], max_bytes: int = MAX_FILE_BYT
     text, wanted = read_text(path, max_bytes), set(map(fold, columns))
     what = f"header row with the columns {', '.join(columns)}"
     top, separator = _locate(path, text, lambda cells: wanted <= set(map(fold, cells)), what)
-    return _table(path, text, separator, top)
+    table = Table(path, top.cells, [], [], separator)
+    for row in _rows(path, text, separator):
+        if row.line <= top.line or row.cells == top.cells or _is_remark(row, len(top.cells)):
+            continue
+        if table.rows or not _holds_units(row):
+            table.rows.append(_fitted(table, row))
+    return table
 
 
-def read_data_table(path: Path, is_data: Callable[[list[str]], bool], expected: str) -> Table:
+def read_long_table(path: Path, is_data: Callable[[list[str]], bool], expected: str) -> LongTable:
     """The table whose columns can have any names, or none: it starts where `is_data` first holds.
 
     The header is the row above that one. Without such a row, every column's name is "".
@@ -133,16 +208,58 @@ def read_data_table(path: Path, is_data: Callable[[list[str]], bool], expected: 
     text = read_text(path)
     first, separator = _locate(path, text, is_data, f"row with {expected}")
     above = list(takewhile(lambda row: row.line < first.line, _rows(path, text, separator)))
-    headers = [row for row in above[-2:] if sum(map(bool, row.cells)) > 1]
-    if len(headers) == 2 and _holds_units(headers[1]):
-        table = _table(path, text, separator, headers[0])
-        units = (*headers[1].cells, *[""] * len(table.header))
-        pairs = zip(table.header, units, strict=False)
-        table.header = [f"{name} ({unit})" if fold(unit) else name for name, unit in pairs]
-        return table
-    if above[-1:] == headers[-1:] != []:
-        return _table(path, text, separator, above[-1])
-    return _table(path, text, separator, Row(first.line - 1, [""] * len(first.cells)))
+    while above and _looks_alike(above[-1], first):  # it only lacks its value
+        first = above.pop()
+    names = [row.cells for row in above[-2:] if any(row.cells[1:])]
+    if len(names) == 2 and _holds_units(above[-1]):
+        pairs = zip_longest(*names, fillvalue="")
+        header = [f"{name} ({unit})" if fold(unit) else name for name, unit in pairs]
+    else:
+        names = names[-1:] if above and any(above[-1].cells[1:]) else []
+        header = names[0] if names else [""] * len(first.cells)
+    titles = [" ".join(filter(None, row.cells)) for row in above[: len(above) - len(names)]]
+    table = LongTable(path, header, [], titles, separator)
+    records = _records(table, text, first, names)
+    size = 1 + _CELLS_AT_ONCE // len(header)
+    while batch := list(islice(records, size)):
+        table.add_batch(batch)
+        for line, cells in zip(table.lines, () if table.rows else batch, strict=False):
+            table.rows.append(_fitted(table, Row(line, _stripped(cells))))
+    if not table.rows:
+        raise SettingError(f"{path} has no row with {expected}")
+    return table
+
+
+def _records(
+    table: LongTable, text: str, first: Row, headers: list[list[str]]
+) -> Iterator[list[str]]:
+    """The rows from `first` on that hold data. Only one that is unlike the others is examined."""
+    reader, width = _reader(text, table.separator), len(table.header)
+    usual, labels, add_line = 0, set[str](), table.lines.append
+    with _reading(table.path, reader):
+        for cells in reader:
+            if not (
+                0 < len(cells) == usual
+                and (cells[0][:1].isdigit() or cells[0] in labels)
+                and (usual <= width or not any(cells[width:]))
+            ):
+                row = Row(reader.line_num, _stripped(cells))
+                is_record = row.line >= first.line and any(row.cells) and row.cells not in headers
+                if not is_record or _is_remark(row, width):
+                    continue
+                if _fitted(table, row).is_short:
+                    table.short_rows.setdefault(len(cells), row)
+                usual = len(cells)
+                if len(labels) < _CELLS_AT_ONCE:
+                    labels.add(cells[0])
+            add_line(reader.line_num)
+            yield cells
+
+
+def _looks_alike(row: Row, other: Row) -> bool:
+    """Whether they have a date or the like, of the same form, in the same column."""
+    forms = ([re.sub(r"\d", "0", cell) for cell in one.cells] for one in (row, other))
+    return any(a == b and a.count("0") >= 4 for a, b in zip(*forms, strict=False))
 
 
 def _locate(
@@ -153,18 +270,6 @@ def _locate(
     if not found:
         raise SettingError(f"{path} has no {what}")
     return max(found, key=lambda match: len(match[0].cells))
-
-
-def _table(path: Path, text: str, separator: str, top: Row) -> Table:
-    table = Table(path, top.cells, [], [], separator)
-    for row in _rows(path, text, separator):
-        if row.line <= top.line and row != top:
-            table.titles.append(" ".join(filter(None, row.cells)))
-        elif row.cells == top.cells or _is_remark(row, len(top.cells)):
-            continue
-        elif table.rows or not _holds_units(row):
-            table.rows.append(_fitted(table, row))
-    return table
 
 
 def _is_remark(row: Row, width: int) -> bool:
@@ -202,12 +307,26 @@ def _find_row(
 
 
 def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
-    lines = (match[0] for match in re.finditer(r".*\n|.+", text))  # StringIO would copy it all
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        for raw in reader:
-            cells = [cell.strip().lstrip("\ufeff") for cell in raw]
+    reader = _reader(text, separator)
+    with _reading(path, reader):
+        for cells in map(_stripped, reader):
             if any(cells):
                 yield Row(reader.line_num, cells)
+
+
+def _reader(text: str, separator: str) -> Any:
+    # One StringIO would copy it all, at four bytes for each character.
+    pieces = (io.StringIO(match[0]) for match in re.finditer(r"(?s).{1,65536}[^\n]*\n?", text))
+    return csv.reader(chain.from_iterable(pieces), delimiter=separator, skipinitialspace=True)
+
+
+@contextmanager
+def _reading(path: Path, reader: Any) -> Iterator[None]:
+    try:
+        yield
     except csv.Error as error:
         raise SettingError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _stripped(cells: list[str]) -> list[str]:
+    return [cell.strip().lstrip("\ufeff") for cell in cells]

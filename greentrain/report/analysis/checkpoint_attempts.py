@@ -25,7 +25,7 @@ from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve
 from greentrain.report.analysis.losses import Stretch
 from greentrain.report.analysis.meters import meter_use
 from greentrain.report.analysis.pricing import PricedAttempt, price, source_use
-from greentrain.report.analysis.rates import IntensityHistory, RateHistory, Rates
+from greentrain.report.analysis.rates import IntensityHistory, PriceHistory, Rates
 from greentrain.report.model import Carried, MeterUse
 from greentrain.settings import Settings
 
@@ -100,7 +100,7 @@ def price_carried(
     rates = Rates(
         joules / it if (it := energy.it_joules) else 1.0,
         IntensityHistory([(start, intensity)]),
-        RateHistory([(start, totals.facility_surcharge / joules if joules else 0.0)]),
+        PriceHistory([(start, totals.facility_surcharge / joules if joules else 0.0, False)]),
     )
     seconds = totals.seconds or math.inf
     curve = EnergyCurve(energy, start, [end], [energy.gpu_joules or 0], [energy.host_joules or 0])

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from greentrain.carbon.embodied import embodied_gpu_grams
 from greentrain.control.types import Range
 from greentrain.core.energy import Totals
-from greentrain.core.formatting import format_carbon, format_number
+from greentrain.core.formatting import format_carbon, format_number, percent
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.units import HOUR, JOULES_PER_KWH
 from greentrain.report.analysis.meters import derived_basis
+from greentrain.report.analysis.pricing import PricedAttempt
 from greentrain.report.model import Emissions, EnergyUse, IntensityUse, MeterUse, RunCost, Water
 from greentrain.settings import Settings
 
@@ -100,7 +102,9 @@ def water_of(energy: EnergyUse, settings: Settings) -> Water | None:
     return Water(litres=litres, litres_per_kwh=settings.wue)
 
 
-def cost_of(totals: Totals, settings: Settings) -> RunCost | None:
+def cost_of(
+    totals: Totals, settings: Settings, attempts: Sequence[PricedAttempt] = ()
+) -> RunCost | None:
     """A price per kWh applies to the facility's energy, whatever the budget's scope."""
     price = settings.price
     if price is None or (price.per == "joules" and totals.energy.it_joules is None):
@@ -109,6 +113,13 @@ def cost_of(totals: Totals, settings: Settings) -> RunCost | None:
     amount, mean, origin = totals.usage("facility", price).cost, price.value, ""
     if settings.price_series and totals.facility_joules:
         mean = amount / totals.facility_joules
-        origin = f" on average, by {without_surrogates(settings.price_series.name)}"
+        name = without_surrogates(settings.price_series.name)
+        origin = f" on average, by {name}"
+        unlisted = sum(attempt.unlisted_joules for attempt in attempts) / totals.facility_joules
+        if math.isclose(unlisted, 1):
+            origin = f" ({name} covers none of the run)"
+        elif unlisted:
+            usual = f"{format_number(price.value * scale, 4)} {price.currency}/{unit}"
+            origin += f" ({usual} for the {percent(unlisted)} of the energy that it does not cover)"
     text = f"{format_number(mean * scale, 4)} {price.currency}/{unit}{origin}"
     return RunCost(amount=amount, currency=price.currency, price=text)

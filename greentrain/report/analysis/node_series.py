@@ -11,7 +11,7 @@ from greentrain.core.energy import Lever
 from greentrain.ledger.reader import Periodic
 from greentrain.ledger.records import IntensityChanged, JobState, Loss, Reading
 from greentrain.report.analysis.losses import LossColumns
-from greentrain.report.analysis.rates import IntensityHistory, RateHistory
+from greentrain.report.analysis.rates import IntensityHistory, PriceHistory
 
 
 class NodeSeries:
@@ -28,7 +28,7 @@ class NodeSeries:
         self.job_times, self.job_gpu, self.job_host = array("d"), array("d"), array("d")
         self.precisions: list[str] = []
         self.first_lever: Lever | None = None
-        self.intensities, self.surcharges = IntensityHistory(), RateHistory()
+        self.intensities, self.surcharges = IntensityHistory(), PriceHistory()
         self.losses = LossColumns()
 
     def add(self, record: Periodic) -> None:
@@ -50,7 +50,7 @@ class NodeSeries:
         elif isinstance(record, IntensityChanged):
             self.intensities.add_intensity(record.time, record.intensity)
         else:
-            self.surcharges.add(record.time, record.surcharge_per_joule)
+            self.surcharges.add_price(record.time, record.surcharge_per_joule)
 
     def joules(self) -> Iterator[Sequence[float]]:
         """Each reading's joules by meter. Meters that were found later are missing from it."""

@@ -35,6 +35,7 @@ class PricedAttempt(Struct):
     rows: list[Interval]  # each one's `spent` is its own, not yet a running sum
     sources: list[IntensityUse]
     losses: list[Stretch] = []  # with what this attempt had spent by each
+    unlisted_joules: float = 0.0  # of the facility's, used while a price series had no price
 
 
 class Pricer:
@@ -99,7 +100,7 @@ def price(
     # What other nodes used just before the lead's start, or after its end, counts at that edge.
     gpu[0], gpu[-1] = 0.0, total.gpu_joules or 0.0
     host[0], host[-1] = 0.0, total.host_joules or 0.0
-    whole, series = Totals(), []
+    whole, series, unlisted = Totals(), [], 0.0
     sources: dict[object, IntensityUse] = {}
     for _, stretches in groupby(range(len(knots) - 1), lambda at: bisect_right(edges, knots[at])):
         row, row_start, is_filled = Totals(), end, False
@@ -119,6 +120,7 @@ def price(
             )
             _add_source(sources, source_use(intensity, totals))
             row += totals
+            unlisted += totals.facility_joules * surcharges.gaps.at(begin)
             row_start, is_filled = min(row_start, begin), is_filled or bool(intensity.filled)
             while waiting and (waiting[0].time <= finish or finish == end):
                 losses.append(waiting.popleft().after(whole + row))
@@ -139,7 +141,7 @@ def price(
                 eval_loss=mean_of(losses[earlier_losses:], held_out=True),
             )
         )
-    return PricedAttempt(summary, whole, whole, series, list(sources.values()), losses)
+    return PricedAttempt(summary, whole, whole, series, list(sources.values()), losses, unlisted)
 
 
 def series_row(totals: Totals, idle_grams_per_kwh: float, **fields: Any) -> Interval:

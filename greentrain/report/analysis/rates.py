@@ -28,6 +28,7 @@ REPRICING_SETTINGS = tuple(item.name for item in fields(CarbonSettings))
 _SOURCE_SETTINGS = frozenset(
     name for name in REPRICING_SETTINGS if name.startswith(("intensity", "region", "site"))
 )
+_PRICE_SETTINGS = frozenset(name for name in REPRICING_SETTINGS if name.startswith("price"))
 _LOST = "the ledger's record of the intensity is lost"
 
 
@@ -78,12 +79,26 @@ class IntensityHistory(RateHistory):
         return replace(self._kinds[index], grams_per_kwh=self._values[index])
 
 
+class PriceHistory(RateHistory):
+    """What a price series adds to `price`, per joule. `gaps` is 1 where the series has no price."""
+
+    def __init__(self, changes: Iterable[tuple[float, float, bool]] = ()) -> None:
+        super().__init__()
+        self.gaps = RateHistory()
+        for change in changes:
+            self.add_price(*change)
+
+    def add_price(self, time: float, surcharge: float, is_gap: bool = False) -> None:
+        self.add(time, surcharge)
+        self.gaps.add(time, is_gap)
+
+
 class Rates(NamedTuple):
     """What turns IT joules into facility joules, grams and money."""
 
     pue: float
     intensities: IntensityHistory  # never empty
-    surcharges: RateHistory  # per joule, by a price series
+    surcharges: PriceHistory
 
 
 def recovered_intensities(header: Header, job: JobState | None, end: float) -> IntensityHistory:
@@ -112,9 +127,9 @@ def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
     defaults = site_settings(str(asked["site"]), explicit=True) if "site" in asked else {}
     if "region" in asked:
         defaults.pop("intensity", None)
-    if "price" in asked:
-        dropped |= {"price_series"}
-    elif "price_series" in asked or recorded.price_series:
+    if asked.keys() & {"price", "price_series"}:
+        dropped |= _PRICE_SETTINGS - {"price"}
+    if "price" not in asked and ("price_series" in asked or recorded.price_series):
         defaults = {**defaults, **{k: v for k, v in recorded.given.items() if k == "price"}}
     new = Settings.parse({**defaults, **asked})
     given = {name: value for name, value in recorded.given.items() if name not in dropped}
@@ -132,9 +147,9 @@ def new_rates(settings: Settings, asked: Set[str], start: float, end: float) -> 
             (time, replace(value, source=without_surrogates(value.source)))
             for time, value in intensity_history(settings, start, end)
         )
-    if asked & {"price", "price_series"} or ("site" in asked and not settings.price_series):
+    if asked & _PRICE_SETTINGS or ("site" in asked and not settings.price_series):
         prices = open_prices(settings)
-        new["surcharges"] = RateHistory(prices.history(start, end) if prices else ())
+        new["surcharges"] = PriceHistory(prices.history(start, end) if prices else ())
     if "pue" in asked or ("site" in asked and "pue" in settings.given):
         new["pue"] = settings.pue
     return new

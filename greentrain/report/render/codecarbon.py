@@ -124,7 +124,11 @@ def _location(place: Place | None) -> dict[str, Cell]:
         return {"on_cloud": "N"}
     country = country_name(place.country)
     found: dict[str, Cell] = {"country_name": country, "country_iso_code": place.country}
-    if place.name.startswith("GCP "):
-        return found | {"on_cloud": "Y", "cloud_provider": "gcp", "cloud_region": place.code}
+    if place.provider:
+        return found | {
+            "on_cloud": "Y",
+            "cloud_provider": place.provider,
+            "cloud_region": place.code,
+        }
     region = None if place.name == country else place.name.partition(",")[0].lower()
     return found | {"on_cloud": "N", "region": region}

@@ -158,7 +158,10 @@ def test_watttime_files_are_marginal_and_in_pounds(read):
         (HEADER + "2024-01-12 22:00,300,5", "line 2.*decimal commas"),
         (HEADER + "2024-01-12 22:00,", "no intensity values"),
         ("time UTC;g/kWh\n2024-01-12 22:00;1,234", "line 2.*thousands mark"),
-        ("time UTC,a,b\n2024-01-12 22:00,1,2", "any of 'a', 'b'"),
+        (
+            "time UTC,a,b\n2024-01-12 22:00,1,2",
+            "any of 'a' and 'b'.*intensity_column.*intensity_unit",
+        ),
         (HEADER, "no row with a time"),
         ("", "no row with a time"),
         ("t\0i\0m\0e\0", "UTF-8"),

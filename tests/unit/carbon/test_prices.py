@@ -65,7 +65,7 @@ def test_a_file_as_people_save_it(tmp_path, text):
     [
         ("time,price\n2024-03-01 12:00Z,85\n", "names no unit"),
         ("time,USD/MWh\n2024-03-01 12:00Z,85\n", "is in USD, but price is in EUR"),
-        ("time,DE EUR/MWh,FR EUR/MWh\n2024-03-01 12:00Z,85,70\n", "one column of prices"),
+        ("time,DE EUR/MWh,FR EUR/MWh\n2024-03-01 12:00Z,85,70\n", "price_column.*region"),
         ("time,EUR/MWh\n2024-03-01 12:00Z,85\n2024-03-01 12:00Z,86\n", "comes twice"),
         ("time,EUR/MWh,forecast\n2024-03-01 12:00Z,85 kg,80\n", "is not a number"),
         ("time,EUR/MWh\n2024-03-01 12:00,85\n", "no time zone"),

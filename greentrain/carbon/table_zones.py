@@ -1,0 +1,59 @@
+"""Finding the zone that `region` names, in a table whose zones are rows or columns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+from greentrain.carbon.places import fold_name, zone_spellings
+from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.formatting import listed
+from greentrain.core.io.csv_files import LongTable
+
+T = TypeVar("T")
+# The finest first.
+_ZONE_COLUMNS = (
+    *("zone id", "zone", "bidding zone", "price area", "map code", "ba", "region", "region id"),
+    *("zone name", "state", "province", "area", "country", "entity", "iso3 code", "iso code"),
+)
+# What a column's name may have besides its zone: a unit, and words for the value.
+_NOT_THE_ZONE = re.compile(
+    r"\[.*|\([^)]*/.*|\([A-Z]{3}\)$|^BZN\||[^\s\[(_]+/\w?wh\w*"
+    r"|(?<![a-z])(?:prices?|preis|spot|day|ahead"
+    r"|carbon|co2e?|intensity|forecast|actual|eur|usd|gbp|g|per|[km]wh)(?![a-z])",
+    re.IGNORECASE,
+)
+
+
+def keep_zone_rows(table: LongTable, region: str | None) -> str | None:
+    """Leave the rows of other zones out, and return the name of the one that is left."""
+    columns = [index for name in _ZONE_COLUMNS if (index := table.find(name)) is not None]
+    zones: dict[str, set[str]] = {}
+    for labels in set(zip(*map(table.column, columns), strict=True)):
+        zones.setdefault(labels[0], set()).update(labels)
+    if len(zones.keys() - {""}) <= 1:
+        return max(zones, default="") or None
+    if len(found := naming_region(zones, region)) != 1:
+        names = sorted(found or zones.keys() - {""})
+        hint = "" if found else did_you_mean(region or "", names)
+        raise SettingError(
+            f"{table.path} holds {len(zones)} zones. Set region to one of them: "
+            f"{listed([repr(name[:40]) for name in names])}.{hint}"
+        )
+    table.keep(map(found[0].__eq__, table.column(columns[0])))
+    return found[0]
+
+
+def zone_in_name(name: str) -> str:
+    """`SE3` of `SE3 Price (EUR)`."""
+    return _NOT_THE_ZONE.sub("", name).strip(" _-()")
+
+
+def naming_region(labels: Mapping[T, set[str]], region: str | None) -> list[T]:
+    """Those with the label that fits `region` best."""
+    folded = {key: {fold_name(n.removeprefix("BZN|")) for n in labels[key]} for key in labels}
+    for spelling in filter(None, map(fold_name, zone_spellings(region) if region else ())):
+        if found := [key for key, names in folded.items() if spelling in names]:
+            return found
+    return []
