@@ -11,7 +11,7 @@ from greentrain.core.errors import SettingError
 from greentrain.core.io.csv_files import words
 from greentrain.core.units import JOULES_PER_KWH
 from greentrain.settings import Settings
-from greentrain.settings.carbon import HUNDREDTHS, MONEY, find_price_unit
+from greentrain.settings.carbon import find_money, find_price_unit
 
 MAX_PER_KWH = 1e5
 # Those that may stand alone in a column's name, as in SpotPriceDKK.
@@ -68,8 +68,8 @@ def open_prices(
     given = _scale("price_unit", currency, settings.price_unit or "")
     scales = {}
     for column in file.columns:
-        cells = map(str.lower, file.table.distinct("currency"))
-        _check(str(path), [*_money(file.table.header[column]), *cells], currency)
+        money = [*_money(file.table.header[column]), *file.table.distinct("currency")]
+        _check(str(path), money, currency)
         if (scale := file.scale(column, find, given)) is None:
             raise file.no_unit(column)
         scales[column] = scale
@@ -89,25 +89,25 @@ def _scale(origin: str, currency: str, text: str) -> float | None:
     if (unit := find_price_unit(text)) is None:
         return None
     money, kwh = unit
-    _check(origin, money, currency)
-    return (0.01 if HUNDREDTHS.keys() & money else 1.0) / kwh
+    _check(origin, [money], currency)
+    return (find_money(money) or [1.0])[0] / kwh
 
 
 def _money(name: str) -> list[str]:
-    codes = [word for word in words(name) if word in _CODES.split()]
-    return [*codes, *(find_price_unit(name) or [[]])[0]]
+    """All that a column's name says of its currency."""
+    codes = [word.upper() for word in words(name) if word in _CODES.split()]
+    return [*codes, unit[0]] if (unit := find_price_unit(name)) else codes
 
 
 def _foreign(money: list[str], currency: str) -> list[str]:
     """The words among `money` that cannot mean `currency`."""
-    meanings = {**MONEY, **HUNDREDTHS, "currency": currency}
-    return [word for word in money if currency not in meanings.get(word, word.upper())]
+    named = (word for word in money if word.lower() != "currency")
+    return [word for word in named if currency not in (find_money(word) or (1.0, []))[1]]
 
 
 def _check(origin: str, money: list[str], currency: str) -> None:
     for word in _foreign(money, currency):
-        name = {"p": "pence"}.get(word, word if word in MONEY | HUNDREDTHS else word.upper())
         raise SettingError(
-            f"{origin} is in {name[:20]}, but price is in {currency}. "
+            f"{origin} is in {'pence' if word == 'p' else word[:20]}, but price is in {currency}. "
             "Give price, and any budget of money, in the file's currency"
         )

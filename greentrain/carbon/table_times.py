@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import cache, cached_property, lru_cache
-from itertools import compress, count
+from itertools import chain, compress, count
 
 from greentrain.carbon.publishers import Publisher
 from greentrain.core.io.csv_files import NUMBER, LongTable, fold, words
@@ -31,18 +31,10 @@ _FIXED_ZONE = re.compile(
     r"(?:(?<![A-Za-z])(?i:utc|gmt)|(?<=[a-z])UTC|(?<=[a-z])Utc)(?: ?[-+]\d\d?(?::\d\d)?)?(?![a-z])"
 )
 _NAMED_ZONE = re.compile(r"(?:Africa|America|Asia|Australia|Europe|Pacific)/\w+")
-# In a column's name, CET means the clocks of Central Europe all year round.
-_ZONE_WORDS = {
-    "cet": "Europe/Brussels",
-    "mez": "Europe/Brussels",
-    "eet": "Europe/Helsinki",
-    "wet": "Europe/Lisbon",
-    "bst": "Europe/London",
-    "aest": "+10:00",
-    "jst": "+09:00",
+# The first that a name has counts, so that CET/CEST and GMT/BST follow the seasons.
+_ZONE_WORDS = {"bst": "Europe/London"} | {
+    word: word for word in ("cet", "mez", "eet", "wet", "cest", "mesz", "aest", "awst", "jst")
 }
-# Beside one time, it tells the two hours apart that have the same name when clocks go back.
-_LABELS = {"WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "UTC": 0}
 
 
 def is_time(cell: str) -> bool:
@@ -124,7 +116,7 @@ class TableTimes:
             self._first[index].isdigit() and len(self._first[index]) > 8
         ):
             return None
-        for other in (*range(index + 1, len(self._first)), *range(index)):
+        for other in chain(range(index + 1, len(self._first)), range(index)):
             cell, name = self._first[other], fold(self._table.header[other])
             if _TIME_OF_DAY.fullmatch(cell) or (cell.isdigit() and _HOUR.fullmatch(name)):
                 return other
@@ -253,10 +245,8 @@ def _is_unclear(parts: TimeParts) -> bool:
 
 
 def _split(text: str) -> TimeParts | None:
-    text, _, label = text.partition("(")
-    if (hours := _LABELS.get(label.removesuffix(")"))) is not None:
-        return split_time(f"{text} +{hours:02}:00")
-    return split_time(text) if not label or re.fullmatch(r"[A-Z]+/[A-Z]+\)", label) else None
+    """A label such as (CEST) tells apart the two hours that have one name. (CET/CEST) does not."""
+    return split_time(re.sub(r"\((?:([A-Z]+)|[A-Z]+/[A-Z]+)\)$", r"\1", text))
 
 
 @lru_cache(maxsize=1 << 17)
@@ -296,7 +286,7 @@ def _period(text: str) -> tuple[str, str] | None:
 
 def _mentioned_zone(text: str) -> tzinfo | None:
     """The time zone that a column's name or a title states, as "Datetime (UTC)" does."""
-    named = [_ZONE_WORDS[word] for word in words(text) if word in _ZONE_WORDS]
+    named = [zone for word, zone in _ZONE_WORDS.items() if word in words(text)]
     if match := _NAMED_ZONE.search(text) or (None if named else _FIXED_ZONE.search(text)):
         return parse_timezone(match[0])
     return parse_timezone(named[0]) if named else None

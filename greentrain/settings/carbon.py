@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from greentrain.core.errors import SettingError
+from greentrain.core.money import find_currency
 from greentrain.core.times import parse_timezone
 from greentrain.core.units import Price, parse_amount, parse_number, parse_price, split_quantity
 from greentrain.settings.declare import one_of, parse_path, parse_text, quantity, setting
@@ -23,27 +24,11 @@ _UNIT = re.compile(
     r"(?<![a-z])(?![gt]wh)(kg|gram|g|tonne|t|lb)s?[ _.-]*(?:of )?(?:co[2²?]?[ _.-]*(?:eq|e)?)?"
     r"[ _.]*(?:/|per)?[ _]*([kmg]?) ?wh(?![a-z])"
 )
-_DOLLARS = "USD AUD CAD NZD SGD HKD TWD MXN BRL"
-# What files call money, and the currencies that each word can mean.
-MONEY = {
-    **dict.fromkeys(("$", "dollar", "dollars"), _DOLLARS),
-    **dict.fromkeys(("€", "euro", "euros"), "EUR"),
-    "£": "GBP",
-    "¥": "JPY CNY",
-    "yen": "JPY",
-    "kr": "DKK NOK SEK",
-    "zł": "PLN",
-    "us": "USD",
-}
-HUNDREDTHS = {
-    **dict.fromkeys(("c", "ct", "cts", "cent", "cents", "¢"), f"EUR ZAR {_DOLLARS}"),
-    **dict.fromkeys(("øre", "öre", "ore"), "DKK NOK SEK"),
-    "p": "GBP",
-    "pence": "GBP",
-    "gbx": "GBP",
-    "rp": "CHF",
-    "eurocent": "EUR",
-    "snt": "EUR",
+# Money that several countries share. In a file, the setting `price` tells which is meant.
+_SHARED_MONEY = {
+    "kr": (1.0, ["DKK", "NOK", "SEK"]),
+    "¥": (1.0, ["JPY", "CNY"]),
+    **dict.fromkeys(("øre", "ore"), (0.01, ["DKK", "NOK", "SEK"])),
 }
 _PER_ENERGY = re.compile(r"(?:/|per|_)[ _]*([km])(?: ?wh[e_]?l?|(?:ilo|ega)watt[- ]?hour)(?![a-z])")
 _UNIT_EXAMPLES = "'g/kWh', 'kg/kWh' or 'lb/MWh'"
@@ -62,15 +47,22 @@ def parse_intensity_unit(value: object) -> float:
     return scale
 
 
-def find_price_unit(text: str) -> tuple[list[str], float] | None:
-    """The words for money in the unit that `text` mentions, and the kWh that they buy."""
+def find_money(word: str) -> tuple[float, list[str]] | None:
+    """The size of a file's unit of money, and the currencies that it may stand for."""
+    return _SHARED_MONEY.get(word.lower()) or find_currency(word)
+
+
+def find_price_unit(text: str) -> tuple[str, float] | None:
+    """The money in the unit that `text` mentions, and the kWh that it buys."""
     if not (match := _PER_ENERGY.search(text.lower())):
         return None
-    *before, last = "", *re.findall(r"[^\W\d_]+|[$€£¢¥]", text.lower()[: match.start()])
-    if last not in MONEY | HUNDREDTHS and not re.fullmatch("(?!lbs)[a-z]{3}|currency", last):
+    *_, before, last = "", "", *re.findall(r"[^\W\d_]+|[$€£¢¥₹₩₪]", text[: match.start()])
+    if not find_money(last) and not re.fullmatch("(?!lbs)[a-z]{3}|currency", last.lower()):
         return None
-    is_pair = before[-1] in HUNDREDTHS or (before[-1] in MONEY and last != "currency")  # c€, US$
-    return [*before[-1:] * is_pair, last], _KWH[match[1]]
+    # US$ and c€ are one unit, and "EUR cent" or "ct €" must not be taken for whole euros.
+    is_pair = last.lower() != "currency" and find_money(before + last)
+    is_cents = (find_money(before) or [1.0])[0] < 1
+    return before + last if is_pair else before if is_cents else last, _KWH[match[1]]
 
 
 def parse_price_unit(value: object) -> str:

@@ -316,6 +316,7 @@ def test_a_missing_hour_is_a_gap(text):
         ("load,price (ct/kWh)", {"currency": "GBP"}, "is in ct, but price is in GBP"),
         ("load,price (€/MWh)", {"currency": "USD"}, "is in €, but price is in USD"),
         ("load,price (US$/MWh)", {"currency": "AUD"}, "but price is in AUD"),
+        ("load,pris (øre/kWh)", {}, "is in øre"),
         ("load,price (HUF/kWh)", {}, "is in HUF"),
         ("load,PriceDKK", {"price_unit": "EUR/MWh"}, "is in DKK"),
         ("load,price", {"price_unit": "GBP/MWh"}, "price_unit is in GBP"),
