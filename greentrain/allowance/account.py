@@ -12,12 +12,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from greentrain.allowance import files, layout
-from greentrain.allowance.books import GOOD_FOR_SECONDS, MAX_NAME_LENGTH, Books, period_of, plus
+from greentrain.allowance.books import (
+    GOOD_FOR_SECONDS,
+    MAX_NAME_LENGTH,
+    Books,
+    period_of,
+    plus,
+    reserved,
+)
 from greentrain.allowance.evidence import investigate, is_suspect
 from greentrain.allowance.log import Log
 from greentrain.allowance.records import ZERO, Claim, Process, Vector, place, vector
 from greentrain.allowance.run_index import add_run
-from greentrain.allowance.slices import Grant, counted_in, decide, reserved
+from greentrain.allowance.slices import Grant, counted_in, decide
 from greentrain.allowance.status import used_by
 from greentrain.allowance.terms import open_terms, read_terms
 from greentrain.allowance.types import Holder, Need, Slice, Terms
@@ -56,6 +63,7 @@ class Account:
         self._lowered = self._stored.lowered
         self._in_force: Vector | None = None  # the limit that the run was last given
         self._last: Claim | None = None
+        self._peak = ZERO
         self._is_indexed = False
         self._random = random.Random()  # not the global one, which is the user's
 
@@ -64,22 +72,27 @@ class Account:
         return self._stored.terms
 
     def renew(self, need: Need) -> Slice:
-        """Book what was spent, and get a new slice. OSError means that the folder is out of sight."""
+        """Book what was spent, and get a new slice. Raises OSError while out of sight."""
+        now = self._clock()  # first, since it dates `need`, and the file system may stall
+        self._peak = tuple(map(max, self._peak, vector(need.per_second)))
         log = self._open()
         self._correct(log, _SUSPECTS_PER_RENEWAL)
-        claim, grant = self._ask(log.books, need)
-        if grant.is_last and self._correct(log, len(log.books.claims)):
-            claim, grant = self._ask(log.books, need)
+        claim, grant = self._ask(log.books, need, now)
+        if grant.is_last:  # look closer, since it ends the run
+            log.refresh()
+            self._correct(log, len(log.books.claims))
+            claim, grant = self._ask(log.books, need, now)
         if grant.is_last and self._is_unknown(log.books, claim.spent):
             return self._slice(log.books, claim, grant._replace(held=ZERO))
         self._index()
         # Others may get their claims in first, so a slice counts once it fits behind theirs.
         while True:
-            answers: list[tuple[Claim, Grant]] = []
-            log.append(claim, lambda: answers.append(self._ask(log.books, need, claim.time)))  # noqa: B023
-            again, checked = answers[0]
+            log.enter(claim)
+            again, checked = self._ask(log.books, need, now)
+            log.books.apply(claim, self.terms)
             fits = all(held <= most for held, most in zip(grant.held, checked.most, strict=True))
-            if fits and log.books.claims.get(self._holder.id) is claim:
+            is_booked = log.books.claims.get(self._holder.id) is claim
+            if fits and is_booked and grant.is_last == checked.is_last:
                 break
             claim, grant = replace(again, version=max(again.version, claim.version + 1)), checked
         self._last, self._lowered = claim, self._stored.lowered
@@ -88,13 +101,14 @@ class Account:
 
     def close(self, spent: Usage, status: Status) -> None:
         """Return what was not used. If this fails, others find the figure in the run's ledger."""
+        now = self._clock()
         log = self._open()
         if self._is_unknown(log.books, vector(spent)):
             return
         self._index()
         ended: Status = "interrupted" if status == "running" else status
         while True:
-            claim = replace(self._next_claim(log.books, spent), status=ended)
+            claim = replace(self._next_claim(log.books, spent, now), status=ended)
             log.append(claim)
             if log.books.claims.get(self._holder.id) is claim:
                 break
@@ -116,8 +130,8 @@ class Account:
         if not self._is_indexed and self._holder.run_dir:
             self._is_indexed = add_run(self._folder, self._holder.run_dir)
 
-    def _correct(self, log: Log, most: int) -> bool:
-        """Book what became of up to `most` other runs. Returns whether anything did."""
+    def _correct(self, log: Log, most: int) -> None:
+        """Book what became of up to `most` other runs."""
         now = self._clock()
         others = (claim for claim in log.books.running() if claim.holder.id != self._holder.id)
         suspects = [claim for claim in others if is_suspect(claim, now)]
@@ -126,9 +140,8 @@ class Account:
         for claim in found:
             if log.books.takes(claim):
                 log.append(claim)
-        return bool(found)
 
-    def _next_claim(self, books: Books, spent: Usage, now: float | None = None) -> Claim:
+    def _next_claim(self, books: Books, spent: Usage, now: float) -> Claim:
         """With no slice. It never goes back on an earlier one of the holder's own."""
         known = [claim for claim in (books.claims.get(self._holder.id), self._last) if claim]
         own = self._last or next((claim for claim in known if claim.evidence != "ledger"), None)
@@ -136,23 +149,26 @@ class Account:
         return Claim(
             holder=self._holder,
             version=1 + max((claim.version for claim in known), default=0),
-            time=max(self._clock() if now is None else now, own.time if own else 0.0),
+            time=max(now, own.time if own else 0.0),
             spent=total,
             limit=total,
         )
 
-    def _ask(self, books: Books, need: Need, now: float | None = None) -> tuple[Claim, Grant]:
+    def _ask(self, books: Books, need: Need, now: float) -> tuple[Claim, Grant]:
         claim = self._next_claim(books, need.spent, now)
         before = books.claims.get(self._holder.id)
         # The books as they will be once this spending is in them.
         booked = Books(
+            segment=books.segment,
             claims=dict(books.claims),
             spent={period: dict(rows) for period, rows in books.spent.items()},
         )
         standing = claim
-        if before and before.status == "running":
-            limit = tuple(map(max, before.limit, claim.spent))
-            standing = replace(before, version=claim.version, spent=claim.spent, limit=limit)
+        # The run knows its own slice, though the books may be out of date, damaged or forged.
+        known = self._last if self._last and self._last.good_until > now else before
+        if known and known.status == "running":
+            limit = tuple(map(max, known.limit, claim.spent))
+            standing = replace(known, version=claim.version, spent=claim.spent, limit=limit)
         booked.apply(claim, self.terms)
         booked.claims[self._holder.id] = standing
         keep = self._lowered == self._stored.lowered
@@ -165,6 +181,7 @@ class Account:
             good_until=claim.time + GOOD_FOR_SECONDS,
             earmark=grant.earmark,
             per_second=vector(need.per_second),
+            peak_per_second=self._peak,
             renew_seconds=grant.renew_seconds,
             agent=self._agent,
             parent=self._parent,

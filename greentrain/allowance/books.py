@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -35,12 +35,16 @@ def plus(first: Vector, second: Vector, factor: float = 1.0) -> Vector:
     return tuple([min(max(0.0, a + factor * b), MAX_FIGURE) for a, b in pairs])
 
 
+def reserved(claims: Sequence[Claim], index: int) -> float:
+    return sum([claim.limit[index] - claim.spent[index] for claim in claims])
+
+
 def shown(name: str | None) -> str:
     return printable((name or "")[:MAX_NAME_LENGTH])
 
 
-class Books(Struct, kw_only=True):
-    segment: int = 0  # of the log: all earlier ones are included
+class Books(Struct, kw_only=True, forbid_unknown_fields=True):
+    segment: int  # of the log: all earlier ones are included
     claims: dict[str, Claim] = {}  # by holder; running ones in order of arrival
     # By month, or "" if the budget is a total; then by user and project, joined by a tab:
     spent: dict[str, dict[str, Vector]] = {}
@@ -53,6 +57,9 @@ class Books(Struct, kw_only=True):
 
     def total(self, period: str) -> Vector:
         return tuple(map(sum, zip(ZERO, *self.spent.get(period, {}).values(), strict=True)))
+
+    def reserved(self) -> Vector:
+        return tuple(reserved(list(self.running()), index) for index in range(len(ZERO)))
 
     def takes(self, claim: Claim) -> bool:
         """A holder's own word wins over evidence that was found before it."""
@@ -71,7 +78,9 @@ class Books(Struct, kw_only=True):
             start = before.time
             end = min(end, start + GOOD_FOR_SECONDS, max(start, before.good_until))
         pairs = zip(claim.spent, before.spent if before else ZERO, strict=True)
-        self._book(claim.holder, tuple(new - old for new, old in pairs), start, end, terms)
+        change = tuple(new - old for new, old in pairs)
+        holder = before.holder if before and min(change) < 0 else claim.holder
+        self._book(holder, change, start, end, terms)
         if claim.status != "running":
             self.claims.pop(claim.holder.id, None)  # so that it is the last to be forgotten
         self.claims[claim.holder.id] = claim

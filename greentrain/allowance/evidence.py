@@ -78,7 +78,7 @@ def correction(claim: Claim, scope: Scope, now: float) -> Claim | None:
     elif is_dead and claim.evidence != "bound":
         # It cannot have drawn for longer than until now. One who can read its ledger knows more.
         seconds = max(0.0, now - claim.time) + UNRECORDED_SECONDS
-        bound = plus(claim.spent, claim.per_second, _DRAW_MARGIN * seconds)
+        bound = plus(claim.spent, claim.peak_per_second, _DRAW_MARGIN * seconds)
         limit = tuple(map(min, claim.limit, bound))
         return replace(claim, limit=limit, earmark=None, evidence="bound")
     if agent_runs is False and claim.evidence is None:

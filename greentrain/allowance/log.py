@@ -30,8 +30,8 @@ MAX_BOOKS_BYTES = 1 << 26
 _PATIENCE_SECONDS = 70.0  # NFS may cache for 60 s that a name does not exist
 _MAX_REPORTED = 10
 _MAX_TRIES = 1000
-_GONE = (errno.ENOENT, errno.ESTALE)
-_UNUSABLE = (*_GONE, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.ELOOP)
+_STRAY = "is no part of the log"
+_UNUSABLE = (errno.ENOENT, errno.ESTALE, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.ELOOP)
 
 
 def prepare_segment(within: Path, books: Books, like: os.stat_result) -> Path:
@@ -51,19 +51,23 @@ class Log:
     ) -> None:
         self._folder, self._stored, self._clock = folder, stored, clock
         self._root = folder / layout.LOG
-        self.books = Books()
+        self.books = Books(segment=0)
         self._seen: set[int] = set()  # the entries of the books' segment that they include
         self._load()
 
-    def append(self, claim: Claim, before: Callable[[], None] | None = None) -> None:
-        """`before` is called once the claim has its number, with the books up to that number."""
+    def append(self, claim: Claim) -> None:
+        self.enter(claim)
+        self.books.apply(claim, self._stored.terms)
+
+    def enter(self, claim: Claim) -> None:
+        """Give the claim its number. The books then hold all before it, and not yet the claim."""
         like = self._root.stat()
         failures: dict[int, int] = {}
         for _ in range(_MAX_TRIES):
             number = self.books.segment
             try:
                 if self._link(claim, like):
-                    break
+                    return
                 self._begin_next(layout.segment(self._folder, number) / layout.DRAFTS, like)
             except OSError as error:
                 if error.errno not in _UNUSABLE:
@@ -75,11 +79,15 @@ class Log:
                 if failures[number] > 2 and self.books.segment == number:
                     self._note(layout.segment(self._folder, number), "cannot be written")
                     self._begin_next(self._root, like)
-        else:
-            raise OSError(errno.EBUSY, "its log takes no entry")
-        if before:
-            before()
-        self.books.apply(claim, self._stored.terms)
+        raise OSError(errno.EBUSY, "its log takes no entry")
+
+    def refresh(self) -> None:
+        """Read the books again, past this client's caches."""
+        files.refresh(self._root)
+        self._load()
+        with suppress(OSError):
+            files.refresh(layout.segment(self._folder, self.books.segment))
+        self._load()
 
     def keep_copy(self) -> None:
         """The books outlive damage to all files of the users who came later."""
@@ -102,7 +110,7 @@ class Log:
                 files.refresh(self._root)
             if layout.numbers(files.names(self._root)) != numbers:
                 return self._load()
-            books = max(self._copies(), key=lambda copy: copy.segment, default=Books())
+            books = max(self._copies(), key=lambda copy: copy.segment, default=Books(segment=0))
             faults.append((self._root, "has no intact books, so some spending may be missing"))
             # Go on from the oldest segment that is left.
             books.segment = min((n for n in numbers if n >= books.segment), default=books.segment)
@@ -123,14 +131,16 @@ class Log:
                 books = files.decode(files.read(path, MAX_BOOKS_BYTES), Books)
                 if books.segment != number or path.parent.is_symlink():
                     raise files.DamagedFile("is out of place")
+                sums = (books.reserved(), *map(books.total, books.spent))
+                if any(map(self._stored.is_absurd_sum, sums)):
+                    raise files.DamagedFile("holds figures that no runs can have")
                 yield books
             except files.DamagedFile as error:
                 faults.append((path, str(error)))
             except OSError as error:
                 if error.errno not in _UNUSABLE:
                     raise
-                if error.errno not in _GONE:
-                    faults.append((path.parent, "is no part of the log"))
+                faults.append((path.parent, _STRAY))
 
     def _copies(self) -> Iterator[Books]:
         with suppress(OSError):
@@ -240,7 +250,7 @@ class Log:
     def _note_strays(self, folder: Path, listed: list[str], known: set[str]) -> None:
         strays = (name for name in listed if name not in known and not name.startswith("."))
         for name in islice(strays, _MAX_REPORTED):
-            self._note(folder / name, "is no part of the log")
+            self._note(folder / name, _STRAY)
 
     def _note(self, path: Path, fault: str) -> None:
         self.books.note(self._clock(), f"{files.described(path)} {fault}; it was left out.")

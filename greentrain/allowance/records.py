@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import gt
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -20,6 +21,7 @@ Vector = Annotated[tuple[Figure, ...], Meta(min_length=5, max_length=5)]
 ZERO: Vector = astuple(Usage())
 # One record that adds this many times the largest budget ever set is no honest run's.
 _ABSURD_FACTOR = 100
+_ABSURD_SUM_FACTOR = 1e6  # runs that only warn can go on for long
 
 
 def vector(usage: Usage) -> Vector:
@@ -40,7 +42,13 @@ class StoredTerms(Struct, frozen=True, kw_only=True):
 
     def is_absurd(self, claim: Claim, before: Claim | None) -> bool:
         figures = zip(claim.limit, before.limit if before else ZERO, self.largest, strict=True)
-        return any(0 < _ABSURD_FACTOR * most < new - old for new, old, most in figures)
+        return any(map(gt, claim.spent, claim.limit)) or any(
+            0 < _ABSURD_FACTOR * most < new - old for new, old, most in figures
+        )
+
+    def is_absurd_sum(self, total: Vector) -> bool:
+        figures = zip(total, self.largest, strict=True)
+        return any(most and not 0 <= value <= _ABSURD_SUM_FACTOR * most for value, most in figures)
 
 
 class Process(Struct, frozen=True, array_like=True):
@@ -60,6 +68,7 @@ class Claim(Struct, frozen=True, kw_only=True, omit_defaults=True):
     good_until: UnixTime = 0.0  # the reserved part counts against every month up to then
     earmark: Vector | None = None  # what it needs from `time` on in order to finish
     per_second: Vector = ZERO
+    peak_per_second: Vector = ZERO
     renew_seconds: Figure = 0.0
     status: Status = "running"
     agent: Process | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from greentrain.allowance.books import GOOD_FOR_SECONDS, Books, period_of, plus
+from greentrain.allowance.books import GOOD_FOR_SECONDS, Books, period_of, plus, reserved
 from greentrain.allowance.months import month_shares, month_span
 from greentrain.allowance.records import MAX_FIGURE, ZERO, Claim, Vector, place, vector
 from greentrain.allowance.types import Need, Terms
@@ -49,10 +49,6 @@ def counted_in(claims: Sequence[Claim], terms: Terms, time: float) -> Sequence[C
     return [claim for claim in claims if claim.time < end and claim.good_until >= start]
 
 
-def reserved(claims: Sequence[Claim], index: int) -> float:
-    return sum([claim.limit[index] - claim.spent[index] for claim in claims])
-
-
 def decide(
     books: Books, terms: Terms, own: str, need: Need, now: float, keep: bool, given: Vector | None
 ) -> Grant:
@@ -77,12 +73,14 @@ def decide(
     kept = _still_held(mine, terms, books, earlier + later, now) if mine else ZERO
     if mine and given:
         kept = tuple(map(min, kept, plus(given, mine.spent, -1.0)))
-    if not keep:
-        kept = tuple(max(min(h, low), min(h, room.get(n, h))) for n, (h, low) in _by(kept, least))
+    silent = [claim for claim in earlier + later if is_silent(claim, now)]
+    live = len(earlier) + len(later) - len(silent) + 1
+    if not keep:  # an equal part of what is left, in whatever order the runs hear of it
+        part = {n: value / live for n, value in _free(books, terms, silent, now).items()}
+        kept = tuple(min(held, max(low, part.get(n, held))) for n, (held, low) in _by(kept, least))
     most = tuple(max(held, room.get(n, MAX_FIGURE), 0.0) for n, held in enumerate(kept))
-    is_last = any(most[index] < least[index] or most[index] <= 0 for index in room)
+    is_last = any(most[index] <= least[index] for index in room)
 
-    live = sum(not is_silent(claim, now) for claim in running)
     shares = max(FEWEST_SHARES, SHARES_PER_RUN * live)
     seconds = SLICE_SECONDS if any(vector(need.spent)) else OPENING_SECONDS
     seconds = min([seconds, *(most[n] / shares / rate[n] for n in room if rate[n])])
@@ -93,6 +91,8 @@ def decide(
         held.append(min(most[index], max(0.0 if is_last else wanted, min(kept[index], needless))))
 
     renew = min(max(RENEW_SECONDS, live / RENEWALS_PER_SECOND), SLICE_SECONDS / 3)
+    if terms.per_month:  # so that each month gets its own part
+        renew = min(renew, month_span(now)[1] - now)
     renew = max(_SHORTEST_RENEW_SECONDS, min(renew, seconds / 2))
     expected = _with_later_months(most, rate, terms, need, now)
     return Grant(tuple(held), most, expected, earmark, is_last, renew)

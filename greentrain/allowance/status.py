@@ -12,13 +12,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from greentrain.allowance import files, layout
-from greentrain.allowance.books import Books, period_of, plus, shown
+from greentrain.allowance.books import Books, period_of, plus, reserved, shown
 from greentrain.allowance.evidence import investigate, is_suspect
 from greentrain.allowance.log import Log
 from greentrain.allowance.months import month_span
 from greentrain.allowance.records import ZERO, Claim, Vector, place
 from greentrain.allowance.run_index import run_dirs
-from greentrain.allowance.slices import counted_in, is_silent, reserved
+from greentrain.allowance.slices import counted_in, is_silent
 from greentrain.allowance.terms import create, is_allowance, open_terms, set_budget
 from greentrain.allowance.types import Holder, Terms
 from greentrain.core.energy import Usage

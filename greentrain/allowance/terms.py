@@ -34,6 +34,7 @@ def create(folder: Path, terms: Terms, group: str | None = None) -> None:
             f"{folder} is an allowance already. Change its budget with `greentrain allowance set`"
         )
     gid = None if group is None else _group_id(group)
+    stored = StoredTerms(format=FORMAT, terms=terms, largest=_raised(ZERO, terms.budget))
     with writing(folder):
         if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise SettingError(f"{folder} is in use. Name a new or an empty folder")
@@ -42,14 +43,14 @@ def create(folder: Path, terms: Terms, group: str | None = None) -> None:
         gid = found.st_gid if gid is None else gid
         # A folder that all may write stays so. The sticky bit keeps others from the terms.
         others = 0o7 if found.st_mode & stat.S_IWOTH and group is None else 0
-        files.make_folder(folder.resolve(), gid, 0o3770 | found.st_mode & 0o5 | others)
         shared = 0o2770 | found.st_mode & 0o5 | others
+        files.make_folder(folder.resolve(), gid, shared | stat.S_ISVTX)
         files.make_folder(folder / layout.LOG, gid, shared)
         for name in (layout.RUNS, layout.COPIES):
             files.make_folder(folder / name, gid, shared | stat.S_ISVTX)
         log = folder / layout.LOG
-        files.rename(prepare_segment(log, Books(), log.stat()), layout.segment(folder, 0))
-        _write(folder, StoredTerms(format=FORMAT, terms=terms, largest=_raised(ZERO, terms.budget)))
+        files.rename(prepare_segment(log, Books(segment=0), log.stat()), layout.segment(folder, 0))
+        _write(folder, stored)
 
 
 def set_budget(folder: Path, budget: tuple[Amount, ...]) -> Terms:

@@ -106,8 +106,12 @@ def _described(terms: Terms) -> str:
     return f"{_joined(terms)} {'per month' if terms.per_month else 'in total'}, scope {terms.scope}"
 
 
+def _share(status: AllowanceStatus, budget: Amount) -> float:
+    return float(getattr(status.spent, budget.dimension) / budget.value)
+
+
 def _is_spent(status: AllowanceStatus) -> bool:
-    return any(getattr(status.spent, one.dimension) >= one.value for one in status.terms.budget)
+    return any(_share(status, budget) >= 1 for budget in status.terms.budget)
 
 
 def _figure(usage: Usage, budget: Amount) -> str:
@@ -131,8 +135,7 @@ def _sections(status: AllowanceStatus) -> Iterator[RenderableType]:
         (
             [
                 str(budget),
-                f"{_figure(status.spent, budget)} "
-                f"({percent(getattr(status.spent, budget.dimension) / budget.value)})",
+                f"{_figure(status.spent, budget)} ({percent(_share(status, budget))})",
                 _figure(status.reserved, budget),
                 _figure(status.left, budget),
             ]
@@ -145,27 +148,24 @@ def _sections(status: AllowanceStatus) -> Iterator[RenderableType]:
         yield Text(f"\nAt the recent rate it runs out on {format_time(status.runs_out)}.")
     rows = [[one.user, one.project or "", _figures(one.spent, terms)] for one in status.spenders]
     yield from _section("Spending", ["User", "Project", ">Spent"], rows)
+    # One unit is all that a run's row has room for.
+    main = max(terms.budget, key=lambda budget: _share(status, budget))
     columns = ["Run", "User", ">Spent", ">Reserved"]
-    yield from _section(
-        plural(len(status.live), "live run"),
-        [*columns, ">Earmarked"],
-        [
-            [*_row(one, terms), _figures(one.to_finish, terms) if one.to_finish else ""]
-            for one in status.live
-        ],
-    )
-    yield from _section(
-        f"{plural(len(status.silent), 'silent run')}, which may have spent what is reserved",
-        [*columns, ">Silent for"],
-        [
-            [*_row(one, terms), format_duration(max(0.0, status.time - one.time))]
-            for one in status.silent
-        ],
-    )
+    rows = [
+        [*_row(one, main), _figure(one.to_finish, main) if one.to_finish else ""]
+        for one in status.live
+    ]
+    yield from _section(plural(len(rows), "live run"), [*columns, ">Earmarked"], rows)
+    rows = [
+        [*_row(one, main), format_duration(max(0, round(status.time - one.time)))]
+        for one in status.silent
+    ]
+    title = f"{plural(len(rows), 'silent run')}, which may have spent what is reserved"
+    yield from _section(title, [*columns, ">Silent for"], rows)
 
 
-def _row(one: Holding, terms: Terms) -> list[str]:
-    figures = (_figures(usage, terms) for usage in (one.spent, one.reserved))
+def _row(one: Holding, budget: Amount) -> list[str]:
+    figures = (_figure(usage, budget) for usage in (one.spent, one.reserved))
     return [one.holder.name, one.holder.user, *figures]
 
 

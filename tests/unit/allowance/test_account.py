@@ -1,0 +1,305 @@
+"""What a run is given, and what comes back."""
+
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from greentrain.allowance import account as accounts
+from greentrain.allowance import books, evidence, files, layout, log, status
+from greentrain.allowance.records import Process
+from greentrain.allowance.status import read_status, run_dirs, set_budget
+from greentrain.core.energy import Usage
+from greentrain.core.errors import SettingError
+from greentrain.core.processes import machine_id
+from greentrain.settings.goal import parse_budgets
+from tests.unit.allowance.made_up import FEBRUARY, account, allowance, need, write_side_file
+
+NO_PID = 2**22 + 1
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(accounts, "_EVIDENCE_SECONDS", None)
+    monkeypatch.setattr(status, "_EVIDENCE_SECONDS", None)
+
+
+def vanished(monkeypatch, folder, clock, machine, to_finish=None):
+    """A run that renewed at 1,000 J, and whose processes are gone. Returns its limit."""
+    with monkeypatch.context() as patch:
+        patch.setattr(accounts, "_process", lambda pid: Process(machine, NO_PID, 0.0))
+        gone = account(folder, "gone", "bob", clock=clock)
+    return gone.renew(need(1000, to_finish=to_finish)).limit.joules
+
+
+def test_a_run_holds_minutes_of_draw_and_returns_the_rest(lab):
+    run = account(lab, "a", project="llama")
+
+    assert run.renew(need()).limit.joules == 200 + 30 * 100
+    given = run.renew(need(1000))
+    assert given.limit.joules == 1000 + 200 + 600 * 100
+    assert (given.state.budgets[0].spent, given.state.reserved) == (1000, (60_200,))
+    assert given.expected.joules == 1e6 and not given.is_last
+    assert [one.holder.run_dir for one in read_status(lab).live] == [str(lab.parent / "a")]
+
+    run.close(Usage(1500, grams=3), "completed")
+    found = read_status(lab)
+    assert (found.spent, found.reserved, found.live) == (Usage(1500, 3), Usage(), ())
+    assert found.left.joules == 998_500
+    assert [(one.user, one.project) for one in found.spenders] == [("ada", "llama")]
+    assert list(run_dirs(lab)) == [lab.parent / "a"]
+
+
+def test_a_spent_allowance_says_who_used_it_and_does_not_record_the_refusal(lab):
+    account(lab, "a").close(Usage(700_000), "completed")
+    account(lab, "b", "bob").close(Usage(299_900), "budget_exhausted")
+    before = sorted(lab.rglob("*"))
+
+    late = account(lab, "c", "cy")
+    given = late.renew(need())
+    late.close(Usage(), "budget_exhausted")
+
+    assert given.is_last and given.limit.joules == 0
+    assert given.used_by == "Of 1000000 J, 999900 J is spent, by ada (700000 J) and bob (299900 J)."
+    assert sorted(lab.rglob("*")) == before
+
+
+def test_the_tightest_of_several_budgets_ends_a_run(tmp_path):
+    folder = allowance(tmp_path / "lab", "1 kWh; 10 EUR; 2 GPU-hours")
+    run, rate = account(folder, "a"), Usage(100, 0.01, 1, 1, 0.01)
+    asked = replace(need(), per_second=rate, least=Usage(200, 0.02, 2, 2, 0.02))
+
+    given = run.renew(replace(asked, spent=Usage(9e4, 9, 900, 900, 9)))
+    assert given.limit.cost == pytest.approx(9 + 0.02 + 1 / 16) and not given.is_last
+    given = run.renew(replace(asked, spent=Usage(9.99e4, 9.99, 999, 999, 9.99)))
+    assert given.is_last and given.used_by.startswith("Of 10 EUR, 9.99 EUR is spent")
+
+
+def test_an_attempt_counts_once_under_a_new_agent_and_after_a_close(lab):
+    limit = account(lab, "a").renew(need(1000)).limit.joules
+    second = account(lab, "a")
+    assert second.renew(need(1100, watts=60)).limit.joules == limit
+    second.close(Usage(1200), "interrupted")
+    account(lab, "a").close(Usage(2000), "completed")
+
+    assert read_status(lab).spent.joules == 2000
+
+
+def test_what_a_run_no_longer_needs_comes_back_once_it_has_heard_so(lab):
+    run = account(lab, "a")
+    run.renew(need(10))
+
+    assert run.renew(need(20, watts=1, least=2)).limit.joules == 20 + 2 * 602
+    assert read_status(lab).reserved.joules == 60_190
+    run.renew(need(20, watts=1, least=2))
+    assert read_status(lab).reserved.joules == 2 * 602
+
+
+def test_a_run_that_can_finish_keeps_newcomers_out_until_it_goes_silent(monkeypatch, lab, clock):
+    vanished(monkeypatch, lab, clock, "elsewhere", to_finish=950_000)
+
+    given = account(lab, "new", clock=clock).renew(need())
+    assert given.is_last and "held for 1 other run, of bob" in given.used_by
+    clock.now += 600
+    assert not account(lab, "new", clock=clock).renew(need()).is_last
+
+
+def test_a_run_that_cannot_finish_keeps_nobody_out_and_yields(lab):
+    endless = account(lab, "endless")
+    endless.renew(need(10, to_finish=1e9))
+
+    assert not account(lab, "short").renew(need(10, to_finish=500_000)).is_last
+    assert endless.renew(need(20, to_finish=1e9)).expected.joules == pytest.approx(449_990)
+
+
+def test_a_silent_run_keeps_its_slice_until_its_ledger_says_that_it_ended(monkeypatch, lab, clock):
+    limit = vanished(monkeypatch, lab, clock, "elsewhere")
+    write_side_file(lab.parent / "gone", "gone", 1500, clock.now + 5)
+    clock.now += 7200
+    found = read_status(lab, clock)
+    assert (found.reserved.joules, len(found.silent)) == (limit - 1000, 1)
+
+    write_side_file(lab.parent / "gone", "gone", 50_000, clock.now - 6000, "budget_exhausted")
+    given = account(lab, "next", clock=clock).renew(need())
+
+    assert (given.state.budgets[0].spent, given.state.reserved) == (50_000, (3200,))
+
+
+@pytest.mark.parametrize("proof", ["no process", "a resume", "the time limit"])
+def test_a_killed_runs_slice_comes_back_less_what_it_spent(monkeypatch, lab, clock, proof):
+    vanished(monkeypatch, lab, clock, machine_id() if proof == "no process" else "elsewhere")
+    limit = {"time_limit": clock.now + 60} if proof == "the time limit" else {}
+    write_side_file(lab.parent / "gone", "gone", 1500, clock.now + 5, **limit)
+    if proof == "a resume":
+        write_side_file(lab.parent / "gone", "again", 9000, clock.now + 60, attempt=2)
+    clock.now += 6 if proof == "no process" else 3600
+
+    found = read_status(lab, clock)
+
+    assert (found.spent.joules, found.reserved.joules) == (1500 + 100, 0)
+
+
+def test_ranks_have_time_to_replace_a_killed_agent(monkeypatch, lab, clock):
+    with monkeypatch.context() as patch:
+        patch.setattr(accounts.os, "getpid", lambda: NO_PID)
+        run = account(lab, "a", clock=clock)
+    limit = run.renew(need(1000, to_finish=950_000)).limit.joules
+    write_side_file(lab.parent / "a", "a", 1100, clock.now + 1)
+
+    clock.now += 2
+    assert not account(lab, "b", clock=clock).renew(need()).is_last
+    assert read_status(lab, clock).silent[0].reserved.joules == limit - 1000
+    clock.now += evidence.REPLACEMENT_SECONDS
+    assert read_status(lab, clock).silent == ()
+
+
+def test_without_its_ledger_a_killed_run_is_held_to_what_it_could_draw(monkeypatch, lab, clock):
+    vanished(monkeypatch, lab, clock, machine_id())
+    clock.now += 9
+    account(lab, "next", clock=clock).renew(need())
+    assert read_status(lab, clock).silent[0].reserved.joules == 1500
+
+    write_side_file(lab.parent / "gone", "gone", 1200, clock.now - 7)
+    assert read_status(lab, clock).spent.joules == 1300
+
+
+def test_a_run_across_the_turn_of_a_month_is_split(tmp_path, clock):
+    folder = allowance(tmp_path / "lab", per_month=True)
+    clock.now = FEBRUARY - 3
+    run = account(folder, "a", clock=clock)
+    assert run.renew(need(900_000)).renew_seconds == 3
+
+    clock.now += 12
+    given = run.renew(need(901_200))
+
+    assert (given.state.month, given.state.budgets[0].spent) == ("2027-02", 900)
+    assert read_status(folder, lambda: FEBRUARY - 1).spent.joules == 900_300
+    assert [point.spent.joules for point in read_status(folder, clock).history][-2:] == [0, 900]
+
+
+def test_a_spent_month_ends_and_a_slice_that_vanished_in_it_lapses(monkeypatch, tmp_path, clock):
+    folder = allowance(tmp_path / "lab", per_month=True)
+    vanished(monkeypatch, folder, clock, "elsewhere")
+    account(folder, "a", clock=clock).close(Usage(950_000), "completed")
+    assert "begins on 2027-02-01" in account(folder, "b", clock=clock).renew(need()).used_by
+
+    clock.now = FEBRUARY
+
+    assert read_status(folder, clock).left.joules == 1e6
+
+
+def test_a_long_run_counts_on_later_months(tmp_path, clock):
+    folder = allowance(tmp_path / "lab", per_month=True)
+    given = account(folder, "a", clock=clock).renew(need(1, watts=0.2, least=1, to_finish=3e6))
+    assert given.expected.joules > 3e6
+    assert read_status(folder, clock).live[0].to_finish.joules == pytest.approx(1.1 * 172_801)
+
+
+def test_a_lowered_budget_leaves_a_run_its_checkpoint_and_a_raised_one_more(lab):
+    run = account(lab, "a")
+    run.renew(need(1000))
+
+    set_budget(lab, parse_budgets("1 J"))
+    given = run.renew(need(2000))
+    assert given.is_last and given.limit.joules == 2200
+
+    set_budget(lab, parse_budgets("1 kWh"))
+    given = run.renew(need(2100))
+    assert not given.is_last and str(given.terms.budget[0]) == "1 kWh"
+
+
+def test_a_lowered_budget_that_has_room_stops_no_run(lab):
+    runs = [account(lab, name) for name in "abc"]
+    for run in runs:
+        run.renew(need(1000))
+
+    set_budget(lab, parse_budgets("12 kJ"))
+
+    assert [run.renew(need(1000)).limit.joules for run in runs] == [4000] * 3
+
+
+def test_a_folder_out_of_sight_is_an_os_error_and_the_run_goes_on_when_it_is_back(lab):
+    run = account(lab, "a")
+    run.renew(need(10))
+    lab.rename("away")
+    with pytest.raises(OSError):
+        run.renew(need(20))
+    assert not lab.exists()
+
+    lab.with_name("away").rename(lab)
+    assert run.renew(need(30)).state.budgets[0].spent == 30
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("missing", "does not exist"), ("empty", "is not an allowance"), ("file", "is not an allow")],
+)
+def test_a_folder_that_is_no_allowance_is_refused(tmp_path, name, cause):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").touch()
+    before = sorted(tmp_path.rglob("*"))
+
+    with pytest.raises(SettingError, match=f"{cause}.*greentrain allowance create"):
+        account(tmp_path / name, "a")
+
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("call", ["link", "rename"])
+def test_a_writer_that_stalls_does_not_fill_a_deleted_number(monkeypatch, lab, call):
+    monkeypatch.setattr(log, "SEGMENT_ENTRIES", 2)
+    slow, busy = account(lab, "slow"), account(lab, "busy")
+    slow.renew(need(1))
+    if call == "rename":
+        slow.renew(need(2))
+    real = getattr(files, call)
+
+    def stalled(*paths):
+        monkeypatch.setattr(files, call, real)
+        for joules in range(1, 20):
+            busy.renew(need(joules))
+        real(*paths)
+
+    monkeypatch.setattr(files, call, stalled)
+    slow.renew(need(1000))
+
+    assert read_status(lab).spent.joules == 1019
+    assert len(list((lab / layout.LOG).iterdir())) == log.KEPT_SEGMENTS
+
+
+def test_the_books_stay_small_and_lose_nothing(monkeypatch, tmp_path, clock):
+    for name, most in (("KEPT_ENDED", 5), ("KEPT_EXPIRED", 2), ("MAX_BUCKETS", 20)):
+        monkeypatch.setattr(books, f"_{name}", most)
+    monkeypatch.setattr(log, "SEGMENT_ENTRIES", 4)
+    folder, held = allowance(tmp_path / "lab", "1 MWh"), 0.0
+    for number in range(100):
+        clock.now += 40_000
+        run = account(folder, f"run-{number}", clock=clock)
+        if number % 10:
+            run.close(Usage(100), "completed")
+        else:
+            held += run.renew(need()).limit.joules
+
+    found = read_status(folder, clock)
+
+    assert found.spent.joules + found.reserved.joules == 9000 + held
+    assert found.history[-1].spent == found.spent and len(found.history) < 50
+    assert len(found.silent) <= 3 and len(list(run_dirs(folder))) == 100
+    assert max(path.stat().st_size for path in folder.glob("log/*/books")) < 6000
+
+
+def test_the_date_of_running_out_follows_the_last_week(lab, clock):
+    account(lab, "old", clock=clock).close(Usage(300_000), "completed")
+    clock.now += 30 * 86400
+    assert read_status(lab, clock).runs_out is None
+
+    account(lab, "new", clock=clock).close(Usage(70_000), "completed")
+
+    assert read_status(lab, clock).runs_out == pytest.approx(clock.now + 63 * 86400)
+
+
+def test_an_account_is_light_to_import():
+    heavy = "{'torch', 'rich', 'click', 'numpy'}"
+    code = f"import sys, greentrain.allowance.account; sys.exit(len({heavy} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,0 +1,71 @@
+"""`greentrain allowance`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from greentrain.cli.main import main
+from greentrain.core.energy import Usage
+from tests.unit.allowance.made_up import account, need
+
+
+def run(arguments, code=0):
+    result = CliRunner().invoke(main, f"allowance {arguments}")
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+def test_an_allowance_is_made_used_shown_and_changed(tmp_path):
+    made = run(
+        "create a/lab --budget '2 kWh; 5 EUR' --budget '9 GPU-hours' --scope gpu --per month"
+    )
+    assert "2 kWh and 5 EUR and 9 GPU-hours per month, scope gpu" in made
+    folder = tmp_path / "a/lab"
+    account(folder, "done", "[bold]ada", "llama").close(Usage(1.8e6, cost=1), "completed")
+    account(folder, "live\x1b[2J", "bob").renew(need())
+    (folder / "notes.txt").touch()
+
+    shown = run("show a/lab")
+    assert "0.5 kWh (25%)" in shown and "[bold]ada" in shown and "llama" in shown
+    assert "1 live run" in shown and "\x1b" not in shown
+    assert "notes.txt (of user" in shown
+    found = json.loads(run("show a/lab --json"))
+    assert (found["spent"]["joules"], found["reserved"]["joules"]) == (1.8e6, 3200)
+
+    assert "That is spent" in run("set a/lab --budget '0.5 kWh'")
+    assert "It is spent." in run("show a/lab")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("create new --budget '5 furlongs'", "'furlongs' is not a known unit"),
+        ("create new --budget '0 kWh'", "must be above zero"),
+        ("create new --budget '1e30 MWh'", "too large"),
+        ("create new --budget '1 kWh' --group no-such-group", "there is no Unix group"),
+        ("create lab --budget '1 kWh'", "is an allowance already"),
+        ("create . --budget '1 kWh'", "is in use"),
+        ("create file --budget '1 kWh'", "is in use"),
+        ("create file/lab --budget '1 kWh'", "cannot write"),
+        ("set lab --budget '5 kW'", "is a power, not an energy"),
+        ("set lab --budget '5 USD'", "has no budget of money"),
+        ("set euros --budget '5 USD'", "counts money in EUR"),
+        ("set new --budget '1 kWh'", "does not exist"),
+        ("show new", "does not exist"),
+        ("show .", "is not an allowance"),
+    ],
+)
+def test_bad_input_gives_one_message_and_changes_nothing(lab, arguments, message):
+    run("create euros --budget '5 EUR'")
+    Path("file").touch()
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    before = contents()
+    output = run(arguments, code=2)
+
+    assert message in output and output.count("\n") == 1
+    assert contents() == before
