@@ -118,6 +118,11 @@ def number_ranges(numbers: Sequence[int], most: int | None = None) -> str:
     return ", ".join([*ranges[:most], *["..."] * (ranges[:most] != ranges)])
 
 
+def is_printable(text: str) -> bool:
+    """Unlike `str.isprintable`, it allows the joiners in Persian and Indic words, and in emoji."""
+    return text.replace("\u200c", "").replace("\u200d", "").isprintable()
+
+
 def printable(text: str) -> str:
     """One line without control characters, which could steer a terminal or end a table's row."""
     return "".join(char if char.isprintable() else " " for char in text)

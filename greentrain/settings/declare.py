@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from greentrain.core.errors import SettingError, did_you_mean
+from greentrain.core.formatting import is_printable
 from greentrain.core.units import split_quantity
 
 T = TypeVar("T")
 MAX_TEXT_LENGTH = 200
+_PASTED_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
 
 
 class Declaration(NamedTuple):
@@ -61,8 +63,8 @@ def one_of(*choices: T) -> Callable[[object], T]:
 
 
 def parse_text(value: object) -> str:
-    text = str(value).strip()
-    if not text or len(text) > MAX_TEXT_LENGTH or not " ".join(text.split(" ")).isprintable():
+    text = _PASTED_SPACE.sub(" ", str(value)).strip()
+    if not text or len(text) > MAX_TEXT_LENGTH or not is_printable(text):
         raise SettingError(f"should be one line of 1 to {MAX_TEXT_LENGTH} printable characters")
     return text
 

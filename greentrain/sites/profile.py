@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from greentrain.core.errors import SettingError, did_you_mean, naming
+from greentrain.core.formatting import is_printable
 from greentrain.core.units import parse_count, parse_number, parse_price, split_quantity
 
 MAX_TEXT_LENGTH = 500
@@ -19,7 +20,7 @@ _CAP_FLAG = re.compile(r"-[-\w=:., ]*\{watts\}[-\w=:.,]*", re.ASCII)
 
 def _text(value: object) -> str:
     text = " ".join(value.split()) if isinstance(value, str) else ""
-    if not 0 < len(text) <= MAX_TEXT_LENGTH or not text.isprintable():
+    if not 0 < len(text) <= MAX_TEXT_LENGTH or not is_printable(text):
         raise SettingError(f"should be text in quotes, of 1 to {MAX_TEXT_LENGTH} characters")
     return text
 

@@ -40,8 +40,8 @@ class Reply(NamedTuple):
 def parse_reply(parser: Callable[[Any], Reply], body: bytes | str) -> Reply:
     try:
         reply = parser(msgspec.json.decode(body))
-    except msgspec.DecodeError:
-        raise BadReply("the reply is not JSON of the documented shape") from None
+    except msgspec.DecodeError as error:  # it gives a position, and quotes nothing
+        raise BadReply(f"the reply is not JSON of the documented shape: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         raise BadReply("the reply does not have the documented shape") from None
     points = [point for point in reply.points if (point.actual, point.forecast) != (None, None)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,13 @@ from greentrain.core.errors import SettingError
 MAX_FILE_BYTES = 64 << 20
 # What editors and spreadsheets write. Latin-1 keeps the numbers of a file in any other code page.
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+# What text from a web page or a word processor brings along, outside any quotes or comment.
+_PASTED = {
+    r"(?m)^[^#\"'\n]*\xa0": "a no-break space; type a plain one",
+    r"(?m)^[^#\"'\n]*[\u2018-\u201e]": "curly quotes; type straight ones",
+    r"(?m)^```": "a line of ```; remove it",
+    r"\r(?!\n)": "lines that end in CR alone; save it with LF",
+}
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -43,13 +51,14 @@ def read_toml(
         import tomli as tomllib
 
     try:
-        return tomllib.loads(_read_bytes(path, max_bytes, may_be_pipe).decode("utf-8-sig"))
+        text = _read_bytes(path, max_bytes, may_be_pipe).decode("utf-8-sig")
+        return tomllib.loads(text)
     except UnicodeDecodeError:
         raise SettingError(f"{path} is not UTF-8; save it in that encoding") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SettingError(
-            f"{path} is not valid TOML: {error}. Text needs quotes, as in {example}"
-        ) from None
+        pasted = next((name for sign, name in _PASTED.items() if re.search(sign, text)), "")
+        fix = f"It holds {pasted}" if pasted else f"Text needs quotes, as in {example}"
+        raise SettingError(f"{path} is not valid TOML: {error}. {fix}") from None
 
 
 def _read_bytes(path: Path, max_bytes: int, may_be_pipe: bool = False) -> bytes:

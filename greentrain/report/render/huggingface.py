@@ -67,7 +67,7 @@ def _merged(path: Path, card: bytes, fields: dict[str, Any]) -> bytes:
     mark = BOM_UTF8 if card.startswith(BOM_UTF8) else b""
     newline = b"\r\n" if b"\r\n" in card else b"\n"
     lines = card.removeprefix(mark).splitlines(keepends=True)
-    if card.removeprefix(mark).lstrip().partition(b"\n")[0].rstrip() != b"---":
+    if next(filter(bytes.strip, lines), b"").strip() != b"---":
         lines[:0] = [b"---" + newline, b"---" + newline, newline]
     fences = [number for number, line in enumerate(lines) if line.rstrip() == b"---"]
     if len(fences) < 2:

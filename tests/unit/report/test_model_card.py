@@ -22,13 +22,14 @@ def full(tmp_path):
             "    training_type: fine-tuning\n# a comment\nlicense: mit\n---\n# Model\n",
             {"license": "mit"},
         ),
+        ("---\rlicense: mit\r---\r# Model\n", {"license": "mit"}),
         ("---\n{}\n---\n# Model\n", {}),
         ("---\n# a comment\n---\n# Model\n", {}),
         ("---\nco2_eq_emissions:\n# a comment\nx: 1\n---\n# Model\n", {"x": 1}),
         ("---\nco2_eq_emissions:\n- 1\n- 2\n# a comment\n---\n# Model\n", {}),
         ("---\nco2_eq_emissions: {training_type: fine-tuning}\n---\n# Model\n", {}),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_merging_into_a_model_card(full, tmp_path, before, kept):
     card = tmp_path / "README.md"
