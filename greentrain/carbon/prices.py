@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -95,7 +96,8 @@ def _scale(origin: str, currency: str, text: str) -> float | None:
 
 def _money(name: str) -> list[str]:
     """All that a column's name says of its currency."""
-    codes = [word.upper() for word in words(name) if word in _CODES.split()]
+    parts = words(re.sub("(?i)price", " ", name))
+    codes = [word.upper() for word in parts if word in _CODES.split()]
     return [*codes, unit[0]] if (unit := find_price_unit(name)) else codes
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import cache, cached_property, lru_cache
@@ -20,16 +20,15 @@ _EPOCH = datetime(1970, 1, 1)
 _BETWEEN = re.compile(r"\s(?:[-\u2013]|to)\s|/(?=\d{4}-\d\d-)")
 _YEAR = r"(?:19|20|21)\d\d"
 _PERIOD = re.compile(
-    rf"(?P<year>{_YEAR})(?:[-/M](?P<month>\d\d?))?|(?P<of>\w{{1,9}})[-/. ](?P<in>{_YEAR})"
+    rf"(?P<year>{_YEAR})(?:[-/M](?P<month>\d\d?)|\.0)?|(?P<of>\w{{1,9}})[-/. ](?P<in>{_YEAR})"
 )
 _TIME_OF_DAY = re.compile(r"\d\d?(:\d\d.{0,24}|\s?-\s?\d\d?)")
-_NAMED = re.compile(r"time|date|datum|from|start|period|hour|utc|month|^(year|jahr)$")
+_NUMBER_WITH_CLOCK = re.compile(r"\d{10,}|\d{5,}[.,]\d+")  # a Unix time, or a spreadsheet's
+_NAMED = re.compile(r"time|date|datum|from|start|period|hour|minute|utc|month|^(year|jahr)$")
 _ENDING = {"end", "ending", "ended", "to", "until", "bis", "ende", "fin"}
 _CALENDAR = ("year", "month", "day")
 _HOUR = re.compile(r"(local|utc)?(hours?|heures?|stunde|he)(ending|beginning|number)?(utc)?")
-_FIXED_ZONE = re.compile(
-    r"(?:(?<![A-Za-z])(?i:utc|gmt)|(?<=[a-z])UTC|(?<=[a-z])Utc)(?: ?[-+]\d\d?(?::\d\d)?)?(?![a-z])"
-)
+_FIXED_ZONE = re.compile(r"(?i:utc|(?<![a-z])gmt)(?: ?[-+]\d\d?(?::\d\d)?)?(?![a-z])")
 _NAMED_ZONE = re.compile(r"(?:Africa|America|Asia|Australia|Europe|Pacific)/\w+")
 # The first that a name has counts, so that CET/CEST and GMT/BST follow the seasons.
 _ZONE_WORDS = {"bst": "Europe/London"} | {
@@ -51,7 +50,7 @@ class TableTimes:
 
     def __init__(self, table: LongTable, publisher: Publisher, settings: CarbonSettings) -> None:
         self._table, self._publisher, self._settings = table, publisher, settings
-        self._first = table.rows[0].cells
+        self._first = table.rows[0].cells[: len(table.header)]
         found = [i for i, cell in enumerate(self._first) if is_time(cell) or is_period(cell)]
         if not found:
             raise table.error(table.rows[0], "it has no time, such as 2024-03-01 14:00Z")
@@ -112,19 +111,18 @@ class TableTimes:
 
     def _clock_column(self, index: int) -> int | None:
         """The column with the time of day, if this one has only a date."""
-        if ":" in self._first[index] or (
-            self._first[index].isdigit() and len(self._first[index]) > 8
-        ):
+        dates = (row.cells[index] for row in self._table.rows)
+        if ":" in self._first[index] or any(map(_NUMBER_WITH_CLOCK.fullmatch, dates)):
             return None
         for other in chain(range(index + 1, len(self._first)), range(index)):
             cell, name = self._first[other], fold(self._table.header[other])
-            if _TIME_OF_DAY.fullmatch(cell) or (cell.isdigit() and _HOUR.fullmatch(name)):
+            if _TIME_OF_DAY.fullmatch(cell) or (NUMBER.fullmatch(cell) and _HOUR.fullmatch(name)):
                 return other
         return None
 
     def _counts_from_one(self, clock: int) -> bool:
         """Hours from 1 to 24 are named after their ends."""
-        hours = {text.partition(":")[0] for text in set(self._table.column(clock))}
+        hours = {re.split("[:.]", text)[0] for text in set(self._table.column(clock))}
         return "24" in hours and not hours & {"0", "00"}
 
     def _unstated_zone(self, name: str) -> tzinfo | None:
@@ -147,7 +145,11 @@ class TableTimes:
 
         if self._between:
             mark = self._between[0]
-            return (t.partition(mark)[0] for t in cells()), (t.partition(mark)[2] for t in cells())
+
+            def halves(text: str) -> Sequence[str]:
+                return text.split(mark) if mark in text else (*_BETWEEN.split(text), "")
+
+            return (halves(text)[0] for text in cells()), (halves(text)[1] for text in cells())
         if self._clock is not None:
             clocks = map(cache(_time_of_day), table.column(self._clock))
             return map(" ".join, zip(cells(), clocks, strict=True)), ()
@@ -267,7 +269,7 @@ def _parse_clock(text: str) -> tuple[float, float | None] | None:
 def _time_of_day(text: str) -> str:
     """Of `7`, `07:00` or `07 - 08`."""
     start = re.split(r"\s[-\u2013]\s|(?<=^\d\d)-|(?<=^\d)-", text)[0]
-    return f"{start}:00" if start.isdigit() else start
+    return f"{float(start):g}:00" if re.fullmatch(r"[\d.]+(?i:e\+\d+)?", start) else start
 
 
 def _period(text: str) -> tuple[str, str] | None:

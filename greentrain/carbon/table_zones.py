@@ -9,7 +9,7 @@ from typing import TypeVar
 from greentrain.carbon.places import fold_name, zone_spellings
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.formatting import listed
-from greentrain.core.io.csv_files import LongTable
+from greentrain.core.io.csv_files import LongTable, fold
 
 T = TypeVar("T")
 # The finest first.
@@ -29,19 +29,21 @@ _NOT_THE_ZONE = re.compile(
 def keep_zone_rows(table: LongTable, region: str | None) -> str | None:
     """Leave the rows of other zones out, and return the name of the one that is left."""
     columns = [index for name in _ZONE_COLUMNS if (index := table.find(name)) is not None]
+    rows = sorted(set(zip(*map(table.column, columns), strict=True)))
+    names = {fold(labels[0]): labels[0] for labels in rows if fold(labels[0])}
+    if len(names) <= 1:
+        return max(names.values(), default=None)
     zones: dict[str, set[str]] = {}
-    for labels in set(zip(*map(table.column, columns), strict=True)):
-        zones.setdefault(labels[0], set()).update(labels)
-    if len(zones.keys() - {""}) <= 1:
-        return max(zones, default="") or None
+    for labels in rows:
+        zones.setdefault(names.get(fold(labels[0]), ""), set()).update(labels)
     if len(found := naming_region(zones, region)) != 1:
-        names = sorted(found or zones.keys() - {""})
-        hint = "" if found else did_you_mean(region or "", names)
+        shown = listed([repr(name[:40]) for name in found or names.values()])
+        hint = "" if found else did_you_mean(region or "", names.values())
         raise SettingError(
-            f"{table.path} holds {len(zones)} zones. Set region to one of them: "
-            f"{listed([repr(name[:40]) for name in names])}.{hint}"
+            f"{table.path} holds {len(names)} zones. Set region to one of them: {shown}.{hint}"
         )
-    table.keep(map(found[0].__eq__, table.column(columns[0])))
+    spellings = {labels[0] for labels in rows if fold(labels[0]) == fold(found[0])}
+    table.keep(map(spellings.__contains__, table.column(columns[0])))
     return found[0]
 
 

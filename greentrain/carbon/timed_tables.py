@@ -106,12 +106,10 @@ class TimedTable:
 
     def _find_values(self) -> tuple[int | None, int | None]:
         table, quantity, names = self.table, self._quantity, self.table.header
-        found = [
-            index
-            for index, name in enumerate(names)
-            if index not in self._times.columns
-            and (quantity.has_unit(name) or table.has_numbers(index))
-        ]
+        others = [index for index in range(len(names)) if index not in self._times.columns]
+        # One that should hold the values counts whatever is in it, so that a bad cell is refused.
+        meant = {*self._of_region(others), *(i for i in others if quantity.has_unit(names[i]))}
+        found = [index for index in others if index in meant or table.has_numbers(index)]
         forecasts = [index for index in found if "forecast" in fold(names[index])]
         if chosen := getattr(self._settings, f"{quantity.name}_column"):
             actuals = [self._named(chosen, found)]
@@ -201,9 +199,10 @@ class TimedTable:
         for length, row in table.short_rows.items():
             others = set(range(len(table.header))) - self._times.columns - {self.forecast}
             numeric = list(filter(table.has_numbers, others))
-            cells = [row.cells[index] for index in numeric if index < length]
-            has_moved = any(len(cell) > 4 and not NUMBER.fullmatch(cell) for cell in cells)
-            if has_moved or (any(cells) and len(cells) < len(numeric)):
+            cells = {index: row.cells[index] for index in numeric if index < length}
+            unread = (cell for index, cell in cells.items() if index != self.actual)
+            has_moved = any(len(cell) > 4 and not NUMBER.fullmatch(cell) for cell in unread)
+            if has_moved or (any(cells.values()) and len(cells) < len(numeric)):
                 raise table.error(
                     row,
                     f"it has {length} cells and the header has {len(table.header)}, so a value may "
@@ -213,7 +212,7 @@ class TimedTable:
     def _values(self, column: int, scale: float) -> list[float | None]:
         parse, (*_, lowest, highest, unit) = self.table.parse_number, self._quantity
 
-        @lru_cache(maxsize=1 << 16)
+        @lru_cache(maxsize=1 << 12)
         def per_kwh(text: str) -> float | None:
             if (value := parse(text, column)) is None:
                 return None

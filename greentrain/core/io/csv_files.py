@@ -6,6 +6,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import contextmanager, suppress
@@ -20,13 +21,15 @@ from greentrain.core.io.text_files import MAX_FILE_BYTES, read_text
 
 MAX_TITLE_ROWS = 50
 NUMBER = re.compile(r"[-+\u2212]?[.,]?\d[\d.,'\u2019_ \u00a0\u202f]*([eE][-+]?\d+)?")
-_CELLS_AT_ONCE = 50_000
+_BATCH_ROWS, _BATCH_CELLS = 32, 1000  # larger batches keep the garbage collector busy
+_SAMPLE_CELLS = 20_000
 _SEPARATORS = (",", ";", "\t", "|")
 _MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "n/e", "nd", "nan", "null", "none"})
 _TOTALS = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
+_ERROR_CELL = re.compile(r"#N/A|#[A-Z/0]+[!?]")  # a spreadsheet's, which is no comment
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
 _UNIT = re.compile(
-    r"|-+|%|\(.*\)|\[.*\]|[a-zA-Z$€£¢][\w₂? ]*/\w+|(?i:units?|utc|[km]?(s|g|w|wh|j))"
+    r"|-+|[%$€£]|\(.*\)|\[.*\]|[a-zA-Z$€£¢][\w₂? ]*/\w+|(?i:units?|utc|[km]?(s|g|w|wh|j))"
 )
 _NUMBER_IN_BATCH = re.compile(rf"\0\s*{NUMBER.pattern}\s*(\0|$)")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
@@ -48,7 +51,7 @@ class Row(NamedTuple):
 
 def fold(name: str) -> str:
     """A column name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold().replace("₂", "2"))
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def words(name: str) -> list[str]:
@@ -210,21 +213,21 @@ def read_long_table(path: Path, is_data: Callable[[list[str]], bool], expected: 
     above = list(takewhile(lambda row: row.line < first.line, _rows(path, text, separator)))
     while above and _looks_alike(above[-1], first):  # it only lacks its value
         first = above.pop()
-    names = [row.cells for row in above[-2:] if any(row.cells[1:])]
-    if len(names) == 2 and _holds_units(above[-1]):
+    names = [row.cells for row in above[-2:]]
+    if len(names) == 2 and any(names[0][1:]) and (_holds_units(above[-1]) or not names[1][0]):
         pairs = zip_longest(*names, fillvalue="")
-        header = [f"{name} ({unit})" if fold(unit) else name for name, unit in pairs]
+        header = [f"{name} ({unit})" if unit.strip("-") else name for name, unit in pairs]
     else:
-        names = names[-1:] if above and any(above[-1].cells[1:]) else []
+        names = [cells for cells in names[-1:] if any(cells[1:])]
         header = names[0] if names else [""] * len(first.cells)
     titles = [" ".join(filter(None, row.cells)) for row in above[: len(above) - len(names)]]
     table = LongTable(path, header, [], titles, separator)
     records = _records(table, text, first, names)
-    size = 1 + _CELLS_AT_ONCE // len(header)
-    while batch := list(islice(records, size)):
+    while batch := list(islice(records, _BATCH_ROWS + _BATCH_CELLS // len(header))):
         table.add_batch(batch)
-        for line, cells in zip(table.lines, () if table.rows else batch, strict=False):
-            table.rows.append(_fitted(table, Row(line, _stripped(cells))))
+        if len(table.rows) * len(header) < _SAMPLE_CELLS:
+            rows = map(Row, table.lines[-len(batch) :], map(_stripped, batch))
+            table.rows += (_fitted(table, row) for row in rows)
     if not table.rows:
         raise SettingError(f"{path} has no row with {expected}")
     return table
@@ -250,7 +253,7 @@ def _records(
                 if _fitted(table, row).is_short:
                     table.short_rows.setdefault(len(cells), row)
                 usual = len(cells)
-                if len(labels) < _CELLS_AT_ONCE:
+                if len(labels) < _SAMPLE_CELLS:
                     labels.add(cells[0])
             add_line(reader.line_num)
             yield cells
@@ -278,7 +281,7 @@ def _is_remark(row: Row, width: int) -> bool:
     is_prose = width > 1 and not any(row.cells[1:]) and not first[:1].isdigit()
     # A row that has a time is a record, whatever its name.
     is_total = first.casefold().rstrip(":") in _TOTALS and not any(map(_TIME.match, row.cells))
-    return is_prose or is_total or first.startswith("#")
+    return is_prose or is_total or (first.startswith("#") and not _ERROR_CELL.fullmatch(first))
 
 
 def _holds_units(row: Row) -> bool:

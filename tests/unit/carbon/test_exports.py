@@ -137,6 +137,10 @@ PRICE_EXPORTS = {
         "2025-02-03 04:00,2025-02-03T10:00+01:00,-0.5\n",
         {"intensity_timezone": "UTC"},
     ),
+    "a spreadsheet's day numbers, beside a local hour": (
+        "UTC time,Hour,EUR/MWh\n45691.333333,3,80\n45691.375,4,-5\n",
+        {},
+    ),
     "no names": (
         "2025-02-03T08:00Z,7000,80\n2025-02-03T09:00Z,7100,-5\n",
         {"price_column": "3", "price_unit": "EUR/MWh"},
@@ -178,7 +182,7 @@ INTENSITY_EXPORTS = {
         "CO2 Emissions Intensity for Consumed Electricity\n"
         'TVA,2/3/2025 9:00,2/3/2025,3,2/3/2025 3:00,"18,100",0.9,0.66138678656\n'
         'TVA,2/3/2025 10:00,2/3/2025,4,2/3/2025 4:00,"18,200",0.9,0.08818490487\n',
-        {},
+        {"intensity_date_order": "mdy"},
     ),
     "ends of hours": (
         "UTC Time at End of Hour,g/kWh\n2025-02-03 09:00,300\n2025-02-03 10:00,40\n",
@@ -317,6 +321,7 @@ def test_a_missing_hour_is_a_gap(text):
         ("load,price (€/MWh)", {"currency": "USD"}, "is in €, but price is in USD"),
         ("load,price (US$/MWh)", {"currency": "AUD"}, "but price is in AUD"),
         ("load,pris (øre/kWh)", {}, "is in øre"),
+        ("load,SPOTPRICENOK", {"price_unit": "EUR/MWh"}, "is in NOK"),
         ("load,price (HUF/kWh)", {}, "is in HUF"),
         ("load,PriceDKK", {"price_unit": "EUR/MWh"}, "is in DKK"),
         ("load,price", {"price_unit": "GBP/MWh"}, "price_unit is in GBP"),
@@ -341,6 +346,11 @@ def test_zones_as_rows_need_a_region():
             prices(text, **settings)
 
 
+def test_another_zone_never_stands_in_for_a_column_of_text():
+    with pytest.raises(SettingError, match="line 2: 'high' under 'FI' is not a number"):
+        prices("time,FI,EE\n2025-02-03T08:00Z,high,2\n", region="FI", price_unit="EUR/MWh")
+
+
 def test_a_short_row_is_refused_if_its_values_may_have_moved():
     text = "time,FI €/MWh,EE €/MWh,note\n2025-02-03T08:00Z,1,2\n2025-02-03T09:00Z,3,4,new\n"
     assert hourly(prices(text, region="FI"), "2025-02-03 08:00", 2, 1e3) == [1, 3]
@@ -349,7 +359,7 @@ def test_a_short_row_is_refused_if_its_values_may_have_moved():
 
 
 def test_a_file_of_many_batches_keeps_its_rows_and_lines(monkeypatch):
-    monkeypatch.setattr(csv_files, "_CELLS_AT_ONCE", 10)
+    monkeypatch.setattr(csv_files, "_BATCH_CELLS", 0)
     header = "zone,time,g/kWh"
     rows = [f"{zone},{1738569600 + HOUR * n},{n}" for n in range(20) for zone in ("FR", "PL")]
     rows[15:15] = ["", "# the next download", header]
