@@ -219,6 +219,8 @@ def parse_price(value: object) -> Price:
     cost, per = _money(number, unit or "USD"), _amount(1.0, " ".join(parts or ["kWh"]))
     if not cost or number < 0 or per.dimension == "grams" or per.dimension == "cost":
         raise SettingError(f"{value!r} should look like '0.12 USD/kWh' or '2 EUR/GPU-hour'")
+    if not unit and per.dimension != "joules":  # "$12.50/GPU/hr" arrives as 2.50/GPU/hr
+        raise SettingError(f"{value!r} names no currency. In a shell, a $ needs single quotes")
     return Price(cost.value / per.value, cost.currency, per.dimension, cost.shown_in)
 
 

@@ -237,6 +237,7 @@ def test_a_sign_of_several_currencies_takes_the_other_settings(budget, price, cu
         ({"budget": "£300", "price": "25 ct/kWh"}, "needs a price in GBP"),
         ({"budget": "300 USD", "price": "25p/kWh"}, "needs a price in USD"),
         ({"price": "$2.49/hr"}, "write '.2.49/GPU/hr' or '.2.49/node/hr'"),
+        ({"price": ".49/GPU/hr"}, "needs single quotes"),
         ({"deadline": "30:00"}, "write '0:30:00' or '30:00:00'"),
         ({"time_limit": "UNLIMITED"}, "leave the setting out"),
     ],
