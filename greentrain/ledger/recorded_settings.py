@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,8 +17,7 @@ def recorded_settings(header: Header) -> Settings:
     """The run's settings, without any that this version cannot read."""
     given, parsed = {}, {}
     for name, value in header.settings.items():
-        # An earlier release read 1.500 as 1.5 without asking.
-        for form in (value, _as_decimals(value)):
+        for form in (value, _as_first_read(name, value)):
             with suppress(KeyError, SettingError):
                 parsed[name] = declared_settings()[name].parse(form)
                 given[name] = form
@@ -25,10 +25,17 @@ def recorded_settings(header: Header) -> Settings:
     return unchecked_settings(given, parsed)
 
 
-def _as_decimals(value: object) -> object:
+def _as_first_read(name: str, value: object) -> object:
+    """The first release took some values that are now refused as ambiguous. This is how."""
     if isinstance(value, list):
-        return list(map(_as_decimals, value))
-    return with_decimal_points(value) if isinstance(value, str) else value
+        return [_as_first_read(name, item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if name == "price":
+        value = re.sub(r"^([\s\d.,]+)(?=/|per\b)", r"\1 USD ", value)
+    elif name in ("deadline", "time_limit"):
+        value = re.sub(r"(?i) ?EET$", "+02:00", re.sub(r"(?i) ?CET$", "+01:00", value))
+    return with_decimal_points(value)
 
 
 def unchecked_settings(given: Mapping[str, Any], parsed: dict[str, Any]) -> Settings:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,7 +10,7 @@ from msgspec import Struct
 
 from greentrain.core.energy import Scope
 from greentrain.core.errors import SettingError
-from greentrain.core.times import parse_time
+from greentrain.core.times import is_time, parse_time
 from greentrain.core.units import Amount, parse_amount, parse_ratio, parse_seconds, parse_watts
 from greentrain.settings.declare import one_of, parse_path, parse_switch, setting, split_items
 
@@ -46,7 +45,7 @@ def parse_budgets(value: object) -> tuple[Amount, ...]:
 
 def parse_deadline(value: object) -> Deadline:
     text = str(value).strip()
-    if re.match(r"\d{4}-\d", text):
+    if is_time(text):
         return Deadline(parse_time(text), relative=False)
     seconds = parse_seconds(text)
     if seconds == 0:

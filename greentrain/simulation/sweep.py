@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ _RANGES = {
     "busy_power_w": (1e-3, 1e6),
     "wait_power_w": (0.0, 1e6),
 }
+_UNITS = {"w": re.compile(r"(?<=\d) ?[Ww]$"), "seconds": re.compile(r"(?<=\d) ?s(ec)?$")}
 Picked = TypeVar("Picked")  # a Sweep or a Pipeline
 
 
@@ -40,12 +42,22 @@ def read_workloads(path: Path, columns: Sequence[str]) -> tuple[Table, list[list
     """The rows of each pair of GPU and workload."""
     table = read_table(path, columns, max_bytes=MAX_SWEEP_BYTES)
     groups: dict[tuple[str, str], list[Row]] = {}
+    _drop_units(table)
     for row in table.rows:
         key = _folded(table.text(row, "gpu")), _folded(table.text(row, "workload"))
         groups.setdefault(key, []).append(row)
     if not groups:
         raise SettingError(f"{path} has no rows under its header; give one row for each cap")
     return table, list(groups.values())
+
+
+def _drop_units(table: Table) -> None:
+    """A cell may repeat its column's unit, as nvidia-smi's "400.00 W" does."""
+    for column in _RANGES:
+        unit = _UNITS.get(column.rpartition("_")[2])
+        if unit and (index := table.find(column)) is not None:
+            for row in table.rows:
+                row.cells[index] = unit.sub("", unicodedata.normalize("NFKC", row.cells[index]))
 
 
 def pick_sweep(sweeps: Sequence[Picked], gpu: str | None, workload: str | None) -> Picked:
