@@ -499,3 +499,14 @@ class RunLine(Struct, frozen=True, kw_only=True):
 
 
 SUMMED_FIGURES = (*LINE_FIGURES, "it_joules", "failed_joules", "repeated_joules")
+
+
+def line_sum(parts: Sequence[RunLine]) -> RunLine:
+    """Under the identity of the last."""
+    if len(parts) == 1:
+        return parts[0]
+    return replace(
+        add_fields(parts, *SUMMED_FIGURES),
+        start_time=min((p.start_time for p in parts if p.start_time is not None), default=None),
+        end_time=max((p.end_time for p in parts if p.end_time is not None), default=None),
+    )

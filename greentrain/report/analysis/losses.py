@@ -42,18 +42,32 @@ class Stretch(NamedTuple):
     def after(self, spent: Totals) -> Stretch:
         return self._replace(
             seconds=self.seconds + spent.seconds,
-            it_joules=self.it_joules + (spent.energy.it_joules or 0.0),
+            it_joules=self.it_joules + _it_joules(spent),
             facility_joules=self.facility_joules + spent.facility_joules,
             grams=self.grams + spent.facility_grams,
+        )
+
+    def partway(self, before: Totals, stretch: Totals, seconds: float, share: float) -> Stretch:
+        """After `before`, and these seconds and this share of the energy of a `stretch`."""
+        return Stretch(
+            *self[:7],
+            before.seconds + seconds,
+            _it_joules(before) + share * _it_joules(stretch),
+            before.facility_joules + share * stretch.facility_joules,
+            before.facility_grams + share * stretch.facility_grams,
         )
 
     def within(self, spent: Totals) -> Stretch:
         return self._replace(
             seconds=min(self.seconds, spent.seconds),
-            it_joules=min(self.it_joules, spent.energy.it_joules or 0.0),
+            it_joules=min(self.it_joules, _it_joules(spent)),
             facility_joules=min(self.facility_joules, spent.facility_joules),
             grams=min(self.grams, spent.facility_grams),
         )
+
+
+def _it_joules(totals: Totals) -> float:
+    return (totals.energy.gpu_joules or 0.0) + (totals.energy.host_joules or 0.0)
 
 
 class LossColumns:
@@ -94,8 +108,8 @@ def loss_curves(
 
     def in_the_run() -> Iterator[Stretch]:
         spent = Totals()
-        for totals, stretches in attempts:
-            yield from (item.after(spent) for item in stretches)
+        for is_later, (totals, stretches) in enumerate(attempts):
+            yield from (item.after(spent) for item in stretches) if is_later else stretches
             spent += totals
 
     training, held_out = _lasting(in_the_run())

@@ -18,10 +18,10 @@ from greentrain.ledger.reader import read_node
 from greentrain.report.analysis.curves import add_curves
 from greentrain.report.analysis.meter_overlap import counted_curve, meter_curves
 from greentrain.report.analysis.summary import RunSummary
-from greentrain.report.compare.parts import CountedAttempt, line_sum
+from greentrain.report.compare.parts import CountedAttempt
 from greentrain.report.compare.period import Period
 from greentrain.report.compare.reading import RunReader, read_series
-from greentrain.report.model import RunLine
+from greentrain.report.model import RunLine, line_sum
 
 RECORDED_TWICE = "Recorded twice"
 _READINGS = 20_000  # of a node's ledger

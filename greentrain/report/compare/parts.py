@@ -17,7 +17,7 @@ from greentrain.core.energy import add_known
 from greentrain.report.analysis.summary import AttemptMeters, RunSummary
 from greentrain.report.compare.period import Period, within
 from greentrain.report.compare.reading import RunReader, read_series
-from greentrain.report.model import SUMMED_FIGURES, RunLine, Share, add_fields
+from greentrain.report.model import RunLine, Share
 
 
 class CountedAttempt(NamedTuple):
@@ -28,17 +28,6 @@ class CountedAttempt(NamedTuple):
     @property
     def parts(self) -> list[RunLine]:
         return [*self.repeats, self.line]
-
-
-def line_sum(parts: Sequence[RunLine]) -> RunLine:
-    """Under the identity of the last."""
-    if len(parts) == 1:
-        return parts[0]
-    return replace(
-        add_fields(parts, *SUMMED_FIGURES),
-        start_time=min((p.start_time for p in parts if p.start_time is not None), default=None),
-        end_time=max((p.end_time for p in parts if p.end_time is not None), default=None),
-    )
 
 
 def counted_attempts(
