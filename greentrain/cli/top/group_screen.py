@@ -43,8 +43,9 @@ def group_screen(group: LiveGroup, width: int, height: int | None = None) -> Ren
     """Live runs come first, and then those that were last heard of."""
     statuses = {run_dir: run.status for run_dir, run in group.runs.items()}
     holders = group.unread_holders()
-    counts = Counter(["running"] * len(holders) + list(statuses.values()))
-    words = [f"{count:,} {status.replace('_', ' ')}" for status, count in counts.most_common()]
+    counts = Counter(["running"] * len(holders))
+    counts.update(status_word(statuses[run_dir], run.job) for run_dir, run in group.runs.items())
+    words = [f"{count:,} {word}" for word, count in counts.most_common()]
     words += ["compare lists the runs that have ended"] * group.lacks_ended_runs
     title = line(str(group.folder), "bold")
     title.append(f"  {', '.join(words) or 'no runs yet'}", "not bold")
@@ -77,7 +78,7 @@ def _allowance(status: AllowanceStatus, width: int) -> Iterator[RenderableType]:
         for budget in status.terms.budget
     ]
     yield figure_grid(rows, width)
-    yield line(outlook_sentence(status))
+    yield line(outlook_sentence(status).replace("The allowance ", "", 1))
     yield from (line(problem, "yellow") for problem in status.problems[:1])
     yield Text()
 

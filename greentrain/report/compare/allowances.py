@@ -9,7 +9,7 @@ from pathlib import Path
 from greentrain.allowance.months import month_span
 from greentrain.allowance.status import AllowanceStatus, read_status
 from greentrain.core.errors import SettingError
-from greentrain.core.formatting import format_duration, format_time, listed, percent
+from greentrain.core.formatting import format_duration, format_time, listed, percent, utc
 from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.units import DAY, Amount
 from greentrain.report.analysis.summary import RunSummary
@@ -63,21 +63,26 @@ def outlook_sentence(status: AllowanceStatus) -> str:
         renewal = f" until {format_time(month_span(status.time)[1])}" if status.month else ""
         return f"{name} is spent{renewal}."
     if out is not None:
-        wait = format_duration(round(max(0.0, out - status.time)))
-        return f"{name} will run out on {format_time(out)}, in {wait} (estimated)."
+        wait = max(0.0, out - status.time)
+        when = f"on {utc(out):%Y-%m-%d}, in {wait / DAY:,.0f} days"
+        if wait < 2 * DAY:
+            when = f"on {format_time(out)}, in {format_duration(round(wait))}"
+        return f"{name} will run out {when} (estimated)."
     if status.month and used_ratio(status):
         return f"{name} will last the month (estimated)."
     return f"{name} is not being drawn on."
 
 
-def standing_sentence(status: AllowanceStatus) -> str:
+def standing_sentence(status: AllowanceStatus, basis: str) -> str:
+    """`basis` is that of the runs compared. The allowance does not know its runs' meters."""
     amounts = [
         f"{budget.format(spent)} of {budget} ({percent(spent / budget.value)})"
         for budget in status.terms.budget
         for spent in [spent_of(status, budget)]
     ]
     month = f" in {status.month}" if status.month else ""
-    text = f"Its runs have spent {listed(amounts)}{month}"
+    how = "a simulated" if "simulated" in basis else "an estimated"
+    text = f"Its runs have spent {how} {listed(amounts)}{month}"
     if any(budget.dimension in ("joules", "grams") for budget in status.terms.budget):
         text += f", counting the {SCOPE_NAMES[status.terms.scope]}"
     has_forecast = status.runs_out is not None and used_ratio(status) < 1

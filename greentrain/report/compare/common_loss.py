@@ -80,7 +80,7 @@ def _notes(runs: Sequence[RunLine], where: str, is_given: bool) -> Iterator[str]
         yield text
         return
     missed = [run.name for run in runs if run.target_step is None]
-    why = "" if is_given else ", the lowest that all reached" + " that did not fail" * bool(missed)
+    why = "" if is_given else f", the lowest that all{' but failed runs' * bool(missed)} reached"
     yield f"{text} The target is {format_loss(target)}{why}; its cost counts every attempt."
     if missed:
         yield f"Never reached {format_loss(target)}: {listed(missed)}."

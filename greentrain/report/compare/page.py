@@ -38,6 +38,7 @@ from greentrain.version import __version__
 
 MAX_ROWS = 500  # of runs, and of groups; a browser takes seconds to lay out many more
 _LONGEST_OUTLOOK = 2.0  # how far a chart looks ahead, over how far it looks back
+_FIRST_COLUMNS = ("Run", ">Energy", ">CO2e", "Basis", ">Best loss", "Tags")
 # Each outcome's label, style and definition.
 _OUTCOMES = {
     "completed": ("Completed", "good", "Runs that did all their work."),
@@ -62,7 +63,7 @@ def render_page(comparison: Comparison) -> str:
     spending, by = comparison.spending, Grouping.parse(comparison.by or "project")
     projects = sorted({run.project for run in comparison.runs if run.project})
     outcomes = [(*_OUTCOMES[name], joules) for name, joules in spending.joules.items()]
-    whole = comparison.total.facility_joules or 1.0
+    whole, basis = comparison.total.facility_joules or 1.0, comparison.total.basis
     return template("compare.html").render(
         comparison=comparison,
         title=listed(projects, 3) or "All runs",
@@ -72,7 +73,7 @@ def render_page(comparison: Comparison) -> str:
             for status in comparison.allowances
         ],
         verdicts=[
-            (allowance_tone(status), outlook_sentence(status), standing_sentence(status))
+            (allowance_tone(status), outlook_sentence(status), standing_sentence(status, basis))
             for status in comparison.allowances
         ],
         spending=_spending_chart(comparison),
@@ -82,8 +83,8 @@ def render_page(comparison: Comparison) -> str:
         ),
         by=by.title,
         group_bars=_group_bars(comparison.groups or comparison.projects, whole),
-        group_table=_filled(["" if name == "Run" else name for name in columns], totals),
-        run_table=_filled(columns, runs),
+        group_table=_arranged(columns, totals, {"Run": by.title, "Status": ">Runs"}),
+        run_table=_arranged(columns, runs, {}),
         cautions=[note for note in comparison.notes if note.startswith("The total")],
         notes=[*(n for n in comparison.notes if not n.startswith("The total")), BASIS_KEY][:100],
         version=__version__,
@@ -91,10 +92,14 @@ def render_page(comparison: Comparison) -> str:
     )
 
 
-def _filled(columns: list[str], rows: list[list[str]]) -> tuple[list[str], list[list[str]]]:
-    """Without the columns that are empty in every row."""
-    kept = [at for at in range(len(columns)) if any(row[at] for row in rows)]
-    return [columns[at] for at in kept], [[row[at] for at in kept] for row in rows]
+def _arranged(
+    columns: list[str], rows: list[list[str]], renamed: dict[str, str]
+) -> tuple[list[str], list[list[str]]]:
+    """With those columns first that must show without scrolling, and without the empty ones."""
+    order = map(columns.index, dict.fromkeys([*filter(columns.count, _FIRST_COLUMNS), *columns]))
+    kept = [at for at in order if any(row[at] for row in rows)]
+    names = [renamed.get(columns[at], columns[at]) for at in kept]
+    return names, [[row[at] for at in kept] for row in rows]
 
 
 def _tiles(total: RunLine) -> Iterator[Figure]:

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -45,13 +46,15 @@ class RunReader:
 
 
 def _mapped(function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
-    processes = min(MAX_PROCESSES, os.cpu_count() or 1)
-    if processes < 2 or len(tasks) < TASKS_FOR_PROCESSES:
+    processes, pool = min(MAX_PROCESSES, os.cpu_count() or 1), None
+    if processes > 1 and len(tasks) >= TASKS_FOR_PROCESSES:
+        # Ctrl-C is for the parent, which then ends the others.
+        ignore = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+        with suppress(OSError):  # a container may have no /dev/shm for the pool's semaphores
+            pool = ProcessPoolExecutor(processes, initializer=ignore)
+    if pool is None:
         yield from map(function, tasks)
         return
-    # Ctrl-C is for the parent, which then ends the others.
-    ignore = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-    pool = ProcessPoolExecutor(processes, initializer=ignore)
     try:
         yield from pool.map(function, tasks, chunksize=_BATCH)
     finally:

@@ -42,7 +42,7 @@ def findings(comparison: Comparison) -> Iterator[str]:
         )
         yield f"Of the energy ({total.basis}), failed runs took {failed}, repeated work {repeated}."
     for allowance in comparison.allowances:
-        yield f"{outlook_sentence(allowance)} {standing_sentence(allowance)}"
+        yield f"{outlook_sentence(allowance)} {standing_sentence(allowance, total.basis)}"
 
 
 def largest(lines: Sequence[RunLine], most: float, noun: str) -> list[RunLine]:

@@ -1,6 +1,7 @@
 import io
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -13,15 +14,21 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 from rich.console import Console
 
+from greentrain.allowance.account import Account
+from greentrain.allowance.types import Holder, Need
 from greentrain.cli.main import main
 from greentrain.cli.top.charts import ProgressBar, Sparkline
+from greentrain.cli.top.group_screen import group_screen
+from greentrain.cli.top.live_group import LiveGroup
 from greentrain.cli.top.live_run import LiveRun
 from greentrain.cli.top.screen import screen
+from greentrain.core.energy import Usage
 from greentrain.ledger import layout
 from greentrain.ledger.lines import encode_line
 from greentrain.ledger.records import Action, Note
 from tests.tools import wait_until
 from tests.unit.exporters.snapshots import GPU, job_state, snapshot
+from tests.unit.report.test_groups import drawing_on, write_allowance
 
 
 def record(run_dir, shot, *events, attempt=1):
@@ -127,6 +134,41 @@ def test_charts():
     assert drawn(ProgressBar(1.4, "red", expected=9.0), 4, "ascii") == "####\n"
     assert drawn(Sparkline([(0, 100.0), (2.1, 50.0), (4, 0.0)]), 4) == "██▄▁\n"
     assert drawn(Sparkline([(0, 100.0), (1, 100.2)]), 2) == "▄▄\n"
+
+
+def test_a_folder_is_a_table_of_its_runs_with_their_allowance(tmp_path):
+    now, lab = time.time(), write_allowance(tmp_path / "lab", "20 kWh", [5])
+    live = snapshot(name="[b]live\x1b", job=job_state(now, allowance=drawing_on(lab), loss=2.5))
+    record(tmp_path / "runs/b", replace(live, header=replace(live.header, user="ana")))
+    record(tmp_path / "runs/a", snapshot(name="dead", time=now - 600))
+    cut = snapshot(name="cut", status="budget_exhausted", job=job_state(now, stop="allowance"))
+    record(tmp_path / "runs/x/y", cut)
+
+    code, text = top(tmp_path / "runs")
+
+    assert code == 0 and "25%: 5 kWh of 20 kWh" in text and "lab will run out" in text
+    assert "[b]live ana running 40% 15 s 1.16 kW 1.667 Wh 30% 2.5" in text
+    assert re.search("live .* cut .* allowance spent .* dead .* interrupted 40% 1.667 Wh", text)
+    assert "25%: 5 kWh of 20 kWh" in top(tmp_path / "runs/b")[1]
+
+
+def test_an_allowance_shows_runs_as_they_come_and_fits_the_screen(tmp_path):
+    lab = write_allowance(tmp_path / "lab", "20 kWh", [])
+    watched = LiveGroup(lab)
+    assert "no runs yet" in drawn(group_screen(watched, 80))
+    for number in range(12):
+        run_dir = tmp_path / f"r{number}"
+        holder = Holder(id=f"{number}", run_id="r", name="hidden", user="ben", run_dir=str(run_dir))
+        need = Need(spent=Usage(), per_second=Usage(500.0), least=Usage(1000.0))
+        Account(lab, holder).renew(need)
+        if number:
+            record(run_dir, snapshot(name=f"trial {number}"))
+
+    watched.refresh()
+
+    lines = drawn(group_screen(watched, 80, 16), 80).splitlines()
+    assert len(lines) == 16 and "12 running" in lines[0] + drawn(group_screen(watched, 200), 200)
+    assert "held" in lines[2] and lines[6].startswith("hidden") and "4 more runs" in lines[-2]
 
 
 def test_a_folder_without_a_run_is_one_message(tmp_path):

@@ -38,3 +38,13 @@ def test_many_ledgers_show_a_progress_bar_apart_from_the_output(tmp_path):
     )
     assert "Reading ledgers" in done.stderr
     assert len(json.loads(done.stdout)["nodes"]) == 8
+
+
+def test_many_runs_show_a_progress_bar_apart_from_the_comparison(tmp_path):
+    for index in range(20):
+        write_attempt(tmp_path / f"r{index}", seconds=60, run_id=f"r{index}", first_gpu=2 * index)
+    done = greentrain(
+        "compare", tmp_path, "--format", "json", env={"FORCE_COLOR": "1", "TERM": "xterm"}
+    )
+    assert "Reading runs" in done.stderr and "/20" in done.stderr
+    assert len(json.loads(done.stdout)["runs"]) == 20

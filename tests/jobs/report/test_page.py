@@ -1,12 +1,19 @@
 import re
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.report_ledgers import Run, write_run
 from greentrain.report.build import write_html
+from greentrain.report.compare.page import render_page
+from greentrain.report.compare.runs import compare_runs
 from tests.jobs.report.browser import Browser
 from tests.tools import need_program
 from tests.unit.report.ledgers import write_full_run
+from tests.unit.report.test_formats import run
+from tests.unit.report.test_groups import write_allowance, write_lab
+from tests.unit.report.test_groups import write_run as write_short_run
 
 # Elements that reach beyond the window, unless they are in a table that scrolls.
 OVERFLOWING = """[...document.querySelectorAll('main *')].filter(e => !e.closest('.scroll') &&
@@ -74,3 +81,49 @@ def test_a_name_made_of_html_stays_text(browser, tmp_path):
     assert browser.evaluate("document.querySelector('.flag').title").endswith(name)
     assert browser.evaluate(OVERFLOWING) == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["attempt-0001", "report.html"]
+
+
+def text_of(browser, selector):
+    return browser.evaluate(f"document.querySelector({selector!r}).innerText")
+
+
+@pytest.mark.parametrize(("width", "per_month"), [(320, True), (1200, False)])
+def test_a_groups_page_shows_the_allowance_and_what_was_lost(browser, width, per_month):
+    write_lab()
+    write_allowance(Path("lab"), "50 kWh; 9 kg CO2e", [1] * 40, per_month=per_month)
+    run("compare", "runs", "lab", "--by", "user", "-o", "lab.html")
+
+    browser.open(page := Path("lab.html").absolute(), width)
+
+    requests = {event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")}
+    assert requests - {"data:,"} == {page.as_uri()} and browser.seen("Log.entryAdded") == []
+    assert browser.evaluate(OVERFLOWING) == 0
+    assert "Failed and repeated\n\n20.8%" in text_of(browser, ".tiles")
+    assert "ben\n3 kWh, 50%" in text_of(browser, ".groups")
+    assert "lr=0.1, base" in text_of(browser, ".each")
+    boxes = (
+        "[...document.querySelectorAll('svg')].map(e => e.getBBox()).map(b => [b.width, b.height])"
+    )
+    drawn = browser.evaluate(boxes)
+    assert len(drawn) == 3 and all(990 < x <= 1001 and 800 < y <= 1000 for x, y in drawn)
+    if not per_month:  # the energy's outlook ends at its limit, and the carbon's short of that
+        assert "will run out on" in text_of(browser, ".verdict")
+        tops = """[...document.querySelectorAll('.allowance svg')].map(e =>
+          e.querySelector('.plan').getBBox().y - e.querySelector('.bad').getBBox().y)"""
+        energy, carbon = browser.evaluate(tops)
+        assert abs(energy) < 1 and carbon > 300
+
+
+def test_a_groups_page_stays_short_and_its_names_stay_text(browser):
+    name = '"></title><script>document.title="x"</script><img src=x>{{7*7}}' + "W" * 100
+    write_short_run("a", user=name, project=name, tags={name: name})
+    one = compare_runs([Path("runs")])
+    Path("many.html").write_text(render_page(replace(one, runs=one.runs * 10_000)))
+
+    browser.open(Path("many.html").absolute(), 320)
+
+    assert text_of(browser, "h1") == name and browser.evaluate(OVERFLOWING) == 0
+    assert browser.evaluate("document.querySelectorAll('script, img').length") == 0
+    assert browser.evaluate("document.querySelectorAll('.each tr').length") == 501
+    assert "9,501 smaller runs" in text_of(browser, ".each")
+    assert browser.evaluate("document.documentElement.scrollHeight") < 5000
