@@ -43,8 +43,13 @@ class Account:
     """Its calls block on the file system, and are for one thread at a time."""
 
     def __init__(
-        self, folder: Path, holder: Holder, clock: Callable[[], float] = time.time
+        self,
+        folder: Path,
+        holder: Holder,
+        clock: Callable[[], float] = time.time,
+        rank_pid: int = 0,
     ) -> None:
+        """`rank_pid` would replace this process. If both are gone, the run is known to be over."""
         self._folder, self._clock = folder.absolute(), clock
         self._stored, self._problems = open_terms(folder)
         if not os.access(folder / layout.LOG, os.W_OK | os.X_OK, effective_ids=True):
@@ -58,13 +63,13 @@ class Account:
             user=holder.user[:MAX_NAME_LENGTH],
             project=holder.project and holder.project[:MAX_NAME_LENGTH],
         )
-        self._agent, self._parent = _process(os.getpid()), _process(os.getppid())
+        self._agent, self._rank = _process(os.getpid()), _process(rank_pid)
         self._began = clock()
         self._lowered = self._stored.lowered
         self._in_force: Vector | None = None  # the limit that the run was last given
         self._last: Claim | None = None
         self._peak = ZERO
-        self._is_indexed = False
+        self._is_indexed = self._has_asked = False
         self._random = random.Random()  # not the global one, which is the user's
 
     @property
@@ -82,7 +87,8 @@ class Account:
             log.refresh()
             self._correct(log, len(log.books.claims))
             claim, grant = self._ask(log.books, need, now)
-        if grant.is_last and self._is_unknown(log.books, claim.spent):
+        is_first, self._has_asked = not self._has_asked, True
+        if grant.is_last and self._is_unknown(log.books, ZERO if is_first else claim.spent):
             return self._slice(log.books, claim, grant._replace(held=ZERO))
         self._index()
         # Others may get their claims in first, so a slice counts once it fits behind theirs.
@@ -184,7 +190,7 @@ class Account:
             peak_per_second=self._peak,
             renew_seconds=grant.renew_seconds,
             agent=self._agent,
-            parent=self._parent,
+            rank=self._rank,
         )
         if self._stored.is_absurd(claim, before):
             raise OSError(errno.ERANGE, "this run's spending is far beyond the whole budget")
@@ -216,5 +222,4 @@ class Account:
 
 
 def _process(pid: int) -> Process | None:
-    """A parent outside this process's namespace has the pid 0."""
     return Process(machine_id(), pid, birth(pid)) if pid else None

@@ -59,7 +59,8 @@ class Books(Struct, kw_only=True, forbid_unknown_fields=True):
         return tuple(map(sum, zip(ZERO, *self.spent.get(period, {}).values(), strict=True)))
 
     def reserved(self) -> Vector:
-        return tuple(reserved(list(self.running()), index) for index in range(len(ZERO)))
+        running = list(self.running())
+        return tuple(reserved(running, index) for index in range(len(ZERO)))
 
     def takes(self, claim: Claim) -> bool:
         """A holder's own word wins over evidence that was found before it."""

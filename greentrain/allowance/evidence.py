@@ -66,7 +66,7 @@ def correction(claim: Claim, scope: Scope, now: float) -> Claim | None:
         return None  # a replacement, which has yet to reach the folder
     last_heard = max(claim.time, snapshot.time if snapshot else 0.0)
     is_dead = agent_runs is False and (
-        _runs(claim.parent) is False or now - last_heard > REPLACEMENT_SECONDS
+        _runs(claim.rank) is False or now - last_heard > REPLACEMENT_SECONDS
     )
     if snapshot:
         time_limit = snapshot.header.time_limit or now

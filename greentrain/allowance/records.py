@@ -72,7 +72,7 @@ class Claim(Struct, frozen=True, kw_only=True, omit_defaults=True):
     renew_seconds: Figure = 0.0
     status: Status = "running"
     agent: Process | None = None
-    parent: Process | None = None  # the agent's, which would start another
+    rank: Process | None = None  # which would start another agent
     # Set if another run or command wrote this claim, from what it found out about the holder:
     evidence: Literal["agent_gone", "bound", "ledger"] | None = None
 

@@ -82,7 +82,7 @@ def decide(
     is_last = any(most[index] <= least[index] for index in room)
 
     shares = max(FEWEST_SHARES, SHARES_PER_RUN * live)
-    seconds = SLICE_SECONDS if any(vector(need.spent)) else OPENING_SECONDS
+    seconds = SLICE_SECONDS if given else OPENING_SECONDS
     seconds = min([seconds, *(most[n] / shares / rate[n] for n in room if rate[n])])
     held = []
     for index, (draw, low) in _by(rate, least):

@@ -1,5 +1,6 @@
 """What a run is given, and what comes back."""
 
+import os
 import subprocess
 import sys
 
@@ -30,6 +31,7 @@ def vanished(monkeypatch, folder, clock, machine, to_finish=None):
     with monkeypatch.context() as patch:
         patch.setattr(accounts, "_process", lambda pid: Process(machine, NO_PID, 0.0))
         gone = account(folder, "gone", "bob", clock=clock)
+    gone.renew(need())
     return gone.renew(need(1000, to_finish=to_finish)).limit.joules
 
 
@@ -57,10 +59,10 @@ def test_a_spent_allowance_says_who_used_it_and_does_not_record_the_refusal(lab)
     before = sorted(lab.rglob("*"))
 
     late = account(lab, "c", "cy")
-    given = late.renew(need())
+    given = late.renew(need(5))
     late.close(Usage(), "budget_exhausted")
 
-    assert given.is_last and given.limit.joules == 0
+    assert given.is_last and given.limit.joules == 5
     assert given.used_by == "Of 1000000 J, 999900 J is spent, by ada (700000 J) and bob (299900 J)."
     assert sorted(lab.rglob("*")) == before
 
@@ -70,6 +72,7 @@ def test_the_tightest_of_several_budgets_ends_a_run(tmp_path):
     run, rate = account(folder, "a"), Usage(100, 0.01, 1, 1, 0.01)
     asked = replace(need(), per_second=rate, least=Usage(200, 0.02, 2, 2, 0.02))
 
+    run.renew(asked)
     given = run.renew(replace(asked, spent=Usage(9e4, 9, 900, 900, 9)))
     assert given.limit.cost == pytest.approx(9 + 0.02 + 1 / 16) and not given.is_last
     given = run.renew(replace(asked, spent=Usage(9.99e4, 9.99, 999, 999, 9.99)))
@@ -77,7 +80,8 @@ def test_the_tightest_of_several_budgets_ends_a_run(tmp_path):
 
 
 def test_an_attempt_counts_once_under_a_new_agent_and_after_a_close(lab):
-    limit = account(lab, "a").renew(need(1000)).limit.joules
+    first = account(lab, "a")
+    limit = [first.renew(need(joules)) for joules in (0, 1000)][-1].limit.joules
     second = account(lab, "a")
     assert second.renew(need(1100, watts=60)).limit.joules == limit
     second.close(Usage(1200), "interrupted")
@@ -88,6 +92,7 @@ def test_an_attempt_counts_once_under_a_new_agent_and_after_a_close(lab):
 
 def test_what_a_run_no_longer_needs_comes_back_once_it_has_heard_so(lab):
     run = account(lab, "a")
+    run.renew(need())
     run.renew(need(10))
 
     assert run.renew(need(20, watts=1, least=2)).limit.joules == 20 + 2 * 602
@@ -142,8 +147,8 @@ def test_a_killed_runs_slice_comes_back_less_what_it_spent(monkeypatch, lab, clo
 
 def test_ranks_have_time_to_replace_a_killed_agent(monkeypatch, lab, clock):
     with monkeypatch.context() as patch:
-        patch.setattr(accounts.os, "getpid", lambda: NO_PID)
-        run = account(lab, "a", clock=clock)
+        patch.setattr(os, "getpid", lambda: NO_PID)
+        run = account(lab, "a", clock=clock, rank_pid=os.getppid())
     limit = run.renew(need(1000, to_finish=950_000)).limit.joules
     write_side_file(lab.parent / "a", "a", 1100, clock.now + 1)
 
@@ -211,7 +216,7 @@ def test_a_lowered_budget_leaves_a_run_its_checkpoint_and_a_raised_one_more(lab)
 
 def test_a_lowered_budget_that_has_room_stops_no_run(lab):
     runs = [account(lab, name) for name in "abc"]
-    for run in runs:
+    for run in runs * 2:
         run.renew(need(1000))
 
     set_budget(lab, parse_budgets("12 kJ"))
