@@ -16,6 +16,7 @@ SLICE_SECONDS = 600.0
 OPENING_SECONDS = 30.0  # of a draw that is still a guess
 FEWEST_SHARES = 16  # a slice is at most this part of what is left,
 SHARES_PER_RUN = 4  # and all slices together at most this part
+_SPARE_SHARE = 0.25  # of what a run must hold, that it gets on top even near the end
 RENEW_SECONDS = 10.0
 RENEWALS_PER_SECOND = 8.0  # of all runs together, beyond which each renews less often
 _SHORTEST_RENEW_SECONDS = 0.5
@@ -86,7 +87,7 @@ def decide(
     seconds = min([seconds, *(most[n] / shares / rate[n] for n in room if rate[n])])
     held = []
     for index, (draw, low) in _by(rate, least):
-        wanted = low + max(low, draw * seconds) or most[index] / shares / SLICE_SECONDS
+        wanted = low + max(_SPARE_SHARE * low, draw * seconds) or most[index] / shares / SLICE_SECONDS
         needless = max(wanted, 2 * (low + draw * SLICE_SECONDS))
         held.append(min(most[index], max(0.0 if is_last else wanted, min(kept[index], needless))))
 
