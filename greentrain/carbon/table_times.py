@@ -52,6 +52,9 @@ class TableTimes:
         self._table, self._publisher, self._settings = table, publisher, settings
         self._first = table.rows[0].cells[: len(table.header)]
         found = [i for i, cell in enumerate(self._first) if is_time(cell) or is_period(cell)]
+        # A real-time price of 2000 is no year.
+        rates = (i for i in found if re.search("price|intensity|[km]wh", fold(table.header[i])))
+        found = sorted({*found} - {i for i in rates if NUMBER.fullmatch(self._first[i])})
         if not found:
             raise table.error(table.rows[0], "it has no time, such as 2024-03-01 14:00Z")
         self._column, *others = sorted(found, key=self._rank)
@@ -103,6 +106,7 @@ class TableTimes:
             _mentioned_zone(name) is None and not is_exact,
             self._ends(index),
             not is_named,
+            len(cell) == 4,  # a year, where another column may have its month
         )
 
     def _ends(self, index: int) -> bool:

@@ -233,6 +233,7 @@ def test_an_intensity_export(name):
         ),
         ("month,g/kWh\n2025-01,9\n2025-02,260\n", "2025-03"),
         ("Month;g/kWh\nFebruary 2025;260\n", "2025-03"),
+        ("Year,Month,real-time g/kWh\n2025,2025-01,2000\n2025,2025-02,260\n", "2025-03"),
         ("Year,Month,g/kWh\n2025,1,9\n2025,2,260\n", "2025-03"),
         ("Date,g/kWh\n2025-01-01,9\n2025-02-01,260\n2025-03-01,9\n2025-04-01,9\n", "2025-03"),
     ],
