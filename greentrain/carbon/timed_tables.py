@@ -258,7 +258,7 @@ class TimedTable:
 def _is_data(cells: list[str]) -> bool:
     """It has a time and a number, or else starts with a time."""
     times = [index for index, cell in enumerate(cells) if is_time(cell) or is_period(cell)]
-    numbers = [index for index, cell in enumerate(cells) if NUMBER.fullmatch(cell)]
+    numbers = [index for index, cell in enumerate(cells) if NUMBER.fullmatch(cell.strip("$€£ "))]
     has_both = bool(times) and any(index not in times for index in numbers)
     return has_both or (len(cells) > 1 and is_time(cells[0]))
 
