@@ -65,7 +65,7 @@ class Account:
         )
         self._agent, self._rank = _process(os.getpid()), _process(rank_pid)
         self._began = clock()
-        self._lowered = self._stored.lowered
+        self._lowered = 0  # as of the last renewal, which may have been another agent's
         self._in_force: Vector | None = None  # the limit that the run was last given
         self._last: Claim | None = None
         self._peak = ZERO

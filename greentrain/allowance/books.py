@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from greentrain.allowance.months import month_of, month_shares
@@ -48,7 +49,7 @@ class Books(Struct, kw_only=True, forbid_unknown_fields=True):
     claims: dict[str, Claim] = {}  # by holder; running ones in order of arrival
     # By month, or "" if the budget is a total; then by user and project, joined by a tab:
     spent: dict[str, dict[str, Vector]] = {}
-    bucket_seconds: int = 1
+    bucket_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 1
     buckets: dict[int, Vector] = {}  # what was spent in each stretch, by its start
     problems: list[Problem] = []
 
@@ -115,7 +116,7 @@ class Books(Struct, kw_only=True, forbid_unknown_fields=True):
             if key not in rows and len(rows) >= _MAX_SPENDERS:
                 key = f"{user if len(rows) < 2 * _MAX_SPENDERS else OTHERS}\t{OTHERS}"
             rows[key] = plus(rows.get(key, ZERO), change, share)
-            bucket = int(time - time % max(1, self.bucket_seconds))
+            bucket = int(time - time % self.bucket_seconds)
             self.buckets[bucket] = plus(self.buckets.get(bucket, ZERO), change, share)
 
     def _widen_buckets(self) -> None:

@@ -87,7 +87,7 @@ def correction(claim: Claim, scope: Scope, now: float) -> Claim | None:
 
 
 def _runs(process: Process | None) -> bool | None:
-    return process and still_runs(process.machine, process.pid, process.born)
+    return still_runs(process.machine, process.pid, process.born) if process else None
 
 
 def _ended(claim: Claim, spent: Vector, time: float) -> Claim:

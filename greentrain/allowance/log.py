@@ -30,6 +30,7 @@ MAX_BOOKS_BYTES = 1 << 26
 _PATIENCE_SECONDS = 70.0  # NFS may cache for 60 s that a name does not exist
 _MAX_REPORTED = 10
 _MAX_TRIES = 1000
+_MAX_SKIPPED = 2  # if new segments fail too, the fault is not theirs
 _STRAY = "is no part of the log"
 _UNUSABLE = (errno.ENOENT, errno.ESTALE, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.ELOOP)
 
@@ -63,6 +64,7 @@ class Log:
         """Give the claim its number. The books then hold all before it, and not yet the claim."""
         like = self._root.stat()
         failures: dict[int, int] = {}
+        skipped = 0
         for _ in range(_MAX_TRIES):
             number = self.books.segment
             try:
@@ -70,7 +72,7 @@ class Log:
                     return
                 self._begin_next(layout.segment(self._folder, number) / layout.DRAFTS, like)
             except OSError as error:
-                if error.errno not in _UNUSABLE:
+                if error.errno not in _UNUSABLE or skipped > _MAX_SKIPPED:
                     raise
                 # Usually the segment is old. If fresh looks still find no later one, it is broken.
                 files.refresh(self._root)
@@ -79,6 +81,7 @@ class Log:
                 if failures[number] > 2 and self.books.segment == number:
                     self._note(layout.segment(self._folder, number), "cannot be written")
                     self._begin_next(self._root, like)
+                    skipped += 1
         raise OSError(errno.EBUSY, "its log takes no entry")
 
     def refresh(self) -> None:
@@ -128,12 +131,9 @@ class Log:
         for number in reversed(numbers):
             path = layout.segment(self._folder, number) / layout.BOOKS
             try:
-                books = files.decode(files.read(path, MAX_BOOKS_BYTES), Books)
+                books = self._read_books(path)
                 if books.segment != number or path.parent.is_symlink():
                     raise files.DamagedFile("is out of place")
-                sums = (books.reserved(), *map(books.total, books.spent))
-                if any(map(self._stored.is_absurd_sum, sums)):
-                    raise files.DamagedFile("holds figures that no runs can have")
                 yield books
             except files.DamagedFile as error:
                 faults.append((path, str(error)))
@@ -146,8 +146,13 @@ class Log:
         with suppress(OSError):
             for name in files.names(self._folder / layout.COPIES):
                 with suppress(OSError, files.DamagedFile):
-                    content = files.read(self._folder / layout.COPIES / name, MAX_BOOKS_BYTES)
-                    yield files.decode(content, Books)
+                    yield self._read_books(self._folder / layout.COPIES / name)
+
+    def _read_books(self, path: Path) -> Books:
+        books = files.decode(files.read(path, MAX_BOOKS_BYTES), Books)
+        if any(map(self._stored.is_absurd_sum, (books.reserved(), *map(books.total, books.spent)))):
+            raise files.DamagedFile("holds figures that no runs can have")
+        return books
 
     def _read_segment(self) -> None:
         self._seen = set()

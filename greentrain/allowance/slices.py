@@ -87,7 +87,9 @@ def decide(
     seconds = min([seconds, *(most[n] / shares / rate[n] for n in room if rate[n])])
     held = []
     for index, (draw, low) in _by(rate, least):
-        wanted = low + max(_SPARE_SHARE * low, draw * seconds) or most[index] / shares / SLICE_SECONDS
+        wanted = (
+            low + max(_SPARE_SHARE * low, draw * seconds) or most[index] / shares / SLICE_SECONDS
+        )
         needless = max(wanted, 2 * (low + draw * SLICE_SECONDS))
         held.append(min(most[index], max(0.0 if is_last else wanted, min(kept[index], needless))))
 

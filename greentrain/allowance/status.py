@@ -205,7 +205,7 @@ def _runs_out(books: Books, terms: Terms, unspent: Vector, now: float) -> float 
     if any(unspent[place(amount)] <= 0 for amount in terms.budget):
         return min(now, max(past) + books.bucket_seconds)
     since = max(min(past), now - RECENT_SECONDS)
-    since -= since % max(1, books.bucket_seconds)
+    since -= since % books.bucket_seconds
     recent = [books.buckets[start] for start in past if start >= since]
     drawn = tuple(map(sum, zip(ZERO, *recent, strict=True)))
     places = [place(amount) for amount in terms.budget if drawn[place(amount)]]

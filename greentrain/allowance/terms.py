@@ -39,6 +39,7 @@ def create(folder: Path, terms: Terms, group: str | None = None) -> None:
         if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise SettingError(f"{folder} is in use. Name a new or an empty folder")
         folder.mkdir(parents=True, exist_ok=True)
+        _check_links(folder)
         found = folder.stat()
         gid = found.st_gid if gid is None else gid
         # A folder that all may write stays so. The sticky bit keeps others from the terms.
@@ -112,6 +113,23 @@ def read_terms(folder: Path) -> tuple[StoredTerms, list[str]]:
         raise errors[0]
     damaged = (error for error in errors if isinstance(error, files.DamagedFile))
     return found[0], [f"{error}. `greentrain allowance set` writes it anew." for error in damaged]
+
+
+def _check_links(folder: Path) -> None:
+    first, second = (folder / f".{files.unique_name()}" for _ in range(2))
+    first.touch()
+    try:
+        files.link(first, second)
+    except FileExistsError:
+        pass  # NFS, if it had to ask twice
+    except OSError as error:
+        raise SettingError(
+            f"cannot make a hard link in {folder}: {error.strerror}. An allowance needs a file "
+            "system that has them, such as NFS or Lustre"
+        ) from None
+    finally:
+        files.remove(first)
+        files.remove(second)
 
 
 def _checked(stored: StoredTerms, folder: Path) -> StoredTerms:

@@ -1,6 +1,8 @@
 """`greentrain allowance`."""
 
+import errno
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -69,3 +71,13 @@ def test_bad_input_gives_one_message_and_changes_nothing(lab, arguments, message
 
     assert message in output and output.count("\n") == 1
     assert contents() == before
+
+
+def test_a_file_system_without_hard_links_is_refused(monkeypatch):
+    def link(*paths):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", link)
+
+    assert "needs a file system that has them" in run("create lab --budget '1 kWh'", code=2)
+    assert not any(Path("lab").iterdir())
