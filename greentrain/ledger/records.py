@@ -112,6 +112,7 @@ class PriceChanged(Entry, frozen=True, kw_only=True):
     """What a price series adds to the setting `price` from here on. Written by the lead."""
 
     surcharge_per_joule: float
+    is_gap: bool = False  # the series has no price, so `price` holds
 
 
 class Action(Entry, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from greentrain.carbon.prediction import Forecaster
 from greentrain.carbon.prices import open_prices
 from greentrain.carbon.sources import site_of
 from greentrain.control.cost import Cost
-from greentrain.control.types import GpuMark, Sharing
+from greentrain.control.types import GpuMark, Notice, Sharing
 from greentrain.core.energy import Energy, Lever, Usage
 from greentrain.core.sweeps import Sweep
 from greentrain.core.units import JOULES_PER_KWH
@@ -59,7 +59,8 @@ class Machine:
         self._scenario = scenario
         self._settings = settings
         self._intensity = intensity
-        self._prices = open_prices(settings)
+        self.notices: list[Notice] = []
+        self._prices = open_prices(settings, lambda *said: self.notices.append(Notice(*said)))
         self.forecaster = Forecaster(intensity, self._prices)
         self.paused_seconds = self._surcharge = self._surcharge_per_joule = 0.0
         self._effective_level = 1.0

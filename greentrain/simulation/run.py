@@ -75,7 +75,7 @@ class Job:
         outcome.observations += 1
         outcome.stalls += plan.stalls
         outcome.highest_level = max(outcome.highest_level, plan.orders.level)
-        for new in plan.notices:
+        for new in (*plan.notices, *machine.notices):
             if all(new.key != known.key for known in outcome.notices):
                 notice = SimulatedNotice(step, new.key, new.text, new.warning, machine.joules)
                 outcome.notices.append(notice)

@@ -100,7 +100,7 @@ class Lead:
             job = assignment.last_job
         self.losses = LossLog(header, record, predecessor)
         self._spending = RunSpending(
-            settings, header, job or earlier.runs, intensity, record, earlier.recorded
+            settings, header, job or earlier.runs, intensity, record, earlier.recorded, notices.warn
         )
         before = job or (predecessor.job if predecessor else None)
         requests = (before and before.requests) or Requests()

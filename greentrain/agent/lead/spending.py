@@ -25,6 +25,7 @@ class RunSpending:
         intensity: IntensitySource,
         record: Callable[[Record], None],
         before_attempt: Totals,
+        warn: Callable[[str, str], None],
     ) -> None:
         """`earlier` is where the agent before left this attempt, or else the totals by run id."""
         self._time, self.attempt_energy = header.time, Energy()
@@ -37,10 +38,11 @@ class RunSpending:
         self._before_attempt, self._intensities = before_attempt, intensity
         self._intensity: Intensity | None = None
         self._prices = None
+        self._price: tuple[float, bool] | None = None
         if settings.price_series:
             from greentrain.carbon.prices import open_prices
 
-            self._prices = open_prices(settings)
+            self._prices = open_prices(settings, warn)
         self.grams_per_kwh = self.surcharge_per_joule = 0.0
         self.forecaster = Forecaster(intensity, self._prices)
 
@@ -121,10 +123,11 @@ class RunSpending:
         return replace(usage, cost=max(0.0, usage.cost))  # no plan counts on being paid to run
 
     def _update_rates(self, now: float, since: float) -> None:
-        surcharge = self._prices.surcharge(now) if self._prices else 0.0
-        if self._prices and (self._intensity is None or surcharge != self.surcharge_per_joule):
-            self.surcharge_per_joule = surcharge
-            self._record(PriceChanged(time=since, surcharge_per_joule=surcharge))
+        if self._prices:
+            price = self._prices.surcharge(now), self._prices.value_at(now).is_gap
+            if price != self._price:
+                self._price, (self.surcharge_per_joule, is_gap) = price, price
+                self._record(PriceChanged(time=since, surcharge_per_joule=price[0], is_gap=is_gap))
         if (intensity := self._intensities.at(now)) != self._intensity:
             self._intensity, self.grams_per_kwh = intensity, intensity.grams_per_kwh
             self._record(IntensityChanged(time=since, intensity=intensity))

@@ -50,7 +50,7 @@ class NodeSeries:
         elif isinstance(record, IntensityChanged):
             self.intensities.add_intensity(record.time, record.intensity)
         else:
-            self.surcharges.add_price(record.time, record.surcharge_per_joule)
+            self.surcharges.add_price(record.time, record.surcharge_per_joule, record.is_gap)
 
     def joules(self) -> Iterator[Sequence[float]]:
         """Each reading's joules by meter. Meters that were found later are missing from it."""

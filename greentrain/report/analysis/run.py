@@ -162,7 +162,7 @@ def analyse_run(
         energy=energy,
         emissions=footprint.emissions_of(energy, now, sources, all_meters, settings),
         water=footprint.water_of(energy, settings),
-        cost=footprint.cost_of(now, settings),
+        cost=footprint.cost_of(now, settings, [*own, *carried]),
         carried=carried_part(spendings, carried_now, header.run_id) if carried else None,
         repeated=work.repeated if work.repeated and work.repeated.steps else None,
         stalls=stalls,

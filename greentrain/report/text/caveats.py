@@ -17,7 +17,7 @@ from greentrain.report.model import Report
 from greentrain.settings import Settings
 
 # The caveats and the advice say these, and only while they hold for the way that the run is priced.
-_SAID_ELSEWHERE = ("region-code", "intensity-gap", "budget_needed", "stall")
+_SAID_ELSEWHERE = ("region-code", "intensity-gap", "price-gap", "budget_needed", "stall")
 _NODE_STATES = {"missing": "No ledger was found for", "silent": "Records end early for"}
 
 

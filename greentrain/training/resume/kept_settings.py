@@ -15,8 +15,9 @@ from greentrain.settings import Settings
 from greentrain.training.log import warn
 
 _PLACE = ("region", "intensity")
-_OF_A_FILE = ("intensity_basis", "intensity_unit", "intensity_timezone", "intensity_date_order")
-_PRICE = ("price", "price_series")
+_OF_TIMES = ("intensity_timezone", "intensity_date_order")  # of either kind of file
+_OF_A_FILE = ("intensity_basis", "intensity_column", "intensity_unit", *_OF_TIMES)
+_PRICE = ("price", "price_series", "price_column", "price_unit")
 _BUDGET = ("budget", "scope", "reserve", "on_exhausted", "anneal")
 _FACILITY = ("pue", "wue", "market_intensity", "host_watts")
 _EMBODIED = ("embodied_gpu", "embodied_node", "hardware_years")
@@ -118,7 +119,8 @@ def _groups(given: Given, old: Given) -> Iterator[tuple[str, ...]]:
         yield ("region",)
         yield ("intensity", *_OF_A_FILE) if "intensity" in old else _OF_A_FILE[:1]
     if "price" not in given:
-        yield _PRICE
+        keeps_file = "price_series" in old and "price_series" not in given
+        yield (*_PRICE, *_OF_TIMES) if keeps_file else _PRICE[:1]
     if all(old.get(name, value) == value for name, value in named.items() if name != "intensity"):
         yield _FACILITY
     yield _EMBODIED
@@ -137,6 +139,10 @@ def _problem(given: Given, checks_files: bool = True) -> str | None:
                 return f"{settings.allowance} is gone"
             if settings.price_series and not settings.price_series.is_file():
                 return f"{settings.price_series} is gone"
+            if settings.price_series:
+                from greentrain.carbon.prices import open_prices
+
+                open_prices(settings)
     except GreentrainError as error:
         return str(error)
     return None
