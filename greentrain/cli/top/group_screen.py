@@ -67,9 +67,11 @@ def group_screen(group: LiveGroup, width: int, height: int | None = None) -> Ren
         if names[name] > 1:  # as in a sweep's folders
             name = str(run_dir).removeprefix(f"{group.folder}/")
         rows.append(_cells(name, group.runs[run_dir]))
+    if not rows:
+        return Group(*top)
     hidden = counts.total() - len(rows)
-    more = [line(f"{plural(hidden, 'more run')}", "dim")] if hidden else []
-    return Group(*top, *([_table(rows, width), *more, line(_KEY, "dim")] if rows else []))
+    more = [line(plural(hidden, "more run"), "dim")] if hidden else []
+    return Group(*top, _table(rows, width), *more, line(_KEY, "dim"))
 
 
 def _allowance(status: AllowanceStatus, width: int) -> Iterator[RenderableType]:

@@ -28,7 +28,7 @@ def read_allowances(
     for name in dict.fromkeys(run.allowance for run in runs):
         if name and "\0" not in name:
             folders.setdefault(os.path.realpath(name), False)
-    found, notes = [], []
+    found, notes = [], list[str]()
     for name, is_given in list(folders.items())[:MAX_ALLOWANCES]:
         try:
             found.append(read_status(Path(name)))

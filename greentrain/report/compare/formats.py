@@ -88,10 +88,11 @@ def _group_lines(comparison: Comparison) -> list[RunLine]:
 
 
 def _csv_cells(line: RunLine) -> list[Cell]:
-    cells = asdict(line) | {"tags": tags_text(line.tags)}
+    cells = asdict(line)
     for name in ("start_time", "end_time"):
         if cells[name] is not None:
             cells[name] = utc(cells[name]).isoformat(timespec="milliseconds")
+    cells["tags"] = tags_text(line.tags)
     return list(cells.values())
 
 

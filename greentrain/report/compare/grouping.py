@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from greentrain.core.errors import SettingError, did_you_mean
@@ -46,9 +46,7 @@ class Grouping:
             groups.setdefault(self.label(run), []).append(run)
         return groups
 
-    def missing_tag(self, runs: Iterable[RunLine]) -> str | None:
-        """A sentence if it is a tag that no run has."""
+    def about_missing_tag(self, runs: Iterable[RunLine]) -> Iterator[str]:
         names = {name for run in runs for name in run.tags or ()}
-        if not self.tag or self.tag in names:
-            return None
-        return f"No run has the tag {self.tag!r}.{did_you_mean(self.tag, names)}"
+        if self.tag and self.tag not in names:
+            yield f"No run has the tag {self.tag!r}.{did_you_mean(self.tag, names)}"

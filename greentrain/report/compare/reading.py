@@ -21,7 +21,8 @@ from greentrain.report.analysis.summary import RunSummary, SummaryFile, summaris
 from greentrain.report.compare.codecarbon_runs import read_codecarbon
 from greentrain.report.model import Interval, RunLine
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 Progress = Callable[[str, int, int | None], None]  # what is being done, and how many of how many
 
 TASKS_FOR_PROCESSES = 200

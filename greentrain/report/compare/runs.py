@@ -94,7 +94,7 @@ def compare_runs(
     notes = [
         "Energy is the facility's, with each run's PUE. Emissions are operational.",
         *_about_period(period, distinct - len(runs) - undated, undated),
-        *filter(None, [by and by.missing_tag(runs)]),
+        *(by.about_missing_tag(runs) if by else ()),
         *found.notes,
         *_about_gaps(runs, bool(reader.repricing)),
         *allowance_notes,
