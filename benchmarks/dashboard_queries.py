@@ -3,7 +3,8 @@
     python -m benchmarks.dashboard_queries [--nodes 384] [--hours 6] [--interval 15]
 
 The job's series are those that the exporters give for it, with noise, back-filled by promtool at
-the scrape interval. Forty smaller runs stand beside it. Exits with 1 if a query takes a second.
+the scrape interval. Forty smaller runs stand beside it, and all draw on one allowance.
+Exits with 1 if a query takes a second.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from greentrain_exporters.metrics.exposition import series_name
 from greentrain_exporters.metrics.samples import samples_of
 from tests.jobs.exporters import servers
 from tests.jobs.exporters.boards import View, panels
+from tests.jobs.exporters.cluster import allowance
 from tests.unit.exporters.snapshots import GPU, job_state, snapshot
 
 GPUS_PER_NODE = 8
@@ -36,7 +38,7 @@ END = 1_790_006_400 - 1  # the last second of one of Prometheus' blocks
 OTHER_RUNS = 40
 PROJECTS = ("climate", "fusion", "language", "proteins", "vision")
 SETTINGS = Settings.parse({"total_steps": 100_000})
-_GROWING = (m.RUN_STEPS, m.RUN_TOKENS, m.RUN_PROGRESS, m.BUDGET_USED)
+_GROWING = (m.RUN_STEPS, m.RUN_TOKENS, m.RUN_PROGRESS, m.BUDGET_USED, m.ALLOWANCE_USED)
 _NOISY = (
     "_power_watts",
     "_hertz",
@@ -92,6 +94,7 @@ def job_at_end(nodes: int, seconds: float):
         devices=gpus,
         budgets=(BudgetState(Amount("joules", 1.8 * spent), spent),),
         forecast=Forecast({"joules": forecast}, Range(end, end, end), fits=True),
+        allowance=allowance(END, 0.6, "5 GWh"),
         it_watts=power.it_joules,
         step_seconds=seconds / 60_000,
         step_joules=spent / 60_000,
@@ -111,7 +114,7 @@ def all_samples(nodes: int, seconds: float) -> list:
 
 def history(sample, times: np.ndarray, seconds: float, random: np.random.Generator) -> np.ndarray:
     metric, _, value = sample
-    if metric in (m.RUN_UPDATED, m.NODE_UPDATED):
+    if metric in (m.RUN_UPDATED, m.NODE_UPDATED, m.ALLOWANCE_UPDATED):
         return times
     if metric.is_counter or metric in _GROWING:
         return value * (1 - (END - times) / seconds)

@@ -24,28 +24,37 @@ def _newest(updated: str) -> str:
     return f"topk by (allowance, dimension) (1, {latest})"
 
 
-def _last(metric: m.Metric) -> str:
-    return f"max by ({_TERMS}) ({_ALL.seen(metric)} and {_newest(_ALL.seen(m.ALLOWANCE_UPDATED))})"
+def _over(function: str, metric: m.Metric, window: str) -> str:
+    return f"{function}_over_time({_ALL.raw(metric)}[{window}])"
+
+
+def _last(metric: m.Metric, window: str = "$__range") -> str:
+    newest = _newest(_over("last", m.ALLOWANCE_UPDATED, window))
+    return f"max by ({_TERMS}) ({_over('last', metric, window)} and {newest})"
 
 
 def _growth(metric: m.Metric, seconds: int) -> str:
     """Since the oldest report of the runs that reported in the last `seconds`."""
-    recent = f"max_over_time({_ALL.raw(m.ALLOWANCE_UPDATED)}[{seconds}s]) > time() - {seconds}"
-    oldest = f"min by ({_TERMS}) (min_over_time({_ALL.raw(metric)}[{seconds}s]) and {recent})"
-    return f"({_last(metric)} - {oldest} > 0)"
+    window = f"{seconds}s"
+    recent = f"{_over('last', m.ALLOWANCE_UPDATED, window)} > time() - {seconds}"
+    oldest = f"min by ({_TERMS}) ({_over('min', metric, window)} and {recent})"
+    return f"({_last(metric, window)} - {oldest} > 0)"
 
 
-def _runs_out(pace: str) -> str:
-    """In milliseconds. Nothing if the month ends first."""
-    left = f"clamp_min(1 - {_last(m.ALLOWANCE_USED)}, 0)"
-    when = f"(time() + ({left} / ({pace}) < {HORIZON_SECONDS}))"
-    return f"1000 * ({when} unless {when} > {_last(m.ALLOWANCE_MONTH_END)})"
+def _runs_out(seconds: int, elapsed: str) -> str:
+    """In milliseconds, if the growth of the last `seconds` took `elapsed` and goes on."""
+    window = f"{seconds}s"
+    left = f"clamp_min(1 - {_last(m.ALLOWANCE_USED, window)}, 0)"
+    when = f"time() + {left} * {elapsed} / {_growth(m.ALLOWANCE_USED, seconds)}"
+    never = f"{_over('last', m.ALLOWANCE_UPDATED, window)} + {HORIZON_SECONDS}"
+    end = f"max by ({_TERMS}) ({_over('last', m.ALLOWANCE_MONTH_END, window)} or {never})"
+    return f"1000 * ({when} < {end})"
 
 
 def table(drawing: str) -> Any:
     """Of the allowances that `drawing` names. Their figures cover the runs of every project."""
     used, reserved = _last(m.ALLOWANCE_USED), _last(m.ALLOWANCE_RESERVED)
-    hourly = f"{_growth(m.ALLOWANCE_USED, HOUR)} / {_growth(m.ALLOWANCE_UPDATED, HOUR)}"
+    hourly = _runs_out(HOUR, _growth(m.ALLOWANCE_UPDATED, HOUR))
     in_use = _ALL.live(m.ALLOWANCE_REACHABLE)
 
     def column(name: str, query: str, colors: p.Steps = (), *, is_time: bool = False) -> Column:
@@ -61,17 +70,9 @@ def table(drawing: str) -> Any:
             column("Used (%)", f"100 * {used}", [(90, "orange"), (100.00001, "red")]),
             column("Reserved (%)", f"100 * {reserved}"),
             column("Left (%)", f"100 * clamp_min(1 - {used} - {reserved}, 0)"),
-            column(
-                "Runs out (hour's pace)",
-                _runs_out(f"{hourly} and on (allowance) {in_use}"),
-                is_time=True,
-            ),
-            column(
-                "Runs out (day's pace)",
-                _runs_out(f"{_growth(m.ALLOWANCE_USED, DAY)} / {DAY}"),
-                is_time=True,
-            ),
-            column("As of", f"1000 * {_last(m.ALLOWANCE_UPDATED)}", is_time=True),
+            column("Runs out (hour's pace)", f"{hourly} and on (allowance) {in_use}", is_time=True),
+            column("Runs out (day's pace)", _runs_out(DAY, str(DAY)), is_time=True),
+            column("Report's age (min)", f"round((time() - {_last(m.ALLOWANCE_UPDATED)}) / 60)"),
         ],
         key=("allowance", "budget"),
         sort_by="Used (%)",

@@ -218,7 +218,7 @@ def rows(
         for label in key
     ]
     panel = _common(table.Panel(), title, description, "none", width, height)
-    panel.align("auto").inspect(False)
+    panel.align("auto").inspect(False).min_width(110)  # at 150, a dozen columns need scrolling
     names, times = dict(labels), []
     for index, column in enumerate(columns):
         query = f"({column.query}) or absent(filler{{{filler}}})"

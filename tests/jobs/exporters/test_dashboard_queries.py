@@ -303,10 +303,10 @@ def test_an_allowance_counts_once_by_its_newest_report(displayed):
     """Not by last month's, nor by one from before its budget was raised, nor as a sum."""
     # A tenth went in the 10 minutes since the oldest report, which is also all of the last day.
     runs_out = ["2026-09-21 15:03:20", "2026-09-26 14:13:20"]
-    assert [row[:-1] for row in table_rows(displayed[0]["Allowances"])] == [
-        ["/lab/llm", "100 kWh", "2026-09", "50", "10", "40", *runs_out],
-        ["/lab/vision", "2000 GPU-hours", "", "95", "10", "0", "", ""],
-        ["/lab/vision", "40 kg CO2e", "", "95", "10", "0", "", ""],
+    assert table_rows(displayed[0]["Allowances"]) == [
+        ["/lab/llm", "100 kWh", "2026-09", "50", "10", "40", *runs_out, "0"],
+        ["/lab/vision", "2000 GPU-hours", "", "95", "10", "0", "", "", "1"],
+        ["/lab/vision", "40 kg CO2e", "", "95", "10", "0", "", "", "1"],
     ]
 
 

@@ -109,6 +109,8 @@ def test_every_route_gives_the_reports_totals_after_a_kill_a_resume_and_missed_s
     monkeypatch.setenv("GREENTRAIN_GRAFANA_TOKEN", remotes.EDITOR)
     settings |= {"grafana": enter(remotes.serving(grafana)) + "/grafana", "budget": "1 kWh"}
     settings |= {"sensors": "simulated:a100@20ms", "pue": 1.25, "intensity": 400, "project": "llm"}
+    assert greentrain("allowance", "create", tmp_path / "lab", "--budget", "1 MWh").returncode == 0
+    settings |= {"allowance": str(tmp_path / "lab"), "user": "user-1"}
 
     job = start_job(**on_nodes("a", "b"), **settings)
     wait_until_scraped(job, server, attempt=1, nodes=2)
@@ -152,6 +154,10 @@ def test_every_route_gives_the_reports_totals_after_a_kill_a_resume_and_missed_s
         assert "gpu: simulated" in run["Energy figures"]
         assert run["Power against cap"] == {}
         assert fleet["Energy by project"] == {"llm": watt_hours}
+        assert fleet["Energy by user"] == {"user-1": watt_hours}
+        assert fleet["Runs on an allowance"][report.run_id, "Energy (kWh)"] * 1000 == watt_hours
+        used_percent = fleet["Allowances"][settings["allowance"], "1 MWh", "Used (%)"]
+        assert 0 < used_percent < 1
         assert (fleet["Running"], fleet["Simulated runs"]) == (
             {"Running": 0},
             {"Simulated runs": 1},
