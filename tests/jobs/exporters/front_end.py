@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 from tests.standins.amdsmi_releases import CACHE
-from tests.tools import need_program
 
 # The release in dashboards/compose.yaml, and the few of its 190 dependencies that it computes with.
 PACKAGES = (
@@ -43,6 +42,8 @@ def install():
 
 def display(cases):
     """What each (panel, a reply for each of its queries) shows. See front_end.cjs."""
+    from tests.tools import need_program  # which needs pytest, as installing must not
+
     if not is_installed():
         need_program("@grafana/data (python -m tests.jobs.exporters.front_end)")
     done = subprocess.run(
