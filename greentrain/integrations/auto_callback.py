@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from greentrain.core.errors import GreentrainError
+from greentrain.core.errors import AllowanceSpentError, GreentrainError
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.hooks import Changes
 from greentrain.settings import resolve_settings
@@ -60,6 +60,10 @@ def _begin(
         known["total_steps"] += before
     try:
         monitor = begin(step, state, **known)
+    except AllowanceSpentError as error:  # training on unmeasured would get around the allowance
+        warn(str(error))
+        earlier.end_script()
+        raise
     except GreentrainError as error:
         warn(f"The Trainer goes on without greentrain's callback: {error}.")
         return callback.monitor

@@ -16,8 +16,10 @@ import torch
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.fabric import FabricMonitor, fixed_precision, strategy_replicas
 from greentrain.integrations.monitor import STATE_KEY
+from greentrain.sweeps import current_trial, inherit
+from greentrain.sweeps.trial import Trial
 from greentrain.training.annealing.annealer import BEFORE_COOLDOWN
-from greentrain.training.log import inform
+from greentrain.training.log import inform, warn
 from greentrain.training.losses import READING_LOSS
 
 # The same code is published under two names, and a Trainer takes only its own Callback class.
@@ -41,11 +43,19 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
     """Takes the settings of Monitor, and `count_tokens` and `count_samples`, from a batch."""
 
     _restored: Mapping[str, Any] | None = None
+    _trial: Trial | None = None  # under "ddp_spawn" and "ddp_fork", the ranks cannot find it
     _global_step = 0
     _has_validated = False
     _stale_metrics: dict[str, Any] | None = None  # while a stop waits for its validation
     stop_checkpoint: str | None = None
     """The checkpoint that was written when the budget or the time limit stopped the training."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._trial = _trial_for_children()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_trial": _trial_for_children()}
 
     @property
     def state_key(self) -> str:
@@ -61,6 +71,7 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._restored = None
+        inherit(self._trial)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # With manual optimization, global_step counts each optimizer, so it is not our step.
@@ -147,6 +158,11 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
         # Lightning leaves on SIGTERM by a SystemExit without a code, which would pass for success.
         self._finish(InterruptedError())
 
+    def _finish(self, error: BaseException | None = None) -> None:
+        super()._finish(error)
+        if self._trial:
+            self._trial.tell_parent()
+
     def _log(self, trainer: Any) -> None:
         if trainer.loggers and (metrics := self.monitor.metrics()):
             # Not self.log, which would copy each number to the device and back.
@@ -184,6 +200,12 @@ class GreenTrainCallback(MonitorCallback, Callback):  # type: ignore[misc]
                 item._last_global_step_saved = trainer.global_step
         if trainer.is_global_zero and not self.monitor.settings.quiet:
             inform(f"Saved {path}; pass it to fit() as ckpt_path to go on.")
+
+
+def _trial_for_children() -> Trial | None:
+    if trial := current_trial():
+        trial.warn = warn
+    return trial
 
 
 def _is_last_step(trainer: Any) -> bool:

@@ -1,14 +1,16 @@
-"""The folder that a relative run directory is in.
+"""The folders that relative paths are in, where a framework has changed the working folder.
 
-Ray Train moves each worker into a scratch folder that no later job finds again. What a worker
-records belongs beside the experiment's checkpoints instead.
+Ray moves each worker and trial into a scratch folder that no later job finds again. What they
+record belongs beside the experiment's checkpoints instead.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 
 def working_folder() -> Path:
@@ -16,11 +18,24 @@ def working_folder() -> Path:
 
 
 def ray_experiment() -> Path | None:
-    """The experiment's folder, if this is a worker of Ray Train. It imports nothing."""
-    if train := sys.modules.get("ray.train"):
-        with suppress(Exception):  # Ray raises outside a worker
-            storage = train.get_context().get_storage()
-            if storage.storage_filesystem.type_name == "local":
-                return Path(storage.experiment_fs_path)
-            return Path.home() / "ray_results" / str(storage.experiment_dir_name)  # Ray's default
+    """The experiment's folder, in a worker of Ray Train or a trial of Tune. It imports nothing."""
+    with suppress(Exception):  # Ray raises outside a worker
+        storage = _ray_storage()
+        if storage.storage_filesystem.type_name == "local":
+            return Path(storage.experiment_fs_path)
+        return Path.home() / "ray_results" / str(storage.experiment_dir_name)  # Ray's default
     return None
+
+
+def _ray_storage() -> Any:
+    with suppress(KeyError, AttributeError):
+        return sys.modules["ray.train._internal.session"].get_session().storage
+    return sys.modules["ray.train"].get_context().get_storage()
+
+
+def as_launched(path: Path) -> Path:
+    """`path`, or if it is not there, the same in the folder that Hydra or Ray Tune has left."""
+    folder = os.environ.get("TUNE_ORIG_WORKING_DIR")
+    with suppress(KeyError, ValueError):
+        folder = sys.modules["hydra.core.hydra_config"].HydraConfig.get().runtime.cwd
+    return Path(folder, path) if folder and not os.path.lexists(path) else path

@@ -13,16 +13,19 @@ from typing import Any
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl
 from transformers.trainer_utils import has_length
 
+from greentrain.core.errors import AllowanceSpentError
 from greentrain.integrations.accelerate import fixed_precision, parallel_size
 from greentrain.integrations.batches import token_shape, unpadded_tokens
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.monitor import DATA_PARALLEL, STATE_KEY
+from greentrain.integrations.transformers import search
 from greentrain.integrations.transformers.cooldown_checkpoint import (
     forget_a_deleted_best,
     save_before_cooldown,
 )
 from greentrain.integrations.transformers.model_inputs import ModelInputs
 from greentrain.integrations.transformers.trainer_loop import ErrorHooks, skip_training
+from greentrain.sweeps.trial import cut_of
 from greentrain.training.log import warn
 from greentrain.training.losses import READING_LOSS
 
@@ -37,16 +40,27 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
     """
 
     _owes_checkpoint = False  # from a stop until it is saved
+    _is_trial = False  # of `hyperparameter_search`
+    _awaits_score = False  # the search evaluates after the training, and that is part of the run
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, self._owes_checkpoint = _calling_trainer(self), False
         saved = state.stateful_callbacks.get(STATE_KEY)
-        monitor = self._begin(
-            state.global_step,
-            saved,
-            replicas=trainer and _replicas(trainer),
-            total_steps=state.max_steps,
-        )
+        self._is_trial, self._awaits_score = search.is_searching(trainer), False
+        if self._is_trial:
+            search.prepare_trial(trainer)
+        try:
+            monitor = self._begin(
+                state.global_step,
+                saved,
+                replicas=trainer and _replicas(trainer),
+                total_steps=state.max_steps,
+            )
+        except AllowanceSpentError:
+            if not self._is_trial or trainer.hp_search_backend == "wandb":
+                raise
+            self._skip_trial(trainer, control)
+            return
         monitor.resume_at(state.global_step, saved)
         # Resumed at its last step, the Trainer would take one more, beyond `max_steps`.
         control.should_training_stop |= monitor.should_stop or _is_finished(state)
@@ -86,8 +100,19 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         self._owes_checkpoint = False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._finish()
+        trainer = _calling_trainer(self) if self._is_trial else None
+        if trainer and (cut := cut_of(self.monitor)):
+            search.leave_unscored(trainer, cut.ends_sweep)
+        if not self._awaits_score:
+            self._finish()
         self._keep_state(state)
+
+    def _skip_trial(self, trainer: Any, control: Any) -> None:
+        """An exception would end the search, and with it the results so far, on other ranks too."""
+        self._is_trial, control.should_training_stop = False, True
+        self._changes.set(trainer.args, "eval_on_start", False)
+        skip_training(trainer, self._changes)
+        search.leave_unscored(trainer, ends_sweep=True)
 
     def _cuts_short(self, state: Any) -> bool:
         """A stop at the last step changes nothing, so the Trainer ends as usual."""
@@ -97,6 +122,8 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
         with self.monitor.guard("Estimating the evaluation's cost"):
             if trainer.args.eval_strategy != "no":
                 self._expect_evaluation(_evaluation_interval(trainer), _evaluation_size(trainer))
+            elif self._is_trial and trainer.eval_dataset is not None:
+                self._expect_evaluation(trainer.state.max_steps, _evaluation_size(trainer))
 
     def _hook_into(self, trainer: Any) -> None:
         """Callbacks are given neither batch nor loss, and are not told when a phase begins."""
@@ -141,21 +168,35 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             self._budget_evaluation(trainer)
             return metrics
 
+        def score(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            is_last, self._awaits_score = self._awaits_score, False
+            if not is_last:
+                return inner(*args, **kwargs)
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                self._finish(sys.exc_info()[1])
+
         hook(trainer, "training_step", training_step)
         hook(trainer, "_save_checkpoint", save_checkpoint)
+        hook(trainer, "_tune_save_checkpoint", save_checkpoint)
         hook(trainer, "evaluate", evaluate)
-        hook(trainer, "log", self._log)
+        hook(trainer, "evaluate", score)
+        hook(trainer, "log", partial(self._log, trainer))
         if monitor.should_stop:
             self._changes.set(trainer.args, "eval_on_start", False)
         if monitor.should_stop or _is_finished(trainer.state):
             skip_training(trainer, self._changes)
         ErrorHooks(trainer, self._finish).install(self._changes)
 
-    def _log(self, inner: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _log(self, trainer: Any, inner: Any, /, logs: Any, *args: Any, **kwargs: Any) -> Any:
         """In `on_log` it would be too late: the reporting callbacks come before the user's."""
         with self.monitor.guard("Logging energy"):
             if "train_runtime" in logs:  # the closing entry, which should hold the final totals
-                self.monitor.end(None)
+                is_unscored = self._is_trial and getattr(trainer, "objective", 0) is None
+                self._awaits_score = is_unscored and cut_of(self.monitor) is None
+                if not self._awaits_score:
+                    self.monitor.end(None)
             if logs.get("learning_rate") is not None:
                 logs["learning_rate"] *= self.monitor.last_lr_scale
             if "loss" in logs or "train_runtime" in logs:

@@ -1,0 +1,125 @@
+"""A trial of Ray Tune that is a function. Once it is cut off, its results are NaN.
+
+Tune ranks trials by their last result, however they ended, and passes over NaN.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import msgspec
+
+from greentrain.sweeps.trial import Cut, Trial, calling
+
+_FILE = "greentrain-trial.json"  # in the trial's folder
+_RETURNED = "__duplicate__"  # the key of Tune's own report that the function has returned
+_KEPT = ("done", "training_iteration")
+
+
+class Note(msgspec.Struct, frozen=True):
+    """What a trial leaves for its next start, and for the driver."""
+
+    blank: dict[str, Any] = {}  # its last result's shape, with None for each number
+    ends_sweep: bool = False
+
+
+def find() -> Trial | None:
+    session = sys.modules["ray.train._internal.session"].get_session()
+    if session is None or session.world_rank is not None:  # a worker of Ray Train has a rank
+        return None
+    if session.get_state(__name__) is None:  # Ray clears it between trials
+        key = f"{session.storage.experiment_fs_path} {session.trial_id}"
+        scope = calling("ray.tune.trainable.function_trainable", "_trainable_func") or {}
+        trial = Trial(session.experiment_name, session.trial_id, scope.get("config", {}), key)
+        results, thread = _Results(session, trial), session.training_thread
+        session.set_state(__name__, results)
+        session.report = partial(_report, session)
+        thread._propagate_exception = partial(results.fail, thread._propagate_exception)
+    found: _Results = session.get_state(__name__)
+    return found.trial
+
+
+def read_note(storage: Any) -> Note:
+    with suppress(OSError, msgspec.DecodeError), _open(storage, "input") as file:
+        return msgspec.json.decode(file.read(), type=Note)
+    return Note()
+
+
+def _open(storage: Any, direction: str) -> Any:
+    """Through Ray's file system, since the storage may be remote."""
+    opener = getattr(storage.storage_filesystem, f"open_{direction}_stream")
+    return opener(f"{storage.trial_fs_path}/{_FILE}")
+
+
+def _report(session: Any, metrics: dict[str, Any], checkpoint: Any = None) -> None:
+    """Stays on a session that Ray uses again, for a trial that may have no Monitor."""
+    send = partial(type(session).report, session)
+    if results := session.get_state(__name__):
+        results.report(send, metrics, checkpoint)
+    else:
+        send(metrics, checkpoint)
+
+
+class _Results:
+    def __init__(self, session: Any, trial: Trial) -> None:
+        self.trial, self._session = trial, session
+        self._note = read_note(session.storage)
+        self._is_blanked = self._has_warned = False
+        self._write(Note(self._note.blank))
+
+    def report(self, send: Callable[..., None], metrics: dict[str, Any], checkpoint: Any) -> None:
+        cut, blank = self.trial.cut(), self._note.blank
+        if _RETURNED not in metrics:
+            blank = _numbers_as(None, metrics)
+        self._write(Note(blank, cut is not None and cut.ends_sweep))
+        if cut:
+            self._warn(cut)
+            reason: dict[str, Any] = {"greentrain_stop_reason": cut.reason}
+            if _RETURNED not in metrics:
+                self._is_blanked = True
+                reason |= {"greentrain_unfinished": metrics}
+                metrics = _numbers_as(math.nan, metrics, keeps=True) | reason
+            elif blank and not self._is_blanked:  # its last result is from before the stop
+                send(_numbers_as(math.nan, blank) | reason)
+        send(metrics, checkpoint)
+
+    def fail(self, inner: Callable[[BaseException], None], error: BaseException) -> None:
+        """The function has raised. After a refusal or a stop, that is no failure to retry."""
+        if (cut := self.trial.cut()) is None:
+            inner(error)
+        else:
+            self._warn(cut, error)
+            self._session.report({_RETURNED: True})
+
+    def _warn(self, cut: Cut, error: object = None) -> None:
+        if error or not self._has_warned:
+            self._has_warned = True
+            self.trial.warn(self.trial.ending(cut, error))
+
+    def _write(self, note: Note) -> None:
+        if note != self._note:
+            self._note, storage = note, self._session.storage
+            with suppress(OSError, TypeError):
+                storage.storage_filesystem.create_dir(storage.trial_fs_path)
+                with _open(storage, "output") as file:
+                    file.write(msgspec.json.encode(note))
+
+
+def _numbers_as(blank: float | None, metrics: Mapping[str, Any], keeps: bool = False) -> Any:
+    """The numbers of `metrics`, each replaced by `blank`. `keeps` is for the other values."""
+    result = {}
+    for name, value in metrics.items():
+        is_number = value is None or (isinstance(value, Real) and not isinstance(value, bool))
+        if isinstance(value, Mapping):
+            result[name] = _numbers_as(blank, value, keeps)
+        elif is_number and name not in _KEPT:
+            result[name] = blank
+        elif keeps:
+            result[name] = value
+    return result
