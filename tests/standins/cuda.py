@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections import Counter, deque
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from time import monotonic
 from types import ModuleType, SimpleNamespace
 
@@ -32,6 +32,7 @@ class QueuedGpu:
         self.indices = [indices] if isinstance(indices, int) else list(indices)
         self.blocking_calls = Counter()  # of torch's, by name, whether or not they had to wait
         self.capturing, self._captured = False, []
+        self.side_stream = None  # while one is current
         self._queue, self._changed = deque(), threading.Condition()
         self._last, self._free_at, self._finished, self._watts = None, 0.0, 0, None
         self._draw(idle_watts)
@@ -45,6 +46,8 @@ class QueuedGpu:
         with self._changed:
             self._last = _Work(seconds, watts, monotonic())
             self._queue.append(self._last)
+            if self.side_stream:
+                self.side_stream.own_last = self._last
             self._changed.notify_all()
             self._wait(lambda: len(self._queue) <= self.depth)
 
@@ -78,7 +81,7 @@ class QueuedGpu:
             torch = sys.modules["torch"] = ModuleType("torch")
             torch.version = SimpleNamespace(cuda="12.8", hip=None, xpu=None)
             torch.cuda = ModuleType("torch.cuda")
-        vars(sys.modules["torch"].cuda).update(_cuda_names(self))
+        vars(sys.modules["torch"].cuda).update(cuda_names(self))
         return self
 
     def _run(self):
@@ -123,7 +126,7 @@ class QueuedGpu:
                 self.node.set_load(index, watts)
 
 
-def _cuda_names(gpu):
+def cuda_names(gpu):
     def ordinal(device):
         index = device if isinstance(device, int) else getattr(device, "index", None)
         if isinstance(device, str):
@@ -142,20 +145,24 @@ def _cuda_names(gpu):
         gpu._wait_for(work)
 
     class Stream:
-        """All streams share the one queue."""
+        """All share the one queue, but a side stream waits only for its own work."""
 
         def __init__(self, device=None):
-            self.device_index = ordinal(device)
+            self.device_index, self.own_last = ordinal(device), None
+
+        @property
+        def last(self):
+            return gpu._last if self in streams else self.own_last
 
         def wait_stream(self, stream):
-            pass
+            self.own_last = stream.last or self.own_last
 
         def query(self):
             outside_capture()
-            return gpu._is_done(gpu._last)
+            return gpu._is_done(self.last)
 
         def synchronize(self):
-            block("Stream.synchronize", gpu._last)
+            block("Stream.synchronize", self.last)
 
     class Event:
         def __init__(self, enable_timing=False, blocking=False, interprocess=False, external=False):
@@ -168,11 +175,12 @@ def _cuda_names(gpu):
                 abort()
 
         def record(self, stream=None):
-            device = stream.device_index if stream else 0
+            stream = stream or current_stream()
+            device = stream.device_index
             if self._device not in (None, device):
                 raise RuntimeError("Event device does not match recording stream's device.")
             self._device, self._captured = device, gpu.capturing
-            self._after, self._recorded_at = gpu._last, monotonic()
+            self._after, self._recorded_at = stream.last, monotonic()
 
         def query(self):
             self._check()
@@ -230,6 +238,18 @@ def _cuda_names(gpu):
         ordinal(device)
         block("synchronize", gpu._last)
 
+    def current_stream(device=None):
+        side, index = gpu.side_stream, ordinal(device)
+        return side if side and side.device_index == index else streams[index]
+
+    @contextmanager
+    def on_stream(stream):
+        earlier, gpu.side_stream = gpu.side_stream, stream
+        try:
+            yield
+        finally:
+            gpu.side_stream = earlier
+
     streams = [Stream(index) for index in range(len(gpu.indices))]
     return {
         "is_initialized": lambda: True,
@@ -237,12 +257,12 @@ def _cuda_names(gpu):
         "current_device": lambda: 0,
         "memory_reserved": lambda device=None: 2**30,
         "get_device_properties": get_device_properties,
-        "current_stream": lambda device=None: streams[ordinal(device)],
+        "current_stream": current_stream,
         "is_current_stream_capturing": lambda: gpu.capturing,
         "synchronize": synchronize,
         "Event": Event,
         "Stream": Stream,
-        "stream": nullcontext,
+        "stream": on_stream,
         "CUDAGraph": CUDAGraph,
         "graph": gpu.capture,
     }

@@ -16,7 +16,7 @@ class CommandAnnealer:
 
     def __init__(self, file: shared.SharedFile, worker: shared.Worker) -> None:
         self._scale, self._saved_step = 1.0, 0
-        kind = shared.borrowed("annealing/scaling")["RateScaler"]
+        kind = shared.borrowed("training/annealing/scaling")["RateScaler"]
         self.scaler: Any = kind(lambda: self._scale, lambda: suppress(Exception))
         self._file, self._worker = file, worker
 
@@ -40,10 +40,8 @@ def _line_at(file: shared.SharedFile, step: int) -> shared.CooldownLine:
 
 
 def _scale_at(line: shared.CooldownLine, step: int) -> float:
-    knots: list[tuple[int, float]] = [(line.steps[n], line.scales[n]) for n in range(line.knots)]
-    if not knots or step <= knots[0][0]:
-        return knots[0][1] if knots else 1.0
-    for (start, high), (end, low) in zip(knots, knots[1:]):  # noqa: B905, RUF007 (any Python)
-        if step <= end:
-            return round(high + (low - high) * (step - start) / (end - start), _SCALE_DIGITS)
-    return knots[-1][1]
+    if not line.knots:
+        return 1.0
+    interpolate = shared.borrowed("core/numeric")["interpolate"]
+    scale: float = interpolate(step, line.steps[: line.knots], line.scales[: line.knots])
+    return round(scale, _SCALE_DIGITS)

@@ -8,7 +8,7 @@ from . import shared
 
 
 def _load(name: str) -> dict[str, Any]:
-    return shared.borrowed(f"observers/{name}")
+    return shared.borrowed(f"training/observers/{name}")
 
 
 class CommandObservers:
@@ -16,8 +16,8 @@ class CommandObservers:
 
     def __init__(self, file: shared.SharedFile, worker: shared.Worker) -> None:
         events = _load("events")
-        record = events["event_recorder"]() if events["gpus_in_use"]()[2] else None
-        self._waits = _load("data_waits")["DataWaits"](lambda: "", lambda: record)
+        self._record = events["event_recorder"]() if events["gpus_in_use"]()[2] else None
+        self._waits = _load("data_waits")["DataWaits"](lambda: "", lambda: self._record)
         self._type = _load("compute_type")["ComputeType"]()
         self._worker, self._found = worker, file.findings[worker.slot]
         # An earlier program of the command may have had the slot.
@@ -30,6 +30,8 @@ class CommandObservers:
             self._is_on = not self._is_on
             for observer in (self._waits, self._type):
                 observer.start() if self._is_on else observer.close()
+        if self._is_on and self._record:
+            self._record.note_step_stream()
         found, waits = self._found, self._waits
         found.data_seconds = self._earlier[0] + waits.seconds.get("", 0.0)
         found.long_data_seconds = self._earlier[1] + waits.long_seconds

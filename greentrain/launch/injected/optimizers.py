@@ -12,8 +12,6 @@ import sys
 import time
 import weakref
 from contextlib import suppress
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 from typing import Any
 
 from . import shared
@@ -38,7 +36,7 @@ class _Follower:
         self._followed: Any = lambda: None
         # In the order of their first steps: during which step each last stepped, and how often.
         self._optimizers: Any = weakref.WeakKeyDictionary()
-        self._entered = self._given_up = False
+        self._entered = self._given_up = self._tried_observers = False
         self._observers: Any = None
         self._annealer: Any = None
         self._tap: Any = None
@@ -132,18 +130,18 @@ class _Follower:
         worker.in_group, worker.way = _rank() is not None, self._way()
         worker.rank = _rank() if worker.in_group else slot
         with suppress(Exception):
-            self._tap = _open_stack_tap()
+            self._tap = shared.borrowed("agent/ipc/stack_tap")["StackTap"]()
         worker.pid = os.getpid()
         if slot == 0:
             self._file.count_before = self._file.count
 
     def _observe(self) -> None:
-        if self._observers is None and not self._worker.has_monitor:
-            self._observers = False  # should it fail, it is not tried again
+        if not self._tried_observers and not self._worker.has_monitor:
+            self._tried_observers = True
             from .observing import CommandObservers
 
             self._observers = CommandObservers(self._file, self._worker)
-        if self._observers:
+        if self._observers is not None:
             self._observers.begin_step()
 
     def _way(self) -> int:
@@ -198,7 +196,7 @@ class _Follower:
         if steps == 0:
             return False
         try:
-            save, slot = shared.borrowed("resume/loop_state")["save"], self._worker.slot
+            save, slot = shared.borrowed("training/resume/loop_state")["save"], self._worker.slot
             save(folder, list(self._optimizers), _rank(), slot, shared.say, steps=steps)
         except Exception as error:
             shared.say(f"The state could not be saved in {folder}: {error!r}")
@@ -208,14 +206,6 @@ class _Follower:
     def _leave_to_parent(self) -> None:
         self._given_up = self._given_up or self._worker.pid != 0
         self._entered = False
-
-
-def _open_stack_tap() -> Any:
-    """By its path, since the command's Python need not have greentrain."""
-    path = Path(__file__).parents[2] / "agent/ipc/stack_tap.py"
-    spec: Any = spec_from_file_location(f"{__package__}.stack_tap", path)
-    spec.loader.exec_module(module := module_from_spec(spec))
-    return module.StackTap()
 
 
 def _rank() -> int | None:

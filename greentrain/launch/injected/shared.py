@@ -121,13 +121,13 @@ def opened() -> SharedFile:
 
 
 def borrowed(path: str) -> dict[str, Any]:
-    """The names in a file of greentrain/training/. The command need not be able to import it."""
+    """The names in a file of greentrain, which the command's Python need not be able to import."""
     from importlib.util import module_from_spec, spec_from_file_location
     from pathlib import Path
 
     # torch.compile imports the module of each function that it meets, by name.
     if (name := f"greentrain_borrowed_{path.replace('/', '_')}") not in sys.modules:
-        spec: Any = spec_from_file_location(name, Path(__file__).parents[2] / f"training/{path}.py")
+        spec: Any = spec_from_file_location(name, Path(__file__).parents[2] / f"{path}.py")
         spec.loader.exec_module(module := module_from_spec(spec))
         sys.modules[name] = module
     return vars(sys.modules[name])

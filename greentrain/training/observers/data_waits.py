@@ -1,8 +1,8 @@
 """How long the GPU stands idle while the training thread waits for a DataLoader.
 
 Every wait is timed on the CPU, but the GPU may spend it on queued work. So some waits get a timing
-event before and after them. The time between the two is what the GPU had nothing to do: an event
-behind a kernel or a collective is not reached until that has ended.
+event before and after them, on the stream of the steps. The time between the two is what the GPU
+had nothing to do: an event behind a kernel or a collective is not reached until that has ended.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ _HOOKED = (
     (_TORCH, "_BaseDataLoaderIter", "__next__"),
     ("torchdata.stateful_dataloader", "StatefulDataLoader", "__iter__"),
 )
+_MARK = f"{__name__}.hook"  # under `greentrain run` there are two copies, each with its own hooks
 
 Recorder = Callable[[], Any]  # gives an event, or None if none may be recorded now
 _started: list[DataWaits] = []
@@ -48,18 +49,22 @@ class DataWaits:
         self._pending: deque[tuple[str, float, Any, Any]] = deque(maxlen=_MAX_PENDING)
         self._queued_seconds = 0.0  # the longest wait that the GPU's queue is taken to cover
         self._next_sample = self._paid_pairs = 0.0
+        self._modules = 0  # how many were imported when the loaders were last hooked
 
     def start(self) -> None:
         """Count the calling thread's waits. A thread that prefetches keeps no GPU waiting."""
         self._thread = threading.get_ident()
         if self not in _started:
             _started.append(self)
-        _hook_loaders(True)
+        if self._modules != len(sys.modules):  # only an import can bring a new kind of loader
+            self._modules = len(sys.modules)
+            _hook_loaders(True)
 
     def close(self) -> None:
         if self in _started:
             _started.remove(self)
             _hook_loaders(bool(_started))
+        self._modules = 0
         self._pending.clear()
 
     def time(self, fetch: Callable[[Any], Any], owner: Any, begins_epoch: bool) -> Any:
@@ -94,7 +99,8 @@ class DataWaits:
     def _event(self, record: Recorder | None) -> Any:
         """It also reads the pairs that the GPU has passed, which is safe whenever recording is."""
         try:
-            event = record() if record else None
+            # A simulated GPU has only one stream.
+            event = getattr(record, "behind_steps", record)() if record else None
             while event is not None and self._pending and self._pending[0][-1].query():
                 phase, seconds, before, after = self._pending.popleft()
                 idle = min(seconds, before.elapsed_time(after) / 1000)
@@ -132,7 +138,7 @@ def _hook_loaders(on: bool) -> None:
         if method is None:
             continue
         # Another library's wrapper around ours inherits the mark, and is left in place.
-        ours, original = getattr(method, "greentrain_hook", (None, None))
+        ours, original = getattr(method, _MARK, (None, None))
         if on and ours is None:
             setattr(kind, name, _timed(method))
         elif not on and ours is method:
@@ -149,5 +155,5 @@ def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     if "torch._dynamo" in sys.modules:  # compiled code may fetch, and must not trace the timing
         timed = sys.modules["torch"].compiler.disable(timed)
-    vars(timed)["greentrain_hook"] = timed, fetch
+    vars(timed)[_MARK] = timed, fetch
     return timed

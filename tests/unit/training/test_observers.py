@@ -1,17 +1,24 @@
 import random
+import sys
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, dataloader
 
-from greentrain.launch.injected.shared import borrowed
+from greentrain.launch.injected.observing import CommandObservers
+from greentrain.launch.injected.shared import SharedFile, Worker, borrowed
+from greentrain.training.counters import Counters
+from greentrain.training.loop_observers import LoopObservers
 from greentrain.training.observers import data_waits
 from greentrain.training.observers.compute_type import ComputeType
 from greentrain.training.observers.data_waits import DataWaits
+from greentrain.training.observers.events import event_recorder
+from tests.standins import cuda
 
 
 class Machine:
@@ -119,7 +126,7 @@ def test_a_loader_with_attributes_of_its_own_is_not_asked_for_any(machine):
 
 def test_the_hooks_last_until_the_last_observer_of_any_copy_closes(machine):
     """Under `greentrain run` a process has two copies of the module."""
-    for kind in (DataWaits, borrowed("observers/data_waits")["DataWaits"]):
+    for kind in (DataWaits, borrowed("training/observers/data_waits")["DataWaits"]):
         kind(lambda: "", lambda: None).close()
     inner = DataWaits(lambda: "", lambda: None)
     inner.start()
@@ -129,11 +136,100 @@ def test_the_hooks_last_until_the_last_observer_of_any_copy_closes(machine):
     assert (inner.seconds, machine.waits.seconds) == ({"": 1}, {"": 2})
 
 
+def test_one_copy_goes_on_counting_when_the_other_closes(machine):
+    other = borrowed("training/observers/data_waits")["DataWaits"](lambda: "", lambda: None)
+    machine.waits.close()
+    other.start()
+    machine.waits.start()
+    other.close()
+    list(loader(machine, [2.0, 0.0]))
+    assert machine.waits.seconds == {"": 2}
+    machine.waits.close()
+    other.start()  # its hooks lay under ours, and can only go now
+    other.close()
+
+
+def test_the_loaders_are_looked_at_again_only_after_an_import(machine, monkeypatch):
+    class Stateful:
+        def __iter__(self):
+            return iter([machine.load(3.0)])
+
+    module = SimpleNamespace(StatefulDataLoader=Stateful)
+    monkeypatch.setitem(sys.modules, "torchdata.stateful_dataloader", module)
+    machine.waits.start()
+    list(Stateful())
+    list(loader(machine, [0.0]))  # a later wait reads the events
+    assert machine.waits.seconds == {"": 3}
+    with monkeypatch.context() as patch:
+        patch.setattr(data_waits, "_hook_loaders", pytest.fail)
+        machine.waits.start()
+
+
+def under_a_monitor(enter):
+    counters = Counters()
+    counters.queue.follow(event_recorder(), 1)
+    observers = LoopObservers(counters)
+    enter(closing(observers))
+
+    def step():
+        counters.steps += 1
+        counters.queue.note(counters.steps, counters.steps)
+        return observers.read().data_seconds.get("", 0.0)
+
+    return step
+
+
+def under_the_wrapper(enter):
+    file, worker = SharedFile(), Worker()
+    observers = CommandObservers(file, worker)
+
+    def step():
+        observers.begin_step()
+        return file.findings[0].data_seconds
+
+    def close():
+        worker.has_monitor = True
+        step()
+
+    enter(ExitStack()).callback(close)
+    return step
+
+
+@pytest.mark.parametrize("observe", [under_a_monitor, under_the_wrapper])
+@pytest.mark.parametrize(("fetch", "idle"), [(0.08, 0.0), (0.13, 0.03)])
+@pytest.mark.parametrize("on_side_stream", ["fetch", "step", "warm-up"])
+def test_waits_are_those_of_the_stream_that_trains(
+    monkeypatch, enter, observe, fetch, idle, on_side_stream
+):
+    clock = Machine()
+    for names in (vars(cuda), vars(data_waits), borrowed("training/observers/data_waits")):
+        monkeypatch.setitem(names, "monotonic", lambda: clock.now)
+    gpu = cuda.QueuedGpu(None, 0, depth=100, idle_watts=None)
+    for name, value in cuda.cuda_names(gpu).items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    step, side = observe(enter), torch.cuda.Stream()
+    batches = iter(loader(clock, [fetch] * 51))
+
+    def stream_of(*parts):
+        return torch.cuda.stream(side) if on_side_stream in parts else nullcontext()
+
+    with stream_of("step", "warm-up"):
+        step()
+    for _ in range(51):
+        with stream_of("step"):
+            gpu.launch(0.1, None)
+            seconds = step()
+        with stream_of("fetch"):
+            next(batches)
+    # One wait counts in full before the depth of the queue is known.
+    assert seconds == pytest.approx(50 * idle, abs=1.01 * fetch)
+
+
 @pytest.mark.filterwarnings("error:Dynamo does not know")
 @pytest.mark.parametrize("is_borrowed", [False, True])
 def test_compiled_code_may_fetch_its_own_batches(is_borrowed):
     torch.compiler.reset()
-    kind = borrowed("observers/data_waits")["DataWaits"] if is_borrowed else DataWaits
+    kind = borrowed("training/observers/data_waits")["DataWaits"] if is_borrowed else DataWaits
     assert import_module(kind.__module__)  # as torch.compile does with whatever it traces
     waits, batches, graphs = kind(lambda: "", lambda: None), iter(DataLoader(torch.ones(3))), []
 
