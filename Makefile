@@ -7,17 +7,21 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 HAS_GPU := $(wildcard /dev/nvidiactl /dev/kfd)
 
-.PHONY: demo quick test lint bench tuning faults ordinary installs tables clean
+.PHONY: demo setup quick test lint bench tuning faults ordinary installs tables clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/greentrain demo $(ARGS)
 
+setup: $(VENV)/.dev
+
 quick: $(VENV)/.dev
 	tests/offline $(BIN)/python -m pytest tests/unit $(ARGS)
 
+# In the folders' order the short files come last, so all workers end together.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q greentrain exporters  # the tests start hundreds of processes
-	tests/offline $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	tests/offline $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -47,10 +51,12 @@ tables: $(VENV)/.dev
 clean:
 	rm -rf $(VENV) build dist
 
-# torch comes first. Without a GPU, its CPU build saves gigabytes, if pip's index offers that.
-$(VENV)/.torch:
+$(VENV)/pyvenv.cfg:
 	@echo "Setting up $(VENV); this takes a few minutes, once."
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
+
+# torch comes first. Without a GPU, its CPU build saves gigabytes, if pip's index offers that.
+$(VENV)/.torch: | $(VENV)/pyvenv.cfg
 	$(if $(HAS_GPU),,$(PIP) "torch==$(TORCH)+cpu" 2>/dev/null || )$(PIP) "torch==$(TORCH)"
 	touch $@
 
@@ -58,11 +64,17 @@ $(VENV)/.runtime: $(VENV)/.torch pyproject.toml
 	$(PIP) --editable ".[torch]"
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+$(VENV)/.tools: $(VENV)/.torch pyproject.toml
 	$(PIP) --editable ".[dev]"
+	touch $@ $(VENV)/.runtime
+
+$(VENV)/.releases: tests/standins/amdsmi_releases.py tests/jobs/integrations/releases.py | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m tests.standins.amdsmi_releases
 	$(BIN)/python -m tests.jobs.integrations.releases
-	touch $@ $(VENV)/.runtime
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.tools $(VENV)/.releases
+	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(PIP) --editable ".[bench]"
