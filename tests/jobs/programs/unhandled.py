@@ -3,6 +3,8 @@
 Every step lowers each weight by one, so a saved state shows how many whole steps it holds.
 """
 
+import atexit
+import gc
 import os
 import sys
 import time
@@ -147,4 +149,6 @@ def lightning(steps):
 
 
 if __name__ == "__main__":
+    # On a busy machine, collecting a framework's modules at the exit would outlast the grace.
+    atexit.register(gc.freeze)
     globals()[sys.argv[1]](int(sys.argv[2]))
