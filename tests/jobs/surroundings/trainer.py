@@ -6,6 +6,15 @@ import time
 from pathlib import Path
 
 
+def crash():
+    """In a container the agent is a child, and must not put the caps back while this one dies."""
+    import psutil
+
+    for child in psutil.Process().children():
+        child.suspend()
+    os._exit(9)
+
+
 def train():
     from greentrain import Monitor
 
@@ -15,7 +24,7 @@ def train():
             time.sleep(0.002)
             monitor.step()
             if os.path.exists(os.environ.get("TRAINER_CRASH", "")):  # noqa: PTH110
-                os._exit(9)
+                crash()
     job = monitor.live
     result = {
         "steps": monitor.steps,
