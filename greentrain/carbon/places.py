@@ -144,11 +144,14 @@ def _suggestion(text: str) -> str:
 
 
 def _is_slip(typed: str, known: str) -> bool:
-    """Whether one letter after the first is missing, extra, wrong or swapped with the next."""
+    """Whether one letter after the first is missing, extra or swapped with the next.
+
+    A wrong letter does not count, since Chiba is not China, nor Guyane Guyana.
+    """
     same = max(length for length in range(len(typed) + 1) if known.startswith(typed[:length]))
     one, other = typed[same:], known[same:]
     swapped = one[1:2] + one[:1] + one[2:]
-    is_near = other in (one[1:], swapped) or other[1:] in (one, one[1:])
+    is_near = other in (one[1:], swapped) or other[1:] == one
     return same > 0 and is_near and known.isalpha()
 
 

@@ -78,7 +78,19 @@ def test_what_is_refused(settings, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["us-south-1", "us-east-3", "eastus9", "Bavaria", "Austin", "Bern", "Oslo", "Zurich"]
+    "text",
+    [
+        "us-south-1",
+        "us-east-3",
+        "eastus9",
+        "Bavaria",
+        "Austin",
+        "Bern",
+        "Oslo",
+        "Zurich",
+        "Chiba",
+        "Guyane",
+    ],
 )
 def test_a_name_that_is_only_similar_gets_no_suggestion(text):
     with pytest.raises(SettingError, match=r"not a known place\. Give"):
