@@ -47,7 +47,9 @@ def read_series(path: Path, settings: CarbonSettings | None = None) -> Intensity
     about = " ".join([path.name, *file.table.rows[0].cells]).lower()
     if len(rates.times) == 1 and "yearly" in about:
         period = 366 * DAY
-    return IntensitySeries(rates, _kind(file, basis), period)
+    series = IntensitySeries(rates, _kind(file, basis), period)
+    series.doubts = file.doubts
+    return series
 
 
 def _basis(name: str) -> Basis:
@@ -80,7 +82,6 @@ def _kind(file: TimedTable, given: Basis | None) -> Intensity:
         average = "aoer" in table.path.name + table.text(table.rows[0], "signal_type")
         return Intensity(0.0, source, place, "average" if average else "marginal", "direct")
     if publisher in ("NESO", "RTE", "EIA"):
-        place = {"NESO": "Great Britain", "RTE": "France"}.get(publisher, place)
         return Intensity(0.0, source, place, "average", "direct")
     basis = given if given and basis == "unknown" else basis
     if re.search("marginal|moer", fold(name)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -17,12 +18,14 @@ from greentrain.settings.carbon import find_money, find_price_unit
 MAX_PER_KWH = 1e5
 # Those that may stand alone in a column's name, as in SpotPriceDKK.
 _CODES = "eur usd gbp aud cad nzd chf dkk nok sek pln czk huf ron bgn jpy"
+_MONEY_IN_CELL = re.compile(r"[^-+\u2212\d\s.,]+")
 
 
 class Prices(RateSeries):
     """The price of electricity over time. Where the file has none, the setting `price` holds."""
 
     default_per_kwh: float
+    is_picked_by_region = False  # another region would get other prices from the file
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Prices(RateSeries):
 def open_prices(
     settings: Settings, warn: Callable[[str, str], None] | None = None
 ) -> Prices | None:
-    """`warn` gets a key and a text when a price is first wanted that the file does not have."""
+    """`warn` gets a key and a text for each doubt about the file, and at its first gap."""
     path, price = settings.price_series, settings.price
     if path is None or price is None:
         return None
@@ -63,6 +66,7 @@ def open_prices(
         lowest=-MAX_PER_KWH,
         highest=MAX_PER_KWH,
         per_kwh=f"{currency}/kWh",
+        digits=partial(_digits, currency),
     )
     file = TimedTable(path, quantity, settings)
     find = partial(_scale, str(path), currency)
@@ -76,7 +80,10 @@ def open_prices(
         scales[column] = scale
     rates, period = file.read(scales)
     prices = Prices(rates, price.value * JOULES_PER_KWH, period)
+    prices.doubts, prices.is_picked_by_region = file.doubts, file.is_picked_by_region
     if warn:
+        for number, doubt in enumerate(prices.doubts):
+            warn(f"price-file:{number}", doubt)
         text = (
             f"{path} covers {prices.span}, and has no price for now. "
             f"Where it has none, {prices.default_per_kwh:g} {currency}/kWh is used."
@@ -92,6 +99,17 @@ def _scale(origin: str, currency: str, text: str) -> float | None:
     money, kwh = unit
     _check(origin, [money], currency)
     return (find_money(money) or [1.0])[0] / kwh
+
+
+def _digits(currency: str, cell: str, scale: float) -> str:
+    """`-80` of `-€80`, `-80 EUR` or `(€80)`, if that is the money of the column's unit."""
+    if cell[:1].isdigit() and cell[-1].isdigit():
+        return cell
+    cell = re.sub(r"^\((.*\d.*)\)$", r"-\1", cell)
+    match = _MONEY_IN_CELL.search(cell)
+    size, codes = (match and find_money(match[0])) or (0.0, [])
+    is_own = currency in codes and any(math.isclose(size, scale * kwh) for kwh in (1, 1e3))
+    return re.sub(r"^(-?) +", r"\1", _MONEY_IN_CELL.sub("", cell, 1).strip()) if is_own else cell
 
 
 def _money(name: str) -> list[str]:

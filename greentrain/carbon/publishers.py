@@ -16,6 +16,7 @@ class Publisher(NamedTuple):
     timezone: str = ""
     date_order: str = ""
     times_end: bool = False  # each time is the end of its interval
+    place: str = ""  # if all of its exports are of one
     unit: str = ""  # if it is "currency/MWh", a column's name has the currency
     value: str = ""  # the start of the name of the column to read
     rows: tuple[str, str] = ("", "")  # a column, and a pattern for the rows to read
@@ -23,8 +24,8 @@ class Publisher(NamedTuple):
 
 _PUBLISHERS = (
     Publisher("Electricity Maps", "zoneid$ .*carbonintensity"),
-    Publisher("NESO", "actualcarbonintensitygco2kwh$", "UTC"),
-    Publisher("NESO", "gas$ coal$ carbonintensity$", "UTC"),
+    Publisher("NESO", "actualcarbonintensitygco2kwh$", "UTC", place="Great Britain"),
+    Publisher("NESO", "gas$ coal$ carbonintensity$", "UTC", place="Great Britain"),
     Publisher("WattTime", "pointtime$ value$", "UTC"),
     # Sequence 2 is a second, smaller auction.
     Publisher("ENTSO-E", "mtu", date_order="dmy", rows=("sequence", "without|1$")),
@@ -35,13 +36,15 @@ _PUBLISHERS = (
     Publisher("Energinet", "pricearea$ co2emission$", unit="g/kWh"),
     Publisher("Octopus", "periodfrom$ agile", "Europe/London", "dmy"),
     Publisher("Octopus", "valueexcvat$ validfrom$", unit="p/kWh"),
-    Publisher("AEMO", "settlementdate$ rrp$", "+10:00", "", True, "AUD/MWh", "rrp$"),
-    Publisher("RTE", "p.?rim.?tre$ taux(de)?co2", "Europe/Paris", unit="g/kWh", value="taux"),
-    Publisher("EIA", "utctime$ .*forconsumed", "", "", True, "lb/kWh", ".*forconsumed"),
+    Publisher("AEMO", "settlementdate$ rrp$", "+10:00",
+              times_end=True, unit="AUD/MWh", value="rrp$"),
+    Publisher("RTE", "p.?rim.?tre$ taux(de)?co2", "Europe/Paris",
+              place="France", unit="g/kWh", value="taux"),
+    Publisher("EIA", "utctime$ .*forconsumed", times_end=True, unit="lb/kWh", value=".*forcons"),
     Publisher("EIA", "utctimestampintervalending$", unit="USD/MWh"),
-    Publisher("Ember", "iso3code$ variable$ unit$", rows=("variable", "co2intensity")),
+    Publisher("Ember", "variable$ unit$ value$ yoy", rows=("variable", "co2intensity")),
     Publisher("Ember", "electricitysource$", rows=("electricitysource", "totalgeneration")),
-)
+)  # fmt: skip
 
 
 def find_publisher(table: Table) -> Publisher:

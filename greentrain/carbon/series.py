@@ -70,6 +70,7 @@ class RateSeries:
     """Grams or money per kWh over time. Each point holds for one period, and rules fill gaps."""
 
     default_per_kwh: float | None = None  # the rate before and after the series, if that is known
+    doubts: Sequence[str] = ()  # warnings about the way that its file was read
     on_gap: Callable[[SeriesValue], None] | None = None  # told when `value_at` first meets one
 
     def __init__(

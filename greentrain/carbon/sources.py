@@ -57,6 +57,8 @@ def open_intensity(
         text = f"{settings.intensity} covers {series.span}, and has no value for now"
         series.on_gap = lambda value: tell("intensity-gap", f"{text}: {value.filled}.")
         series.at(time.time())
+        for number, doubt in enumerate(series.doubts):
+            tell(f"intensity-file:{number}", doubt)
         return series
     return ConstantIntensity(_constant(settings))
 
@@ -71,15 +73,20 @@ def load_series(settings: Settings) -> IntensitySeries | None:
 
 
 def intensity_history(
-    settings: Settings, start: float, end: float
+    settings: Settings, start: float, end: float, doubts: list[str] | None = None
 ) -> list[tuple[float, Intensity]]:
-    """Every change of intensity over a time that is past. A service is asked, if one is named."""
+    """Every change of intensity over a time that is past. A service is asked, if one is named.
+
+    Any doubts about a file are added to `doubts`.
+    """
     check_carbon_settings(settings)
     if service := _service(settings):
         from greentrain.carbon.services.live import fetch_past
 
         return fetch_past(service, start, end).history(start, end)
     series = load_series(settings)
+    if series and doubts is not None:
+        doubts += series.doubts
     return series.history(start, end) if series else [(start, _constant(settings))]
 
 

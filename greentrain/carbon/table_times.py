@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +27,7 @@ _TIME_OF_DAY = re.compile(r"\d\d?(:\d\d.{0,24}|\s?-\s?\d\d?)")
 _NUMBER_WITH_CLOCK = re.compile(r"\d{10,}|\d{5,}[.,]\d+")  # a Unix time, or a spreadsheet's
 _NAMED = re.compile(r"time|date|datum|from|start|period|hour|minute|utc|month|^(year|jahr)$")
 _ENDING = {"end", "ending", "ended", "to", "until", "bis", "ende", "fin"}
+_EXACT = {"zone", "unix", "unix_ms"}  # with one of these parts, a time needs no zone
 _CALENDAR = ("year", "month", "day")
 _HOUR = re.compile(r"(local|utc)?(hours?|heures?|stunde|he)(ending|beginning|number)?(utc)?")
 _FIXED_ZONE = re.compile(r"(?i:utc|(?<![a-z])gmt)(?: ?[-+]\d\d?(?::\d\d)?)?(?![a-z])")
@@ -62,6 +64,7 @@ class TableTimes:
         own = [self._column, *([] if self._clock is None else [self._clock])]
         name = " ".join(table.header[index] for index in own)
         stated = _mentioned_zone(name)
+        self.doubts: list[str] = []
         self.zone = stated or self._unstated_zone(name)
         ends = (i for i in others if self._ends(i) and ":" in self._first[i])
         self._end = next((i for i in ends if _mentioned_zone(table.header[i]) == stated), None)
@@ -95,7 +98,7 @@ class TableTimes:
         name, cell = self._table.header[index], self._first[index]
         parts = _split(_BETWEEN.split(cell)[0]) or {}
         is_named = bool(_NAMED.search(fold(name)))
-        is_exact = bool(parts.keys() & {"zone", "unix", "unix_ms"} or _FIXED_ZONE.search(name))
+        is_exact = bool(parts.keys() & _EXACT or _FIXED_ZONE.search(name))
         has_clock = bool(parts.keys() & {"hour", "unix", "unix_ms", "serial"})
         return (
             bool(NUMBER.fullmatch(cell)) and not is_named and cell.count(".") < 2,  # a load, say
@@ -130,12 +133,27 @@ class TableTimes:
         return "24" in hours and not hours & {"0", "00"}
 
     def _unstated_zone(self, name: str) -> tzinfo | None:
-        if self._publisher.timezone:
-            return parse_timezone(self._publisher.timezone)
-        if self._settings.intensity_timezone or "local" in fold(name):
-            return self._settings.intensity_timezone
+        given = self._settings.intensity_timezone
+        usual = parse_timezone(self._publisher.timezone) if self._publisher.timezone else None
+        has_offset = (_split(self._first[self._column]) or {}).keys() & _EXACT
+        if given and usual and not has_offset and _offsets(given) != _offsets(usual):
+            return self._either(given, usual)
+        if given or "local" in fold(name):
+            return given
         titles = (one for one in self._table.titles if re.search(r"time ?zone|times", one.lower()))
-        return _mentioned_zone(" ".join(titles))
+        return usual or _mentioned_zone(" ".join(titles))
+
+    def _either(self, given: tzinfo, usual: tzinfo) -> tzinfo:
+        """The setting holds, unless the run has a second file for which it may be meant."""
+        zone, fix = given, "Unless you converted them, leave that setting out"
+        intensity = self._settings.intensity or ""
+        if self._settings.price_series and os.path.isfile(intensity):  # noqa: PTH113 (never raises)
+            zone, fix = usual, "If you converted them, put their zone in their column's name"
+        self.doubts.append(
+            f"{self._table.path.name} is read in {zone}. {self._publisher.name} writes its times "
+            f"in {usual}, and intensity_timezone is {given}. {fix}."
+        )
+        return zone
 
     def _texts(self) -> tuple[Iterator[str], Iterable[str]]:
         """Each row's time in one piece, and likewise its end."""
@@ -200,7 +218,7 @@ class TableTimes:
     def _parse_day(self, text: str) -> tuple[float, float | None] | None:
         """Its midnight as if in UTC, and the zone's offset unless that changes around the day."""
         text = re.sub(r"(T|,? ?(at)? ?)$", "", text)
-        if (split_time(text) or {"hour": ""}).keys() & {"hour", "zone", "unix", "unix_ms"}:
+        if (split_time(text) or {"hour": ""}).keys() & {"hour", *_EXACT}:
             return None
         try:
             midnight = self._parse(text)
@@ -244,6 +262,11 @@ class TableTimes:
 
 
 _is_unix = re.compile(r"[12]\d{9}(?:\d{3}|\.\d{3,9}|\.\d)?", re.ASCII).fullmatch
+
+
+def _offsets(zone: tzinfo) -> list[timedelta | None]:
+    """In winter and in summer."""
+    return [zone.utcoffset(datetime(2025, month, 1)) for month in (1, 7)]
 
 
 def _is_unclear(parts: TimeParts) -> bool:

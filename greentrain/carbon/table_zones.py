@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
-from greentrain.carbon.places import fold_name, zone_spellings
+from greentrain.carbon.places import fold_name, known_place, zone_spellings
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.formatting import listed
 from greentrain.core.io.csv_files import LongTable, fold
@@ -26,13 +26,14 @@ _NOT_THE_ZONE = re.compile(
 )
 
 
-def keep_zone_rows(table: LongTable, region: str | None) -> str | None:
-    """Leave the rows of other zones out, and return the name of the one that is left."""
+def keep_zone_rows(table: LongTable, region: str | None) -> tuple[str | None, bool]:
+    """Leave the rows of other zones out. The name of the one left, and whether there were any."""
     columns = [index for name in _ZONE_COLUMNS if (index := table.find(name)) is not None]
     rows = sorted(set(zip(*map(table.column, columns), strict=True)))
     names = {fold(labels[0]): labels[0] for labels in rows if fold(labels[0])}
     if len(names) <= 1:
-        return max(names.values(), default=None)
+        titled = (name for name in table.header if name.startswith("BZN|"))  # ENTSO-E's older files
+        return max(names.values(), default=next(titled, None)), False
     zones: dict[str, set[str]] = {}
     for labels in rows:
         zones.setdefault(names.get(fold(labels[0]), ""), set()).update(labels)
@@ -44,7 +45,17 @@ def keep_zone_rows(table: LongTable, region: str | None) -> str | None:
         )
     spellings = {labels[0] for labels in rows if fold(labels[0]) == fold(found[0])}
     table.keep(map(spellings.__contains__, table.column(columns[0])))
-    return found[0]
+    return found[0], True
+
+
+def is_elsewhere(zone: str, region: str) -> bool:
+    """Whether both are known places, and neither lies in the other or shares its market."""
+    one, other = known_place(zone), known_place(region)
+    if not one or not other or not other.country or naming_region({zone: {zone}}, region):
+        return False
+    if one.country == other.country and 2 in (len(one.code), len(other.code)):
+        return False  # a country, and a part of it
+    return {*one.zones, *one.spellings}.isdisjoint({*other.zones, *other.spellings})
 
 
 def zone_in_name(name: str) -> str:

@@ -9,17 +9,17 @@ import math
 import re
 from array import array
 from collections.abc import Callable, Sequence
-from datetime import datetime
 from functools import lru_cache
 from itertools import compress, islice
 from operator import lt, sub
 from pathlib import Path
 from typing import NamedTuple
 
+from greentrain.carbon.places import known_place
 from greentrain.carbon.publishers import find_publisher
 from greentrain.carbon.series import RateColumns, usual_period
 from greentrain.carbon.table_times import TableTimes, is_period, is_time
-from greentrain.carbon.table_zones import keep_zone_rows, naming_region, zone_in_name
+from greentrain.carbon.table_zones import is_elsewhere, keep_zone_rows, naming_region, zone_in_name
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.formatting import listed
 from greentrain.core.io.csv_files import NUMBER, fold, read_long_table, words
@@ -39,6 +39,9 @@ class Quantity(NamedTuple):
     lowest: float
     highest: float
     per_kwh: str  # the unit of those two
+    digits: Callable[[str, float], str] = lambda cell, scale: (
+        cell
+    )  # of a cell that repeats its unit
 
 
 class TimedTable:
@@ -54,10 +57,24 @@ class TimedTable:
         wanted = {text for text in table.distinct(name) if re.search(pattern, fold(text))}
         if name and wanted and (index := table.find(name)) is not None:
             table.keep(map(wanted.__contains__, table.column(index)))
-        self.zone = keep_zone_rows(table, settings.region)
+        zone, self.is_picked_by_region = keep_zone_rows(table, settings.region)
         self.actual, self.forecast = self._find_values()
         self.columns = [index for index in (self.actual, self.forecast) if index is not None]
         self._check_short_rows()
+        label = zone_in_name(table.header[self.columns[0]])
+        if not getattr(settings, f"{quantity.name}_column"):
+            is_regions = bool(self._of_region(self.columns[:1]))
+            self.is_picked_by_region |= is_regions
+            # In a file of someone's own making, CI is not Côte d'Ivoire.
+            if is_regions or (self.publisher.name and known_place(label)):
+                zone = zone or label
+        self.zone = self.publisher.place or zone
+        self.doubts = self._times.doubts  # what the user should hear, though the file can be read
+        if is_elsewhere(self.zone or "", region := settings.region or ""):
+            self.doubts.append(
+                f"{path.name} holds the {quantity.name} of {self.zone}, but region is {region}. "
+                "The file is used."
+            )
 
     def scale(
         self, column: int, find: Callable[[str], float | None], given: float | None
@@ -126,7 +143,6 @@ class TimedTable:
         if (column := columns[0]) in forecasts:
             return None, column
         zone = zone_in_name(names[column])
-        self.zone = self.zone or (zone if self._of_region([column]) else None)
         # That of the same zone, and not one of the wind or the load.
         forecasts = [
             index
@@ -210,11 +226,11 @@ class TimedTable:
                 )
 
     def _values(self, column: int, scale: float) -> list[float | None]:
-        parse, (*_, lowest, highest, unit) = self.table.parse_number, self._quantity
+        parse, (*_, lowest, highest, unit, digits) = self.table.parse_number, self._quantity
 
         @lru_cache(maxsize=1 << 12)
         def per_kwh(text: str) -> float | None:
-            if (value := parse(text, column)) is None:
+            if (value := parse(digits(text, scale), column)) is None:
                 return None
             if not lowest <= (value := value * scale) <= highest:
                 raise ValueError(
@@ -237,7 +253,7 @@ class TimedTable:
         for row in rows:
             if times[row] != times[kept := order[-1]]:
                 order.append(row)
-            elif (actual[kept], forecast[kept]) == (None, None) or self._is_made_up(times[row]):
+            elif (actual[kept], forecast[kept]) == (None, None):
                 order[-1] = row
             elif (actual[row], forecast[row]) not in ((None, None), (actual[kept], forecast[kept])):
                 raise self.table.error_at(
@@ -246,13 +262,6 @@ class TimedTable:
                     "Keep the rows of one series",
                 )
         return order
-
-    def _is_made_up(self, time: float) -> bool:
-        """RTE has rows for the hour that clocks skip, which fall on those of the next hour."""
-        if self.publisher.name != "RTE":
-            return False
-        now, before = (datetime.fromtimestamp(t, self._times.zone) for t in (time, time - HOUR))
-        return now.utcoffset() != before.utcoffset()
 
 
 def _is_data(cells: list[str]) -> bool:

@@ -31,7 +31,7 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
 _UNIT = re.compile(
     r"|-+|[%$€£]|\(.*\)|\[.*\]|[a-zA-Z$€£¢][\w₂? ]*/\w+|(?i:units?|utc|[km]?(s|g|w|wh|j))"
 )
-_NUMBER_IN_BATCH = re.compile(rf"\0\s*{NUMBER.pattern}\s*(\0|$)")
+_NUMBER_IN_BATCH = re.compile(rf"\0[\s$€£]*{NUMBER.pattern}[\s$€£]*(\0|$)")
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # 1,234 or 1.234
 _NUMBER = {

@@ -122,6 +122,8 @@ def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
     dropped: frozenset[str] = frozenset()
     if asked.keys() & {"region", "site"}:
         dropped = _SOURCE_SETTINGS
+        if recorded.price_series and not asked.keys() & {"intensity", "price_series", "site"}:
+            dropped -= {"intensity_timezone", "intensity_date_order"}  # that file may need them
     elif "intensity" in asked:
         dropped = _SOURCE_SETTINGS - {"site", "region"}
     defaults = site_settings(str(asked["site"]), explicit=True) if "site" in asked else {}
@@ -138,18 +140,32 @@ def repriced_settings(recorded: Settings, asked: Mapping[str, Any]) -> Settings:
     return unchecked_settings(given | dict(new.given), parsed)
 
 
-def new_rates(settings: Settings, asked: Set[str], start: float, end: float) -> dict[str, Any]:
-    """The fields of `Rates` that the settings named in `asked` replace, from `start` to `end`."""
+def new_rates(
+    settings: Settings, asked: Set[str], start: float, end: float, doubts: list[str] | None = None
+) -> dict[str, Any]:
+    """The fields of `Rates` that the settings named in `asked` replace, from `start` to `end`.
+
+    What a reader should know about the files is added to `doubts`.
+    """
     new: dict[str, Any] = {}
+    doubts = [] if doubts is None else doubts
     if asked & _SOURCE_SETTINGS:
         # A source is named after its file, and a file's name need not be valid text.
         new["intensities"] = IntensityHistory(
             (time, replace(value, source=without_surrogates(value.source)))
-            for time, value in intensity_history(settings, start, end)
+            for time, value in intensity_history(settings, start, end, doubts)
         )
     if asked & _PRICE_SETTINGS or ("site" in asked and not settings.price_series):
         prices = open_prices(settings)
         new["surcharges"] = PriceHistory(prices.history(start, end) if prices else ())
+        doubts += prices.doubts if prices else ()
+    elif "region" in asked:
+        try:
+            if (prices := open_prices(settings)) and prices.is_picked_by_region:
+                new["surcharges"] = PriceHistory(prices.history(start, end))
+            doubts += prices.doubts if prices else ()
+        except SettingError as error:  # the emissions are still worth having
+            doubts.append(f"The cost is at the prices that the run had, since {error}")
     if "pue" in asked or ("site" in asked and "pue" in settings.given):
         new["pue"] = settings.pue
     return new

@@ -108,10 +108,10 @@ PRICE_EXPORTS = {
         "8,8.4,2025-02-03T08:00:00Z,2025-02-03T09:00:00Z\n",
         {"currency": "GBP", "price_column": "value_exc_vat"},
     ),
-    "AEMO, whatever zone is set for another file": (
+    "AEMO": (
         "REGION,SETTLEMENTDATE,TOTALDEMAND,RRP,PERIODTYPE\n"
         "VIC1,2025/02/03 19:00:00,5100.5,80,TRADE\nVIC1,2025/02/03 20:00:00,5000,-5,TRADE\n",
-        {"currency": "AUD", "intensity_timezone": "Australia/Sydney"},
+        {"currency": "AUD"},
     ),
     "EIA": (
         "Day-ahead prices\nHourly\nSource: EIA\nUTC Timestamp (Interval Ending),"
@@ -140,6 +140,18 @@ PRICE_EXPORTS = {
     "a spreadsheet's day numbers, beside a local hour": (
         "UTC time,Hour,EUR/MWh\n45691.333333,3,80\n45691.375,4,-5\n",
         {},
+    ),
+    "a spreadsheet's format for money": (
+        "time,price (EUR/MWh)\n2025-02-03T08:00Z,€80.00\n2025-02-03T09:00Z,-€ 5.00\n",
+        {},
+    ),
+    "a negative price in brackets": (
+        "time,price ($/MWh)\n2025-02-03T08:00Z,$80.00\n2025-02-03T09:00Z,($5.00)\n",
+        {"currency": "USD"},
+    ),
+    "money after the number": (
+        "time;spot\n2025-02-03T08:00Z;0,08 €\n2025-02-03T09:00Z;-0,005 EUR\n",
+        {"price_unit": "EUR/kWh"},
     ),
     "no names": (
         "2025-02-03T08:00Z,7000,80\n2025-02-03T09:00Z,7100,-5\n",
@@ -231,6 +243,11 @@ def test_an_intensity_export(name):
             "Italy,2025,Gas,110,490\nItaly,2025,Total generation,270,260\n",
             "2026-01",
         ),
+        (
+            "Area,Country code,Year,Variable,Unit,Value,YoY % change\nItaly,ITA,2025,Gas,GW,23,1\n"
+            "Italy,ITA,2025,CO2 intensity,gCO2/kWh,260,-4\n",
+            "2026-01",
+        ),
         ("month,g/kWh\n2025-01,9\n2025-02,260\n", "2025-03"),
         ("Month;g/kWh\nFebruary 2025;260\n", "2025-03"),
         ("Year,Month,real-time g/kWh\n2025,2025-01,2000\n2025,2025-02,260\n", "2025-03"),
@@ -281,10 +298,10 @@ def test_the_day_when_clocks_go_forward():
     assert hourly(series, "2025-03-30 00:00", 4) == [1, 3, 4, None]
 
 
-def test_rte_has_values_for_the_skipped_hour_and_every_second_row():
+def test_rte_repeats_the_next_hour_for_the_skipped_one_and_fills_every_second_row():
     rows = [
-        f"France;2025-03-30;0{hour}:{minute:02};50000;{'' if minute % 30 else 10 * hour}"
-        for hour in (1, 2, 3)
+        f"France;2025-03-30;0{hour}:{minute:02};50000;{'' if minute % 30 else value}"
+        for hour, value in ((1, 10), (2, 30), (3, 30))
         for minute in (0, 15, 30, 45)
     ]
     series = intensities("\n".join(["Périmètre;Date;Heures;Consommation;Taux de Co2", *rows]))
@@ -338,6 +355,56 @@ def test_a_missing_hour_is_a_gap(text):
 def test_what_is_in_doubt_names_its_setting(header, settings, message):
     with pytest.raises(SettingError, match=message):
         prices(f"time,{header}\n2025-02-03T08:00Z,7000,80\n", **settings)
+
+
+@pytest.mark.parametrize(
+    ("unit", "cell"), [("EUR/MWh", "$80"), ("ct/kWh", "0.3 €"), ("€/kWh", "8 ct")]
+)
+def test_a_cell_in_other_money_than_its_column_is_refused(unit, cell):
+    with pytest.raises(SettingError, match=r"line 2: .* is not a number"):
+        prices(f"time,price ({unit})\n2025-02-03T08:00Z,{cell}\n")
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "here", "elsewhere"),
+    [
+        ("Area,EUR/MWh", "BZN|IT-North,80", ["IT", "eu-south-1", "world"], ["DE", "Sicily"]),
+        ("EUR/MWh,BZN|DE-LU", "80", ["DE", "LU", "eu-central-1"], ["AT"]),
+        ("SE3 [€/MWh] Originalauflösungen", "80", ["SE", "SE3", "eu-north-1"], ["SE4"]),
+        ("Country,EUR/MWh", "Denmark,80", ["DK1"], ["SE"]),
+        ("BA,EUR/MWh", "CISO,80", ["US", "California"], ["Texas"]),
+        ("ID price (EUR/MWh)", "80", ["DE"], []),
+        ("zone,EUR/MWh", "our campus,80", ["DE"], []),
+    ],
+)
+def test_a_file_of_another_zone_is_used_with_a_warning(header, cells, here, elsewhere):
+    for region in here + elsewhere:
+        series = prices(f"time,{header}\n2025-02-03T08:00Z,{cells}\n", region=region)
+        assert hourly(series, "2025-02-03 08:00", 1, 1e3) == [80]
+        said = [f"but region is {region}" in text for text in series.doubts]
+        assert said == [True] * (region in elsewhere)
+
+
+@pytest.mark.parametrize(
+    ("settings", "start", "said"),
+    [
+        ({"intensity_timezone": "Europe/Berlin"}, "08:00", []),
+        ({"intensity_timezone": "UTC"}, "09:00", ["grid.csv is read in UTC"]),
+        (
+            {"intensity_timezone": "UTC", "price": "1 EUR/kWh", "price_series": "own.csv"},
+            "08:00",
+            ["grid.csv is read in Europe/Paris"],
+        ),
+        ({"region": "DE"}, "08:00", ["grid.csv holds the intensity of France, but region is DE"]),
+    ],
+)
+def test_a_run_hears_where_its_settings_and_an_export_disagree(settings, start, said):
+    Path("grid.csv").write_text(INTENSITY_EXPORTS["RTE"][0], encoding="utf-8")
+    told = {}
+    series = open_intensity(Settings.parse({"intensity": "grid.csv", **settings}), told.setdefault)
+    del told["intensity-gap"]
+    assert hourly(series, f"2025-02-03 {start}", 2) == [300, 40]
+    assert [text.partition(". ")[0] for text in told.values()] == said
 
 
 def test_zones_as_rows_need_a_region():

@@ -55,6 +55,24 @@ def test_the_cost_says_how_much_of_the_run_a_file_covers(rows, euros, said, is_l
     assert ["has no price for now" in text for text in told] == [True] * (is_live and has_gap)
 
 
+@pytest.mark.parametrize(
+    ("text", "euros"),
+    [
+        ("time,FR,DE\n2024-01-01 01:00,100,900\n2024-01-01 02:00,200,900\n", 0.3),
+        ("time,zone,price\n2024-01-01 01:00,FR,100\n2024-01-01 01:00,DE,900\n", 0.35),
+        # The ledger's prices stand if the file has only one series, or cannot be read any more.
+        ("time,price\n2024-01-01 01:00,100\n", 0.5),
+        ("", 0.5),
+    ],
+)
+def test_another_region_gets_its_own_prices(text, euros):
+    given = write_prices()
+    del given["price_column"]
+    Path("prices.csv").write_text(text)
+    run_dir = write_attempt(Path("run"), seconds=7200, region="DE", **given)
+    assert load_run(run_dir, region="FR").cost.amount == approx(euros)
+
+
 def test_a_simulation_says_that_the_file_has_no_price():
     outcome = run(write_prices("1999-01-01 01:00,7,100"), steps=20)
     assert [notice.key for notice in outcome.notices if notice.warning] == ["price-gap"]
