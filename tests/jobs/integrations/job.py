@@ -2,12 +2,13 @@
 
     python -m tests.jobs.integrations.job MODULE FOLDER [PATTERN]
 
+The module of the same name in checks/sweeps/, if there is one, runs with it.
 Functions named solo_* run in one process, and pair_* in both ranks of a gloo group on loopback.
 Each leaves FOLDER/NAME.RANK, which is empty if it passed and holds the traceback if not.
 """
 
 import gc
-import importlib
+import importlib.util
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -52,7 +53,9 @@ def run_checks(checks, folder, rank, size, port):
 def main(module, folder, pattern=""):
     # As in a plain install. Transformers 4 would start its online tracker, unless told not to.
     sys.modules["codecarbon"] = None
-    found = vars(importlib.import_module(module))
+    found = dict(vars(importlib.import_module(module)))
+    if importlib.util.find_spec(sweeps := module.replace(".in_", ".sweeps.in_")):
+        found |= vars(importlib.import_module(sweeps))
     if "transformers" in sys.modules:
         gc.freeze()  # its Trainer collects at every start, and would walk all these modules
     solo, pair = (

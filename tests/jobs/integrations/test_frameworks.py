@@ -15,9 +15,9 @@ from tests.tools import ROOT, free_port, need_package, need_program, need_root
 
 JOB_SECONDS = 600
 PACKAGES = {
-    "torch": ["torch"],
-    "lightning": ["lightning"],
-    "transformers": ["transformers", "accelerate"],
+    "torch": ["torch", "optuna", "hydra"],
+    "lightning": ["lightning", "optuna"],
+    "transformers": ["transformers", "accelerate", "optuna"],
     "fp8": ["transformers", "accelerate", "lightning"],
     "trl": ["transformers", "accelerate"],
     "ray": ["torch"],
@@ -57,7 +57,8 @@ ENVIRONMENT = {
 
 def checks_of(job):
     framework, pattern, _ = JOBS[job]
-    source = (Path(__file__).parent / "checks" / f"in_{framework}.py").read_text()
+    files = sorted(Path(__file__).parent.glob(f"checks/**/in_{framework}.py"))
+    source = "".join(path.read_text() for path in files)
     names = re.findall(r"^def ((?:solo|pair)_\w+)", source, re.MULTILINE)
     return [name for name in names if re.search(pattern, name)]
 
@@ -71,7 +72,8 @@ def run_job(framework, pattern, release, folder):
     if framework == "ray":
         command = [ROOT / "tests/offline", *command]
     own = {"MASTER_PORT": str(free_port()), "GREENTRAIN_LEASE_DIR": str(folder / "leases")}
-    paths = [*map(releases.folder_of, release.split()), ROOT, ROOT / "examples" / "trainers"]
+    paths = [*map(releases.folder_of, release.split()), ROOT]
+    paths += [ROOT / "examples/trainers", ROOT / "examples/sweeps"]
     own["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     with (folder / "output").open("w") as output:
         job = subprocess.Popen(

@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from multiprocessing.util import Finalize
 from pathlib import Path
 from unittest import mock
 
@@ -41,6 +42,15 @@ QUIET = {
 def running_interfaces():
     listed = subprocess.check_output(["ip", "-json", "link", "show", "up"])
     return {link["ifname"] for link in json.loads(listed) if link}
+
+
+def use_cluster():
+    """The checks share one, which ends with their process. Its workers keep its variables."""
+    if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+        stack = ExitStack()
+        Finalize(None, stack.close, exitpriority=0)  # multiprocessing's children skip atexit
+        with shared.stopping_settings():
+            stack.enter_context(cluster())
 
 
 @contextmanager
@@ -111,7 +121,8 @@ def run_page(budget, steps):
 
 
 def solo_the_sample_stops_both_workers_with_a_checkpoint_and_resumes():
-    with shared.stopping_settings(), cluster():
+    use_cluster()
+    with shared.stopping_settings():
         result, first = run_page("1200 J", ENDLESS)
         assert (first.status, first.gpus, phases(first)) == ("budget_exhausted", 2, {"checkpoint"})
         assert first.tokens == 2 * 4 * first.steps == 2 * 4 * result.metrics["step"] > 0

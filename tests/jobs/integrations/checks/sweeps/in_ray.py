@@ -1,0 +1,62 @@
+"""Ray Tune, on the cluster of the checks of Ray Train."""
+
+import math
+import tempfile
+from pathlib import Path
+
+from greentrain import Monitor
+from tests.jobs.integrations.checks.in_ray import use_cluster
+from tests.jobs.integrations.checks.shared import ENDLESS, STOP, report_of
+from tests.jobs.integrations.checks.sweeps import shared
+
+
+def solo_the_tune_example_ends_with_its_allowance():
+    use_cluster()
+    flags = ("--allowance", shared.new_allowance(), *shared.FLAGS[2:])
+    with shared.messages() as said:
+        results = shared.run_example("with_ray_tune", *flags)
+    finished = shared.check_trials(Path(results.experiment_path, "greentrain-runs"))
+    best = results.get_best_result()
+    assert finished[best.metrics["trial_id"]]["lr"] == f"{best.config['lr']:.6g}"
+    assert results.num_errors == 0 and len(results) <= len(finished) + 2
+    assert f"ends here, with {len(finished)} finished" in said()[-1]
+
+
+def solo_a_restored_trial_resumes_and_one_that_is_cut_or_refused_never_wins():
+    use_cluster()
+    from ray import tune
+
+    folder, spent = shared.new_allowance(1500), Path("spent").absolute()
+    shared.spent_allowance(spent)
+
+    def objective(config):
+        kind, is_restored = config["kind"], tune.get_checkpoint() is not None
+        allowance = (
+            spent if kind == "refused" and is_restored else folder if kind == "cut" else None
+        )
+        steps = ENDLESS if kind == "cut" else 2
+        with Monitor(total_steps=steps, allowance=allowance, **STOP) as monitor:
+            monitor.step()
+            if not is_restored:
+                with tempfile.TemporaryDirectory() as empty:
+                    tune.report({"loss": 0.0}, checkpoint=tune.Checkpoint.from_directory(empty))
+                if kind != "cut":
+                    raise ValueError("the node failed")
+            while monitor.steps < steps and not monitor.should_stop:
+                monitor.step()
+        return None if kind == "cut" else {"loss": 1.0}
+
+    results = tune.Tuner(
+        objective,
+        param_space={"kind": tune.grid_search(["cut", "refused", "restored"])},
+        tune_config=tune.TuneConfig(
+            metric="loss", mode="min", reuse_actors=True, max_concurrent_trials=1
+        ),
+        run_config=tune.RunConfig(name="e", failure_config=tune.FailureConfig(max_failures=1)),
+    ).fit()
+    assert results.num_errors == 0 and results.get_best_result().config["kind"] == "restored"
+    assert [math.isnan(result.metrics["loss"]) for result in results] == [True, True, False]
+    runs = Path(results.experiment_path, "greentrain-runs").iterdir()
+    found = {shared.tags_of(run)["kind"]: report_of(run) for run in runs}
+    assert (found["restored"].attempts, found["restored"].status) == (2, "completed")
+    assert (found["cut"].attempts, found["cut"].status) == (1, "budget_exhausted")

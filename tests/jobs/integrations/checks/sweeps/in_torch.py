@@ -1,0 +1,145 @@
+"""Optuna and Hydra, around a plain loop."""
+
+import sys
+import threading
+from pathlib import Path
+from typing import ClassVar
+from unittest import mock
+
+import hydra
+import optuna
+import pytest
+from hydra.core.config_store import ConfigStore
+from hydra.experimental.callback import Callback
+
+from greentrain import Monitor
+from tests.jobs.integrations.checks.shared import ENDLESS, MEASURE, STOP, report_of
+from tests.jobs.integrations.checks.sweeps import shared
+from tests.jobs.integrations.checks.sweeps.shared import messages, new_allowance, tags_of, train
+
+
+def states(study):
+    return [trial.state.name for trial in study.trials]
+
+
+def solo_the_optuna_example_ends_with_its_allowance():
+    new_allowance()
+    with messages() as said:
+        study = shared.run_example("with_optuna", *shared.FLAGS)
+    finished = shared.check_trials("greentrain-runs")
+    assert states(study) == ["COMPLETE"] * len(finished) + ["PRUNED"]
+    best = study.best_trial
+    assert finished[str(best.number)] == {
+        "sweep": "lr",
+        "trial": str(best.number),
+        "lr": f"{best.params['lr']:.6g}",
+    }
+    (message,) = said()
+    assert f"the best is trial {best.number}, with {best.value:.6g}" in message
+
+
+def solo_a_cut_trial_runs_to_its_end_but_never_wins_and_a_spent_allowance_starts_none():
+    folder, reached, study = new_allowance(1500), [], optuna.create_study()
+
+    def objective(trial):
+        train(ENDLESS if trial.number else 2, allowance=folder)
+        reached.append(trial.number)  # where it may save its checkpoint
+        return -trial.number
+
+    study.optimize(objective, n_trials=50)
+    assert (states(study), reached, study.best_value) == (["COMPLETE", "PRUNED"], [0, 1], 0)
+    attributes = {"greentrain_stop_reason": "allowance", "greentrain_value": -1}
+    assert study.trials[1].user_attrs == attributes
+    shared.set_budget("1 J")
+    with messages() as said:
+        study.optimize(objective, n_trials=50)
+    assert (states(study)[2:], reached, len(said())) == (["PRUNED"], [0, 1], 1)
+    assert len(list(Path("greentrain-runs").iterdir())) == 2
+
+
+def solo_a_trials_own_budget_cuts_it_unless_that_is_its_length_and_the_study_goes_on():
+    def objective(trial):
+        total = {} if trial.number else {"total_steps": ENDLESS}
+        with Monitor(budget="300 J", **STOP, **total) as monitor:
+            while not monitor.should_stop:
+                monitor.step()
+        return 1.0
+
+    study = optuna.create_study()
+    study.optimize(objective, n_trials=2)
+    assert states(study) == ["PRUNED", "COMPLETE"]
+
+
+def solo_trials_at_once_with_one_run_dir_are_runs_of_their_own():
+    both, runs = threading.Barrier(2, timeout=300), {}
+
+    def objective(trial):
+        with Monitor(run_dir="run", tags={"sweep": "mine"}, **MEASURE) as monitor:
+            both.wait()
+            monitor.step()
+        runs[trial.number] = monitor.run_dir
+        return 0
+
+    optuna.create_study().optimize(objective, n_trials=2, n_jobs=2)
+    assert sorted(run.name.partition("-trial-")[1] for run in runs.values()) == ["", "-trial-"]
+    for number, run in runs.items():
+        assert (report_of(run).status, report_of(run).steps) == ("completed", 1)
+        assert tags_of(run) == {"sweep": "mine", "trial": str(number)}
+
+
+def solo_only_a_retried_trial_resumes_also_in_a_requeued_job():
+    monitor, runs = Monitor(total_steps=9, **MEASURE), []
+
+    def objective(trial):
+        with monitor:
+            monitor.step()
+            runs.append((monitor.run_dir.name, monitor.steps))
+            raise ValueError("out of memory")
+
+    with mock.patch.dict("os.environ", SLURM_JOB_ID="7", SLURM_RESTART_COUNT="1"):
+        study = optuna.create_study(study_name="s")
+        study.optimize(objective, n_trials=2, catch=ValueError)
+        optuna.storages.RetryHeartbeatStaleTrialCallback()(study, study.trials[0])
+        study.optimize(objective, n_trials=1, catch=ValueError)
+        optuna.create_study(study_name="s").optimize(objective, n_trials=1, catch=ValueError)
+    assert states(study) == ["FAIL"] * 3
+    assert runs == [("s-trial-0", 1), ("s-trial-1", 1), ("s-trial-0", 2), ("s-trial-0-2", 1)]
+
+
+def solo_the_hydra_example_ends_with_its_allowance_also_in_the_jobs_folders():
+    new_allowance()
+    Path("greentrain.toml").write_text('project = "found"')
+    overrides = (f"steps={shared.STEPS}", f"sensors={STOP['sensors']}", "allowance=lab")
+    with messages() as said, pytest.raises(SystemExit) as ending:
+        shared.run_example("with_hydra", "-m", "lr=range(1,50)", "hydra.job.chdir=true", *overrides)
+    finished = shared.check_trials("multirun")
+    assert ending.value.code == 0 and finished["0"]["lr"] == "1"
+    assert len(list(Path("multirun").glob("*/*/*/.hydra"))) == len(finished) + 1
+    assert report_of(next(Path("multirun").glob("*/*/0/greentrain-runs/*"))).project == "found"
+    (message,) = said()
+    assert f"ends here, with {len(finished)} finished" in message
+
+
+class Returned(Callback):
+    jobs: ClassVar = []
+
+    def on_job_end(self, config, job_return, **kwargs):
+        self.jobs.append(job_return)  # as the sweeper gets it
+
+
+def solo_hydras_sweeper_gets_nan_for_a_cut_job_and_only_the_same_job_resumes():
+    ConfigStore.instance().store("jobs", {"steps": 0, "budget": "1 kWh"})
+    runs = []
+
+    @hydra.main(config_name="jobs", version_base=None)
+    def job(config):
+        budget = "300 J" if config.steps == ENDLESS else None
+        runs.append(train(config.steps, budget=budget, run_dir="run").run_dir.name)
+        return config.steps
+
+    callback = f"+hydra.callbacks.returned._target_={__name__}.Returned"
+    for steps in (f"{ENDLESS},2,2", ENDLESS):
+        with mock.patch.object(sys, "argv", ["job", "-m", f"steps={steps}", callback]):
+            job()
+    assert [str(one.return_value) for one in Returned.jobs] == ["nan", "2", "2", "nan"]
+    assert runs == ["run", "run-trial-1", "run-trial-2", "run"]
