@@ -68,9 +68,12 @@ $(VENV)/.tools: $(VENV)/.torch pyproject.toml
 	$(PIP) --editable ".[dev]"
 	touch $@ $(VENV)/.runtime
 
-$(VENV)/.releases: tests/standins/amdsmi_releases.py tests/jobs/integrations/releases.py | $(VENV)/pyvenv.cfg
+# These run beside pip's other work, so they import only the standard library.
+$(VENV)/.releases: tests/standins/amdsmi_releases.py tests/jobs/integrations/releases.py \
+		tests/jobs/exporters/front_end.py | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m tests.standins.amdsmi_releases
 	$(BIN)/python -m tests.jobs.integrations.releases
+	$(BIN)/python -m tests.jobs.exporters.front_end
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.tools $(VENV)/.releases
