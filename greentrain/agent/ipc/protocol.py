@@ -258,6 +258,7 @@ class Assignment(Message, frozen=True, kw_only=True):
     local_ranks: int
     neighbours: tuple[RankView, ...] = ()  # the node's other ranks, if the job's are not all there
     clock_offset: float  # Unix time less monotonic time, fixed for the whole attempt
+    rank_pid: int = 0  # of the sender, which replaces an agent that dies
     node_index: int = 0
     restarts: int = 0
     takes_over: bool = False  # from the agent of `greentrain run`

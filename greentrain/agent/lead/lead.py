@@ -113,7 +113,7 @@ class Lead:
             from greentrain.agent.lead.slices import Slices
 
             goes_on = assignment.restarts or assignment.prelude or (before and before.allowance)
-            self._slices = Slices(settings, header, str(run_dir), notices, is_new=not goes_on)
+            self._slices = Slices(settings, header, assignment, notices, is_new=not goes_on)
         in_command = not header.wrapper and any(view.wrapper for view in assignment.neighbours)
         allocation = Allocation(
             header.time, header.time_limit, header.world_size, header.wrapper, in_command

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from greentrain.agent.ipc.protocol import Assignment
 from greentrain.agent.lead.job_totals import JobTotals
 from greentrain.agent.lead.spending import RunSpending
 from greentrain.agent.notices import Notices
@@ -43,7 +46,12 @@ class Slices:
     """Owns the account with the allowance, and the newest slice that it has granted."""
 
     def __init__(
-        self, settings: Settings, header: Header, run_dir: str, notices: Notices, is_new: bool
+        self,
+        settings: Settings,
+        header: Header,
+        assignment: Assignment,
+        notices: Notices,
+        is_new: bool,
     ) -> None:
         """A run that `is_new` is refused by a spent allowance. Any other is stopped by it."""
         assert settings.allowance
@@ -56,9 +64,10 @@ class Slices:
             name=header.name,
             user=header.user or "",
             project=header.project,
-            run_dir=run_dir,
+            run_dir=assignment.run_dir,
         )
-        [account] = run_all([lambda: Account(self._folder, holder)], _OPEN_SECONDS)
+        opening = partial(Account, self._folder, holder, rank_pid=assignment.rank_pid)
+        [account] = run_all([opening], _OPEN_SECONDS)
         if isinstance(account, Exception):
             raise self._unusable(account)
         self._account, self._terms = account, account.terms
@@ -125,7 +134,7 @@ class Slices:
             if thread:  # a renewal that came later would take a slice again
                 self._need = None
                 thread.wake()
-                thread.wait(math.inf, even_if_hung=True)
+                thread.wait(time.monotonic() + threading.TIMEOUT_MAX / 2, even_if_hung=True)
             self._account.close(spent, status)
 
         if isinstance(error := run_all([close], _CLOSE_SECONDS)[0], Exception):

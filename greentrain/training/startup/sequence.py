@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -172,6 +173,7 @@ class Startup:
         rendezvous, board = self._rendezvous, self._rendezvous.board
         prelude = self._resume.reopened.last if self._resume.reopened else None
         assignment = Assignment(
+            rank_pid=os.getpid(),
             run_dir=str(self.run_dir),
             header=self.header,
             settings=dict(self.settings.given),
