@@ -160,6 +160,7 @@ def test_the_loaders_are_looked_at_again_only_after_an_import(machine, monkeypat
     list(Stateful())
     list(loader(machine, [0.0]))  # a later wait reads the events
     assert machine.waits.seconds == {"": 3}
+    machine.waits.start()  # a first DataLoader may have imported something
     with monkeypatch.context() as patch:
         patch.setattr(data_waits, "_hook_loaders", pytest.fail)
         machine.waits.start()
