@@ -72,8 +72,9 @@ def correction(claim: Claim, scope: Scope, now: float) -> Claim | None:
         time_limit = snapshot.header.time_limit or now
         if is_dead or was_resumed or now > time_limit + _SKEW_SECONDS:
             # Its last moments are in no record.
-            spent = plus(_recorded(claim, snapshot, scope), claim.per_second, UNRECORDED_SECONDS)
-            spent = tuple(map(min, spent, map(max, claim.limit, _recorded(claim, snapshot, scope))))
+            recorded = _recorded(claim, snapshot, scope)
+            spent = plus(recorded, claim.peak_per_second, UNRECORDED_SECONDS)
+            spent = tuple(map(min, spent, map(max, claim.limit, recorded)))
             return _ended(replace(claim, status="interrupted"), spent, last_heard)
     elif is_dead and claim.evidence != "bound":
         # It cannot have drawn for longer than until now. One who can read its ledger knows more.

@@ -252,13 +252,20 @@ def test_a_folder_that_is_no_allowance_is_refused(tmp_path, name, cause):
 
 
 @pytest.mark.parametrize("call", ["link", "rename"])
-def test_a_writer_that_stalls_does_not_fill_a_deleted_number(monkeypatch, lab, call):
+@pytest.mark.parametrize("is_half_deleted", [False, True])
+def test_a_writer_that_stalls_fills_no_deleted_number(monkeypatch, lab, call, is_half_deleted):
     monkeypatch.setattr(log, "SEGMENT_ENTRIES", 2)
     slow, busy = account(lab, "slow"), account(lab, "busy")
     slow.renew(need(1))
     if call == "rename":
         slow.renew(need(2))
-    real = getattr(files, call)
+    real, remove = getattr(files, call), files.remove
+
+    def empty(path):
+        is_segment = path.parent.name == layout.LOG and path.is_dir()
+        return all(map(remove, path.glob("[0-9]*"))) if is_segment else remove(path)
+
+    monkeypatch.setattr(files, "remove", empty if is_half_deleted else remove)
 
     def stalled(*paths):
         monkeypatch.setattr(files, call, real)
@@ -270,7 +277,22 @@ def test_a_writer_that_stalls_does_not_fill_a_deleted_number(monkeypatch, lab, c
     slow.renew(need(1000))
 
     assert read_status(lab).spent.joules == 1019
-    assert len(list((lab / layout.LOG).iterdir())) == log.KEPT_SEGMENTS
+    assert len(list(lab.glob("log/*/drafts"))) == log.KEPT_SEGMENTS
+
+
+def test_of_two_runs_that_ask_for_the_last_of_it_at_once_one_gets_it(monkeypatch, lab):
+    link, answers = files.link, []
+
+    def overtaken(*paths):
+        monkeypatch.setattr(files, "link", link)
+        answers.append(account(lab, "quick").renew(need(least=600_000)))
+        link(*paths)
+
+    monkeypatch.setattr(files, "link", overtaken)
+    answers.append(account(lab, "slow").renew(need(least=600_000)))
+
+    assert [given.is_last for given in answers] == [False, True]
+    assert sum(given.limit.joules for given in answers) <= 1e6
 
 
 def test_the_books_stay_small_and_lose_nothing(monkeypatch, tmp_path, clock):
