@@ -32,6 +32,19 @@ def folder_uid(path: Sequence[str]) -> str:
     return f"{slug[: MAX_UID_LENGTH - 9]}-{crc32(text.encode()):08x}".lstrip("-")
 
 
+def _tls_adapter() -> Any:
+    """Makes `requests` trust what greentrain's other requests trust, beside its own list."""
+    from requests.adapters import HTTPAdapter
+
+    class Adapter(HTTPAdapter):
+        def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+            conn.conn_kw["ssl_context"] = context
+            super().cert_verify(conn, url, True, cert)
+
+    context = http.tls_context()
+    return Adapter()
+
+
 class Grafana:
     def __init__(self, url: str, token: str) -> None:
         from grafana_api.grafana_api import GrafanaAPI
@@ -46,8 +59,9 @@ class Grafana:
             timeout=http.TIMEOUT_SECONDS,
         )
         self._api.s.hooks["response"].append(self._check)
-        if parts.scheme == "http" and http.is_loopback(url):
-            self._api.s.trust_env = False
+        self._api.s.trust_env = not http.is_loopback(url)
+        if parts.scheme == "https":
+            self._api.s.mount("https://", _tls_adapter())
 
     def ensure_folder(self, path: Sequence[str]) -> str:
         """The uid of the folder at `path`, made if need be. The top level's is empty."""
@@ -120,7 +134,7 @@ class Grafana:
         except ValueError:
             raise self.error(_NOT_GRAFANA) from None
         except OSError as error:
-            raise self.error(http.why_unreachable(error)) from None
+            raise self.error(http.why_unreachable(error, self.url)) from None
 
     def _check(self, reply: Any, **_: object) -> None:
         """Sees each reply before the package does, and before any redirect is followed."""
@@ -129,6 +143,8 @@ class Grafana:
 
     def _why_refused(self, reply: Any) -> str:
         status = reply.status_code
+        if refusal := http.proxy_refusal(self.url, status, reply.text):
+            return refusal
         if status < 400:
             secure = self.url.replace("http://", "https://", 1)
             if secure != self.url and reply.headers.get("Location", "").startswith(f"{secure}/api"):

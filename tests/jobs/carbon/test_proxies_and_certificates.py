@@ -12,12 +12,14 @@ from greentrain.carbon.sources import open_intensity
 from greentrain.core.io import http
 from greentrain.settings import Settings
 from greentrain_exporters.transport.gateway import Gateway
+from greentrain_exporters.transport.grafana import Grafana
 from tests.jobs.exporters import remotes
 from tests.tools import need_program, wait_until
 
 CLIENTS = {
     "service": lambda url: http.request("GET", url, {}),
     "gateway": lambda url: Gateway(url).replace_group({}, b""),
+    "grafana": lambda url: Grafana(url, "token").annotate(0, "", []),
 }
 BUNDLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 
