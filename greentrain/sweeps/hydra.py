@@ -28,7 +28,7 @@ def find() -> Trial | None:
             folder = folder.relative_to(hydra.runtime.cwd)
         pairs = (text.lstrip("+").partition("=") for text in overrides)
         parameters = {name: value for name, _, value in pairs}
-        sweep = "-".join(folder.parts[-3:]).lstrip("/-") or hydra.job.name
+        sweep = "-".join(folder.parts[-2:]).lstrip("/-") or hydra.job.name
         # A sweep that is launched again may have another folder, and number its jobs otherwise.
         ends.seen[key := repr(sorted(overrides))] += 1
         ends.trial = Trial(sweep, str(hydra.job.num), parameters, f"{key} {ends.seen[key]}")

@@ -39,6 +39,8 @@ class Run(Protocol):
     """What a trial needs of a Monitor."""
 
     settings: Settings
+    should_stop: bool
+    _counters: Any
     _progress: Any
     _world: Any  # only `greentrain run` has one, and it prints its own errors
 
@@ -63,21 +65,22 @@ class Cut(NamedTuple):
 def cut_of(run: Run) -> Cut | None:
     """None if the run has done its work, or its own budget was meant to be its length."""
     reason, settings, job = run.stop_reason, run.settings, run.live
-    if reason is None:
+    steps, tokens = run.steps, job.tokens if job else 0
+    if is_one_run := is_wrapped():  # so its counts include the earlier trials'
+        reason = run._progress.session.state.stop if run.should_stop else None
+        steps, tokens = run._counters.steps, 0
+    work = ((settings.total_steps, steps), (settings.total_tokens, tokens))
+    if reason is None or any(total and done >= total for total, done in work):
         return None
-    work = ((settings.total_steps, run.steps), (settings.total_tokens, job.tokens if job else 0))
-    if any(total and done >= total for total, done in work):
-        return None
-    # Under `greentrain run`, the whole sweep is one run with one budget.
-    is_shared = reason == "budget" and is_wrapped()
-    has_total = any(total for total, _ in work)
-    if reason == "budget" and not is_shared and (run._progress.anneals or not has_total):
+    is_length = run._progress.anneals or not any(total for total, _ in work)
+    if reason == "budget" and is_length and not is_one_run:
         return None
     cause = _CAUSES.get(reason, "The run was stopped.")
-    return Cut(reason, cause, is_shared or reason in _ENDS_SWEEP)
+    return Cut(reason, cause, is_one_run or reason in _ENDS_SWEEP)
 
 
 def is_wrapped() -> bool:
+    """Under `greentrain run`, the whole sweep is one run with one budget."""
     return bool(os.environ.get(WRAPPED_VARIABLE))
 
 

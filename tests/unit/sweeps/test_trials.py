@@ -95,3 +95,14 @@ def test_a_task_of_an_array_is_tagged_and_its_refusal_is_an_exit(
         raise AllowanceSpentError("spent")
     assert job_arrays.tags() == ({"sweep": sweep, "trial": task} if sweep else {})
     assert isinstance(raised.value, SystemExit) == bool(sweep)
+
+
+def test_under_the_wrapper_the_earlier_trials_steps_do_not_finish_a_later_one(monkeypatch):
+    monkeypatch.setenv("GREENTRAIN_WRAPPED", "{}")
+    session = SimpleNamespace(state=SimpleNamespace(stop="request"))
+    run = SimpleNamespace(settings=Settings.parse({"total_steps": 9}), steps=9, live=None)
+    run.should_stop, run.stop_reason, run._counters = True, None, SimpleNamespace(steps=0)
+    run._progress = SimpleNamespace(anneals=False, session=session)
+    assert cut_of(run) == ("request", "The run was asked to stop.", True)
+    run._counters.steps = 9
+    assert cut_of(run) is None
