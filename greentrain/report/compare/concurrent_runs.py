@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from operator import add, sub
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +14,12 @@ from typing import NamedTuple
 from greentrain.core.energy import add_known
 from greentrain.core.units import HOUR
 from greentrain.ledger import layout
-from greentrain.ledger.overlap import Metering, Span, devices_elsewhere, share_out
+from greentrain.ledger.overlap import Metering, Span, devices_elsewhere, meter_key, share_out
 from greentrain.ledger.reader import read_node
 from greentrain.report.analysis.curves import add_curves
 from greentrain.report.analysis.meter_overlap import counted_curve, meter_curves
 from greentrain.report.analysis.summary import RunSummary
+from greentrain.report.build import SERIES_ROWS
 from greentrain.report.compare.parts import CountedAttempt
 from greentrain.report.compare.period import Period
 from greentrain.report.compare.reading import RunReader, read_series
@@ -86,22 +88,27 @@ def _sharing(attempts: Iterable[CountedAttempt]) -> dict[_SharingNode, CountedAt
 
 
 def _concurrent(attempts: Iterable[CountedAttempt]) -> list[CountedAttempt]:
-    """Those with a ledger during which another ran, in the order of their starts."""
-    timed = sorted(
-        (
-            (min(one.start for one in meterings), max(one.end or 0.0 for one in meterings), attempt)
-            for attempt in attempts
-            if attempt.meters and (meterings := attempt.meters.nodes.values())
-        ),
-        key=lambda item: item[0],
-    )
-    ends = accumulate((end for _, end, _ in timed), max, initial=-math.inf)
-    starts = (*(start for start, _, _ in timed[1:]), math.inf)
-    return [
-        attempt
-        for (start, end, attempt), last_end, next_start in zip(timed, ends, starts, strict=False)
-        if start < last_end or next_start < end
-    ]
+    """Those during which another read one of their meters, in the order of their starts."""
+    nodes = [(one, at) for at in attempts if at.meters for one in at.meters.nodes.values()]
+    # Shares of a host that go with GPUs overlap only where the GPUs do.
+    by_cpus = {one.machine for one, _ in nodes if one.host_share and not one.gpus}
+    users: dict[tuple[str, str], list[tuple[Metering, CountedAttempt]]] = defaultdict(list)
+    for node in sorted(nodes, key=lambda node: node[0].start):
+        metering = node[0]
+        for name in (*(gpu.id for gpu in metering.gpus), *[""] * (metering.machine in by_cpus)):
+            users[meter_key(metering, name)].append(node)
+    found: dict[int, CountedAttempt] = {}
+    for in_order in users.values():
+        longest, holder = in_order[0]
+        for metering, attempt in in_order[1:]:
+            if metering.start < (longest.end or 0.0):
+                found |= {id(holder): holder, id(attempt): attempt}
+            if (metering.end or 0.0) > (longest.end or 0.0):
+                longest, holder = metering, attempt
+    starts: dict[int, float] = {}
+    for metering, attempt in nodes:
+        starts.setdefault(id(attempt), metering.start)  # its lead's
+    return [found[key] for key in sorted(starts, key=starts.__getitem__) if key in found]
 
 
 def _overlap(
@@ -118,7 +125,7 @@ def _overlap(
     if not has_one_intensity:
         prices = [
             (r.start_time, add_known((r.gpu_joules, r.host_joules)), r.facility_joules, r.grams)
-            for r in read_series(repricing, Path(run_dir))
+            for r in read_series(repricing, Path(run_dir), SERIES_ROWS)
             if r.attempt == number
         ]
     inner = (min(max(start, period.since), period.until) for start, *_ in prices[1:])

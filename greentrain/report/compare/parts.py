@@ -19,6 +19,8 @@ from greentrain.report.compare.period import Period, within
 from greentrain.report.compare.reading import RunReader, read_series
 from greentrain.report.model import RunLine, Share
 
+_ROWS_TO_CUT = 2000  # of a run's series; power is taken to be constant within one
+
 
 class CountedAttempt(NamedTuple):
     line: RunLine  # under the name, path and status of its run
@@ -120,7 +122,7 @@ def _cut(
     line, repeats, meters = attempt
     rows = []
     if meters:
-        series = read_series(repricing, Path(line.path))
+        series = read_series(repricing, Path(line.path), _ROWS_TO_CUT)
         rows = [row for row in series if row.attempt == meters.number]
     line = within(line, period, rows)
     left, kept = line.facility_joules or 0.0, []

@@ -25,10 +25,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 Progress = Callable[[str, int, int | None], None]  # what is being done, and how many of how many
 
-TASKS_FOR_PROCESSES = 200
+TASKS_FOR_PROCESSES = 64
 MAX_PROCESSES = 4  # each takes about 40 MB, and a login node is shared
-_BATCH = 25
-_SERIES_ROWS = 2000
+_BATCHES = 200
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def _mapped(function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
         yield from map(function, tasks)
         return
     try:
-        yield from pool.map(function, tasks, chunksize=_BATCH)
+        yield from pool.map(function, tasks, chunksize=1 + len(tasks) // _BATCHES)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -72,8 +71,8 @@ def read_summary(repricing: Mapping[str, Any], run_dir: Path) -> RunSummary | Le
         return LedgerError(f"cannot read {run_dir}: {error.strerror}")
 
 
-def read_series(repricing: Mapping[str, Any], run_dir: Path) -> list[Interval]:
-    return analyse_run(run_dir, _SERIES_ROWS, repricing, None).report.series
+def read_series(repricing: Mapping[str, Any], run_dir: Path, rows: int) -> list[Interval]:
+    return analyse_run(run_dir, rows, repricing, None).report.series
 
 
 @dataclass

@@ -322,3 +322,10 @@ def test_a_run_is_judged_by_the_budget_that_it_was_last_given(budget, verdict):
 
     assert report.verdict.startswith(verdict) and report.saving is None
     assert report.budgets[0].spent_when_set == approx(KWH / 2)
+
+
+def test_a_run_without_gpus_shares_its_host_with_a_run_that_has_some():
+    write_run("a", host_covers="node", host_share=1.0)
+    write_run("b", 0.5, gpu_watts=(), host_covers="node", host_share=1.0)
+
+    assert compare("runs")["shared"]["facility_joules"] == approx(-0.1 * KWH)
