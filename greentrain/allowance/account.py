@@ -35,6 +35,7 @@ from greentrain.core.processes import birth, machine_id
 from greentrain.ledger.records import AllowanceState, BudgetState, Status
 
 _SUSPECTS_PER_RENEWAL = 8
+_MAX_ROUNDS = 20
 _EVIDENCE_SECONDS = 2.0
 _NEWS_SECONDS = 3600.0  # a run is not told of problems that are older than this at its start
 
@@ -92,7 +93,7 @@ class Account:
             return self._slice(log.books, claim, grant._replace(held=ZERO))
         self._index()
         # Others may get their claims in first, so a slice counts once it fits behind theirs.
-        while True:
+        for _ in range(_MAX_ROUNDS):
             log.enter(claim)
             again, checked = self._ask(log.books, need, now)
             log.books.apply(claim, self.terms)
@@ -101,6 +102,8 @@ class Account:
             if fits and is_booked and grant.is_last == checked.is_last:
                 break
             claim, grant = replace(again, version=max(again.version, claim.version + 1)), checked
+        else:
+            raise OSError(errno.EBUSY, "other claims keep coming first")
         self._last, self._lowered = claim, self._stored.lowered
         self._in_force = plus(claim.spent, grant.held)
         return self._slice(log.books, claim, grant)
@@ -113,7 +116,7 @@ class Account:
             return
         self._index()
         ended: Status = "interrupted" if status == "running" else status
-        while True:
+        for _ in range(_MAX_ROUNDS):
             claim = replace(self._next_claim(log.books, spent, now), status=ended)
             log.append(claim)
             if log.books.claims.get(self._holder.id) is claim:

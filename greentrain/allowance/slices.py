@@ -74,6 +74,8 @@ def decide(
     kept = _still_held(mine, terms, books, earlier + later, now) if mine else ZERO
     if mine and given:
         kept = tuple(map(min, kept, plus(given, mine.spent, -1.0)))
+    else:  # a claim that this process was never granted may be one that did not fit
+        kept = tuple(max(0.0, min(held, free.get(n, held))) for n, held in enumerate(kept))
     silent = [claim for claim in earlier + later if is_silent(claim, now)]
     live = len(earlier) + len(later) - len(silent) + 1
     if not keep:  # an equal part of what is left, in whatever order the runs hear of it
