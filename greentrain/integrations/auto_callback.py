@@ -17,6 +17,7 @@ from greentrain.core.errors import AllowanceSpentError, GreentrainError
 from greentrain.integrations.callback import MonitorCallback
 from greentrain.integrations.hooks import Changes
 from greentrain.settings import resolve_settings
+from greentrain.sweeps.trial import refusal
 from greentrain.training import lifecycle
 from greentrain.training.log import inform, warn
 
@@ -61,7 +62,7 @@ def _begin(
     try:
         monitor = begin(step, state, **known)
     except AllowanceSpentError as error:  # training on unmeasured would get around the allowance
-        warn(str(error))
+        warn(refusal(error).cause)
         earlier.end_script()
         raise
     except GreentrainError as error:

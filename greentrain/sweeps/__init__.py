@@ -13,7 +13,7 @@ from importlib import import_module
 
 from greentrain.core.errors import AllowanceSpentError
 from greentrain.sweeps import job_arrays
-from greentrain.sweeps.trial import Run, Trial, Warn
+from greentrain.sweeps.trial import Run, Trial, Warn, refusal
 
 # Innermost first, as a study may run inside a job of Hydra's. By the module that runs the trials.
 _FRAMEWORKS = {
@@ -52,7 +52,7 @@ def starting(run: Run, warn: Warn) -> Iterator[Trial | None]:
         if trial:
             trial.note_failed_start(error, warn)
         elif isinstance(error, AllowanceSpentError) and job_arrays.tags() and not run._world:
-            warn(str(error))
+            warn(refusal(error).cause)
             raise job_arrays.TaskRefusedError(str(error)) from None
         raise
     if trial:

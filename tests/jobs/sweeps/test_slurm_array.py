@@ -46,7 +46,7 @@ def test_an_array_ends_with_its_allowance_and_a_requeued_task_resumes(tmp_path):
         wait_until(lambda: not slurm("squeue", "-h").strip(), "the array to end", 120)
 
     runs = {}
-    for folder in Path("greentrain-runs").glob("run-*"):
+    for folder in (path.parent for path in Path().glob("greentrain-runs/*/attempt-0001")):
         wait_for_agents(folder)
         tags = read_history(folder).header.tags
         runs[tags["sweep"], tags["trial"], tags["lr"]] = load_run(folder)

@@ -111,7 +111,7 @@ def solo_the_hydra_example_ends_with_its_allowance_also_in_the_jobs_folders():
     Path("greentrain.toml").write_text('project = "found"')
     overrides = (f"steps={shared.STEPS}", f"sensors={STOP['sensors']}", "allowance=lab")
     with messages() as said, pytest.raises(SystemExit) as ending:
-        shared.run_example("with_hydra", "-m", "lr=range(1,50)", "hydra.job.chdir=true", *overrides)
+        shared.run_example("with_hydra", "-m", "lr=range(1,9)", "hydra.job.chdir=true", *overrides)
     finished = shared.check_trials("multirun")
     assert ending.value.code == 0 and finished["0"]["lr"] == "1"
     assert len(list(Path("multirun").glob("*/*/*/.hydra"))) == len(finished) + 1

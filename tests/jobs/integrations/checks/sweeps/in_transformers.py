@@ -72,18 +72,24 @@ def solo_a_search_keeps_its_best_finished_trial_and_leaves_the_run_dir_to_the_la
     }
 
 
-def pair_a_search_ends_on_every_rank():
+def on_rank_0(action, argument):
     if rank() == 0:
-        shared.new_allowance(3000)
+        action(argument)
     dist.barrier()
+
+
+def pair_a_search_ends_on_every_rank():
+    on_rank_0(shared.new_allowance, 3000)
     callback = GreenTrainCallback(allowance="lab", **STOP)
     trainer, search, models = searcher(callback)
+    stored = {"storage": optuna.storages.InMemoryStorage(), "study_name": "s"}
     with shared.messages() as said:
-        best = search()
+        best = search(**stored)
     assert len(models) == 2 and report_of(callback.monitor).status == "budget_exhausted"
     assert (best and best.run_id, len(said())) == (("0", 1) if rank() == 0 else (None, 0))
-    if rank() == 0:
-        shared.set_budget("1 kWh")
-    dist.barrier()
+    on_rank_0(shared.set_budget, "1 J")
+    best = search(**stored, load_if_exists=True)  # its first trial is refused
+    assert (len(models), best and best.run_id) == (3, "0" if rank() == 0 else None)
+    on_rank_0(shared.set_budget, "1 kWh")
     trainer.args.max_steps = 1
     assert trainer.train().global_step == 1
