@@ -21,6 +21,7 @@ from greentrain.control.types import AllowanceNeed, AllowancePart, Notice
 from greentrain.core.energy import Energy, Usage
 from greentrain.core.errors import AllowanceSpentError, GreentrainError, SettingError
 from greentrain.core.formatting import listed
+from greentrain.core.units import JOULES_PER_KWH, currencies
 from greentrain.hardware.threads import NoAnswer, RepeatingThread, run_all
 from greentrain.ledger.records import AllowanceState, Header, Status
 from greentrain.settings import Settings
@@ -73,9 +74,12 @@ class Slices:
         self._account, self._terms = account, account.terms
         for money in (amount for amount in self._terms.budget if amount.currency):
             if settings.price is None or settings.price.currency != money.currency:
+                price, per_kwh = settings.price, 0.12
+                if price and price.per == "joules" and money.currency in currencies(price):
+                    per_kwh = price.value * JOULES_PER_KWH  # its ct or $ only lacks the code
                 raise SettingError(
                     f"allowance: {self._folder} holds {money}, so the run needs a price in "
-                    f"{money.currency}, such as price='0.12 {money.currency}/kWh'"
+                    f"{money.currency}, such as price='{per_kwh:g} {money.currency}/kWh'"
                 )
         self._need: Need | None = None
         self._answer: _Answer | None = None

@@ -63,6 +63,7 @@ class RunAnalysis:
     warnings: dict[str, tuple[int, str]]  # by key: the last attempt that raised it, and its text
     unreadable_files: list[Path]
     repeats: dict[str, list[Repeat]]
+    doubts: list[str]  # about the files by which it is priced again
 
 
 def analyse_run(
@@ -74,9 +75,10 @@ def analyse_run(
     header, job = last.ledger.header, last.job
     as_run = recorded_settings(header)
     settings = repriced_settings(as_run, asked) if asked else as_run
+    doubts: list[str] = []
 
     def rates_from(start: float) -> dict[str, Any]:
-        return new_rates(settings, asked.keys(), start, last.summary.end)
+        return new_rates(settings, asked.keys(), start, last.summary.end, doubts)
 
     first = next(recorded)
     own_rates = rates_from(first.summary.start)
@@ -186,7 +188,7 @@ def analyse_run(
     in_force = {n for n, given in budget_changes.items() if given == header.settings.get("budget")}
     report = with_waste(_with_budget_change(report, in_force), parts)
     unread = reader.unreadable_files
-    return RunAnalysis(report, as_run, settings, summaries, warnings, unread, work.repeats)
+    return RunAnalysis(report, as_run, settings, summaries, warnings, unread, work.repeats, doubts)
 
 
 def _with_budget_change(report: Report, attempts: Container[int]) -> Report:

@@ -36,6 +36,7 @@ def list_caveats(run: RunAnalysis) -> list[str]:
         *_about_coverage(run.attempts),
         *_about_figures(run.report, max(attempt.unread_gpus for attempt in run.attempts)),
         *_about_source(run.report, run.settings),
+        *dict.fromkeys(map(without_surrogates, run.doubts)),
         *_about_nodes(run.attempts, run.report),
         *_about_files(run),
     ]

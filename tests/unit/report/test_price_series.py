@@ -73,6 +73,17 @@ def test_another_region_gets_its_own_prices(text, euros):
     assert load_run(run_dir, region="FR").cost.amount == approx(euros)
 
 
+def test_a_report_tells_its_doubts_about_a_file():
+    given = write_prices()
+    run_dir = write_attempt(Path("run"), seconds=7200, region="DE", **given)
+    Path("grid.csv").write_text("time,zone,g/kWh\n2024-01-01T00:00Z,FR,50\n")
+    for asked, said in (
+        ({"intensity": "grid.csv"}, "of FR, but region is DE"),
+        ({"region": "FR"}, "The cost is at the prices that the run had"),
+    ):
+        assert sum(said in text for text in load_run(run_dir, **asked).caveats) == 1
+
+
 def test_a_simulation_says_that_the_file_has_no_price():
     outcome = run(write_prices("1999-01-01 01:00,7,100"), steps=20)
     assert [notice.key for notice in outcome.notices if notice.warning] == ["price-gap"]
