@@ -30,35 +30,37 @@ MAX_PROCESSES = 4  # each takes about 40 MB, and a login node is shared
 _BATCHES = 200
 
 
-@dataclass(frozen=True)
 class RunReader:
-    repricing: Mapping[str, Any]  # settings that price every run again
-    progress: Progress | None = None
+    """Its processes last until `close`: forked again later, each would hold all that was read."""
+
+    def __init__(self, repricing: Mapping[str, Any], progress: Progress | None) -> None:
+        """`repricing` has the settings that price every run again."""
+        self.repricing, self.progress = repricing, progress
+        self._pool: ProcessPoolExecutor | None = None
 
     def each(self, title: str, function: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
         """The results in order. `function` may run in another process."""
         results = []
-        for result in _mapped(function, tasks):
+        for result in self._mapped(function, tasks):
             results.append(result)
             if self.progress:
                 self.progress(title, len(results), len(tasks))
         return results
 
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
 
-def _mapped(function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
-    processes, pool = min(MAX_PROCESSES, os.cpu_count() or 1), None
-    if processes > 1 and len(tasks) >= TASKS_FOR_PROCESSES:
-        # Ctrl-C is for the parent, which then ends the others.
-        ignore = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-        with suppress(OSError):  # a container may have no /dev/shm for the pool's semaphores
-            pool = ProcessPoolExecutor(processes, initializer=ignore)
-    if pool is None:
-        yield from map(function, tasks)
-        return
-    try:
-        yield from pool.map(function, tasks, chunksize=1 + len(tasks) // _BATCHES)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def _mapped(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
+        processes = min(MAX_PROCESSES, os.cpu_count() or 1)
+        if self._pool is None and processes > 1 and len(tasks) >= TASKS_FOR_PROCESSES:
+            # Ctrl-C is for the parent, which then ends the others.
+            ignore = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+            with suppress(OSError):  # a container may have no /dev/shm for the pool's semaphores
+                self._pool = ProcessPoolExecutor(processes, initializer=ignore)
+        if self._pool is None:
+            return map(function, tasks)
+        return self._pool.map(function, tasks, chunksize=1 + len(tasks) // _BATCHES)
 
 
 def read_summary(repricing: Mapping[str, Any], run_dir: Path) -> RunSummary | LedgerError:

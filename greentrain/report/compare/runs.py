@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import closing
 from pathlib import Path
 
 from msgspec import Struct
@@ -61,7 +62,18 @@ def compare_runs(
 ) -> Comparison:
     """Each joule counts once, however many folders, checkpoints and files hold it."""
     check_target(target_loss)
-    reader = RunReader({k: value for k, value in repricing.items() if value is not None}, progress)
+    asked = {name: value for name, value in repricing.items() if value is not None}
+    with closing(RunReader(asked, progress)) as reader:
+        return _compare(paths, by, period, target_loss, reader)
+
+
+def _compare(
+    paths: Iterable[Path],
+    by: Grouping | None,
+    period: Period,
+    target_loss: float | None,
+    reader: RunReader,
+) -> Comparison:
     found = read_paths(paths, reader)
     summaries = {str(path): summary for path, summary in found.summaries.items()}
     counted = dict(zip(summaries, count_once(list(summaries.values())), strict=True))
