@@ -37,7 +37,7 @@ from greentrain.report.build import load_ended_run
 NODES = 16
 MINUTES = (2, 5, 15, 30, 60, 120, 240, 720)
 WEIGHTS = (15, 15, 20, 20, 15, 8, 5, 2)
-USERS = ("ana", "ben", "chen", "dara", "eli", "femi")
+USERS = tuple(f"user{number}" for number in range(6))
 PROJECTS = ("pretraining", "ablations", "fine-tuning")
 
 
