@@ -239,10 +239,10 @@ class Agent:
             self._stalls.kill_ranks()
         if self._lead and recorded and not self._ranks.timing.state.handed_over:
             with self._notices.guard("Writing report.html"):
-                from greentrain.report.build import load_run, write_html
+                from greentrain.report.build import load_ended_run, write_html
                 from greentrain.report.text.waste import summary_lines
 
-                whole = load_run(self._run_dir)
+                whole = load_ended_run(self._run_dir)
                 if summary and whole.waste:  # the rank prints its summary once the page is written
                     summary += summary_lines(whole.waste)
                     self._ranks.timing.channel.send(Done(summary=summary, job=job))

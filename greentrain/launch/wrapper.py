@@ -397,13 +397,13 @@ class _CommandRun:
 
     def _close_as_recorded(self) -> None:
         """A Monitor in the command had the last turn, and left the summary and the page to us."""
-        from greentrain.report.build import load_run, write_html
+        from greentrain.report.build import load_ended_run, write_html
         from greentrain.report.text.waste import summary_lines
 
         history = read_history(self.run_dir)
         if history and history.status != "running" and history.lead and history.lead.job:
             settings = Settings.parse(history.header.settings)
-            report = load_run(self.run_dir)
+            report = load_ended_run(self.run_dir)
             if not settings.quiet:
                 summary = closing(history.lead, history.lead.job, settings, self.run_dir)
                 inform(summary + summary_lines(report.waste))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, repeat
+from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -92,9 +92,12 @@ def share_out(meterings: Sequence[Metering]) -> list[list[Span]]:
     """For each agent, the spans in which an earlier one counts some of what it reads."""
     claimed: dict[tuple[str, str], list[_Claim]] = defaultdict(list)
     result = []
+    starts_to_come = list(accumulate((item.start for item in reversed(meterings)), min))
     for metering in meterings:
         gpu_claims = [claimed[meter_key(metering, gpu.id)] for gpu in metering.gpus]
-        host = claimed[metering.machine, ""]
+        host, soonest = claimed[metering.machine, ""], starts_to_come.pop()
+        for claims in (host, *gpu_claims):  # or thousands of runs would take quadratic time
+            claims[:] = [item for item in claims if item.share and item.end > soonest]
         spans = list(_spans(metering, gpu_claims, host))
         for start, end, (host_part, *gpu_parts) in spans:
             shares, host_share = _shares(metering, start), _host_share(metering, start)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +9,13 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from greentrain.cli.options import given_flags, setting_options
-from greentrain.core.errors import writing
-from greentrain.core.io.atomic import write_atomically
+from greentrain.cli.options import (
+    given_flags,
+    is_replaceable,
+    setting_options,
+    write_output,
+    writing_to,
+)
 from greentrain.report.analysis.rates import REPRICING_SETTINGS
 from greentrain.report.build import SERIES_ROWS, load_run
 from greentrain.report.model import Report
@@ -83,12 +84,12 @@ def command(
     if name == "table" and output is None:
         Console().print(for_terminal(report))
     elif name == "huggingface":
-        _write(huggingface.render(report, training_type), output)
-    elif name == "codecarbon" and output and str(output) != "-" and _is_replaceable(output):
-        with _writing_to(output):
+        write_output(huggingface.render(report, training_type), output)
+    elif name == "codecarbon" and output and str(output) != "-" and is_replaceable(output):
+        with writing_to(output):
             add_to_codecarbon(output, report)
     else:
-        _write(render(report, name), output)
+        write_output(render(report, name), output)
 
 
 def _load(run_dir: Path, rows: int, options: dict[str, Any]) -> Report:
@@ -100,27 +101,3 @@ def _load(run_dir: Path, rows: int, options: dict[str, Any]) -> Report:
             bar.update(task, completed=done, total=files, visible=files >= FILES_FOR_PROGRESS)
 
         return load_run(run_dir, rows=rows, progress=advance, **options)
-
-
-def _write(text: str, output: Path | None) -> None:
-    content = text.encode()
-    if output is None or str(output) == "-":
-        click.echo(content, nl=False)
-        return
-    with _writing_to(output):
-        if _is_replaceable(output):
-            write_atomically(output.resolve(), content)
-        else:
-            output.write_bytes(content)
-
-
-def _is_replaceable(output: Path) -> bool:
-    """A pipe or a device is not."""
-    return os.path.isfile(output) or not os.path.exists(output)  # noqa: PTH110, PTH113 (never raise)
-
-
-@contextmanager
-def _writing_to(output: Path) -> Iterator[None]:
-    with writing(output):
-        yield
-    click.echo(f"Wrote {output}", err=True)

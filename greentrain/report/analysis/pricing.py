@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Mapping
 from heapq import heappop, heappush, merge
 from itertools import groupby
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -89,10 +90,8 @@ def price(
     pue, intensities, surcharges = rates
     edges = [start + (end - start) * row / rows for row in range(rows)]
     waiting, losses = deque(curves.losses), list[Stretch]()
-    sampled = [item.time for item in waiting]
-    changes = merge(
-        edges, sampled, *(one.times_within(start, end) for one in (intensities, surcharges))
-    )
+    by_loss = map(add, *curves.sample([item.time for item in waiting]))
+    changes = merge(edges, *(one.times_within(start, end) for one in (intensities, surcharges)))
     knots = array("d", [start])
     knots.extend(time for time, _ in groupby(changes) if start < time < end)
     knots.append(end)
@@ -119,11 +118,15 @@ def price(
                 gpu_seconds=curves.gpu_seconds(begin, finish),
             )
             _add_source(sources, source_use(intensity, totals))
-            row += totals
+            before, row = (whole + row if waiting else whole), row + totals
             unlisted += totals.facility_joules * surcharges.gaps.at(begin)
             row_start, is_filled = min(row_start, begin), is_filled or bool(intensity.filled)
             while waiting and (waiting[0].time <= finish or finish == end):
-                losses.append(waiting.popleft().after(whole + row))
+                # One rate holds throughout a stretch, so its totals are shared out by energy.
+                loss, joules = waiting.popleft(), next(by_loss) - gpu[at] - host[at]
+                seconds = min(max(loss.time, begin), finish) - begin
+                share = 1.0 if loss.time >= end else joules / (energy.it_joules or math.inf)
+                losses.append(loss.partway(before, totals, seconds, min(max(0.0, share), 1.0)))
         whole += row
         series.append(
             series_row(

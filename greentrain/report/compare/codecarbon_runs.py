@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from greentrain.core.errors import LedgerError
+from greentrain.core.errors import LedgerError, SettingError
 from greentrain.core.formatting import listed, plural
 from greentrain.core.io.csv_files import Row, Table, read_table
+from greentrain.core.times import parse_time
 from greentrain.core.units import HOUR, JOULES_PER_KWH
-from greentrain.report.model import LINE_FIGURES, RunLine, add_fields
+from greentrain.report.model import RunLine, line_sum
 from greentrain.report.render.codecarbon import NEEDED_COLUMNS
 
 CODECARBON = "CodeCarbon"  # the status of such a run
@@ -43,7 +45,7 @@ def read_codecarbon(path: Path) -> tuple[list[RunLine], list[str]]:
 
 def _sum(tasks: list[RunLine]) -> RunLine:
     known = next((task for task in tasks if task.facility_joules is not None), tasks[0])
-    return replace(add_fields(tasks, *LINE_FIGURES), basis=known.basis)
+    return replace(line_sum(tasks), basis=known.basis)
 
 
 def _run(table: Table, row: Row) -> RunLine:
@@ -58,6 +60,9 @@ def _run(table: Table, row: Row) -> RunLine:
     model = table.text(row, "gpu_model")
     basis = "simulated" if "simulated" in model else "estimated"
     basis += " + unmeasured" * ("unmeasured" in model)
+    end = None
+    with suppress(SettingError):  # it is written at the end, in local time
+        end = parse_time(table.text(row, "timestamp"))
     return RunLine(
         name=f"{project or table.path.stem} {run_id[:8] or f'line {row.line}'}",
         project=project or None,
@@ -65,6 +70,8 @@ def _run(table: Table, row: Row) -> RunLine:
         basis="unmeasured" if kwh is None else basis,
         path=str(table.path),
         status=CODECARBON,
+        start_time=end and end - (seconds or 0.0),
+        end_time=end,
         duration_seconds=seconds,
         gpu_hours=gpus * seconds / HOUR if gpus and seconds else None,
         facility_joules=kwh and kwh * JOULES_PER_KWH,

@@ -9,6 +9,7 @@ import time
 from pytest import approx
 
 from greentrain.ledger.reader import read_run
+from greentrain.report.analysis.summary import SummaryFile
 from greentrain.report.build import load_run
 from greentrain.report.render.formats import render
 from tests.jobs.carbon.conftest import server  # noqa: F401
@@ -56,6 +57,8 @@ def test_the_report_agrees_with_the_budget_that_the_agent_kept(tmp_path):
     assert run.energy.facility_joules == approx(job.totals.facility_joules, rel=1e-3)
     assert run.budgets[0].spent == approx(job.budgets[0].spent, rel=1e-3)
     assert 100 < run.emissions.grams_per_kwh < 700
+    summary = wait_until(lambda: SummaryFile(tmp_path / "run").read(), "the summary")
+    assert summary.shares == run.shares
 
 
 def test_a_command_that_counts_no_steps_is_not_said_to_have_done_none(tmp_path):

@@ -138,3 +138,15 @@ def test_a_run_in_a_folder_whose_name_is_not_utf_8_is_compared():
     write_attempt(Path("caf\udce9"))
 
     assert compare("caf\udce9")["runs"][0]["path"] == "caf?"
+
+
+def test_codecarbons_rows_are_dated_by_their_end():
+    Path("theirs.csv").write_text(
+        "timestamp,run_id,duration,emissions,energy_consumed\n"
+        "2025-01-01T01:00:00Z,dated,14400,0.4,4\n,undated,60,0.1,1\n"
+    )
+
+    data = compare("theirs.csv", "--since", "2025-01-01")
+
+    assert data["total"]["facility_joules"] == approx(KWH)
+    assert "The total may be too low: left out 1 run without a date." in data["notes"]
