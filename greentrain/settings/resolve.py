@@ -15,10 +15,11 @@ from msgspec.structs import replace
 
 from greentrain.core.errors import SettingError, closest, did_you_mean, naming
 from greentrain.core.io.system_text import from_json, without_surrogates
+from greentrain.core.io.working_folder import as_launched
 from greentrain.core.units import in_currency_of
 from greentrain.settings.carbon import CarbonSettings
 from greentrain.settings.codecarbon import codecarbon_settings
-from greentrain.settings.declare import Declaration, declarations
+from greentrain.settings.declare import Declaration, declarations, parse_path
 from greentrain.settings.export import ExportSettings
 from greentrain.settings.goal import GoalSettings
 from greentrain.settings.hardware import HardwareSettings
@@ -145,6 +146,11 @@ def resolve_settings(
             site = site_settings(str(name), explicit=not merely_found)
         defaults.append(_layer(site, lambda key: f"{key} of the site"))
     chosen = _merged([*defaults, *routes])
+    if "allowance" in chosen:  # in full, since a sweep may run its trials in other folders
+        folder, origin = chosen["allowance"]
+        with naming(origin):
+            parse_path(folder)
+        chosen["allowance"] = str(as_launched(Path(str(folder)).expanduser()).absolute()), origin
     return Settings.parse(
         {name: value for name, (value, _) in chosen.items()},
         {name: origin for name, (_, origin) in chosen.items()},
@@ -163,7 +169,7 @@ def _read_settings_file(environ: Mapping[str, str]) -> tuple[str, dict[str, obje
     """The file's name and keys: the one that GREENTRAIN_CONFIG names, or the working folder's."""
     named = environ.get(FILE_VARIABLE, "").strip()
     # Unlike Path's, these two do not raise for an unknown user or a folder that is closed to us.
-    path = Path(os.path.expanduser(named or FILE_NAME))  # noqa: PTH111
+    path = as_launched(Path(os.path.expanduser(named or FILE_NAME)))  # noqa: PTH111
     if not named and not os.path.isfile(path):  # noqa: PTH113
         return FILE_NAME, {}
     from greentrain.core.io.text_files import read_toml

@@ -20,6 +20,7 @@ from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import add_arguments, given_arguments
+from greentrain.sweeps import starting
 from greentrain.training import lifecycle
 from greentrain.training.annealing.annealer import Annealer
 from greentrain.training.cluster.world import World, find_world
@@ -103,10 +104,11 @@ class Monitor:
         if self.running:
             return self
         settings, self._expects_start = self.settings, False
-        if last := self._progress.session:
-            settings = Settings.parse({**settings.given, "run_dir": str(last.run_dir)})
-        lifecycle.end_run_in(settings.run_dir)
-        with measuring_is_optional(settings):
+        with starting(self, warn) as trial, measuring_is_optional(settings):
+            if (last := self._progress.session) and (not trial or trial.has(last.run_dir)):
+                settings = Settings.parse({**settings.given, "run_dir": str(last.run_dir)})
+            if not trial or trial.has(settings.run_dir):  # or it may be another trial's
+                lifecycle.end_run_in(settings.run_dir)
             fill_standard_descriptors()
             rendezvous = self._rendezvous(settings)
             if settings.steers or not rendezvous.goes_ahead():

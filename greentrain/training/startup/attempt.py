@@ -24,6 +24,9 @@ from greentrain.ledger.reader import STALE_SECONDS, is_live, read_side_file
 from greentrain.ledger.records import FORMAT, Header
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
+from greentrain.sweeps import current_trial, job_arrays
+from greentrain.sweeps.tags import with_tags
+from greentrain.sweeps.trial import Trial, is_wrapped
 from greentrain.training.cluster.scheduler import BatchJob, batch_account, batch_job
 from greentrain.training.cluster.world import World
 from greentrain.training.default_dirs import default_parent
@@ -63,9 +66,13 @@ def open_attempt(
     if saved and has_own_budget(saved, settings):
         saved = replace(saved, origin=None)
         resume = replace(resume, saved=saved)
+    trial = None if is_wrapped() else current_trial()  # the wrapper's whole command is one run
+    settings = with_tags(settings, trial.tags() if trial else job_arrays.tags())
     run_dir = settings.run_dir or (reopened.run_dir if reopened else None)
+    if trial:
+        run_dir = reopened.run_dir if reopened else _trial_run_dir(settings, trial)
     run_dir = run_dir or _default_run_dir(settings, batch_job(), restarted_run)
-    is_free = settings.run_dir is None
+    is_free = settings.run_dir is None and trial is None
     with suppress(OSError):
         is_free = is_free and read_history(run_dir) is None
     if is_free and saved and saved.origin:
@@ -191,6 +198,18 @@ def unusable(run_dir: Path, error: OSError) -> SettingError:
         f"run_dir: cannot record to {without_surrogates(str(run_dir))}: {cause}. "
         "Choose a folder that you can write to"
     )
+
+
+def _trial_run_dir(settings: Settings, trial: Trial) -> Path:
+    def may_resume(run_dir: Path) -> bool:
+        with suppress(OSError):
+            if history := read_history(run_dir):
+                return may_go_on(history, settings, is_newest=True)
+        return True
+
+    if settings.run_dir:
+        return trial.given_folder(settings.run_dir)
+    return trial.default_folder(default_parent, may_resume)
 
 
 def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | None) -> Path:
