@@ -108,12 +108,12 @@ class Account:
         self._in_force = plus(claim.spent, grant.held)
         return self._slice(log.books, claim, grant)
 
-    def close(self, spent: Usage, status: Status) -> None:
+    def close(self, spent: Usage, status: Status) -> AllowanceState:
         """Return what was not used. If this fails, others find the figure in the run's ledger."""
         now = self._clock()
         log = self._open()
         if self._is_unknown(log.books, vector(spent)):
-            return
+            return self._state(log.books, now)
         self._index()
         ended: Status = "interrupted" if status == "running" else status
         for _ in range(_MAX_ROUNDS):
@@ -123,6 +123,7 @@ class Account:
                 break
         self._last, self._in_force = claim, claim.spent
         log.keep_copy()
+        return self._state(log.books, now)
 
     def _open(self) -> Log:
         try:
@@ -199,17 +200,20 @@ class Account:
             raise OSError(errno.ERANGE, "this run's spending is far beyond the whole budget")
         return claim, grant
 
-    def _slice(self, books: Books, claim: Claim, grant: Grant) -> Slice:
-        terms, now = self.terms, claim.time
+    def _state(self, books: Books, now: float) -> AllowanceState:
+        terms = self.terms
         period = period_of(terms, now)
         spent, holding = books.total(period), counted_in(list(books.running()), terms, now)
-        state = AllowanceState(
+        return AllowanceState(
             folder=without_surrogates(str(self._folder)),
             time=now,
             budgets=tuple(BudgetState(amount, spent[place(amount)]) for amount in terms.budget),
             reserved=tuple(reserved(holding, place(amount)) for amount in terms.budget),
             month=period or None,
         )
+
+    def _slice(self, books: Books, claim: Claim, grant: Grant) -> Slice:
+        terms, now = self.terms, claim.time
         news = (item.text for item in books.problems if item.time > self._began - _NEWS_SECONDS)
         return Slice(
             terms=terms,
@@ -218,7 +222,7 @@ class Account:
             is_last=grant.is_last,
             good_for_seconds=GOOD_FOR_SECONDS,
             renew_seconds=grant.renew_seconds,
-            state=state,
+            state=self._state(books, now),
             used_by=used_by(books, terms, now, self._holder.id) if grant.is_last else "",
             problems=(*self._problems, *news),
         )

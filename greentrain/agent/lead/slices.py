@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from functools import partial
 from typing import NamedTuple
@@ -138,8 +137,10 @@ class Slices:
             if thread:  # a renewal that came later would take a slice again
                 self._need = None
                 thread.wake()
-                thread.wait(time.monotonic() + threading.TIMEOUT_MAX / 2, even_if_hung=True)
-            self._account.close(spent, status)
+                thread.wait(time.monotonic() + _OPEN_SECONDS, even_if_hung=True)
+            state = self._account.close(spent, status)
+            if answer := self._answer:  # or the last report would still hold the slice
+                self._answer = answer._replace(slice=replace(answer.slice, state=state))
 
         if isinstance(error := run_all([close], _CLOSE_SECONDS)[0], Exception):
             text = f"The rest of the run's slice could not be returned to {self._folder}"
@@ -195,7 +196,7 @@ class Slices:
 
     def _tell(self, granted: Slice) -> None:
         for problem in granted.problems:
-            self._notices.add_once(Notice(f"allowance:{problem}"[:100], problem))
+            self._notices.add_once(Notice(f"allowance:{problem}", problem))
         if not self._is_in_sight:
             text = (
                 f"The allowance in {self._folder} cannot be reached: "

@@ -11,6 +11,8 @@ from pytest import approx
 from greentrain import Monitor, SettingError, load_run
 from greentrain.ledger.reader import read_run
 from greentrain_exporters.metrics.catalog import METRICS
+from greentrain_exporters.metrics.exposition import render
+from greentrain_exporters.metrics.samples import samples_of
 from tests.jobs.exporters import remotes, servers
 from tests.jobs.exporters.boards import View
 from tests.jobs.exporters.servers import fetch, promtool, scrape_job
@@ -246,3 +248,16 @@ def test_an_export_that_cannot_work_fails_before_the_first_step(settings, words)
     Path("file").touch()
     with pytest.raises(SettingError, match=words), Monitor(run_dir="run", **settings):
         pytest.fail("training began")
+
+
+def test_a_runs_last_report_of_its_allowance_has_its_slice_returned(tmp_path, monkeypatch):
+    monkeypatch.setenv("GREENTRAIN_SENSORS", "simulated:a100@20ms")
+    greentrain("allowance", "create", tmp_path / "lab", "--budget", "1 kWh")
+    with Monitor(allowance=tmp_path / "lab") as monitor:
+        for _ in range(20):
+            monitor.step()
+
+    page = Page(render(samples_of(snapshots(monitor.run_dir)[0], monitor.settings)))
+    assert page.value("allowance_reserved_ratio") == 0
+    used = load_run(monitor.run_dir).energy.facility_joules / 3.6e6
+    assert page.value("allowance_used_ratio") == approx(used, rel=0.01)
