@@ -97,10 +97,10 @@ def command(
 
 
 def _span(text: str) -> tuple[float, float]:
-    """The start and the end of a month or a day; or else one moment, twice."""
-    if month := re.fullmatch(r"(\d{4})-(\d\d)", text.strip()):
-        year, number = int(month[1]), int(month[2])
-        firsts = (f"{year}-{number}-1", f"{year + number // 12}-{number % 12 + 1}-1")
+    """The start and the end of a year, a month or a day; or else one moment, twice."""
+    if months := re.fullmatch(r"(\d{4})(?:-(0?[1-9]|1[0-2]))?", text.strip()):
+        year, first, last = int(months[1]), int(months[2] or 1), int(months[2] or 12)
+        firsts = (f"{year}-{first}-1", f"{year + last // 12}-{last % 12 + 1}-1")
         return parse_time(firsts[0], timezone.utc), parse_time(firsts[1], timezone.utc)
     parts = split_time(text)
     if parts is None and re.fullmatch(r"[\d. ]+[a-z]+", text.strip()):

@@ -46,6 +46,8 @@ class AttemptSummary(Struct, frozen=True, kw_only=True):
     number: int  # 0 if it has no ledger in this folder
     id: str
     run_id: str
+    user: str | None = None
+    account: str | None = None
     status: Status = "interrupted"
     start: float
     end: float
@@ -156,6 +158,8 @@ class RecordedAttempt:
             number=ledger.number,
             id=header.identity,
             run_id=header.run_id,
+            user=header.user,
+            account=header.account,
             status=ledger.status,
             start=start,
             end=end,

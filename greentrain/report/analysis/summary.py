@@ -74,11 +74,13 @@ class BestLosses(Struct, frozen=True):
         return None
 
 
-class AttemptMeters(Struct, frozen=True):
-    """What the nodes of an attempt read, in the order in which they count it."""
+class OwnAttempt(Struct, frozen=True):
+    """One that has a ledger in the run's folder."""
 
     number: int
-    nodes: dict[str, Metering]
+    nodes: dict[str, Metering]  # what each read, in the order in which they count it
+    user: str | None = None
+    account: str | None = None
 
 
 class RunSummary(Struct, frozen=True, kw_only=True):
@@ -101,7 +103,7 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     carried_seconds: float | None
     shares: list[Share]
     # By the id of each attempt that has a ledger here:
-    attempts: dict[str, AttemptMeters]
+    attempts: dict[str, OwnAttempt]
     repeats: dict[str, list[Repeat]]
     meters: list[MeterKind]  # the kinds, without figures
     sources: list[IntensityUse]
@@ -131,7 +133,7 @@ def summarise(run: RunAnalysis) -> RunSummary:
         joules_per_sample=report.throughput.joules_per_sample,
         carried_seconds=report.carried.seconds if report.carried else None,
         shares=report.shares,
-        attempts={item.id: AttemptMeters(item.number, item.meterings) for item in run.attempts},
+        attempts={a.id: OwnAttempt(a.number, a.meterings, a.user, a.account) for a in run.attempts},
         repeats=run.repeats,
         meters=list(dict.fromkeys(MeterKind(m.covers, m.method, m.name, m.source) for m in meters)),
         sources=report.emissions.sources,

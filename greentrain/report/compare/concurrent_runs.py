@@ -70,12 +70,12 @@ class ConcurrentRuns:
 
 def _sharing(attempts: Iterable[CountedAttempt]) -> dict[_SharingNode, CountedAttempt]:
     nodes = [
-        (attempt, meters.number, name, metering, alone)
+        (attempt, own.number, name, metering, alone)
         for attempt in _concurrent(attempts)
-        if (meters := attempt.meters)
+        if (own := attempt.own)
         for (name, metering), alone in zip(
-            meters.nodes.items(),
-            share_out(list(meters.nodes.values())) if len(meters.nodes) > 1 else [[]],
+            own.nodes.items(),
+            share_out(list(own.nodes.values())) if len(own.nodes) > 1 else [[]],
             strict=True,
         )
     ]
@@ -89,7 +89,7 @@ def _sharing(attempts: Iterable[CountedAttempt]) -> dict[_SharingNode, CountedAt
 
 def _concurrent(attempts: Iterable[CountedAttempt]) -> list[CountedAttempt]:
     """Those during which another read one of their meters, in the order of their starts."""
-    nodes = [(one, at) for at in attempts if at.meters for one in at.meters.nodes.values()]
+    nodes = [(one, at) for at in attempts if at.own for one in at.own.nodes.values()]
     # Shares of a host that go with GPUs overlap only where the GPUs do.
     by_cpus = {one.machine for one, _ in nodes if one.host_share and not one.gpus}
     users: dict[tuple[str, str], list[tuple[Metering, CountedAttempt]]] = defaultdict(list)

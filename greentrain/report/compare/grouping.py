@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from greentrain.core.errors import SettingError, did_you_mean
-from greentrain.report.model import RunLine
+from greentrain.core.formatting import listed
+from greentrain.report.compare.parts import CountedAttempt
+from greentrain.report.model import RunLine, line_sum
 
 _FIELDS = ("project", "user", "account")
+
+
+class Member(NamedTuple):
+    """A run, or as much of it as belongs to one group."""
+
+    line: RunLine
+    attempts: list[CountedAttempt]  # none for a row of CodeCarbon's
 
 
 @dataclass(frozen=True)
@@ -40,13 +52,29 @@ class Grouping:
         """The name of its group."""
         return self.value(run) or f"No {self.tag or self.field}"
 
-    def split(self, runs: Iterable[RunLine]) -> dict[str, list[RunLine]]:
-        groups: dict[str, list[RunLine]] = {}
+    def split(self, runs: Iterable[Member]) -> dict[str, list[Member]]:
+        groups: dict[str, list[Member]] = {}
         for run in runs:
-            groups.setdefault(self.label(run), []).append(run)
+            for label, member in self._pieces(run).items():
+                groups.setdefault(label, []).append(member)
         return groups
 
-    def about_missing_tag(self, runs: Iterable[RunLine]) -> Iterator[str]:
-        names = {name for run in runs for name in run.tags or ()}
+    def notes(self, runs: Sequence[Member]) -> Iterator[str]:
+        names = {name for run in runs for name in run.line.tags or ()}
         if self.tag and self.tag not in names:
             yield f"No run has the tag {self.tag!r}.{did_you_mean(self.tag, names)}"
+        if divided := [run.line.name for run in runs if len(self._pieces(run)) > 1]:
+            yield f"Resumed under another {self.field}, and divided by attempt: {listed(divided)}."
+
+    def _pieces(self, run: Member) -> dict[str, Member]:
+        """An attempt counts for the user and the account that ran it, as in an allowance."""
+        attempts: dict[str, list[CountedAttempt]] = {}
+        for attempt in run.attempts:
+            attempts.setdefault(self.label(attempt.line), []).append(attempt)
+        if len(attempts) < 2:
+            return {self.label(run.line): run}
+        loss = {"best_loss": run.line.best_loss, "loss_kind": run.line.loss_kind}
+        return {
+            label: Member(replace(line_sum([p for one in own for p in one.parts]), **loss), own)
+            for label, own in attempts.items()
+        }

@@ -20,7 +20,7 @@ from greentrain.report.compare.codecarbon_runs import CODECARBON, NO_ID
 from greentrain.report.compare.common_loss import with_losses
 from greentrain.report.compare.concurrent_runs import ConcurrentRuns
 from greentrain.report.compare.distinct_attempts import count_once, without
-from greentrain.report.compare.grouping import Grouping
+from greentrain.report.compare.grouping import Grouping, Member
 from greentrain.report.compare.paragraph import project_paragraph
 from greentrain.report.compare.parts import CountedAttempt, counted_attempts, in_period
 from greentrain.report.compare.period import Period, within
@@ -77,7 +77,7 @@ def _compare(
     found = read_paths(paths, reader)
     summaries = {str(path): summary for path, summary in found.summaries.items()}
     counted = dict(zip(summaries, count_once(list(summaries.values())), strict=True))
-    every_attempt = list(counted_attempts(found.summaries, list(counted.values())))
+    every_attempt = counted_attempts(found.summaries, list(counted.values()), reader)
     every_row = _rows_beyond(found.rows, counted.values())
     distinct = sum(map(bool, counted.values())) + len(every_row)
 
@@ -88,25 +88,26 @@ def _compare(
     rows = [within(row, period) for row in every_row if period.share_of(row) > 0]
     runs, loss_notes = with_losses([*map(line_sum, parts.values()), *rows], summaries, target_loss)
 
-    projects = Grouping().split(runs)
-    tables = [{"Total": runs}, projects if len(projects) > 1 else {}, by.split(runs) if by else {}]
-    members = [group for table in tables for group in table.values()]
+    members = [Member(run, attempts.get(run.path, [])) for run in runs]
+    projects, asked = Grouping().split(members), by.split(members) if by else {}
+    tables = [{"Total": members}, projects if len(projects) > 1 else {}, asked]
     doubled = ConcurrentRuns(summaries, period, reader).counted_twice(
-        [[one for run in group for one in attempts.get(run.path, ())] for group in members]
+        [[one for run in group for one in run.attempts] for t in tables for group in t.values()]
     )
     overlaps, of_each = doubled[0], iter(doubled)
     (total,), project_totals, groups = (
-        [_total(name, group, next(of_each)) for name, group in table.items()] for table in tables
+        [_total(name, [run.line for run in group], next(of_each)) for name, group in table.items()]
+        for table in tables
     )
 
     shown = [summaries[path] for path in parts]
     allowances, allowance_notes = read_allowances(found.allowances, shown)
     undated = sum(row.start_time is None for row in every_row) if str(period) else 0
-    reduced = {p for p in parts if share_sum(counted[p]) != share_sum(summaries[p].shares)}
+    reduced = {p for p in parts if _joules(counted[p]) != _joules(summaries[p].shares)}
     notes = [
         "Energy is the facility's, with each run's PUE. Emissions are operational.",
         *_about_period(period, distinct - len(runs) - undated, undated),
-        *(by.about_missing_tag(runs) if by else ()),
+        *(by.notes(members) if by else ()),
         *found.notes,
         *_about_gaps(runs, bool(reader.repricing)),
         *allowance_notes,
@@ -127,6 +128,10 @@ def _compare(
         paragraph=project_paragraph(runs, total, shown, period, not (found.unread or undated)),
         notes=notes,
     )
+
+
+def _joules(shares: Iterable[Share]) -> float:
+    return math.fsum(share.facility_joules or 0.0 for share in shares)
 
 
 def _rows_beyond(rows: Sequence[RunLine], counted: Iterable[Sequence[Share]]) -> list[RunLine]:

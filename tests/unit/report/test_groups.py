@@ -115,16 +115,30 @@ def test_failed_and_repeated_work_have_no_joule_in_common():
     assert "38% went to runs that failed and 3.1% to repeated work" in data["paragraph"]
 
 
-def test_a_crashed_run_that_another_went_on_from_lost_only_its_end():
+@pytest.mark.parametrize("known", [0.75, 1.0])  # from the checkpoint alone, or from a's ledger
+def test_a_crashed_run_that_another_went_on_from_lost_only_its_end(known):
     write_run("a", status=None)
-    saved = Totals(Energy(0.6 * KWH, 0.15 * KWH), 0.75 * KWH, 60, 75, 75, 2700, 2700, 5400)
+    figures = (known * x for x in (KWH, 80, 100, 100, 3600, 3600, 7200))
+    saved = Totals(Energy(0.8 * known * KWH, 0.2 * known * KWH), *figures)
     write_run("b", 2, restored_step=2700, carried=saved)
-    earlier = Spending(id="a.1", run_id="a", totals=saved, start=START, steps=2700)
+    steps = dict.fromkeys(("steps", "done_steps"), int(known * 3600))
+    earlier = Spending(id="a.1", run_id="a", totals=saved, start=START, **steps)
     write_earlier(Path("runs/b"), 1, Lineage(time=START, attempts=(earlier,)))
 
     joules = compare("runs")["spending"]["joules"]
 
     assert joules == approx({"completed": KWH, "stopped": 0.75 * KWH, "repeated": 0.25 * KWH})
+
+
+@pytest.mark.parametrize("by", ["user", "account"])
+def test_each_attempt_counts_for_whoever_ran_it(by):
+    write_run("a", status="interrupted", **{by: "old"})
+    write_run("a", 2, 2, seconds=1800, first_step=3600, **{by: "new"})
+
+    data = compare("runs", "--by", by)
+
+    assert kwh_by_name(data["groups"]) == {"old": 1, "new": 0.5} and data["total"]["runs"] == 1
+    assert f"Resumed under another {by}, and divided by attempt: a." in data["notes"]
 
 
 def test_a_shared_gpu_counts_once_in_groups_and_in_failed_work():
@@ -154,7 +168,9 @@ def test_a_run_that_straddles_a_date_counts_with_what_it_spent_inside():
         assert line["steps"] == approx(1800, rel=0.02)
     assert "Left out 1 run of other times" in " ".join(after["notes"])
     assert "from 2024-01-02 00:00 UTC until 2024-01-03 00:00 UTC" in after["paragraph"]
-    assert len(compare("runs", "--since", "2024-01", "--until", "2024-01")["runs"]) == 2
+    for span, days in (("2024-01", 31), ("2024", 366)):
+        data = compare("runs", "--since", span, "--until", span)
+        assert (data["since"], data["until"], len(data["runs"])) == (START, START + days * DAY, 2)
     for name in ("table", "markdown", "latex", "html"):
         assert "0 runs" in run("compare", "runs", "--since", "30d", "--format", name)
 
