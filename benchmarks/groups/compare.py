@@ -6,6 +6,7 @@ The ledgers are at the agent's cadence, with losses, and take about 5 GB. Runs l
 to 12 hours on nodes of 8 GPUs. One in ten was killed, and so left no summary. Some were resumed,
 span two nodes, shared their GPUs with another run, or are copies. With --keep, the runs stay in
 FOLDER and are used again next time. --from-ledgers also times a comparison that uses no summary.
+Each but "table again" begins with an empty cache.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import argparse
 import json
 import math
 import multiprocessing
+import os
 import random
 import shutil
 import subprocess
@@ -125,8 +127,9 @@ def write_lab(root: Path, count: int) -> float:
         return sum(pool.starmap(write_job, [(root, job) for job in schedule(count)], 50))
 
 
-def measure(label: str, *arguments: object) -> None:
+def measure(label: str, cache: Path, *arguments: object) -> None:
     """Memory is the peak of all processes' resident sets together, so shared pages count twice."""
+    os.environ["XDG_CACHE_HOME"] = str(cache)
     began, before, peak = time.monotonic(), psutil.Process().cpu_times(), 0
     command = [sys.executable, "-m", "greentrain", "compare", *map(str, arguments)]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -153,15 +156,16 @@ def main() -> None:
             truth.write_text(repr(write_lab(root, options.runs)))
         size = sum(path.stat().st_size for path in root.rglob("*.jsonl"))
         print(f"{options.runs:,} runs, {size / 1e9:.2f} GB of ledgers")
-        measure("table", root)
-        measure("page by user", root, "--by", "user", "-o", out / "page.html")
+        measure("table", out / "cache", root)
+        measure("table again", out / "cache", root)
+        measure("page by user", out / "page", root, "--by", "user", "-o", out / "page.html")
         print(f"  the page has {(out / 'page.html').stat().st_size / 1e6:.2f} MB")
-        measure("JSON by tag", root, "--by", "tag:sweep", "-o", out / "all.json")
-        measure("one month", root, "--since", "2024-03", "--until", "2024-03")
+        measure("JSON by tag", out / "json", root, "--by", "tag:sweep", "-o", out / "all.json")
+        measure("one month", out / "month", root, "--since", "2024-03", "--until", "2024-03")
         total = json.loads((out / "all.json").read_text())["total"]["facility_joules"]
         print(f"  energy: {total / float(truth.read_text()) - 1:+.1e} from the truth")
         if options.from_ledgers:
-            measure("priced again, from the ledgers", root, "--pue", "1.1")
+            measure("priced again, from the ledgers", out / "priced", root, "--pue", "1.1")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from greentrain.core.io.atomic import write_atomically
 from greentrain.report.analysis.losses import check_target, with_target
 from greentrain.report.analysis.run import RunAnalysis, analyse_run
-from greentrain.report.analysis.summary import SummaryFile, summarise
+from greentrain.report.analysis.summary import SummaryFile
 from greentrain.report.model import Report
 from greentrain.report.render.formats import render
 from greentrain.report.text.advice import list_advice
@@ -49,7 +49,7 @@ def load_ended_run(run_dir: Path) -> Report:
     """Its report. This also leaves the summary with which `compare` need not read the ledgers."""
     summary_file = SummaryFile(run_dir)
     run = analyse_run(run_dir, SERIES_ROWS, {}, None)
-    summary_file.write(summarise(run))
+    summary_file.store(run)
     return _worded(run, None)
 
 

@@ -9,6 +9,7 @@ import os
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from zlib import crc32
 
@@ -23,9 +24,10 @@ from greentrain.ledger.records import MeterKind, Status
 from greentrain.report.analysis.run import RunAnalysis
 from greentrain.report.analysis.work import Repeat
 from greentrain.report.model import IntensityUse, LossCurve, LossPoint, Share
+from greentrain.version import __version__
 
 FILE_NAME = "summary.json"  # in the last attempt's folder
-# Raise it when a field or the way to a figure changes. Older summaries are then ignored.
+# Raise it when a field or the way to a figure changes between two releases.
 _FORMAT = 1
 _MAX_BYTES = 64 << 20
 _TAIL_BYTES = 64  # holds the checksum of a file's last line
@@ -151,39 +153,51 @@ def _named_allowance(run: RunAnalysis) -> str | None:
 class SummaryFile:
     """Notes the state of the run's ledgers. To store a summary, make it before they are read."""
 
-    def __init__(self, run_dir: Path) -> None:
-        self._path: Path | None = None
+    def __init__(self, run_dir: Path, cache: Path | None = None) -> None:
+        """With a `cache` folder, it is also looked for there, and written only there."""
+        self._paths: list[Path] = []
         self._state = _FORMAT
         with suppress(OSError):
             folders = [layout.attempt_dir(run_dir, n) for n in layout.attempt_numbers(run_dir)]
             for folder in folders:
                 for text in _file_ends(folder):
                     self._state = crc32(text, self._state)
-            self._path = folders[-1] / FILE_NAME if folders else None
+            self._paths = [folder / FILE_NAME for folder in folders[-1:]]
+            if cache and folders:
+                name = sha256(os.fsencode(os.path.realpath(run_dir))).hexdigest()[:32]
+                self._paths.append(cache / f"{name}.json")
 
     def read(self) -> RunSummary | None:
-        if self._path is None:
-            return None
-        with suppress(OSError, msgspec.MsgspecError), self._path.open("rb") as file:
-            content = file.read(min(_MAX_BYTES, os.fstat(file.fileno()).st_size))
-            stored = msgspec.json.decode(content, type=_Sealed)
-            if stored.crc == crc32(stored.summary, self._state):
-                return msgspec.json.decode(stored.summary, type=RunSummary)
+        for path in self._paths:
+            with suppress(OSError, ValueError, msgspec.MsgspecError), path.open("rb") as file:
+                content = file.read(min(_MAX_BYTES, os.fstat(file.fileno()).st_size))
+                stored = msgspec.json.decode(content, type=_Sealed)
+                if (stored.version, stored.crc) == (
+                    __version__,
+                    crc32(stored.summary, self._state),
+                ):
+                    return msgspec.json.decode(stored.summary, type=RunSummary)
         return None
 
-    def write(self, summary: RunSummary) -> None:
-        """It only saves time, so a failure is none of the run's concern."""
-        if self._path is None or summary.status == "running":
-            return
-        body = msgspec.json.encode(without_surrogates(msgspec.to_builtins(summary)))
-        sealed = _Sealed(crc32(body, self._state), msgspec.Raw(body))
-        with suppress(OSError):
-            write_atomically(self._path, msgspec.json.encode(sealed))
+    def store(self, run: RunAnalysis) -> RunSummary:
+        """It only saves time, so a failure is none of the run's concern.
+
+        Nothing is kept of a ledger that was not read whole: the file system may recover.
+        """
+        summary = summarise(run)
+        is_whole = not (run.unreadable_files or any(one.damaged_lines for one in run.attempts))
+        if self._paths and is_whole and summary.status != "running":
+            body = msgspec.json.encode(without_surrogates(msgspec.to_builtins(summary)))
+            sealed = _Sealed(crc32(body, self._state), msgspec.Raw(body))
+            with suppress(OSError):
+                write_atomically(self._paths[-1], msgspec.json.encode(sealed))
+        return summary
 
 
 class _Sealed(Struct):
     crc: int  # of the summary and of the ledgers' state
     summary: msgspec.Raw
+    version: str = __version__  # another may reach other figures from the same ledgers
 
 
 def _file_ends(folder: Path) -> Iterator[bytes]:

@@ -25,6 +25,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Progress = Callable[[str, int, int | None], None]  # what is being done, and how many of how many
 
+RUNS_FOR_CACHE = 200  # fewer are read in a second or two
 TASKS_FOR_PROCESSES = 64
 MAX_PROCESSES = 4  # each takes about 40 MB, and a login node is shared
 _BATCHES = 200
@@ -63,10 +64,24 @@ class RunReader:
         return self._pool.map(function, tasks, chunksize=1 + len(tasks) // _BATCHES)
 
 
-def read_summary(repricing: Mapping[str, Any], run_dir: Path) -> RunSummary | LedgerError:
+def summary_cache() -> Path | None:
+    """For runs that left no summary. It is the reader's own, who may not write in their folders."""
+    with suppress(OSError, RuntimeError):  # a container's user may have no home
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        (folder := home / "greentrain" / "summaries").mkdir(0o700, parents=True, exist_ok=True)
+        return folder
+    return None
+
+
+def read_summary(
+    repricing: Mapping[str, Any], cache: Path | None, run_dir: Path
+) -> RunSummary | LedgerError:
     try:
-        stored = None if repricing else SummaryFile(run_dir).read()
-        return stored or summarise(analyse_run(run_dir, 1, repricing, None))
+        file = SummaryFile(run_dir, cache)
+        if not repricing and (stored := file.read()):
+            return stored
+        run = analyse_run(run_dir, 1, repricing, None)
+        return file.store(run) if cache else summarise(run)
     except LedgerError as error:
         return error
     except OSError as error:
@@ -111,7 +126,8 @@ def read_paths(paths: Iterable[Path], reader: RunReader) -> Found:
             unread += closed
         for run_dir in runs:
             folders.setdefault(os.path.realpath(run_dir), (run_dir, is_meant))
-    read = partial(read_summary, reader.repricing)
+    cache = summary_cache() if len(folders) >= RUNS_FOR_CACHE and not reader.repricing else None
+    read = partial(read_summary, reader.repricing, cache)
     results = reader.each("Reading runs", read, [run_dir for run_dir, _ in folders.values()])
     for (run_dir, is_meant), result in zip(folders.values(), results, strict=True):
         if isinstance(result, RunSummary):

@@ -21,7 +21,7 @@ from greentrain.ledger import layout
 from greentrain.ledger.lineage import write_earlier
 from greentrain.ledger.lines import decode_line, encode_line
 from greentrain.ledger.records import Action, AllowanceState, BudgetState, Lineage, Spending
-from greentrain.report.analysis import attempts
+from greentrain.report.analysis import attempts, summary
 from greentrain.report.build import load_ended_run, load_run
 from greentrain.report.compare import reading
 from greentrain.report.compare.period import Period
@@ -273,11 +273,38 @@ def test_a_summary_spares_the_ledger_only_while_that_is_unchanged(monkeypatch):
 
     ledger = layout.node_file(Path("runs/c"), 1, "n0", layout.LEDGER_SUFFIX)
     ledger.write_bytes(b"".join(ledger.read_bytes().splitlines(keepends=True)[:38]))
-    summary = Path("runs/b/attempt-0001/summary.json")
-    summary.write_bytes(summary.read_bytes().replace(b"3600000", b"9600000"))
+    stored = Path("runs/b/attempt-0001/summary.json")
+    stored.write_bytes(stored.read_bytes().replace(b"3600000", b"9600000"))
     write_run("e", 90, 2, first_step=3600)
     kwh = kwh_by_name(compare("runs")["runs"])
     assert (kwh["b"], kwh["c"], kwh["e"]) == (1, 0.5, 2)
+
+
+def test_runs_that_left_no_summary_are_read_once_for_each_state_and_version(monkeypatch):
+    write_lab()
+    files, from_ledgers = set(Path("runs").rglob("*")), compare("runs")
+    monkeypatch.setattr(reading, "RUNS_FOR_CACHE", 5)
+    read, real = [], attempts.read_node
+    monkeypatch.setattr(attempts, "read_node", lambda *args: read.append(args[0]) or real(*args))
+
+    def runs_read(*flags):
+        read.clear()
+        data = compare("runs", *flags)
+        return "".join(sorted({path.parts[1] for path in read})), data
+
+    assert runs_read("--pue", "2")[0] == "abcde"
+    assert runs_read() == ("abcde", from_ledgers)
+    assert runs_read() == ("", from_ledgers) and set(Path("runs").rglob("*")) == files
+
+    write_run("c", 30, 2, first_step=3600)
+    with layout.node_file(Path("runs/a"), 1, "n0", layout.LEDGER_SUFFIX).open("a") as ledger:
+        ledger.write("torn")
+    names, data = runs_read()
+    assert (names, kwh_by_name(data["runs"])["c"]) == ("ac", 2)
+    assert runs_read()[0] == "a"
+
+    monkeypatch.setattr(summary, "__version__", "9.0")
+    assert runs_read()[0] == "abcde"
 
 
 def test_many_runs_are_read_by_several_processes_and_shortened_for_a_terminal(monkeypatch):
