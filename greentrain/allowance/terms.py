@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import grp
 import os
+import shlex
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from greentrain.core.errors import SettingError, writing
 from greentrain.core.units import Amount
 
 _MAX_BYTES = 1 << 14
+_NO_GID = 2**32 - 1
 _HOW_TO_MAKE = "Make one with `greentrain allowance create {} --budget '100 kWh'`"
 
 
@@ -64,8 +66,11 @@ def set_budget(folder: Path, budget: tuple[Amount, ...]) -> Terms:
             f"{folder} has no budget of money, so its runs' costs are not known. "
             "Make a new allowance for one"
         )
-    if currency and currency != before["cost"].currency:
-        raise SettingError(f"{folder} counts money in {before['cost'].currency}; give it in that")
+    if (money := before.get("cost")) and currency != money.currency:  # it could not be put back
+        raise SettingError(
+            f"{folder} counts money in {money.currency}, so its budget must have an amount of "
+            f"that, such as '{money}'"
+        )
     if os.geteuid() not in (0, (folder / layout.LOG).stat().st_uid):
         maker = files.owner(folder / layout.LOG)
         raise SettingError(f"only user {maker}, who made {folder}, may change its budget")
@@ -90,7 +95,8 @@ def open_terms(folder: Path) -> tuple[StoredTerms, list[str]]:
         return read_terms(folder)
     except (FileNotFoundError, NotADirectoryError):
         cause = "is not an allowance" if os.path.lexists(folder) else "does not exist"
-        raise SettingError(f"{folder} {cause}. {_HOW_TO_MAKE.format(folder)}") from None
+        hint = _HOW_TO_MAKE.format(shlex.quote(str(folder)))
+        raise SettingError(f"{folder} {cause}. {hint}") from None
     except files.DamagedFile as error:
         raise SettingError(f"{error}. Restore it from a backup, or make a new allowance") from None
     except OSError as error:
@@ -162,7 +168,9 @@ def _raised(largest: Vector, budget: tuple[Amount, ...]) -> Vector:
 
 def _group_id(group: str) -> int:
     try:
-        gid = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+        gid = (
+            int(group) if group.isdecimal() and int(group) < _NO_GID else grp.getgrnam(group).gr_gid
+        )
     except KeyError:
         raise SettingError(f"there is no Unix group {group!r}; `groups` lists yours") from None
     if os.geteuid() and gid not in (os.getegid(), *os.getgroups()):

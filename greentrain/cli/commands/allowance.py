@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def create_command(
     create(folder, terms, group)
     _say(f"Made the allowance {folder}: {_described(terms)}.")
     members = files.group(folder / layout.LOG)
-    _say(f"Members of the Unix group {members} draw on it with --allowance {folder.absolute()}")
+    _say(f"Members of the Unix group {members} draw on it with --allowance {_argument(folder)}")
 
 
 @command.command("set")
@@ -92,6 +93,10 @@ def show_command(folder: Path, as_json: bool) -> None:
 
 def _say(text: str) -> None:
     click.echo(plain(text).plain)
+
+
+def _argument(folder: Path) -> str:
+    return shlex.quote(str(folder.resolve()))
 
 
 def _parsed(budget: Sequence[str]) -> tuple[Amount, ...]:

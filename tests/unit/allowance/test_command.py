@@ -36,7 +36,7 @@ def test_an_allowance_is_made_used_shown_and_changed(tmp_path):
     found = json.loads(run("show a/lab --json"))
     assert (found["spent"]["joules"], found["reserved"]["joules"]) == (1.8e6, 3200)
 
-    assert "That is spent" in run("set a/lab --budget '0.5 kWh'")
+    assert "That is spent" in run("set a/lab --budget '0.5 kWh; 5 EUR'")
     assert "It is spent." in run("show a/lab")
 
 
@@ -47,6 +47,7 @@ def test_an_allowance_is_made_used_shown_and_changed(tmp_path):
         ("create new --budget '0 kWh'", "must be above zero"),
         ("create new --budget '1e30 MWh'", "too large"),
         ("create new --budget '1 kWh' --group no-such-group", "there is no Unix group"),
+        ("create new --budget '1 kWh' --group 99999999999999", "there is no Unix group"),
         ("create lab --budget '1 kWh'", "is an allowance already"),
         ("create . --budget '1 kWh'", "is in use"),
         ("create file --budget '1 kWh'", "is in use"),
@@ -54,8 +55,9 @@ def test_an_allowance_is_made_used_shown_and_changed(tmp_path):
         ("set lab --budget '5 kW'", "is a power, not an energy"),
         ("set lab --budget '5 USD'", "has no budget of money"),
         ("set euros --budget '5 USD'", "counts money in EUR"),
+        ("set euros --budget '5 kWh'", "must have an amount of that, such as '5 EUR'"),
         ("set new --budget '1 kWh'", "does not exist"),
-        ("show new", "does not exist"),
+        ("show 'new lab'", "does not exist. Make one with `greentrain allowance create 'new lab' "),
         ("show .", "is not an allowance"),
     ],
 )
