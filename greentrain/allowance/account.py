@@ -51,8 +51,8 @@ class Account:
         rank_pid: int = 0,
     ) -> None:
         """`rank_pid` would replace this process. If both are gone, the run is known to be over."""
-        self._folder, self._clock = folder.absolute(), clock
         self._stored, self._problems = open_terms(folder)
+        self._folder, self._clock = folder.resolve(), clock  # one name, however runs spell it
         if not os.access(folder / layout.LOG, os.W_OK | os.X_OK, effective_ids=True):
             raise SettingError(
                 f"you may not write to {files.described(folder / layout.LOG)}. "
@@ -72,6 +72,10 @@ class Account:
         self._peak = ZERO
         self._is_indexed = self._has_asked = False
         self._random = random.Random()  # not the global one, which is the user's
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
 
     @property
     def terms(self) -> Terms:
@@ -167,6 +171,8 @@ class Account:
     def _ask(self, books: Books, need: Need, now: float) -> tuple[Claim, Grant]:
         claim = self._next_claim(books, need.spent, now)
         before = books.claims.get(self._holder.id)
+        if before and before.evidence and before.status != "running":
+            self._in_force = None  # it was taken for dead, so others may have its slice by now
         # The books as they will be once this spending is in them.
         booked = Books(
             segment=books.segment,

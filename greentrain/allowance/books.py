@@ -14,11 +14,13 @@ from greentrain.allowance.types import Holder, Terms
 from greentrain.core.formatting import printable
 from greentrain.core.units import DAY, HOUR
 
-GOOD_FOR_SECONDS = DAY  # a slice holds minutes of draw; this only decides which months it is in
+GOOD_FOR_SECONDS = DAY  # then a slice lapses; longer than most outages of a file system
 MAX_NAME_LENGTH = 100
 OTHERS = "(others)"
 # Ended attempts are remembered for a while, so that one that goes on after all is counted once.
-_KEPT_ENDED = 300
+_KEPT_ENDED = 300  # of those that said so, and as many of those that were taken for dead
+_KEPT_JUST_ENDED = 2000
+_JUST_SECONDS = 600.0  # `greentrain run` and a Monitor hand an attempt over within seconds
 _KEPT_EXPIRED = 300
 _KEPT_MONTHS = 36
 _KEPT_PROBLEMS = 10
@@ -97,13 +99,18 @@ class Books(Struct, kw_only=True, forbid_unknown_fields=True):
         for claim in expired[:-_KEPT_EXPIRED]:
             charged = replace(claim, spent=claim.limit, status="interrupted", evidence="bound")
             self.apply(charged, terms)
-        ended = [key for key, claim in self.claims.items() if claim.status != "running"]
-        for key in ended[:-_KEPT_ENDED]:
-            del self.claims[key]
+        ended = [claim for claim in self.claims.values() if claim.status != "running"]
+        self._forget([claim for claim in ended if claim.evidence], now)
+        self._forget([claim for claim in ended if not claim.evidence], now)
         for period in list(self.spent)[:-_KEPT_MONTHS]:
             del self.spent[period]
         while len(self.buckets) > _MAX_BUCKETS:
             self._widen_buckets()
+
+    def _forget(self, ended: list[Claim], now: float) -> None:
+        for place, claim in enumerate(ended[:-_KEPT_ENDED]):
+            if len(ended) - place > _KEPT_JUST_ENDED or abs(now - claim.time) > _JUST_SECONDS:
+                del self.claims[claim.holder.id]
 
     def _book(self, holder: Holder, change: Vector, start: float, end: float, terms: Terms) -> None:
         if not any(change):

@@ -5,6 +5,7 @@ Silence proves nothing: a run that cannot reach the folder trains on to the end 
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from greentrain.allowance import files
-from greentrain.allowance.books import plus
+from greentrain.allowance.books import GOOD_FOR_SECONDS, plus
 from greentrain.allowance.records import Claim, Process, Vector, vector
 from greentrain.allowance.slices import is_silent
 from greentrain.core.energy import Scope, Totals
@@ -69,8 +70,10 @@ def correction(claim: Claim, scope: Scope, now: float) -> Claim | None:
         _runs(claim.rank) is False or now - last_heard > REPLACEMENT_SECONDS
     )
     if snapshot:
-        time_limit = snapshot.header.time_limit or now
-        if is_dead or was_resumed or now > time_limit + _SKEW_SECONDS:
+        # Wherever it is, it spends nothing past its time limit, or from a slice that has lapsed.
+        end = min(snapshot.header.time_limit or math.inf, last_heard + GOOD_FOR_SECONDS)
+        # A limit can be extended, so a ledger that goes on past it wins.
+        if is_dead or was_resumed or now > max(end, last_heard) + _SKEW_SECONDS:
             # Its last moments are in no record.
             recorded = _recorded(claim, snapshot, scope)
             spent = plus(recorded, claim.peak_per_second, UNRECORDED_SECONDS)

@@ -51,13 +51,13 @@ class StoredTerms(Struct, frozen=True, kw_only=True):
         return any(most and not 0 <= value <= _ABSURD_SUM_FACTOR * most for value, most in figures)
 
 
-class Process(Struct, frozen=True, array_like=True):
+class Process(Struct, frozen=True, array_like=True, gc=False):
     machine: str
     pid: int
     born: float | None
 
 
-class Claim(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Claim(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """All that the books know of one attempt. A later claim replaces an earlier one."""
 
     holder: Holder

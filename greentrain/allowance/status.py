@@ -107,7 +107,7 @@ def read_status(folder: Path, clock: Callable[[], float] = time.time) -> Allowan
     budgets = Usage(**{amount.dimension: amount.value for amount in terms.budget})
     unspent = plus(tuple(getattr(budgets, name) for name in Usage.__struct_fields__), spent, -1.0)
     return AllowanceStatus(
-        folder=str(folder.absolute()),
+        folder=str(folder.resolve()),
         time=now,
         terms=terms,
         month=period or None,

@@ -131,18 +131,73 @@ def test_a_silent_run_keeps_its_slice_until_its_ledger_says_that_it_ended(monkey
     assert (given.state.budgets[0].spent, given.state.reserved) == (50_000, (3200,))
 
 
-@pytest.mark.parametrize("proof", ["no process", "a resume", "the time limit"])
+@pytest.mark.parametrize("proof", ["no process", "a resume", "the time limit", "a day"])
 def test_a_killed_runs_slice_comes_back_less_what_it_spent(monkeypatch, lab, clock, proof):
     vanished(monkeypatch, lab, clock, machine_id() if proof == "no process" else "elsewhere")
     limit = {"time_limit": clock.now + 60} if proof == "the time limit" else {}
     write_side_file(lab.parent / "gone", "gone", 1500, clock.now + 5, **limit)
     if proof == "a resume":
         write_side_file(lab.parent / "gone", "again", 9000, clock.now + 60, attempt=2)
-    clock.now += 6 if proof == "no process" else 3600
+    clock.now += {"no process": 6, "a day": 25 * 3600}.get(proof, 3600)
 
     found = read_status(lab, clock)
 
     assert (found.spent.joules, found.reserved.joules) == (1500 + 100, 0)
+
+
+def test_a_run_that_records_past_its_time_limit_keeps_its_slice(monkeypatch, lab, clock):
+    limit = vanished(monkeypatch, lab, clock, "elsewhere")
+    clock.now += 3600
+    write_side_file(lab.parent / "gone", "gone", 1500, clock.now, time_limit=clock.now - 1800)
+
+    assert read_status(lab, clock).reserved.joules == limit - 1000
+
+
+def test_a_run_that_was_taken_for_dead_does_not_spend_what_another_now_holds(lab, clock):
+    suspended = account(lab, "a", clock=clock)
+    for joules in (0, 1000):
+        suspended.renew(need(joules))
+    write_side_file(lab.parent / "a", "a", 1000, clock.now, time_limit=clock.now + 60)
+    clock.now += 3600
+    with pytest.MonkeyPatch.context() as elsewhere:
+        elsewhere.setattr(evidence, "still_runs", lambda *process: None)
+        taken = account(lab, "b", clock=clock).renew(need(least=990_000)).limit.joules
+
+    given = suspended.renew(need(1050))
+
+    assert given.limit.joules + taken <= 1e6
+    assert read_status(lab, clock).spent.joules == 1050
+
+
+@pytest.mark.parametrize("ending", ["handed over", "taken for dead"])
+def test_an_attempt_that_goes_on_counts_once_though_many_ended(monkeypatch, lab, clock, ending):
+    monkeypatch.setattr(books, "_KEPT_ENDED", 2)
+    monkeypatch.setattr(log, "SEGMENT_ENTRIES", 4)
+    if ending == "handed over":
+        account(lab, "gone", clock=clock).close(Usage(1000), "completed")
+    else:
+        vanished(monkeypatch, lab, clock, "elsewhere")
+        write_side_file(lab.parent / "gone", "gone", 1000, clock.now)
+        clock.now += 25 * 3600
+    for number in range(10):
+        run = account(lab, f"run-{number}", clock=clock)
+        run.renew(need())
+        run.close(Usage(10), "completed")
+
+    account(lab, "gone", clock=clock).close(Usage(1500), "completed")
+
+    assert read_status(lab, clock).spent.joules == 1600
+
+
+def test_an_allowance_has_one_name_however_it_is_reached(lab):
+    (job := lab.parent / "job").mkdir()
+    (link := lab.parent / "link").symlink_to(lab)
+    runs = [account(job / "../lab", "a"), account(link, "b")]
+    job.rmdir()
+
+    names = {read_status(link).folder, *(run.renew(need()).state.folder for run in runs)}
+
+    assert names == {str(lab.resolve())}
 
 
 def test_ranks_have_time_to_replace_a_killed_agent(monkeypatch, lab, clock):
@@ -181,6 +236,15 @@ def test_a_run_across_the_turn_of_a_month_is_split(tmp_path, clock):
     assert (given.state.month, given.state.budgets[0].spent) == ("2027-02", 900)
     assert read_status(folder, lambda: FEBRUARY - 1).spent.joules == 900_300
     assert [point.spent.joules for point in read_status(folder, clock).history][-2:] == [0, 900]
+
+
+def test_a_slice_fits_the_next_month_which_faster_clocks_have_begun(tmp_path):
+    folder = allowance(tmp_path / "lab", per_month=True)
+    account(folder, "fast", clock=lambda: FEBRUARY + 200).close(Usage(999_000), "completed")
+
+    given = account(folder, "slow", clock=lambda: FEBRUARY - 1).renew(need())
+
+    assert given.limit.joules <= 1000
 
 
 def test_a_spent_month_ends_and_a_slice_that_vanished_in_it_lapses(monkeypatch, tmp_path, clock):
@@ -313,7 +377,7 @@ def test_the_books_stay_small_and_lose_nothing(monkeypatch, tmp_path, clock):
     assert found.spent.joules + found.reserved.joules == 9000 + held
     assert found.history[-1].spent == found.spent and len(found.history) < 50
     assert len(found.silent) <= 3 and len(list(run_dirs(folder))) == 100
-    assert max(path.stat().st_size for path in folder.glob("log/*/books")) < 6000
+    assert max(path.stat().st_size for path in folder.glob("log/*/books")) < 8000
 
 
 def test_the_date_of_running_out_follows_the_last_week(lab, clock):
