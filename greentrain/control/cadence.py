@@ -9,21 +9,23 @@ from msgspec.structs import replace
 
 from greentrain.control.cost import NOTHING, Cost, read_budgets, steps_paid_for
 from greentrain.control.policy import Proposal, State
-from greentrain.control.timing import SHORTEST_OBSERVE_SECONDS
+from greentrain.control.timing import (
+    LONGEST_OBSERVE_SECONDS,
+    LONGEST_VERDICT_STEPS,
+    OBSERVATIONS_LEFT,
+    SHORTEST_OBSERVE_SECONDS,
+)
 from greentrain.control.types import Observation, Orders
 
-LONGEST_OBSERVE_SECONDS = 5.0  # and between checks: how late a change of workload may be seen
 SHORTEST_CHECK_SECONDS = 0.05  # a check costs each rank a call to the store
-OBSERVATIONS_LEFT = 40  # at least, in the time that is left, so that they quicken near the end
 SAMPLES_PER_WINDOW = 6  # enough to tell a stall from the steps around it
 ROUNDS_LEFT = 25  # at least, in the steps that are left
 EARLY_RATIO = 0.95  # of the time asked for: an observation that comes this early still counts
 FIRST_STEP_SHARE = 0.01  # of the wait so far, between observations: a slow start needs few
 # So that the store and the lead stay lightly loaded, however large the job:
 SECONDS_PER_NODE = 0.005  # between observations
-SECONDS_PER_RANK = 0.002  # between checks
+SECONDS_PER_RANK = 0.0016  # between checks: 5 s at 3,072 ranks, for a stop within 10 s
 WAITING_RATIO = 0.2  # of the time between observations, while ranks wait for an answer
-LONGEST_VERDICT_STEPS = 256  # it cannot be taken back, so a burst of quick steps must not fix more
 
 
 class Cadence:

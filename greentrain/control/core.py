@@ -9,11 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from greentrain.control.allowance import Allowance
-from greentrain.control.cadence import LONGEST_VERDICT_STEPS, bounded
+from greentrain.control.cadence import bounded
 from greentrain.control.controller import Controller
 from greentrain.control.guard.guard import Allocation, Guard
 from greentrain.control.guard.stall_detection import StallDetector
 from greentrain.control.guard.warnings import warnings
+from greentrain.control.timing import LONGEST_VERDICT_STEPS
 from greentrain.control.types import NEVER_SECONDS, ControlPlan, Observation, Orders
 
 FALLBACK_SECONDS = 1.0  # between observations, while the controller fails

@@ -6,3 +6,6 @@ LEVEL_TOLERANCE = 0.004  # a read-back that differs by less is the same level, r
 LEVEL_TIMEOUT_SECONDS = 30.0  # a level that has not taken effect by then never will
 WARM_UP_STEPS = 2  # compilation and allocation land in these, also after a change of precision
 SHORTEST_OBSERVE_SECONDS = 0.1  # observing more often would only read the same tick again
+LONGEST_OBSERVE_SECONDS = 5.0  # and between checks: how late a change of workload may be seen
+OBSERVATIONS_LEFT = 40  # at least, in the time that is left, so that they quicken near the end
+LONGEST_VERDICT_STEPS = 256  # it cannot be taken back, so a burst of quick steps must not fix more

@@ -8,11 +8,19 @@ that allows no step holds the ranks where they are, until the guard allows more 
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from greentrain.control.types import Cooldown, Orders, StopReason
+from greentrain.control.timing import (
+    LONGEST_OBSERVE_SECONDS,
+    LONGEST_VERDICT_STEPS,
+    OBSERVATIONS_LEFT,
+)
+from greentrain.control.types import NEVER_SECONDS, Cooldown, Orders, StopReason
 
 LONGEST_SHARE = 0.25  # of the way to the last step, that a verdict may cover: it is irrevocable
 NEAR_STEPS = 8  # from the last step, where a higher one is always followed, so that none waits
+FETCHES_PER_VERDICT = 4  # the next is fetched in its second half, with as much again to spare
+SHORTEST_STEP_SECONDS = 1e-3  # quicker steps are taken for a burst
 
 
 class Verdict(Struct, frozen=True):
@@ -61,6 +69,18 @@ def next_verdict(previous: Verdict, orders: Orders) -> Verdict:
         skips_phases=orders.skips_phases,
         cooldown=orders.cooldown,
     )
+
+
+def at_stores_pace(orders: Orders, fetch_seconds: float, step_seconds: float) -> Orders:
+    """Without a budget, verdicts last so long that a slow store makes no rank wait for the next."""
+    if orders.last_step is not None:
+        return orders
+    step_seconds = max(SHORTEST_STEP_SECONDS, step_seconds)
+    steps = FETCHES_PER_VERDICT * fetch_seconds / step_seconds
+    if orders.seconds_left < NEVER_SECONDS:  # the stop for a time limit must not come late
+        longest = min(LONGEST_OBSERVE_SECONDS, orders.seconds_left / OBSERVATIONS_LEFT)
+        steps = min(steps, longest / step_seconds, LONGEST_VERDICT_STEPS)
+    return replace(orders, check_steps=max(orders.check_steps, int(steps)))
 
 
 def is_answer(previous: Verdict, orders: Orders) -> bool:

@@ -5,18 +5,19 @@ The first rank to propose verdict k fixes it for all, so no rank ever waits for 
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from greentrain.agent.ipc.protocol import LeadUpdate, Message, NodeReport, Reports
-from greentrain.control.verdict import Verdict, is_answer, next_verdict
+from greentrain.control.verdict import Verdict, at_stores_pace, is_answer, next_verdict
 from greentrain.training.cluster.store import Board, poll
 
 T = TypeVar("T")
@@ -24,6 +25,12 @@ T = TypeVar("T")
 _READING_SECONDS_PER_NODE = 0.1
 _KEPT_BEHIND_SLOWEST = 4
 _KEPT_AT_MOST = 100_000  # a rank that has run out of data may be hours behind
+
+
+class _Check(NamedTuple):
+    step: int
+    gives_up: bool
+    time: float
 
 
 class Relay:
@@ -58,8 +65,9 @@ class Relay:
         self._wake: SimpleQueue[None] = SimpleQueue()  # safe to use inside a signal handler
         self._reading_seconds = _READING_SECONDS_PER_NODE * (lead_update.job.nodes - 1)
         self._next_reading = time.monotonic() + self._reading_seconds
-        self._check: tuple[int, bool] | None = None
-        self._served_check: tuple[int, bool] | None = None
+        self._check: _Check | None = None
+        self._served_check: _Check | None = None
+        self._fetch_seconds, self._step_seconds = 0.0, math.inf  # as of the latest verdict
         self._task: Callable[[], None] | None = None
         self._message: LeadUpdate | NodeReport | None = None
         self._served_message: LeadUpdate | NodeReport | None = None
@@ -69,7 +77,7 @@ class Relay:
 
     def ask(self, step: int, gives_up: bool = False) -> None:
         """The rank has ended `step`: fix the verdicts that are due by then."""
-        self._check = (step, gives_up)
+        self._check = _Check(step, gives_up, time.monotonic())
         self._wake_up()
 
     def share_steps(self, steps: int, wait_seconds: float) -> int:
@@ -129,10 +137,10 @@ class Relay:
     def _serve(self) -> None:
         check, message = self._check, self._message
         if check and check is not self._served_check:
-            self._served_check = check
+            before, self._served_check = self._served_check, check
             try:
                 if not self._lost:
-                    self._fetch(*check)
+                    self._fetch(check, before)
             finally:
                 self._at_check()
         if (task := self._task) and not self._lost:
@@ -148,10 +156,14 @@ class Relay:
             elif message is not None:
                 self._report(message)
 
-    def _fetch(self, step: int, gives_up: bool) -> None:
+    def _fetch(self, check: _Check, before: _Check | None) -> None:
+        step, began = check.step, check.time
+        if before and before.step < step:
+            self._step_seconds = (check.time - before.time) / (step - before.step)
         while self._follows_verdicts and self.newest.fetch_step <= step and not self.newest.stop:
-            if (verdict := self._next_verdict(gives_up)) is None:
+            if (verdict := self._next_verdict(check.gives_up)) is None:
                 break
+            began, self._fetch_seconds = time.monotonic(), time.monotonic() - began
             self.newest = verdict
             self.verdicts.put(verdict)
         if self._node_index is None and time.monotonic() >= self._next_reading:
@@ -172,6 +184,7 @@ class Relay:
                 if not gives_up:
                     return None
                 orders = replace(orders, stop="no_answer")
+            orders = at_stores_pace(orders, self._fetch_seconds, self._step_seconds)
             proposal = next_verdict(self.newest, orders)
             settled = self._board.post_once(key, msgspec.json.encode(proposal))
         return msgspec.json.decode(settled, type=Verdict)

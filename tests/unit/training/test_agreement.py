@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -85,6 +86,30 @@ def test_a_late_verdict_is_waited_for_once_and_then_caught_up_with(monkeypatch):
     arrivals.put(Verdict(2, 4, 20, "bf16", 100))
     assert follower.advance(5) == 12
     assert follower.verdict.precision == "bf16"
+
+
+@pytest.mark.parametrize(
+    ("limit", "span"),
+    [({}, 48), ({"seconds_left": 3600}, 40), ({"seconds_left": 20}, 2), ({"last_step": 10**6}, 2)],
+)
+def test_without_a_budget_verdicts_grow_until_a_slow_store_keeps_up(monkeypatch, limit, span):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("greentrain.training.agreement.relay.time", clock)
+
+    class SlowStore(LocalStore):
+        def compare_set(self, *arguments):
+            clock.now += 6 / 8  # a verdict takes two calls, and so the time of twelve steps
+            return super().compare_set(*arguments)
+
+    relay, _ = join(SlowStore(), 0, lead_update(check_steps=2, **limit))
+    verdict, step, asked_at = relay.newest, 0, 0.0
+    for _ in range(20):
+        clock.now = asked_at = max(clock.now, asked_at + (verdict.fetch_step - step) / 8)
+        relay.ask(step := verdict.fetch_step)
+        verdict = relay.verdicts.get(timeout=60)
+    relay.close(10)
+
+    assert verdict.next_step - verdict.step == span
 
 
 @pytest.mark.parametrize("kind", ["local", "tcp", "folder"])
