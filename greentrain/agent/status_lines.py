@@ -127,8 +127,9 @@ def _budgets(job: JobState, settings: Settings) -> str:
 
 def _allowance(state: AllowanceState) -> str:
     uses = (f"{one.budget.format(one.spent)} of {one.budget}" for one in state.budgets)
-    month = " this month" if state.month else ""
-    return f"the allowance {state.folder}, where runs have spent {' and '.join(uses)}{month}"
+    spent = f"spent {' and '.join(uses)}{' this month' if state.month else ''}"
+    news = f"have {spent}" if state.in_sight else f"had {spent} when it last answered"
+    return f"the allowance {state.folder}, where runs {news}"
 
 
 def _in_scope(budget: Amount, settings: Settings) -> str:

@@ -45,12 +45,10 @@ class LiveRun:
             )
         if self._job.requests is None:
             raise GreentrainError(f"{run_dir} runs an older greentrain, which takes no requests")
+        self._taken, self.settings = self._job.requests.count, recorded_settings(self._header)
 
     def change(self, settings: dict[str, str | None]) -> JobState:
-        request, now = (
-            Request(user=own_login_name(), settings=settings),
-            recorded_settings(self._header),
-        )
+        request, now = Request(user=own_login_name(), settings=settings), self.settings
         new = changed_settings(now, changes_for(request, now.given, (), self._header.attempt))
         if "deadline" in settings and new.deadline:
             end = new.deadline.unix_time(self._header.run_started)
@@ -62,13 +60,18 @@ class LiveRun:
                 )
         return self._ask(request)
 
-    def stop(self) -> JobState:
-        job = self._ask(Request(user=own_login_name(), stop=True))
-        return self._wait(lambda job: job.stop is not None, _STOP_SECONDS) or job
+    def stop(self) -> JobState | None:
+        """The job once its ranks have been told. None if they have not been in a few seconds."""
+        self._ask(Request(user=own_login_name(), stop=True))
+        return self._wait(lambda job: job.stop is not None, _STOP_SECONDS)
+
+    @property
+    def goes_on(self) -> bool:
+        return (last := read_side_file(self._ledger)) is not None and _goes_on(last)
 
     def _ask(self, request: Request) -> JobState:
         try:
-            number = submit(self._run_dir, self._header.attempt, request)
+            number = submit(self._run_dir, self._header.attempt, request, self._taken)
         except PermissionError:
             raise SettingError(
                 f"you may not write to {self._ledger.parent}, so nothing was changed. "
@@ -80,17 +83,18 @@ class LiveRun:
             lambda job: bool(job.requests and job.requests.count >= number), _ANSWER_SECONDS
         )
         if job is None or job.requests is None:
-            last = read_side_file(self._ledger)
-            if last and is_live(last):
+            if self.goes_on:
                 raise GreentrainError(
                     "the run has not answered, and may be suspended. It will take the request "
                     "if it goes on"
                 )
             with suppress(OSError):
                 layout.request_file(self._run_dir, self._header.attempt, number).unlink()
-            raise GreentrainError("the run ended before it saw the request, so nothing was changed")
-        if job.requests.refused and job.requests.refused[0] == number:
-            raise GreentrainError(f"the run refused: {job.requests.refused[1]}")
+            raise GreentrainError(
+                "the run ended or was suspended before it answered, so the request is withdrawn"
+            )
+        if reason := job.requests.refused.get(number):
+            raise GreentrainError(f"the run refused: {reason}")
         return job
 
     def _wait(self, is_answer: Callable[[JobState], bool], seconds: float) -> JobState | None:

@@ -216,7 +216,7 @@ class Requests(Struct, frozen=True, omit_defaults=True):
     """What has come of `greentrain set` and `greentrain stop`."""
 
     count: int = 0  # taken in this attempt
-    refused: tuple[int, str] | None = None  # the number of the last that was, and why
+    refused: dict[int, str] = {}  # why, by number; the latest few
     changes: tuple[Change, ...] = ()  # in force, those of earlier attempts included
     stopped_by: str | None = None
 

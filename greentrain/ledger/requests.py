@@ -35,13 +35,16 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     settings: dict[str, str | None] = {}  # as typed; None removes one
 
 
-def submit(run_dir: Path, attempt: int, request: Request) -> int:
-    """Its number. A link shows the file whole or not at all, and fails if the number is taken."""
+def submit(run_dir: Path, attempt: int, request: Request, taken: int) -> int:
+    """Its number, after those that the run has `taken`, whose files may have been removed.
+
+    A link shows the file whole or not at all, and fails if another has that number.
+    """
     draft = layout.attempt_dir(run_dir, attempt) / f".request.{os.urandom(8).hex()}.tmp"
     try:
         draft.write_bytes(msgspec.json.encode(request))
         draft.chmod(0o644)  # the run may be another user's
-        for number in count(1):
+        for number in count(taken + 1):
             with suppress(FileExistsError):
                 os.link(draft, layout.request_file(run_dir, attempt, number))
             if draft.stat().st_nlink > 1:  # NFS may call a link that worked a failure

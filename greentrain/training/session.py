@@ -119,6 +119,10 @@ class Session:
         self.link, self.carryover, self._attempt = start.link, start.carryover, start.attempt
         if world.rank == 0:
             self.update(grace_seconds=wrapper_turns.grace_seconds(self.run_dir))
+        if start.has_missed_steps:
+            self.update(
+                cannot_agree=f"rank {world.rank} started its Monitor steps after the others"
+            )
         try:
             self.relay = relay = Relay(
                 rendezvous.board,
@@ -238,7 +242,8 @@ class Session:
             return self._next_idle_check(step)
         # Ranks that annealed apart would never be replicas again, or hang in its checkpoint.
         in_lockstep = self._switch.needs_all_ranks or self.state.anneal or self.settings.anneal
-        next_check = self.follower.advance(step, in_lockstep)
+        has_goal = self.settings.steers or self.relay.lead_update.orders.may_cap
+        next_check = self.follower.advance(step, in_lockstep and has_goal)
         if self.follower.verdict.holds_at(step):
             next_check = self._ask_for_more(step)
         verdict = self.follower.verdict
@@ -429,6 +434,7 @@ class Session:
         has_limit = self.follower.verdict.last_step is not None
         outlook = " Training stops at the last step known to be affordable." if has_limit else ""
         store = "the shared folder" if self.world.meets_in_folder else "torch's store"
+        self.update(cannot_agree=f"it has lost {store}")
         self.notice("store-lost", f"Lost {store} ({type(error).__name__}).{outlook}")
 
     def _inspect(self) -> None:

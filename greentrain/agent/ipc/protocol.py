@@ -83,6 +83,7 @@ class RankState(Message, frozen=True, kw_only=True):
     """All that a rank tells its agent, apart from its marks."""
 
     verdict_index: int = 0
+    cannot_agree: str = ""  # why it would not stop at the same step as the others
     precisions: tuple[str, ...] = ()
     precision: str | None = None
     precision_step: int = 0
@@ -173,6 +174,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     executed_steps: int = 0  # by the rank that stands for the node
     newest_step: int = 0  # of any of its ranks
     finished_step: int = 0  # by its GPUs
+    cannot_agree: str = ""  # as one of its ranks says
     waiting_at: int | None = None
     tokens: float = 0.0
     samples: float = 0.0

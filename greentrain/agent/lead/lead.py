@@ -52,6 +52,7 @@ from greentrain.ledger.records import (
     Snapshot,
     Status,
 )
+from greentrain.ledger.requests import Request
 from greentrain.settings import Settings
 
 _report_decoder = msgspec.json.Decoder(NodeReport)
@@ -295,12 +296,26 @@ class Lead:
         return replace(goal, anneal=anneal, stopped_by=self.requests.state.stopped_by)
 
     def _take_requests(self, now: float) -> None:
-        all_follow = sum(report.ranks for report in self.totals.reports) >= self._header.world_size
-        # A command's stop is not under way until it has been passed on.
-        is_stopping = bool(self._state.stop or (self.orders.stop and not self._header.wrapper))
-        for change in self.requests.take(all_follow, is_stopping):
+        for change in self.requests.take(self._objection):
             self._actions.note_goal(now, self._steps, change)
         self._goal = self._goal_now()
+
+    def _objection(self, request: Request) -> str | None:
+        """Why the ranks could not follow it."""
+        if sum(report.ranks for report in self.totals.reports) < self._header.world_size:
+            return (
+                "some of the run's ranks have started no Monitor, and would hang if the others "
+                "stopped or changed. Give every rank one"
+            )
+        if reason := max(report.cannot_agree for report in self.totals.reports):
+            return f"{reason}, so the ranks could not follow at the same step"
+        # A command's stop is not under way until it has been passed on.
+        ordered = Orders() if self._header.wrapper else self.orders
+        if request.settings and (self._state.stop or ordered.stop):
+            return "it is already stopping. Give the new value when you resume"
+        if self._resume_time or (ordered.resume_time and not self._state.stop):
+            return "it is already stopping, for a pause. To keep it from going on, cancel its job"
+        return None
 
     def _take(self, report: NodeReport, now: float) -> None:
         self.totals.update(report, now)

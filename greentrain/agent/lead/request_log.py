@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,7 +18,8 @@ from greentrain.ledger.records import Requests
 from greentrain.ledger.requests import Request, changed_settings, changes_for, read_request
 from greentrain.settings import Settings
 
-_LOOK_SECONDS = 1.0
+_LOOK_SECONDS = 0.5
+_KEPT_REFUSALS = 16  # several people may be waiting for an answer
 
 
 class RequestLog:
@@ -38,7 +39,7 @@ class RequestLog:
     def has_news(self) -> bool:
         return bool(self._arrived)
 
-    def take(self, all_ranks_follow: bool, is_stopping: bool) -> Iterator[str]:
+    def take(self, objection: Callable[[Request], str | None]) -> Iterator[str]:
         """Grants or refuses what has arrived, and says what was changed by whom."""
         while self._arrived:
             request, number = self._arrived.popleft(), self.state.count + 1
@@ -46,16 +47,12 @@ class RequestLog:
             try:
                 if isinstance(request, Exception):
                     raise SettingError(f"its file cannot be read: {request}")
-                if not all_ranks_follow:
-                    raise SettingError(
-                        "some of the run's ranks have no Monitor, and would hang if the others "
-                        "stopped or changed. Give every rank one"
-                    )
-                if is_stopping and request.settings:
-                    raise SettingError("it is already stopping. Give the new value when you resume")
+                if reason := objection(request):
+                    raise SettingError(reason)
                 self._grant(request)
             except SettingError as error:
-                self.state = replace(self.state, refused=(number, f"{error!s:.500}"))
+                refused = [*self.state.refused.items(), (number, f"{error!s:.500}")]
+                self.state = replace(self.state, refused=dict(refused[-_KEPT_REFUSALS:]))
                 self._notices.warn(f"request-{number}", f"A request was refused: {error!s:.500}.")
                 continue
             if request.settings:

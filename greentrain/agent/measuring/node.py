@@ -160,6 +160,7 @@ class Node:
             precisions=shared_precisions([state.precisions for state in states]),
             loss=mean_loss([state.loss for state in states]),
             verdict_index=min(state.verdict_index for state in states),
+            cannot_agree=max(state.cannot_agree for state in states),
             notices=tuple(self._notices.latest_warnings),
         )
 

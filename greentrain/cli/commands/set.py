@@ -28,11 +28,15 @@ def command(run_dir: Path, **flags: Any) -> None:
             "nothing to set; give --budget, --deadline, --max-slowdown or --power-limit"
         )
     changes = {k: None if v.strip().lower() == "none" else v for k, v in texts.items()}
-    job = LiveRun(run_dir).change(changes)
+    run = LiveRun(run_dir)
+    job = run.change(changes)
+    if_spent = ", so the run stops"
+    if run.settings.on_exhausted == "warn":
+        if_spent = ", but the run goes on, since it has on_exhausted='warn'"
     click.echo(f"Changed at step {job.steps}.")
     for state in job.budgets if "budget" in changes else ():
         budget, spent = state.budget, state.spent
-        ending = ", so the run stops" if spent >= budget.value else ""
+        ending = if_spent if spent >= budget.value else ""
         share = percent(spent / budget.value)
         click.echo(
             f"The budget is {budget}, of which {budget.format(spent)} ({share}) is spent{ending}."

@@ -44,6 +44,7 @@ _JOB_WIDE = (
 )
 _UNLESS_GIVEN_HERE = ("power_caps", "sensors")
 _AGENT_START_SECONDS = 120.0
+_LATE_VERDICT = 4  # it is fixed only once some rank has ended three steps
 HelloMaker = Callable[[Settings, dict[str, Totals]], Callable[[], Hello]]
 
 
@@ -99,7 +100,15 @@ class Startup:
         self.verdict, self.lead_update = rendezvous.wait_for_verdict(), read_lead_update(board)
         if self.node_index:
             self.link.send(self.lead_update)
+        self.has_missed_steps = self._has_missed_steps()
         rendezvous.begin(self.settings.steers)
+
+    def _has_missed_steps(self) -> bool:
+        """Whether the others are steps ahead, as they can be without a goal."""
+        if self._world.size == 1 or self.settings.steers:
+            return False
+        may_be_removed = self.lead_update.verdict_index >= _LATE_VERDICT
+        return may_be_removed or bool(self._rendezvous.board.peek(f"verdict/{_LATE_VERDICT}"))
 
     def _open_as_lead(self) -> Offer:
         root, name = Board(self._world.store), self._rendezvous.lead.name

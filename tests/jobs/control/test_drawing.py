@@ -62,7 +62,7 @@ def test_a_run_that_loses_the_folder_stops_at_the_end_of_its_slice(tmp_path, sta
 
     [result] = job.succeed()
     assert result["stop_reason"] == "allowance" and "cannot be reached" in job.output
-    assert not snapshots(job.run_dir)[0].job.allowance.in_sight
+    assert "when it last answered" in job.output
     Path("unmounted").rename("lab")
     assert spent() == pytest.approx(job.report()["energy"]["gpu_joules"], rel=0.01)
 

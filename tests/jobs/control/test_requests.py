@@ -49,6 +49,15 @@ def test_a_run_without_a_goal_stops_on_all_ranks_at_one_step(tmp_path, start_job
     assert f"was stopped by {USER}" in job.output
 
 
+def test_ranks_that_count_from_different_steps_are_not_stopped_apart(start_job):
+    job = start_job(ranks=2, rank_env={"1": {"UNMONITORED_STEPS": "20"}})
+    job.wait_for_step(30)
+    job.wait_for(lambda: snapshots(job.run_dir)[0].job.steps >= 30, "a record of both ranks")
+
+    assert "rank 1 started its Monitor steps after" in cli("stop", job.run_dir).output
+    assert [one["stopped"] for one in job.finish()] == [False, False]
+
+
 def test_a_first_limit_brings_caps_and_a_spent_budget_a_clean_stop(tmp_path, start_job):
     gpus = busy_gpus(tmp_path, 1)
     found = gpus.caps()
@@ -176,6 +185,17 @@ def test_a_budget_that_comes_after_the_stop_is_left_for_the_resume(live_run):
         assert not monitor.should_stop
 
 
+def test_a_request_is_answered_truly_after_old_ones_were_tidied_away():
+    with Monitor(run_dir="run", budget="1 kWh", on_exhausted="warn"):
+        wait_until(lambda: read_history(Path("run")), "a record")
+        assert cli("set", "run", "--budget", "2 kWh").exit_code == 0
+        layout.request_file(Path("run"), 1, 1).unlink()
+
+        answer = cli("set", "run", "--budget", "0.001 J").output
+
+    assert "The budget is 0.001 J" in answer and "the run goes on" in answer
+
+
 def test_files_that_are_no_requests_are_refused_and_the_run_goes_on(live_run):
     files = [layout.request_file(Path("run"), 1, number) for number in range(1, 5)]
     files[0].write_bytes(b"\xff{")
@@ -187,7 +207,7 @@ def test_files_that_are_no_requests_are_refused_and_the_run_goes_on(live_run):
 
     live_run.step()
     assert not live_run.should_stop
-    assert snapshots("run")[0].job.requests.refused[0] == 4
+    assert snapshots("run")[0].job.requests.refused.keys() == {1, 2, 3, 4}
     assert [change.name for change in snapshots("run")[0].job.changes] == ["max_slowdown"]
 
 

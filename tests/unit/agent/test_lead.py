@@ -10,9 +10,12 @@ from greentrain.agent.notices import Notices
 from greentrain.carbon.sources import open_intensity
 from greentrain.control.types import StepMark
 from greentrain.core.energy import Energy
+from greentrain.ledger import layout
 from greentrain.ledger.reader import NodeLedger
 from greentrain.ledger.records import Reading, Snapshot
+from greentrain.ledger.requests import Request, submit
 from greentrain.settings import Settings
+from tests.tools import wait_until
 from tests.unit.ledger.test_ledger import header
 
 
@@ -60,6 +63,28 @@ def job_at(lead, seconds, *others):
         lead.totals.update(other, seconds)
     lead.add_up(report("a", seconds, 100), RankState(), seconds)
     return lead.job()
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        (RankState(cannot_agree="it has lost its store"), "lost its store"),
+        (RankState(stop="pause", stopped_at=5, resume_time=1e9), "for a pause"),
+    ],
+)
+def test_every_stop_that_would_not_end_the_run_is_refused(tmp_path, monkeypatch, state, words):
+    monkeypatch.chdir(tmp_path)
+    layout.attempt_dir(Path("run"), 1).mkdir(parents=True)
+    for _ in range(2):
+        submit(Path("run"), 1, Request(user="ada", stop=True), taken=0)
+    lead = start_lead()
+    own = NodeReport(node="a", ranks=header().world_size, cannot_agree=state.cannot_agree)
+    lead.add_up(own, state, 1.0)
+
+    wait_until(lambda: lead.steer(1.0) or lead.job().requests.count == 2, "the answers")
+
+    answers = lead.job().requests
+    assert answers.stopped_by is None and all(words in answers.refused[n] for n in (1, 2))
 
 
 def snapshot_of(job, status="running"):
