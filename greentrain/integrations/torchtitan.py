@@ -51,9 +51,10 @@ class TitanHooks(MonitorCallback):
             raise SettingError("monitored() takes the Trainer.Config of torchtitan 0.4 or later")
         settings, saves = self.monitor.settings, config.checkpointer
         stops = settings.budget and settings.on_exhausted == "stop"
-        if stops and not settings.reserve and (saves is None or saves.load_only):
+        limit = "budget" if stops else "allowance" if settings.allowance else None
+        if limit and not settings.reserve and (saves is None or saves.load_only):
             raise SettingError(
-                "budget: the recipe saves no checkpoints, so a stop would lose the model. Set "
+                f"{limit}: the recipe saves no checkpoints, so a stop would lose the model. Set "
                 "config.checkpointer, or reserve='0 J' if there is nothing to keep"
             )
         if settings.anneal and config.optim.enable_cuda_graph:

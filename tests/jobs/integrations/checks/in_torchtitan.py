@@ -123,8 +123,9 @@ def pair_the_sample_stops_with_a_whole_checkpoint_and_resumes():
 def pair_it_joins_a_plain_job_and_counts_as_torchtitan_does():
     write_text_and_tokenizer()
     config = small_recipe(2)
-    with pytest.raises(SettingError, match="saves no checkpoints"):
-        monitored(config, budget="1 kWh").build()
+    for name, limit in (("budget", "1 kWh"), ("allowance", "lab")):
+        with pytest.raises(SettingError, match=f"{name}: the recipe saves no checkpoints"):
+            monitored(config, **{name: limit}).build()
     config.checkpointer = CheckpointManager.Config(last_save_model_only=False, keep_latest_k=2)
     trained(config)
     config.training.steps, config.training.num_tokens_per_train_step = 6, 4 * TOKENS
