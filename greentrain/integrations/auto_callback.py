@@ -1,8 +1,8 @@
 """The callback that `greentrain run` adds to a Trainer.
 
 The script did not ask for it, so it gives way to the script's own Monitor, and never raises if it
-cannot start. After a stop it ends the script before the next Trainer begins: one that returned
-untrained would have its weights saved over the trained ones.
+cannot start. After a stop, or if the allowance is spent, it ends the script before the next Trainer
+begins: one that returned untrained would have its weights saved over the trained ones.
 """
 
 from __future__ import annotations
@@ -64,7 +64,6 @@ def _begin(
     except AllowanceSpentError as error:  # training on unmeasured would get around the allowance
         warn(refusal(error).cause)
         earlier.end_script()
-        raise
     except GreentrainError as error:
         warn(f"The Trainer goes on without greentrain's callback: {error}.")
         return callback.monitor

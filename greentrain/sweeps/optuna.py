@@ -13,12 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from greentrain.sweeps.trial import Cut, Trial, calling, sweep_ending
 
 _LOOP = "optuna.study._optimize"
 _trials: WeakKeyDictionary[Any, Trial] = WeakKeyDictionary()
+_pruned: WeakSet[Any] = WeakSet()
 
 
 def find() -> Trial | None:
@@ -27,8 +28,8 @@ def find() -> Trial | None:
     theirs = scope["trial"]
     if theirs not in _trials:
         _hook_the_loop()
-        study, storage = theirs.study, theirs.study._storage
-        first = storage.get_trial(theirs._trial_id)
+        # A forked rank must keep off its parent's database. Optuna 3.0 has no copy to ask.
+        study, first = theirs.study, getattr(theirs, "_cached_frozen_trial", theirs)
         if (retried := first.system_attrs.get("failed_trial")) is not None:
             first = next(one for one in study.get_trials(deepcopy=False) if one.number == retried)
         sweep = re.sub(r"^(no-name-\w{8})-[\w-]{27}$", r"\1", study.study_name)
@@ -46,26 +47,30 @@ def _hook_the_loop() -> None:
     logging.getLogger(_LOOP).addFilter(_shorten_the_log)
 
 
-def _tell(inner: Callable[..., Any], /, *, study: Any, trial: Any, **outcome: Any) -> Any:
-    ours, error = _trials.get(trial), (calling(_LOOP, "_run_trial") or {}).get("func_err")
-    if ours is None or isinstance(error, KeyboardInterrupt) or (cut := ours.cut()) is None:
-        _trials.pop(trial, None)
-        return inner(study=study, trial=trial, **outcome)
+def _tell(inner: Callable[..., Any], /, *args: Any, **outcome: Any) -> Any:
+    """A call that is not as we know it goes through unchanged."""
+    trial: Any = outcome.get("trial")
+    ours = _trials.pop(trial) if trial in _trials else None
+    value = "values" if "values" in outcome else "value_or_values"  # the first in Optuna 3.0
+    error = (calling(_LOOP, "_run_trial") or {}).get("func_err")
+    cut = ours and value in outcome and not isinstance(error, KeyboardInterrupt) and ours.cut()
+    if not (ours and cut):
+        return inner(*args, **outcome)
+    _pruned.add(trial)
+    optuna = sys.modules["optuna"]
     with suppress(Exception):
         trial.set_user_attr("greentrain_stop_reason", cut.reason)
-        trial.set_user_attr("greentrain_value", float(outcome["value_or_values"]))
-    pruned = sys.modules["optuna"].trial.TrialState.PRUNED
-    result = inner(study=study, trial=trial, **outcome | {"state": pruned, "value_or_values": None})
-    if isinstance(error, sys.modules["optuna"].TrialPruned):
-        error = None
-    _end(study, ours, cut, error)
+        trial.set_user_attr("greentrain_value", float(outcome[value]))
+    result = inner(*args, **outcome | {"state": optuna.trial.TrialState.PRUNED, value: None})
+    with suppress(Exception):
+        _end(trial.study, ours, cut, None if isinstance(error, optuna.TrialPruned) else error)
     return result
 
 
 def _end(study: Any, trial: Trial, cut: Cut, error: object) -> None:
-    if not cut.ends_sweep:
+    if not cut.ends_sweep or study._stop_flag:  # with `n_jobs`, another thread may have ended it
         trial.warn(trial.ending(cut, error))
-    elif not study._stop_flag:  # with `n_jobs`, another thread may have said it
+    else:
         if trial.stops_sweep:
             study.stop()
         finished = [one for one in study.get_trials(deepcopy=False) if one.state.name == "COMPLETE"]
@@ -78,7 +83,6 @@ def _end(study: Any, trial: Trial, cut: Cut, error: object) -> None:
 def _shorten_the_log(record: logging.LogRecord) -> bool:
     """Optuna's line ends with the objective's exception: "None", or our message once more."""
     theirs = (calling(_LOOP, "_run_trial") or {}).get("trial")
-    if theirs is not None and theirs in _trials:
-        del _trials[theirs]
+    if theirs is not None and theirs in _pruned:
         record.msg, record.args = f"Trial {theirs.number} pruned.", ()
     return True

@@ -27,7 +27,7 @@ Warn = Callable[[str], None]
 CLAIM = ".trial"  # in a run directory: a hash of the key of the trial that it belongs to
 _CAUSES = {
     "allowance": "The allowance is spent.",
-    "budget": "The run's budget ended it early.",
+    "budget": "The sweep's budget is spent.",
     "time_limit": "The job's time is up.",
     "pause": "The run has paused.",
     "request": "The run was asked to stop.",
@@ -63,7 +63,7 @@ class Cut(NamedTuple):
 
 
 def cut_of(run: Run) -> Cut | None:
-    """None if the run has done its work, or its own budget was meant to be its length."""
+    """None if the run has done its work, or has had all of its own budget."""
     reason, settings, job = run.stop_reason, run.settings, run.live
     steps, tokens = run.steps, job.tokens if job else 0
     if is_one_run := is_wrapped():  # so its counts include the earlier trials'
@@ -72,8 +72,7 @@ def cut_of(run: Run) -> Cut | None:
     work = ((settings.total_steps, steps), (settings.total_tokens, tokens))
     if reason is None or any(total and done >= total for total, done in work):
         return None
-    is_length = run._progress.anneals or not any(total for total, _ in work)
-    if reason == "budget" and is_length and not is_one_run:
+    if reason == "budget" and not is_one_run:
         return None
     cause = _CAUSES.get(reason, "The run was stopped.")
     return Cut(reason, cause, is_one_run or reason in _ENDS_SWEEP)
@@ -95,6 +94,8 @@ class Trial:
     number: str
     parameters: Mapping[str, object]
     key: str  # the same when the trial is requeued or restored, and for no other trial
+    launch: str = ""  # where the key is the same in a later sweep, what tells the two apart
+    is_alone: bool = False  # its sweep has no other trial, so a given run_dir is always its own
     shares_run_dir: bool = False  # a given run_dir is known to be the whole sweep's
     stops_sweep: bool = True  # False where other ranks expect every trial to begin
     warn: Warn = print
@@ -126,7 +127,7 @@ class Trial:
         return parameter_tags({"sweep": self.sweep, "trial": self.number}, self.parameters)
 
     def has(self, run_dir: Path | None) -> bool:
-        return is_wrapped() or run_dir in self._folders
+        return is_wrapped() or self.is_alone or run_dir in self._folders
 
     def cut(self) -> Cut | None:
         """It is asked inside the frameworks' own code, so it never raises."""
@@ -164,6 +165,8 @@ class Trial:
 
     def given_folder(self, run_dir: Path) -> Path:
         """`run_dir`, or a folder beside it if another trial or run has that one."""
+        if self.is_alone:
+            return run_dir
         beside = _numbered(Path(f"{run_dir}-trial-{layout.file_stem(self.number)}"))
         is_first = run_dir in self._folders or not self.shares_run_dir
         folder = run_dir if is_first and self._claim(run_dir) else next(filter(self._claim, beside))
@@ -176,12 +179,13 @@ class Trial:
         """Each Monitor of the trial has its own, which it finds again if the trial is restored."""
         name = layout.file_stem(f"{self.sweep}-trial-{self.number}")
         unused = (one for one in _numbered(parent_of(name) / name) if one not in self._folders)
-        self._folders.append(next(one for one in unused if self._claim(one) and may_resume(one)))
+        claimed = (one for one in unused if self._claim(one, self.launch))
+        self._folders.append(next(filter(may_resume, claimed)))
         return self._folders[-1]
 
-    def _claim(self, folder: Path) -> bool:
+    def _claim(self, folder: Path, launch: str = "") -> bool:
         """Trials that run at once may ask for the same folder, so the claim is made atomically."""
-        ours = hashlib.sha256(self.key.encode(errors="replace")).hexdigest().encode()
+        ours = hashlib.sha256((self.key + launch).encode(errors="replace")).hexdigest().encode()
         with suppress(OSError):  # opening the attempt deals with a folder that cannot be used
             if not (folder / CLAIM).exists():
                 if layout.attempt_numbers(folder):

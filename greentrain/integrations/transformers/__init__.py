@@ -74,7 +74,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
             fixed = DATA_PARALLEL if args.n_gpu > 1 else fixed_precision(trainer.accelerator)
             monitor.watch_model(trainer.model, fixed=fixed)
         self._budget_evaluation(trainer)
-        if args.metric_for_best_model is not None and args.eval_strategy != "no":
+        if _chooses_the_best(args) or (self._is_trial and monitor.settings.budget):
             monitor.expect_at_stop("eval")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -84,7 +84,7 @@ class GreenTrainCallback(MonitorCallback, TrainerCallback):  # type: ignore[misc
                 self.monitor.save_before_cooldown(partial(save_before_cooldown, trainer))
             return
         control.should_training_stop = control.should_save = True
-        control.should_evaluate = self.monitor.may_evaluate_at_stop()
+        control.should_evaluate = _chooses_the_best(args) and self.monitor.may_evaluate_at_stop()
         self._owes_checkpoint = True
         control.should_log |= args.logging_strategy != "no"
         self._keep_state(state)
@@ -212,6 +212,10 @@ def _held_out_loss(metrics: Mapping[str, Any], best_by: str | None) -> Any:
     losses = [key for key in metrics or () if key.startswith("eval_") and key.endswith("_loss")]
     keys = ("eval_loss", best_by, f"eval_{best_by}", *losses)
     return next((metrics[key] for key in keys if key in losses), None)
+
+
+def _chooses_the_best(args: Any) -> bool:
+    return bool(args.metric_for_best_model is not None and args.eval_strategy != "no")
 
 
 def _is_finished(state: Any) -> bool:

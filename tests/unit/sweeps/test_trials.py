@@ -1,11 +1,14 @@
+import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from greentrain import AllowanceSpentError
 from greentrain.settings import Settings
 from greentrain.sweeps import job_arrays, starting
+from greentrain.sweeps import optuna as sweeps_optuna
 from greentrain.sweeps.tags import with_tags
 from greentrain.sweeps.trial import Trial, cut_of
 
@@ -57,18 +60,17 @@ def test_each_monitor_of_a_trial_has_a_folder_and_a_restored_trial_skips_the_fin
     [
         (None, {}, None),
         ("allowance", {}, True),
-        ("allowance", {"anneal": True, "total_steps": 9}, True),
+        ("allowance", {"budget": "1 kWh", "anneal": True, "total_steps": 9}, True),
         ("allowance", {"total_tokens": 50}, None),
         ("time_limit", {"total_steps": 9}, True),
         ("request", {}, False),
-        ("budget", {"total_steps": 9}, False),
-        ("budget", {"anneal": True, "total_steps": 9}, None),
+        ("budget", {"total_steps": 9}, None),
         ("budget", {}, None),
     ],
 )
 def test_which_stops_cut_a_trial_off_and_which_end_the_sweep(reason, given, ends_sweep):
     run = SimpleNamespace(stop_reason=reason, settings=Settings.parse(given), steps=5)
-    run.live, run._progress = SimpleNamespace(tokens=50), SimpleNamespace(anneals="anneal" in given)
+    run.live = SimpleNamespace(tokens=50)
     cut = cut_of(run)
     assert (cut and cut.ends_sweep) == ends_sweep
 
@@ -97,12 +99,26 @@ def test_a_task_of_an_array_is_tagged_and_its_refusal_is_an_exit(
     assert isinstance(raised.value, SystemExit) == bool(sweep)
 
 
+@pytest.mark.parametrize(
+    ("name", "is_pruned"), [("value_or_values", True), ("values", True), ("unknown", False)]
+)
+def test_each_release_of_optuna_is_told_in_its_own_words(monkeypatch, name, is_pruned):
+    optuna = SimpleNamespace(trial=SimpleNamespace(TrialState=SimpleNamespace(PRUNED="pruned")))
+    monkeypatch.setitem(sys.modules, "optuna", optuna)
+    theirs, ours = mock.Mock(), trial(0)
+    ours.note_failed_start(AllowanceSpentError("spent"), print)
+    sweeps_optuna._trials[theirs] = ours
+    told = sweeps_optuna._tell(dict, trial=theirs, state=None, **{name: 1.0})
+    expected = {"state": "pruned", name: None} if is_pruned else {"state": None, name: 1.0}
+    assert told == {"trial": theirs, **expected}
+
+
 def test_under_the_wrapper_the_earlier_trials_steps_do_not_finish_a_later_one(monkeypatch):
     monkeypatch.setenv("GREENTRAIN_WRAPPED", "{}")
     session = SimpleNamespace(state=SimpleNamespace(stop="request"))
     run = SimpleNamespace(settings=Settings.parse({"total_steps": 9}), steps=9, live=None)
     run.should_stop, run.stop_reason, run._counters = True, None, SimpleNamespace(steps=0)
-    run._progress = SimpleNamespace(anneals=False, session=session)
+    run._progress = SimpleNamespace(session=session)
     assert cut_of(run) == ("request", "The run was asked to stop.", True)
     run._counters.steps = 9
     assert cut_of(run) is None

@@ -1,5 +1,6 @@
 """Optuna and Hydra, around a plain loop."""
 
+import math
 import sys
 import threading
 from pathlib import Path
@@ -11,8 +12,10 @@ import optuna
 import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.experimental.callback import Callback
+from omegaconf import ListConfig
 
 from greentrain import Monitor
+from greentrain.sweeps.hydra import no_score
 from tests.jobs.integrations.checks.shared import ENDLESS, MEASURE, STOP, report_of
 from tests.jobs.integrations.checks.sweeps import shared
 from tests.jobs.integrations.checks.sweeps.shared import messages, new_allowance, tags_of, train
@@ -57,17 +60,10 @@ def solo_a_cut_trial_runs_to_its_end_but_never_wins_and_a_spent_allowance_starts
     assert len(list(Path("greentrain-runs").iterdir())) == 2
 
 
-def solo_a_trials_own_budget_cuts_it_unless_that_is_its_length_and_the_study_goes_on():
-    def objective(trial):
-        total = {} if trial.number else {"total_steps": ENDLESS}
-        with Monitor(budget="300 J", **STOP, **total) as monitor:
-            while not monitor.should_stop:
-                monitor.step()
-        return 1.0
-
+def solo_trials_that_each_get_the_same_budget_are_scored():
     study = optuna.create_study()
-    study.optimize(objective, n_trials=2)
-    assert states(study) == ["PRUNED", "COMPLETE"]
+    study.optimize(lambda trial: train(ENDLESS, budget="300 J").steps, n_trials=2)
+    assert states(study) == ["COMPLETE"] * 2 and study.best_value < ENDLESS
 
 
 def solo_trials_at_once_with_one_run_dir_are_runs_of_their_own():
@@ -127,19 +123,38 @@ class Returned(Callback):
         self.jobs.append(job_return)  # as the sweeper gets it
 
 
-def solo_hydras_sweeper_gets_nan_for_a_cut_job_and_only_the_same_job_resumes():
-    ConfigStore.instance().store("jobs", {"steps": 0, "budget": "1 kWh"})
+def launch(*overrides, **settings):
+    """Returns each job's folder, and its steps over all attempts."""
+    ConfigStore.instance().store("jobs", {"lr": 0, "note": "", "allowance": None})
     runs = []
 
     @hydra.main(config_name="jobs", version_base=None)
     def job(config):
-        budget = "300 J" if config.steps == ENDLESS else None
-        runs.append(train(config.steps, budget=budget, run_dir="run").run_dir.name)
-        return config.steps
+        with Monitor(total_steps=9, allowance=config.allowance, **MEASURE, **settings) as monitor:
+            monitor.step()
+        runs.append((monitor.run_dir.name, monitor.steps))
 
+    with mock.patch.object(sys, "argv", ["job", *overrides]):
+        job()
+    return runs
+
+
+def solo_a_given_folder_is_resumed_by_the_same_job_of_hydra_or_by_its_only_one():
+    assert launch("-m", "lr=1,2", "note=a", run_dir="run") == [("run", 1), ("run-trial-1", 1)]
+    assert launch("-m", "lr=3,1", "note=b", run_dir="run") == [("run-trial-0", 1), ("run", 2)]
+    assert launch("-m", "lr=4", run_dir="run") == [("run", 3)]
+
+
+def solo_a_sweep_of_hydra_in_the_folder_of_an_earlier_one_starts_afresh():
+    assert launch("-m", "hydra.sweep.dir=s") == [("s-trial-0", 1)]
+    assert launch("-m", "hydra.sweep.dir=s") == [("s-trial-0-2", 1)]
+
+
+def solo_with_other_plugins_hydra_goes_on_and_gets_nan_for_a_cut_job():
+    shared.spent_allowance("spent")
     callback = f"+hydra.callbacks.returned._target_={__name__}.Returned"
-    for steps in (f"{ENDLESS},2,2", ENDLESS):
-        with mock.patch.object(sys, "argv", ["job", "-m", f"steps={steps}", callback]):
-            job()
-    assert [str(one.return_value) for one in Returned.jobs] == ["nan", "2", "2", "nan"]
-    assert runs == ["run", "run-trial-1", "run-trial-2", "run"]
+    with mock.patch("greentrain.sweeps.hydra._PLUGINS", "another"):
+        assert len(launch("-m", "allowance=spent,null", callback)) == 1
+    assert [str(one.return_value) for one in Returned.jobs] == ["nan", "None"]
+    assert no_score(1.0, "minimize") == math.inf
+    assert no_score(KeyError(), ListConfig(["maximize", "minimize"])) == [-math.inf, math.inf]

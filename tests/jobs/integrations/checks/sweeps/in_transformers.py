@@ -1,13 +1,18 @@
 """The Trainer's `hyperparameter_search`, with Optuna."""
 
+import sys
 from pathlib import Path
+from unittest import mock
 
 import optuna
+import pytest
 import torch.distributed as dist
 import transformers
 
+from greentrain.integrations.auto_callback import missing_callbacks
 from greentrain.integrations.transformers import GreenTrainCallback
-from tests.jobs.integrations.checks.in_transformers import new_model
+from greentrain.launch.injected.shared import EarlierTrainers
+from tests.jobs.integrations.checks.in_transformers import new_model, new_trainer
 from tests.jobs.integrations.checks.shared import ENDLESS, STOP, phases, rank, report_of, tokens
 from tests.jobs.integrations.checks.sweeps import shared
 
@@ -39,11 +44,11 @@ def searcher(callback, **options):
     )
     models.clear()
 
-    def search(**more):
+    def search(n_trials=30, **more):
         return trainer.hyperparameter_search(
             lambda trial: {"max_steps": ENDLESS if trial.number else 2},
             compute_objective=lambda metrics: -trainer.state.global_step,
-            n_trials=30,
+            n_trials=n_trials,
             backend="optuna",
             pruner=optuna.pruners.NopPruner(),
             **more,
@@ -70,6 +75,28 @@ def solo_a_search_keeps_its_best_finished_trial_and_leaves_the_run_dir_to_the_la
         "run-trial-1": ("budget_exhausted", 1),
         "run": ("completed", 1),
     }
+
+
+def solo_a_trial_that_its_own_budget_stops_is_evaluated_within_it_and_scored():
+    callback = GreenTrainCallback(budget="600 J", **STOP)
+    _, search, _ = searcher(callback)
+    best, report = search(n_trials=2), report_of(callback.monitor)
+    assert (best.run_id, best.objective) == ("1", -report.steps) or report.steps <= 2
+    assert report.status == "budget_exhausted" and "eval" in phases(report)
+    assert callback.monitor._progress.session.state.at_stop == ("eval",)
+
+
+def solo_the_wrappers_callback_ends_the_script_if_the_allowance_is_spent():
+    shared.spent_allowance("lab")
+    earlier, variables = EarlierTrainers(), {"GREENTRAIN_SENSORS": STOP["sensors"]}
+    with (
+        mock.patch.dict("os.environ", variables, GREENTRAIN_ALLOWANCE="lab"),
+        mock.patch("os._exit", sys.exit),
+        pytest.raises(SystemExit, match="143"),
+    ):
+        trainer = new_trainer(missing_callbacks("transformers", [], earlier))
+        trainer.train()
+    assert (trainer.state.global_step, earlier.was_refused) == (0, 1)
 
 
 def on_rank_0(action, argument):
