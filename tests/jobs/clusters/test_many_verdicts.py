@@ -10,11 +10,15 @@ from torch.distributed import TCPStore
 from greentrain.training.agreement import verdicts
 from tests.unit.training.test_agreement import join, lead_update
 
+BUDGET = {"last_step": 10**6}  # without one, verdicts would grow longer than a step
+
 
 def test_ten_thousand_verdicts_down_a_pipeline_with_changing_orders(monkeypatch):
     server = TCPStore("127.0.0.1", 0, is_master=True)
     monkeypatch.setattr(verdicts, "LATE_VERDICT_SECONDS", 60)  # a busy machine is not a lost store
-    ranks = [join(TCPStore("127.0.0.1", server.port), rank, lead_update()) for rank in range(3)]
+    ranks = [
+        join(TCPStore("127.0.0.1", server.port), rank, lead_update(**BUDGET)) for rank in range(3)
+    ]
     # A stage may run up to eight steps ahead of the next, and never ahead of the one before it.
     may_run = [threading.Semaphore(8), threading.Semaphore(0), threading.Semaphore(0)]
     key_counts = []
@@ -28,7 +32,7 @@ def test_ten_thousand_verdicts_down_a_pipeline_with_changing_orders(monkeypatch)
                 time.sleep(generator.random() / 500)
             if rank == 0:
                 slowest = min(other.newest.index for other, _ in ranks)
-                relay.carry(lead_update(slowest, precision=str(generator.random())))
+                relay.carry(lead_update(slowest, precision=str(generator.random()), **BUDGET))
             follower.advance(step)
             seen.append(follower.verdict)
             may_run[(rank + 1) % 3].release()
