@@ -66,7 +66,8 @@ def end_run_in(run_dir: Path | None) -> None:
 
 def outcome_of(error: BaseException | None) -> Status:
     clean = error is None or (isinstance(error, SystemExit) and not error.code)
-    return "completed" if clean else "interrupted"
+    is_pruned = type(error).__name__ == "TrialPruned"  # by Optuna, which is no failure
+    return "completed" if clean or is_pruned else "interrupted"
 
 
 def _owner_of(session: Session) -> SessionOwner | None:

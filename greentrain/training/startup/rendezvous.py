@@ -191,12 +191,12 @@ class Rendezvous:
             self._answering.start()
         return None
 
-    def gather(self, has_goal: bool) -> bool:
+    def gather(self, has_goal: bool, needs_all: bool = False) -> bool:
         """Wait for the other ranks, and say whether all have come."""
         seconds = _GATHER_SECONDS
         if has_goal:  # only a process group can show later that a rank will never come
             is_group = isinstance(self.world.store, GroupStore)
-            seconds = _GATHER_FOR_GOAL_SECONDS if is_group else math.inf
+            seconds = _GATHER_FOR_GOAL_SECONDS if is_group and not needs_all else math.inf
         until = time.monotonic() + seconds
 
         def has_gathered() -> bool:

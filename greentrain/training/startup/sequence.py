@@ -24,6 +24,7 @@ from greentrain.hardware.interface import RankView
 from greentrain.ledger import layout
 from greentrain.settings import Settings
 from greentrain.settings.goal import GoalSettings
+from greentrain.sweeps import current_trial
 from greentrain.training.agent_link import AgentLink, AgentSupervisor
 from greentrain.training.agreement.relay import read_lead_update, report_keys
 from greentrain.training.cluster.group_store import GroupStore
@@ -95,7 +96,9 @@ class Startup:
         if rendezvous.leads:  # only now, so that it starts its node's agent, and that node is first
             board.post("offer", msgspec.json.encode(offer))
         if self.link.supervisor:
-            has_all = rendezvous.gather(self.settings.steers)
+            # A sweep goes on after a refusal, so a rank that had missed it would hang the job.
+            needs_all = bool(self.settings.allowance and current_trial())
+            has_all = rendezvous.gather(self.settings.steers, needs_all)
             self._assign_agent(self.link.supervisor, () if has_all else self._neighbours(hello()))
         self.verdict, self.lead_update = rendezvous.wait_for_verdict(), read_lead_update(board)
         if self.node_index:

@@ -66,6 +66,18 @@ def solo_trials_that_each_get_the_same_budget_are_scored():
     assert states(study) == ["COMPLETE"] * 2 and study.best_value < ENDLESS
 
 
+def solo_a_trial_that_the_pruner_ends_has_not_failed():
+    monitor, study = Monitor(total_steps=9, **MEASURE), optuna.create_study()
+
+    def objective(trial):
+        with monitor:
+            monitor.step()
+            raise optuna.TrialPruned
+
+    study.optimize(objective, n_trials=1)
+    assert (states(study), report_of(monitor).status) == (["PRUNED"], "completed")
+
+
 def solo_trials_at_once_with_one_run_dir_are_runs_of_their_own():
     both, runs = threading.Barrier(2, timeout=300), {}
 

@@ -1,6 +1,8 @@
 """The Trainer's `hyperparameter_search`, with Optuna."""
 
 import sys
+import time
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -9,9 +11,11 @@ import pytest
 import torch.distributed as dist
 import transformers
 
+from greentrain import Monitor
 from greentrain.integrations.auto_callback import missing_callbacks
 from greentrain.integrations.transformers import GreenTrainCallback
 from greentrain.launch.injected.shared import EarlierTrainers
+from greentrain.training.startup import rendezvous
 from tests.jobs.integrations.checks.in_transformers import new_model, new_trainer
 from tests.jobs.integrations.checks.shared import ENDLESS, STOP, phases, rank, report_of, tokens
 from tests.jobs.integrations.checks.sweeps import shared
@@ -105,6 +109,17 @@ def on_rank_0(action, argument):
     dist.barrier()
 
 
+@contextmanager
+def rank_1_is_late():
+    """For longer than rank 0 waits at another start, and stays after its failure."""
+    start = Monitor.start
+    with (
+        mock.patch.multiple(rendezvous, _GATHER_FOR_GOAL_SECONDS=0, _FAILURE_NOTICE_SECONDS=0),
+        mock.patch.object(Monitor, "start", lambda self: time.sleep(3 * rank()) or start(self)),
+    ):
+        yield
+
+
 def pair_a_search_ends_on_every_rank():
     on_rank_0(shared.new_allowance, 3000)
     callback = GreenTrainCallback(allowance="lab", **STOP)
@@ -115,7 +130,8 @@ def pair_a_search_ends_on_every_rank():
     assert len(models) == 2 and report_of(callback.monitor).status == "budget_exhausted"
     assert (best and best.run_id, len(said())) == (("0", 1) if rank() == 0 else (None, 0))
     on_rank_0(shared.set_budget, "1 J")
-    best = search(**stored, load_if_exists=True)  # its first trial is refused
+    with rank_1_is_late():
+        best = search(**stored, load_if_exists=True)  # its first trial is refused
     assert (len(models), best and best.run_id) == (3, "0" if rank() == 0 else None)
     on_rank_0(shared.set_budget, "1 kWh")
     trainer.args.max_steps = 1
