@@ -10,7 +10,7 @@ from greentrain.allowance.status import read_status
 from greentrain.core.processes import own_login_name
 from tests.jobs.control.test_requests import actions, cli
 from tests.jobs.harness import pipeline
-from tests.jobs.harness.jobs import busy_gpus, snapshots
+from tests.jobs.harness.jobs import TICK_SECONDS, busy_gpus, snapshots
 from tests.tools import greentrain
 
 
@@ -39,7 +39,9 @@ def test_runs_in_turn_use_it_up_and_a_raise_lets_the_cut_one_resume(tmp_path, st
     drawn += pipeline.drawn(second.succeed())[0]
 
     assert [job.report()["status"] for job in (first, second)] == ["completed", "budget_exhausted"]
-    assert 0.93 * 1.5 * run_joules < drawn <= spent() <= 1.5 * run_joules
+    assert 0.93 * 1.5 * run_joules < drawn <= 1.5 * run_joules
+    last_ticks = 2 * TICK_SECONDS * sum(gpus.caps())  # a counter is read that stale, in each run
+    assert drawn - last_ticks <= spent() <= 1.5 * run_joules
     assert "will not fit its part of the allowance" in second.output
     assert "is used up" in actions(second.run_dir, "stop")[0]["reason"]
 
