@@ -33,7 +33,7 @@ _RETRY_SECONDS = 2.0
 _AHEAD_SECONDS = 5.0  # of draw, with which in hand the run asks for more
 # A run starts only with enough for its first steps and a checkpoint, at the most it could draw:
 _FIRST_STEPS_SECONDS = 3.0
-_START_SHARE = 0.1  # of an allowance that is too small for that
+_START_SHARE = 0.25  # of an allowance that is too small for that
 
 
 class _Answer(NamedTuple):
@@ -70,7 +70,7 @@ class Slices:
         [account] = run_all([opening], _OPEN_SECONDS)
         if isinstance(account, Exception):
             raise self._unusable(account)
-        self._account, self._terms = account, account.terms
+        self._account, self._terms, self._folder = account, account.terms, account.folder
         for money in (amount for amount in self._terms.budget if amount.currency):
             if settings.price is None or settings.price.currency != money.currency:
                 price, per_kwh = settings.price, 0.12

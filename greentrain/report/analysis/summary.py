@@ -202,7 +202,7 @@ class _Sealed(Struct):
 
 def _file_ends(folder: Path) -> Iterator[bytes]:
     """Ledgers only grow, and each line ends in its checksum. Times would not survive a copy."""
-    for path in sorted(folder.iterdir()):
+    for path in sorted(filter(Path.is_file, folder.iterdir())):  # opening a FIFO would hang
         if path.suffix in (".json", layout.LEDGER_SUFFIX) and path.name != FILE_NAME:
             with path.open("rb", buffering=0) as file:
                 size = file.seek(0, os.SEEK_END)

@@ -1,6 +1,7 @@
 """One small seed of the campaign."""
 
 from tests.jobs.allowance import campaign
+from tests.standins.node import FOUND_CAP_WATTS
 
 
 def test_a_crowd_with_kills_and_stalls_keeps_to_the_allowance(tmp_path, monkeypatch):
@@ -14,4 +15,4 @@ def test_a_crowd_with_kills_and_stalls_keeps_to_the_allowance(tmp_path, monkeypa
     budget, status, outcomes = campaign.run_seed(tmp_path, seed=0, runs=6)
 
     assert campaign.broken_promises(budget, status, outcomes) == [], outcomes
-    assert status.left.joules <= 0.1 * budget
+    assert status.left.joules <= 7 * FOUND_CAP_WATTS  # what a run needs to start

@@ -14,7 +14,7 @@ from greentrain.cli.main import main
 from greentrain.core.processes import own_login_name
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import read_history
-from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots
+from tests.jobs.harness.jobs import ENV, busy_gpus, snapshots, wait_for_agents
 from tests.tools import wait_until
 
 USER, NOBODY = own_login_name(), 65534
@@ -209,6 +209,9 @@ def test_files_that_are_no_requests_are_refused_and_the_run_goes_on(live_run):
     assert not live_run.should_stop
     assert snapshots("run")[0].job.requests.refused.keys() == {1, 2, 3, 4}
     assert [change.name for change in snapshots("run")[0].job.changes] == ["max_slowdown"]
+    live_run.stop()
+    wait_for_agents("run")
+    assert Path("run/report.html").exists()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
