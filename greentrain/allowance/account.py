@@ -36,6 +36,7 @@ from greentrain.ledger.records import AllowanceState, BudgetState, Status
 
 _SUSPECTS_PER_RENEWAL = 8
 _MAX_ROUNDS = 20
+_BACK_OFF_SECONDS = 0.02  # at most, for each round that was lost
 _EVIDENCE_SECONDS = 2.0
 _NEWS_SECONDS = 3600.0  # a run is not told of problems that are older than this at its start
 
@@ -97,14 +98,18 @@ class Account:
             return self._slice(log.books, claim, grant._replace(held=ZERO))
         self._index()
         # Others may get their claims in first, so a slice counts once it fits behind theirs.
-        for _ in range(_MAX_ROUNDS):
+        for lost in range(_MAX_ROUNDS):
             log.enter(claim)
             again, checked = self._ask(log.books, need, now)
             log.books.apply(claim, self.terms)
             fits = all(held <= most for held, most in zip(grant.held, checked.most, strict=True))
             is_booked = log.books.claims.get(self._holder.id) is claim
-            if fits and is_booked and grant.is_last == checked.is_last:
+            # Runs that want the last of it can displace each other for ever, unless some give way.
+            gives_way = grant.is_last and 2 * lost >= _MAX_ROUNDS
+            if fits and is_booked and (grant.is_last == checked.is_last or gives_way):
                 break
+            if grant.is_last:  # it holds nothing new meanwhile, so another gets through
+                time.sleep(self._random.uniform(0, lost * _BACK_OFF_SECONDS))
             claim, grant = replace(again, version=max(again.version, claim.version + 1)), checked
         else:
             raise OSError(errno.EBUSY, "other claims keep coming first")

@@ -26,6 +26,7 @@ from greentrain.ledger.records import AllowanceState, Header, Status
 from greentrain.settings import Settings
 
 _OPEN_SECONDS = 45.0  # for the folder's first answers
+_OPEN_TRIES = 5
 _CLOSE_SECONDS = 3.0  # if it is missed, the allowance finds the run's end in its ledger
 _ANSWER_SECONDS = 3.0  # after which the folder is taken to be out of sight
 _ASKING_SECONDS = 0.2  # between two renewals, at least
@@ -157,7 +158,13 @@ class Slices:
 
     def _open(self) -> _Answer:
         self._thread = thread = RepeatingThread(self._renew)
-        thread.wait(time.monotonic() + _OPEN_SECONDS, even_if_hung=True)
+        give_up = time.monotonic() + _OPEN_SECONDS
+        for _ in range(_OPEN_TRIES):  # a passing fault must not cost a job its place in the queue
+            thread.wait(give_up, even_if_hung=True)
+            if self._answer or time.monotonic() > give_up:
+                break
+            time.sleep(_RETRY_SECONDS / 2)
+            thread.wake()
         if (answer := self._answer) is None:
             thread.end()
             raise self._unusable(self._error or TimeoutError())

@@ -79,6 +79,24 @@ def test_a_command_and_the_monitor_in_it_are_charged_once():
     assert spent() == pytest.approx(snapshots("run")[0].job.totals.node_seconds, rel=0.01)
 
 
+FAILS_TWICE = """
+from greentrain.allowance.account import Account
+renew, faults = Account.renew, [OSError(116, "Stale file handle")] * 2
+def flaky(self, need):
+    if faults:
+        raise faults.pop()
+    return renew(self, need)
+Account.renew = flaky
+"""
+
+
+def test_a_passing_fault_of_the_folder_does_not_refuse_a_start(monkeypatch):
+    Path("sitecustomize.py").write_text(FAILS_TWICE)
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    with Monitor(allowance=create("1 kWh")) as monitor:
+        assert monitor.live.allowance.in_sight and not monitor.should_stop
+
+
 @pytest.mark.parametrize(
     ("budget", "error", "cause"),
     [(None, SettingError, "lab"), ("300 EUR", SettingError, "needs a price in EUR")],

@@ -67,6 +67,26 @@ def test_a_spent_allowance_says_who_used_it_and_does_not_record_the_refusal(lab)
     assert sorted(lab.rglob("*")) == before
 
 
+def test_a_run_that_is_displaced_again_and_again_gets_an_answer(tmp_path, monkeypatch):
+    folder = allowance(tmp_path / "lab", "300 J")  # enough for one of them
+    run, enter, rivals = account(folder, "a"), log.Log.enter, []
+
+    def after_a_rival(self, claim):
+        if claim.holder.id == "a" and rivals:
+            rivals.pop().close(Usage(), "completed")
+        elif claim.holder.id == "a":
+            rivals.append(account(folder, os.urandom(4).hex()))
+            rivals[0].renew(need())
+        enter(self, claim)
+
+    monkeypatch.setattr(log.Log, "enter", after_a_rival)
+    monkeypatch.setattr(accounts, "_BACK_OFF_SECONDS", 0.0)
+
+    given = run.renew(need())
+
+    assert given.is_last and read_status(folder).reserved.joules <= 300
+
+
 def test_the_tightest_of_several_budgets_ends_a_run(tmp_path):
     folder = allowance(tmp_path / "lab", "1 kWh; 10 EUR; 2 GPU-hours")
     run, rate = account(folder, "a"), Usage(100, 0.01, 1, 1, 0.01)
