@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import grp
 import os
-import pwd
 import shutil
 import stat
 from contextlib import suppress
@@ -17,6 +16,7 @@ import msgspec
 
 from greentrain.core.formatting import printable
 from greentrain.core.io.system_text import from_json, to_json
+from greentrain.core.processes import login_name
 
 T = TypeVar("T")
 _TRAILER_LENGTH = len(b"\n00000000\n")
@@ -139,11 +139,10 @@ def remove(path: Path) -> bool:
 
 
 def owner(path: Path) -> str:
-    name = "unknown"
-    with suppress(OSError, KeyError):
-        name = str(uid := path.lstat().st_uid)
-        name = pwd.getpwuid(uid).pw_name
-    return name
+    with suppress(OSError):
+        uid = path.lstat().st_uid
+        return login_name(uid) or str(uid)
+    return "unknown"
 
 
 def described(path: Path) -> str:

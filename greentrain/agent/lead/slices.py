@@ -39,7 +39,6 @@ _START_SHARE = 0.25  # of an allowance that is too small for that
 
 class _Answer(NamedTuple):
     slice: Slice
-    need: Need
     asked_at: float
 
 
@@ -188,7 +187,7 @@ class Slices:
             self._error = error
             return _RETRY_SECONDS
         else:
-            self._answer, self._error = _Answer(granted, need, asked_at), None
+            self._answer, self._error = _Answer(granted, asked_at), None
             return granted.renew_seconds
         finally:
             self._waited = None

@@ -38,7 +38,7 @@ class RunSpending:
         self._before_attempt, self._intensities = before_attempt, intensity
         self._intensity: Intensity | None = None
         self._prices = None
-        self._price: tuple[float, bool] | None = None
+        self._is_gap: bool | None = None  # in the price series; None until that is first read
         if settings.price_series:
             from greentrain.carbon.prices import open_prices
 
@@ -124,10 +124,10 @@ class RunSpending:
 
     def _update_rates(self, now: float, since: float) -> None:
         if self._prices:
-            price = self._prices.surcharge(now), self._prices.value_at(now).is_gap
-            if price != self._price:
-                self._price, (self.surcharge_per_joule, is_gap) = price, price
-                self._record(PriceChanged(time=since, surcharge_per_joule=price[0], is_gap=is_gap))
+            surcharge, is_gap = self._prices.surcharge(now), self._prices.value_at(now).is_gap
+            if (surcharge, is_gap) != (self.surcharge_per_joule, self._is_gap):
+                self.surcharge_per_joule, self._is_gap = surcharge, is_gap
+                self._record(PriceChanged(time=since, surcharge_per_joule=surcharge, is_gap=is_gap))
         if (intensity := self._intensities.at(now)) != self._intensity:
             self._intensity, self.grams_per_kwh = intensity, intensity.grams_per_kwh
             self._record(IntensityChanged(time=since, intensity=intensity))
