@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -52,7 +52,7 @@ def with_kept(settings: Settings, earlier: Iterable[Given], warns: bool = True) 
     for old in earlier:
         for group in _groups(settings.given, old):
             more = {name: old[name] for name in group if name in old and name not in given}
-            if more and (problem := _problem(both := {**more, **settings.given})) is None:
+            if more and (problem := _problem(both := {**more, **settings.given}, more)) is None:
                 settings = Settings.parse(both)
             elif more and warns:
                 warn(f"The run's {_listed(more)} cannot be kept: {problem}. Set it again.")
@@ -75,7 +75,7 @@ def with_changes_kept(
 ) -> tuple[Settings, tuple[Change, ...]]:
     changed = with_changes(settings.given, changes)
     new = {one.name: one.value for one in changes if one.value != settings.given.get(one.name)}
-    if new and (problem := _problem(changed, checks_files=False)):
+    if new and (problem := _problem(changed)):
         warn(f"The run's {_listed(new)} cannot be kept: {problem}. Set it again.")
         return settings, ()
     if new and warns:
@@ -93,7 +93,7 @@ def is_spent(settings: Settings, stopped_under: Given | None) -> bool:
     What the stop left over was its safety margin. Without this test, each resume would spend some
     of it on measuring a step, and on one more checkpoint.
     """
-    if stopped_under is None or _problem(passed_on(stopped_under), checks_files=False):
+    if stopped_under is None or _problem(passed_on(stopped_under)):
         return False
     old = Settings.parse(passed_on(stopped_under))
     limits = {budget.dimension: budget.value for budget in settings.budget}
@@ -129,20 +129,21 @@ def _groups(given: Given, old: Given) -> Iterator[tuple[str, ...]]:
         yield _BUDGET
 
 
-def _problem(given: Given, checks_files: bool = True) -> str | None:
+def _problem(given: Given, kept: Collection[str] = ()) -> str | None:
+    """Only the files that the `kept` settings bear on are read, since one may take seconds."""
     try:
         settings = Settings.parse(given)
-        if checks_files:
+        if any(name in kept for name in (*_PLACE, *_OF_A_FILE)):
             check_carbon_settings(settings)
             load_series(settings)
-            if settings.allowance and not settings.allowance.is_dir():
-                return f"{settings.allowance} is gone"
-            if settings.price_series and not settings.price_series.is_file():
+        if "allowance" in kept and settings.allowance and not settings.allowance.is_dir():
+            return f"{settings.allowance} is gone"
+        if settings.price_series and any(name in kept for name in ("region", *_PRICE, *_OF_TIMES)):
+            if not settings.price_series.is_file():
                 return f"{settings.price_series} is gone"
-            if settings.price_series:
-                from greentrain.carbon.prices import open_prices
+            from greentrain.carbon.prices import open_prices
 
-                open_prices(settings)
+            open_prices(settings)
     except GreentrainError as error:
         return str(error)
     return None

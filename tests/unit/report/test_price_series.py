@@ -94,3 +94,11 @@ def test_a_resume_keeps_how_its_files_are_read():
     grid = {"intensity": given["price_series"], "intensity_column": "load"}
     for old in (given, {**given, **grid, "intensity_unit": "g/kWh"}):
         assert with_kept(Settings.parse({}), [passed_on(old)], warns=False).given == old
+
+
+def test_a_resume_reads_a_file_only_for_the_settings_that_bear_on_it(monkeypatch):
+    given, reads = write_prices("2024-01-01 01:00,7,100"), []
+    monkeypatch.setattr("greentrain.carbon.prices.open_prices", reads.append)
+    old = {**given, "pue": 1.3, "hardware_years": 5, "budget": "1 kWh"}
+    assert with_kept(Settings.parse({}), [old], warns=False).given == old
+    assert len(reads) == 1
