@@ -23,6 +23,7 @@ from greentrain.training.log import inform
 from greentrain.training.losses import READING_LOSS, mean_loss
 from greentrain.training.monitor import Monitor
 from greentrain.training.precision import FIXED_ENGINES
+from greentrain.training.precision.following import check_fp8
 from greentrain.training.precision.fp8_linear import Fp8Linears
 from greentrain.training.resume.checkpoint_state import Saved, from_state
 
@@ -212,7 +213,7 @@ class TrainerMonitor(Monitor):
                 self.refuse_precision("fp8", fixed.reason)
             self._switch.wrap(model, ("fp8",))
             if self._session:
-                self._session.check_fp8()
+                check_fp8(self._switch, self._session)
         if "bf16" in settings.precisions[1:]:
             if fixed := fixed or (SHARED_TOKENS if settings.replicas > 1 else None):
                 self.refuse_precision("bf16", fixed.reason)

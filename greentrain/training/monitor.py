@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from greentrain.agent.ipc.marks import MARK, SLOTS
 from greentrain.agent.ipc.protocol import RankState
@@ -28,11 +26,13 @@ from greentrain.training.counters import NEVER, Counters, Unit, phase_label
 from greentrain.training.gpu.eager import never_compiled
 from greentrain.training.log import warn
 from greentrain.training.precision import PrecisionSwitch
+from greentrain.training.precision.following import check_fp8
 from greentrain.training.progress import Progress
 from greentrain.training.resume.carryover import Reopened, ResumeRequest
 from greentrain.training.resume.checkpoint_state import Saved, from_state, to_state
 from greentrain.training.resume.kept_settings import passed_on
 from greentrain.training.session import Session
+from greentrain.training.startup.pending import LATE_LEAD, NO_LEAD, PendingStart
 from greentrain.training.startup.rendezvous import Rendezvous, measuring_is_optional
 
 if TYPE_CHECKING:
@@ -42,15 +42,6 @@ Model = TypeVar("Model")
 Self = TypeVar("Self", bound="Monitor")
 _CHECKPOINT = CHECKPOINT_PHASE.encode()
 _write_mark, _MARK_BYTES = MARK.pack_into, MARK.size
-
-
-class _PendingStart(NamedTuple):
-    """A start that returned before rank 0 came. The first step finishes it."""
-
-    settings: Settings
-    rendezvous: Rendezvous
-    pid: int
-    thread: int
 
 
 class Monitor:
@@ -92,7 +83,7 @@ class Monitor:
         self._progress = Progress(self._counters)
         self._annealer = Annealer(self._progress)
         self._session: Session | None = None
-        self._pending: _PendingStart | None = None
+        self._pending: PendingStart | None = None
         self._switch = PrecisionSwitch()
         self._workload = Workload(settings.flops_per_token)
         self._expected: dict[str, ExpectedPhase] = {}
@@ -117,7 +108,7 @@ class Monitor:
             self._progress.guess_first_step(settings.run_dir)
             self._counters.reset()
             self.should_stop = False
-            self._pending = _PendingStart(settings, rendezvous, os.getpid(), threading.get_ident())
+            self._pending = PendingStart(settings, rendezvous)
         return self
 
     def stop(self) -> None:
@@ -214,7 +205,7 @@ class Monitor:
                 flops = self._workload.flops_per_token or workload.flops_per_token
                 self._set_workload(flops, workload.parameters, workload.saved_share)
         if self._session:
-            self._session.check_fp8()
+            check_fp8(self._switch, self._session)
         return model
 
     def add_precision(
@@ -363,7 +354,7 @@ class Monitor:
         self._progress.begin(session)
         self._session, self.should_stop = session, False
         lifecycle.register(self, session)
-        session.check_fp8()
+        check_fp8(self._switch, session)
         self._check(None)
         if self.should_stop and rendezvous.ranks_ahead:  # they may be in their first step already
             self.should_stop = False
@@ -373,26 +364,18 @@ class Monitor:
         """For a rank that has gone ahead: join rank 0, or lead if it has no Monitor."""
         pending, self._pending = self._pending, None
         self._progress.guessed_first_step = None
-        if pending is None or pending.pid != os.getpid():
+        if pending is None or pending.is_inherited:
             return
         with self._counters.preserved(), measuring_is_optional(pending.settings):
             self._open_session(pending.settings, pending.rendezvous)
         session = self._session
         if session and session.rendezvous.leads:
-            session.notice("ahead", "Rank 0 has no Monitor, so measuring begins only now.")
+            session.notice("ahead", NO_LEAD)
         elif session and session.link.supervisor and self._counters.steps:
-            session.notice(
-                "ahead",
-                "Rank 0 came late, so other nodes are measured only from the end of the first "
-                "step. To count all of it, put a barrier before the Monitor.",
-            )
+            session.notice("ahead", LATE_LEAD)
 
     def _finish_start_if_lead_came(self) -> None:
-        pending, lead = self._pending, None
-        if pending and (pending.pid, pending.thread) == (os.getpid(), threading.get_ident()):
-            with suppress(Exception):  # the first step deals with a lost store
-                lead = pending.rendezvous.find_lead()
-        if lead:
+        if (pending := self._pending) and pending.lead_has_come():
             self._finish_start()
 
     def _restart(self, session: Session, saved: Saved) -> None:

@@ -47,7 +47,7 @@ from greentrain.training.log import inform, warn
 from greentrain.training.loop_observers import LoopObservers, Observers
 from greentrain.training.losses import READING_LOSS, LossSampler
 from greentrain.training.observers.events import event_recorder
-from greentrain.training.precision import PrecisionSwitch
+from greentrain.training.precision import PrecisionSwitch, following
 from greentrain.training.resume.carryover import Reopened, ResumeRequest
 from greentrain.training.stalling import Stalling
 from greentrain.training.startup import wrapper_turns
@@ -187,13 +187,6 @@ class Session:
     def inspect_again(self) -> None:
         self._inspections_left = _INSPECTED_CHECKS
 
-    def check_fp8(self) -> None:
-        """After the start or a new model: say now, not after a step, if FP8 cannot be used."""
-        self.inspect_again()
-        with self.guard("Preparing FP8"):
-            if (reason := self._switch.fp8_refusal(started=False)) and self._refused("fp8", reason):
-                self.wait_for_record()
-
     def note_step(self) -> None:
         """Before the check that follows a step. Raises if a run with a goal lacks some ranks."""
         self.rendezvous.require_all()
@@ -232,7 +225,10 @@ class Session:
         if (self._inspections_left or self._switch.has_failed) and step > 0:
             self._inspections_left = max(0, self._inspections_left - 1)
             with self.guard("Finding this rank's GPU and precisions"):
-                self._inspect()
+                if not self._simulated_gpu:
+                    self.update(devices=devices_in_use())
+                if self._switch.has_choice:
+                    following.offer(self._switch, self)
         if self._switch.has_choice:
             self.update(loss=(loss := self.losses.newest))
             with self.guard("Comparing the precisions"):
@@ -252,7 +248,7 @@ class Session:
             return NEVER
         if self._switch.has_choice:
             with self.guard("Changing precision"):
-                self._follow_precision(verdict.precision, step)
+                following.follow(self._switch, self, verdict.precision, step)
         return NEVER if next_check is None else next_check
 
     @contextmanager
@@ -436,30 +432,6 @@ class Session:
         store = "the shared folder" if self.world.meets_in_folder else "torch's store"
         self.update(cannot_agree=f"it has lost {store}")
         self.notice("store-lost", f"Lost {store} ({type(error).__name__}).{outlook}")
-
-    def _inspect(self) -> None:
-        if not self._simulated_gpu:
-            self.update(devices=devices_in_use())
-        if self._switch.has_choice:
-            offered, refusals = self._switch.offer()
-            # The first step shows whether the model already runs under autocast.
-            self.update(precisions=offered, precision=self._switch.current or offered[0])
-            for name, reason in refusals.items():
-                self._refused(name, reason)
-
-    def _refused(self, name: str, reason: str) -> bool:
-        """Returns whether that is news."""
-        before = self.state.notices
-        self.notice(f"no-{name}", f"Precision will not be changed to {name}: {reason}.")
-        return self.state.notices != before
-
-    def _follow_precision(self, ordered: str | None, step: int) -> None:
-        offered = self.state.precisions
-        wanted = ordered if ordered in offered else next(iter(offered), None)
-        if wanted is not None and wanted != self.state.precision:
-            self.inspect_again()
-            self._switch.switch(wanted, offered)
-            self.announce(precision=wanted, precision_step=step)
 
     def _next_idle_check(self, step: int) -> int:
         """For a wrapper: about two seconds on, and at most twice as many steps."""
