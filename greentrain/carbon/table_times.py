@@ -13,7 +13,7 @@ from functools import cache, cached_property, lru_cache
 from itertools import chain, compress, count
 
 from greentrain.carbon.publishers import Publisher
-from greentrain.core.io.csv_files import NUMBER, LongTable, fold, words
+from greentrain.core.io.csv_files import NUMBER, SEPARATORS, LongTable, fold, words
 from greentrain.core.times import TimeParts, parse_timezone, split_time, to_datetime
 from greentrain.settings.carbon import CarbonSettings
 
@@ -40,7 +40,9 @@ _ZONE_WORDS = {"bst": "Europe/London"} | {
 
 def is_time(cell: str) -> bool:
     """A time or an interval. A year or a month does not count, since a title may have one."""
-    return _split(_BETWEEN.split(cell)[0]) is not None
+    start, *ends = _BETWEEN.split(cell)
+    # Under the wrong separator, an interval's end would hold the next cells.
+    return all(map(_split, (start, *(end for end in ends if set(end) & set(SEPARATORS)))))
 
 
 def is_period(cell: str) -> bool:

@@ -20,10 +20,10 @@ from greentrain.core.errors import SettingError
 from greentrain.core.io.text_files import MAX_FILE_BYTES, read_text
 
 MAX_TITLE_ROWS = 50
+SEPARATORS = (",", ";", "\t", "|")
 NUMBER = re.compile(r"[-+\u2212]?[.,]?\d[\d.,'\u2019_ \u00a0\u202f]*([eE][-+]?\d+)?")
 _BATCH_ROWS, _BATCH_CELLS = 32, 1000  # larger batches keep the garbage collector busy
 _SAMPLE_CELLS = 20_000
-_SEPARATORS = (",", ";", "\t", "|")
 _MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "n/e", "nd", "nan", "null", "none"})
 _TOTALS = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
 _ERROR_CELL = re.compile(r"#N/A|#[A-Z/0]+[!?]")  # a spreadsheet's, which is no comment
@@ -269,10 +269,13 @@ def _locate(
     path: Path, text: str, accepts: Callable[[list[str]], bool], what: str
 ) -> tuple[Row, str]:
     """The first row that is accepted, under the separator that splits it most."""
-    found = [match for mark in _SEPARATORS if (match := _find_row(path, text, mark, accepts))]
+    found = [match for mark in SEPARATORS if (match := _find_row(path, text, mark, accepts))]
     if not found:
         raise SettingError(f"{path} has no {what}")
-    return max(found, key=lambda match: len(match[0].cells))
+    widest = max(found, key=lambda match: len(match[0].cells))
+    # Dates and numbers hold commas, so any other separator that suits that row is the true one.
+    others = (one for one in found if one[1] != "," and one[0].cells[1:])
+    return next((one for one in others if one[0].line == widest[0].line), widest)
 
 
 def _is_remark(row: Row, width: int) -> bool:

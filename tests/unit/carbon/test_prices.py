@@ -87,3 +87,35 @@ def test_what_is_refused(tmp_path, text, message):
 def test_settings_that_cannot_work(given, message):
     with pytest.raises(SettingError, match=message):
         Settings.parse(given)
+
+
+@pytest.mark.parametrize("separator", ";\t|")
+@pytest.mark.parametrize("quote", ["", '"'])
+@pytest.mark.parametrize("name", ["price (EUR/MWh)", "price, day-ahead (EUR/MWh)"])
+@pytest.mark.parametrize(
+    "time",
+    [
+        "2024-03-01 {0}:00",
+        "01.03.2024 {0}:00 - 01.03.2024 {1}:00",
+        "Mar 1, 2024 {0}:00",
+        "Mar 1, 2024 {0}:00 - Mar 1, 2024 {1}:00",
+        "2024-03-01 {0}:00 - {1}:00",
+        "01.03.2024, {0}:00",
+    ],
+)
+def test_commas_inside_cells_are_not_taken_for_the_separator(
+    tmp_path, separator, quote, name, time
+):
+    rows = [("UTC", name), (time.format(12, 13), "85,50"), (time.format(13, 14), "120,25")]
+    lines = (separator.join(quote + cell + quote for cell in row) for row in rows)
+
+    prices = read(tmp_path, "\n".join(lines))
+
+    counted = [0.3 + prices.surcharge(NOON + hour * 3600) * 3.6e6 for hour in range(2)]
+    assert counted == pytest.approx([0.0855, 0.12025])
+
+
+def test_other_separators_inside_cells_are_text(tmp_path):
+    row = "2024-03-01 12:00 - 2024-03-01 13:00,85.5,a;b;c;d|e|f|g"
+    prices = read(tmp_path, f"UTC,price (EUR/MWh),note\n{row}\n")
+    assert 0.3 + prices.surcharge(NOON) * 3.6e6 == pytest.approx(0.0855)
