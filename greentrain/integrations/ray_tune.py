@@ -7,8 +7,8 @@ from typing import Any
 
 from ray.tune import Stopper
 
-from greentrain.sweeps.ray_tune import read_note
-from greentrain.sweeps.trial import calling, sweep_ending
+from greentrain.sweeps.ray_tune import read_note, withdrawn
+from greentrain.sweeps.trial import Trial, calling, sweep_ending
 from greentrain.training.log import warn
 
 
@@ -18,6 +18,8 @@ class AllowanceStopper(Stopper):  # type: ignore[misc]
     Those that have begun end by themselves. Tune would kill them without a checkpoint, and rank
     them by their last result.
     """
+
+    _failures: frozenset[tuple[str, int, str]] = frozenset()  # those that have been looked at
 
     def __init__(self) -> None:
         self._unread: set[str] = set()
@@ -35,10 +37,13 @@ class AllowanceStopper(Stopper):  # type: ignore[misc]
 
     def _wind_down(self, controller: Any) -> bool:
         trials = controller.get_trials()
-        for trial in trials:
+        for trial in list(trials):
+            if trial.status in ("PENDING", "ERROR") and trial.error_file:
+                self._excuse(controller, trial)
             if trial.trial_id in self._unread and trial.is_finished():
                 self._unread.remove(trial.trial_id)
-                self._is_spent |= read_note(trial.storage).ends_sweep
+                cut = read_note(trial.storage).cut
+                self._is_spent |= cut is not None and cut.ends_sweep
         if not self._is_spent:
             return False
         controller.search_alg.set_finished()
@@ -51,6 +56,21 @@ class AllowanceStopper(Stopper):  # type: ignore[misc]
         finished = sum(map(_has_finished, trials))
         warn(sweep_ending(finished, None))
         return True
+
+    def _excuse(self, controller: Any, trial: Any) -> None:
+        """A class that is refused in `setup` can only raise. That is no failure to retry."""
+        if (failure := (trial.trial_id, trial.num_failures, trial.status)) in self._failures:
+            return
+        self._failures |= {failure}
+        if (cut := (note := read_note(trial.storage)).cut) is None:
+            return
+        if trial.has_reported_at_least_once:  # it was paused or restored
+            trial.update_last_result(trial.last_result | withdrawn(note.blank, cut))
+        controller.stop_trial(trial)
+        controller._set_trial_status(trial, "TERMINATED")
+        trial.run_metadata.error_filename = trial.run_metadata.pickled_error_filename = None
+        self._unread.add(trial.trial_id)
+        warn(Trial("", trial.trial_id, {}, "").ending(cut))
 
     def __getstate__(self) -> dict[str, Any]:
         """A restored experiment may have been given more."""

@@ -13,12 +13,14 @@ from importlib import import_module
 
 from greentrain.core.errors import AllowanceSpentError
 from greentrain.sweeps import job_arrays
-from greentrain.sweeps.trial import Run, Trial, Warn, refusal
+from greentrain.sweeps.trial import RefusedExitError, Run, Trial, Warn, refusal
 
+_OPTUNA = "optuna.study._optimize"
 # Innermost first, as a study may run inside a job of Hydra's. By the module that runs the trials.
 _FRAMEWORKS = {
-    "optuna.study._optimize": "optuna",
+    _OPTUNA: "optuna",
     "ray.tune.trainable.function_trainable": "ray_tune",
+    "ray.tune.trainable.trainable": "ray_trainable",
     "hydra.core.utils": "hydra",
 }
 _inherited: list[Trial] = []
@@ -36,6 +38,11 @@ def current_trial() -> Trial | None:
     return None
 
 
+def is_pruning(error: object) -> bool:
+    """Whether this is how a framework ends a trial that does not promise much. It is no failure."""
+    return isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ()))
+
+
 def inherit(trial: Trial | None) -> None:
     """In a process that a trainer has started, the trial of the process that started it."""
     if trial and trial.is_parents:
@@ -45,15 +52,20 @@ def inherit(trial: Trial | None) -> None:
 @contextmanager
 def starting(run: Run, warn: Warn) -> Iterator[Trial | None]:
     """Around a Monitor's start. The trial, if any, learns of the run or of its refusal."""
-    trial = current_trial()
+    trial, doubt = current_trial(), None
+    if _OPTUNA in sys.modules and not _inherited:
+        with suppress(Exception):
+            doubt = import_module(f"{__name__}.optuna").doubt(run, trial)
     try:
         yield trial
     except BaseException as error:
+        if doubt:
+            doubt.note_failed_start(error, warn)
         if trial:
             trial.note_failed_start(error, warn)
         elif isinstance(error, AllowanceSpentError) and job_arrays.tags() and not run._world:
             warn(refusal(error).cause)
-            raise job_arrays.TaskRefusedError(str(error)) from None
+            raise RefusedExitError(str(error)) from None
         raise
-    if trial:
-        trial.note_start(run, warn)
+    for one in filter(None, (trial, doubt)):
+        one.note_start(run, warn)

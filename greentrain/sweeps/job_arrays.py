@@ -5,14 +5,6 @@ from __future__ import annotations
 import os
 import re
 
-from greentrain.core.errors import AllowanceSpentError
-
-
-class TaskRefusedError(AllowanceSpentError, SystemExit):
-    """If the script does not catch it, it exits as `greentrain run` does, with no traceback."""
-
-    code = 2
-
 
 def tags() -> dict[str, str]:
     env = os.environ

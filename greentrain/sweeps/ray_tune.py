@@ -18,7 +18,7 @@ import msgspec
 from greentrain.sweeps.trial import Cut, Trial, calling
 
 _FILE = "greentrain-trial.json"  # in the trial's folder
-_RETURNED = "__duplicate__"  # the key of Tune's own report that the function has returned
+RETURNED = "__duplicate__"  # the key of Tune's own report that the function has returned
 _KEPT = ("done", "training_iteration")
 
 
@@ -26,7 +26,7 @@ class Note(msgspec.Struct, frozen=True):
     """What a trial leaves for its next start, and for the driver."""
 
     blank: dict[str, Any] = {}  # its last result's shape, with None for each number
-    ends_sweep: bool = False
+    cut: Cut | None = None
 
 
 def find() -> Trial | None:
@@ -37,11 +37,11 @@ def find() -> Trial | None:
         key = f"{session.storage.experiment_fs_path} {session.trial_id}"
         scope = calling("ray.tune.trainable.function_trainable", "_trainable_func") or {}
         trial = Trial(session.experiment_name, session.trial_id, scope.get("config", {}), key)
-        results, thread = _Results(session, trial), session.training_thread
+        results, thread = _FunctionResults(session, trial), session.training_thread
         session.set_state(__name__, results)
         session.report = partial(_report, session)
         thread._propagate_exception = partial(results.fail, thread._propagate_exception)
-    found: _Results = session.get_state(__name__)
+    found: Results = session.get_state(__name__)
     return found.trial
 
 
@@ -66,27 +66,51 @@ def _report(session: Any, metrics: dict[str, Any], checkpoint: Any = None) -> No
         send(metrics, checkpoint)
 
 
-class _Results:
+class Results:
+    """A trial's side of its note, and its one message."""
+
+    def __init__(self, storage: Any, trial: Trial) -> None:
+        self.trial, self.storage = trial, storage
+        self._note, self._has_warned = read_note(storage), False
+        self._write(Note(self.blank))
+
+    @property
+    def blank(self) -> dict[str, Any]:
+        return self._note.blank
+
+    def note(self, metrics: Mapping[str, Any] | None = None) -> Cut | None:
+        """Records the shape of a new result, and the cut, which it returns."""
+        cut = self.trial.cut()
+        blank = self.blank if metrics is None else numbers_as(None, metrics)
+        self._write(Note(blank, cut))
+        return cut
+
+    def warn(self, cut: Cut, error: object = None) -> None:
+        if error or not self._has_warned:
+            self._has_warned = True
+            self.trial.warn(self.trial.ending(cut, error))
+
+    def _write(self, note: Note) -> None:
+        if note != self._note:
+            self._note, storage = note, self.storage
+            with suppress(OSError, TypeError):
+                storage.storage_filesystem.create_dir(storage.trial_fs_path)
+                with _open(storage, "output") as file:
+                    file.write(msgspec.json.encode(note))
+
+
+class _FunctionResults(Results):
     def __init__(self, session: Any, trial: Trial) -> None:
-        self.trial, self._session = trial, session
-        self._note = read_note(session.storage)
-        self._is_blanked = self._has_warned = False
-        self._write(Note(self._note.blank))
+        super().__init__(session.storage, trial)
+        self._session, self._is_blanked = session, False
 
     def report(self, send: Callable[..., None], metrics: dict[str, Any], checkpoint: Any) -> None:
-        cut, blank = self.trial.cut(), self._note.blank
-        if _RETURNED not in metrics:
-            blank = _numbers_as(None, metrics)
-        self._write(Note(blank, cut is not None and cut.ends_sweep))
-        if cut:
-            self._warn(cut)
-            reason: dict[str, Any] = {"greentrain_stop_reason": cut.reason}
-            if _RETURNED not in metrics:
-                self._is_blanked = True
-                reason |= {"greentrain_unfinished": metrics}
-                metrics = _numbers_as(math.nan, metrics, keeps=True) | reason
-            elif blank and not self._is_blanked:  # its last result is from before the stop
-                send(_numbers_as(math.nan, blank) | reason)
+        if cut := self.note(None if RETURNED in metrics else metrics):
+            self.warn(cut)
+            if RETURNED not in metrics:
+                self._is_blanked, metrics = True, unscored(metrics, cut)
+            elif self.blank and not self._is_blanked:  # its last result is from before the stop
+                send(withdrawn(self.blank, cut))
         send(metrics, checkpoint)
 
     def fail(self, inner: Callable[[BaseException], None], error: BaseException) -> None:
@@ -94,30 +118,27 @@ class _Results:
         if (cut := self.trial.cut()) is None:
             inner(error)
         else:
-            self._warn(cut, error)
-            self._session.report({_RETURNED: True})
-
-    def _warn(self, cut: Cut, error: object = None) -> None:
-        if error or not self._has_warned:
-            self._has_warned = True
-            self.trial.warn(self.trial.ending(cut, error))
-
-    def _write(self, note: Note) -> None:
-        if note != self._note:
-            self._note, storage = note, self._session.storage
-            with suppress(OSError, TypeError):
-                storage.storage_filesystem.create_dir(storage.trial_fs_path)
-                with _open(storage, "output") as file:
-                    file.write(msgspec.json.encode(note))
+            self.warn(cut, error)
+            self._session.report({RETURNED: True})
 
 
-def _numbers_as(blank: float | None, metrics: Mapping[str, Any], keeps: bool = False) -> Any:
+def unscored(metrics: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+    blanked: dict[str, Any] = numbers_as(math.nan, metrics, keeps=True)
+    return blanked | {"greentrain_stop_reason": cut.reason, "greentrain_unfinished": metrics}
+
+
+def withdrawn(blank: Mapping[str, Any], cut: Cut) -> dict[str, Any]:
+    """A result to put in the place of the last one."""
+    return {**numbers_as(math.nan, blank), "greentrain_stop_reason": cut.reason}
+
+
+def numbers_as(blank: float | None, metrics: Mapping[str, Any], keeps: bool = False) -> Any:
     """The numbers of `metrics`, each replaced by `blank`. `keeps` is for the other values."""
     result = {}
     for name, value in metrics.items():
         is_number = value is None or (isinstance(value, Real) and not isinstance(value, bool))
         if isinstance(value, Mapping):
-            result[name] = _numbers_as(blank, value, keeps)
+            result[name] = numbers_as(blank, value, keeps)
         elif is_number and name not in _KEPT:
             result[name] = blank
         elif keeps:

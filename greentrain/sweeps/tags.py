@@ -23,6 +23,10 @@ def parameter_tags(first: Mapping[str, str], parameters: Mapping[str, object]) -
     return tags
 
 
+def shown_parameters(parameters: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={text}" for name, text in parameter_tags({}, parameters).items())
+
+
 def with_tags(settings: Settings, tags: Mapping[str, str]) -> Settings:
     """The user's own win."""
     if not tags:

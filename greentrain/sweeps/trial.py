@@ -47,11 +47,19 @@ class Run(Protocol):
     @property
     def stop_reason(self) -> str | None: ...
     @property
+    def running(self) -> bool: ...
+    @property
     def steps(self) -> int: ...
     @property
     def live(self) -> JobState | None: ...
     @property
     def run_dir(self) -> Path | None: ...
+
+
+class RefusedExitError(AllowanceSpentError, SystemExit):
+    """If the script does not catch it, it exits as `greentrain run` does, with no traceback."""
+
+    code = 2
 
 
 class Cut(NamedTuple):
@@ -99,20 +107,25 @@ class Trial:
     shares_run_dir: bool = False  # a given run_dir is known to be the whole sweep's
     stops_sweep: bool = True  # False where other ranks expect every trial to begin
     warn: Warn = print
+    on_refusal: Callable[[AllowanceSpentError], object] | None = None  # it may raise another
     _runs: list[Run] = field(default_factory=list)
     _refusal: Cut | None = None
-    _told: Cut | None = None  # by a child process
+    _told: Cut | None = None  # by a child process, or by a Monitor that went on to another trial
     _folders: list[Path] = field(default_factory=list)
     _pid: int = field(default_factory=os.getpid)
     _id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def __getstate__(self) -> dict[str, Any]:
         """For the processes that a trainer starts, in which the runs then are."""
-        return {**vars(self), "parameters": self.tags(), "_runs": []}
+        return {**vars(self), "parameters": self.tags(), "_runs": [], "on_refusal": None}
 
     @property
     def is_parents(self) -> bool:
         return self._pid == os.getppid()
+
+    @property
+    def was_refused(self) -> bool:
+        return self._refusal is not None
 
     def tell_parent(self) -> None:
         if self.is_parents and (cut := self._own_cut()):
@@ -145,13 +158,24 @@ class Trial:
     def ending(self, cut: Cut, error: object = None) -> str:
         """The message for a trial that was cut off. `error` is what its script then raised."""
         text = f"{cut.cause} Trial {self.number} did not finish, so it is not scored."
-        if error is not None and AllowanceSpentError.__name__ not in repr(error):  # or a child's
+        refusals = (AllowanceSpentError.__name__, RefusedExitError.__name__)  # or a child's
+        if error is not None and not any(name in repr(error) for name in refusals):
             text += f" It then raised {error!r:.200}."
         return text
 
     def note_start(self, run: Run, warn: Warn) -> None:
         self._runs.append(run)
         self._refusal, self.warn = None, warn
+
+    def release(self, run: Run) -> None:
+        """The Monitor starts again for other work, whose end says nothing about this trial."""
+        if run in self._runs:
+            self._told = self._told or cut_of(run)
+            self._runs = [one for one in self._runs if one is not run]
+
+    def go_on_from(self, earlier: Trial) -> None:
+        """Takes over the Monitors that `earlier` left running."""
+        self._runs, self.warn = [run for run in earlier._runs if run.running], earlier.warn
 
     def note_failed_start(self, error: BaseException, warn: Warn) -> None:
         if isinstance(error, AllowanceSpentError):
@@ -162,6 +186,8 @@ class Trial:
                 if [path.name for path in folder.iterdir()] == [CLAIM]:
                     (folder / CLAIM).unlink()
                     folder.rmdir()
+        if isinstance(error, AllowanceSpentError) and self.on_refusal and self._pid == os.getpid():
+            self.on_refusal(error)
 
     def given_folder(self, run_dir: Path) -> Path:
         """`run_dir`, or a folder beside it if another trial or run has that one."""

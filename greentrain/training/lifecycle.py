@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from greentrain.ledger.records import Status
+from greentrain.sweeps import is_pruning
 from greentrain.training.session import Session
 
 
@@ -66,8 +67,7 @@ def end_run_in(run_dir: Path | None) -> None:
 
 def outcome_of(error: BaseException | None) -> Status:
     clean = error is None or (isinstance(error, SystemExit) and not error.code)
-    is_pruned = type(error).__name__ == "TrialPruned"  # by Optuna, which is no failure
-    return "completed" if clean or is_pruned else "interrupted"
+    return "completed" if clean or is_pruning(error) else "interrupted"
 
 
 def _owner_of(session: Session) -> SessionOwner | None:

@@ -7,7 +7,7 @@ import pytest
 
 from greentrain import AllowanceSpentError
 from greentrain.settings import Settings
-from greentrain.sweeps import job_arrays, starting
+from greentrain.sweeps import job_arrays, optuna_trials, starting
 from greentrain.sweeps import optuna as sweeps_optuna
 from greentrain.sweeps.tags import with_tags
 from greentrain.sweeps.trial import Trial, cut_of
@@ -103,14 +103,16 @@ def test_a_task_of_an_array_is_tagged_and_its_refusal_is_an_exit(
     ("name", "is_pruned"), [("value_or_values", True), ("values", True), ("unknown", False)]
 )
 def test_each_release_of_optuna_is_told_in_its_own_words(monkeypatch, name, is_pruned):
-    optuna = SimpleNamespace(trial=SimpleNamespace(TrialState=SimpleNamespace(PRUNED="pruned")))
+    states = SimpleNamespace(PRUNED="pruned", FAIL="failed")
+    optuna = SimpleNamespace(trial=SimpleNamespace(TrialState=states))
     monkeypatch.setitem(sys.modules, "optuna", optuna)
     theirs, ours = mock.Mock(), trial(0)
+    theirs.number = theirs._cached_frozen_trial.number
     ours.note_failed_start(AllowanceSpentError("spent"), print)
-    sweeps_optuna._trials[theirs] = ours
-    told = sweeps_optuna._tell(dict, trial=theirs, state=None, **{name: 1.0})
+    optuna_trials.note(theirs).trial = ours
+    told = sweeps_optuna._tell(dict, study=theirs.study, trial=theirs, state=None, **{name: 1.0})
     expected = {"state": "pruned", name: None} if is_pruned else {"state": None, name: 1.0}
-    assert told == {"trial": theirs, **expected}
+    assert told == {"study": theirs.study, "trial": theirs, **expected}
 
 
 def test_under_the_wrapper_the_earlier_trials_steps_do_not_finish_a_later_one(monkeypatch):

@@ -60,3 +60,74 @@ def solo_a_restored_trial_resumes_and_one_that_is_cut_or_refused_never_wins():
     found = {shared.tags_of(run)["kind"]: report_of(run) for run in runs}
     assert (found["restored"].attempts, found["restored"].status) == (2, "completed")
     assert (found["cut"].attempts, found["cut"].status) == (1, "budget_exhausted")
+
+
+def tune_a_class(name, kinds, folder):
+    """A "cut" trial would score best. A "refused" one fails once, and finds the allowance spent."""
+    use_cluster()
+    from ray import tune
+
+    from greentrain.integrations.ray_tune import AllowanceStopper
+
+    failed, spent = Path("failed").absolute(), Path("spent").absolute()
+
+    class Model(tune.Trainable):
+        def setup(self, config):
+            self.steps = ENDLESS if config["kind"] == "cut" else 2
+            allowance = spent if failed.exists() else folder if config["kind"] == "cut" else None
+            self.monitor = Monitor(total_steps=self.steps, allowance=allowance, **STOP).start()
+
+        def step(self):
+            if self.config["kind"] == "refused" and self.iteration:
+                failed.touch()
+                raise ValueError("the node failed")
+            self.monitor.step()
+            while self.iteration and self.monitor.steps < self.steps:
+                if self.monitor.should_stop:
+                    break
+                self.monitor.step()
+            loss, run = float(self.config["kind"] == "whole"), str(self.monitor.run_dir)
+            return {"loss": loss, "run": run, "done": self.monitor.steps == self.steps}
+
+        def save_checkpoint(self, folder):
+            return {"steps": self.monitor.steps}
+
+        def reset_config(self, config):
+            self.cleanup()
+            self.setup(config)
+            return True
+
+        def cleanup(self):
+            self.monitor.stop()
+
+    return tune.Tuner(
+        Model,
+        param_space={"kind": tune.grid_search(kinds)},
+        tune_config=tune.TuneConfig(
+            metric="loss", mode="min", reuse_actors=True, max_concurrent_trials=1
+        ),
+        run_config=tune.RunConfig(
+            name=name,
+            stop=AllowanceStopper(),
+            failure_config=tune.FailureConfig(max_failures=5),
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    ).fit()
+
+
+def solo_a_class_that_is_cut_ends_with_a_checkpoint_and_never_wins():
+    results = tune_a_class("c", ["whole", "cut", "whole"], shared.new_allowance(1500))
+    whole, cut = results[0], results[1]
+    assert results.num_errors == 0 and results.get_best_result().path == whole.path
+    assert math.isnan(cut.metrics["loss"]) and cut.metrics["greentrain_unfinished"]["loss"] == 0
+    assert cut.checkpoint and cut.metrics["training_iteration"] == 2
+    assert shared.tags_of(cut.metrics["run"])["kind"] == "cut"
+    assert sum("run" in (result.metrics or {}) for result in results) == 2
+
+
+def solo_a_class_that_is_refused_in_its_setup_has_not_failed_and_never_wins():
+    shared.spent_allowance("spent")
+    with shared.messages() as said:
+        results = tune_a_class("r", ["refused", "whole"], None)
+    assert results.num_errors == 0 and math.isnan(results[0].metrics["loss"])
+    assert len(said()) == 2 and "ends here, with no finished" in said()[-1]

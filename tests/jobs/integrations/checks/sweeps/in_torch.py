@@ -1,8 +1,11 @@
 """Optuna and Hydra, around a plain loop."""
 
 import math
+import subprocess
 import sys
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar
 from unittest import mock
@@ -14,7 +17,8 @@ from hydra.core.config_store import ConfigStore
 from hydra.experimental.callback import Callback
 from omegaconf import ListConfig
 
-from greentrain import Monitor
+from greentrain import AllowanceSpentError, Monitor
+from greentrain.allowance.status import read_status
 from greentrain.sweeps.hydra import no_score
 from tests.jobs.integrations.checks.shared import ENDLESS, MEASURE, STOP, report_of
 from tests.jobs.integrations.checks.sweeps import shared
@@ -112,6 +116,110 @@ def solo_only_a_retried_trial_resumes_also_in_a_requeued_job():
         optuna.create_study(study_name="s").optimize(objective, n_trials=1, catch=ValueError)
     assert states(study) == ["FAIL"] * 3
     assert runs == [("s-trial-0", 1), ("s-trial-1", 1), ("s-trial-0", 2), ("s-trial-0-2", 1)]
+
+
+PLAIN_LOOP = """
+import optuna
+from greentrain import Monitor
+from greentrain.cli.main import main
+
+study = optuna.create_study(study_name="s", storage="sqlite:///study.db")
+while True:
+    trial = study.ask()
+    trial.suggest_int("width", 8, 8)
+    steps, allowance = (10**6, "lab") if trial.number else (2, None)
+    with Monitor(total_steps=steps, allowance=allowance, **{}) as monitor:
+        while monitor.steps < steps and not monitor.should_stop:
+            monitor.step()
+    study.tell(trial.number, -trial.number)
+    if trial.number:
+        main(["allowance", "set", "lab", "--budget", "1 J"], standalone_mode=False)
+"""
+
+
+def solo_a_plain_loop_of_ask_and_tell_ends_with_its_results_and_one_message():
+    new_allowance(600)
+    command = [sys.executable, "-c", PLAIN_LOOP.format(STOP)]
+    script = subprocess.run(command, capture_output=True, text=True, check=False)
+    study = optuna.load_study(study_name="s", storage="sqlite:///study.db")
+    assert states(study) == ["COMPLETE", "PRUNED", "PRUNED"], script.stderr
+    assert script.returncode == 2 and "Traceback" not in script.stderr
+    (message,) = (line for line in script.stderr.splitlines() if "not scored" in line)
+    assert message.endswith("1 finished trial; the best is trial 0, with 0 (width=8).")
+    assert tags_of("greentrain-runs/s-trial-0") == {"sweep": "s", "trial": "0", "width": "8"}
+
+
+def solo_a_monitor_in_another_thread_belongs_to_the_trial():
+    folder, study = new_allowance(600), optuna.create_study()
+
+    def objective(trial):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(train, ENDLESS, allowance=folder).result().steps
+
+    with messages() as said:
+        study.optimize(objective, n_trials=3)
+        shared.set_budget("1 J")
+        study.optimize(objective, n_trials=3)
+    assert states(study) == ["PRUNED"] * 2
+    assert len(said()) == 2 and "raised" not in "".join(said())
+
+
+def solo_of_trials_that_are_asked_at_once_only_the_cut_one_is_pruned():
+    folder, study = new_allowance(10**7), optuna.create_study(study_name="s")
+    monitor = Monitor(allowance=folder, **STOP)  # which two of them use
+
+    def work(what, steps):
+        with monitor:
+            while monitor.steps < steps and not monitor.should_stop:
+                monitor.step()
+        return monitor.run_dir.name
+
+    first, cut, untrained = study.ask(), study.ask(), study.ask()
+    _, lr, _ = (one.suggest_float("lr", 0, 1) for one in (first, cut, untrained))
+    assert work(first, 0) == "s-trial-0"
+    shared.set_budget(f"{read_status(Path(folder)).spent.joules + 600:.0f} J")
+    assert work({"lr": lr}, ENDLESS) == "s-trial-1"
+    for number in (2, 0, 1):
+        study.tell(number, 0)
+    assert states(study) == ["COMPLETE", "PRUNED", "COMPLETE"]
+
+
+def solo_a_run_that_may_be_any_of_several_trials_prunes_none_and_says_so():
+    shared.spent_allowance("spent")
+    study = optuna.create_study()
+
+    def refused(argument):
+        model = threading.Event()
+        reference = weakref.ref(model)
+        with pytest.raises(AllowanceSpentError):
+            train(1, allowance="spent")
+        del model
+        assert reference() is None  # looking for the trial has kept nothing alive
+
+    with messages() as said:
+        trials = [study.ask(), study.ask()]
+        refused(None)
+        for trial in trials:
+            study.tell(trial, 0)
+    (message,) = said()
+    assert states(study) == ["COMPLETE"] * 2 and "Trial 0 or 1 did not finish" in message
+    earlier = study.ask()
+    train(1)
+    later = study.ask()  # the only one that has not been trained
+    refused(None)
+    for trial in (earlier, later):
+        study.tell(trial, 0)
+    assert states(study)[2:] == ["COMPLETE", "PRUNED"]
+
+
+def solo_a_training_after_a_refused_trial_is_not_taken_for_it_but_may_be_its_second_try():
+    shared.spent_allowance("spent")
+    study = optuna.create_study()
+    trial = study.ask()
+    with pytest.raises(AllowanceSpentError):
+        train(1, allowance="spent")
+    assert tags_of(train(1).run_dir) == {}
+    assert study.tell(trial, 0).state.name == "COMPLETE"
 
 
 def solo_the_hydra_example_ends_with_its_allowance_also_in_the_jobs_folders():

@@ -53,7 +53,7 @@ def messages():
     logger.addHandler(handler)
     try:
         texts = lambda: (record.getMessage() for record in handler.buffer)  # noqa: E731
-        yield lambda: [text for text in texts() if "not scored" in text or "sweep ends" in text]
+        yield lambda: [text for text in texts() if " scored" in text or "sweep ends" in text]
     finally:
         logger.removeHandler(handler)
 
