@@ -12,7 +12,7 @@ from greentrain.core.formatting import listed, plural
 from greentrain.core.io.csv_files import Row, Table, read_table
 from greentrain.core.times import parse_time
 from greentrain.core.units import HOUR, JOULES_PER_KWH
-from greentrain.report.model import RunLine, line_sum
+from greentrain.report.compare.run_line import RunLine, line_sum
 from greentrain.report.render.codecarbon import NEEDED_COLUMNS
 
 CODECARBON = "CodeCarbon"  # the status of such a run

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from greentrain.core.formatting import format_loss, listed
 from greentrain.report.analysis.summary import BestLosses, RunSummary
-from greentrain.report.model import RunLine
+from greentrain.report.compare.run_line import RunLine
 
 
 def with_losses(

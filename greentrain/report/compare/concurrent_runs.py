@@ -23,7 +23,7 @@ from greentrain.report.build import SERIES_ROWS
 from greentrain.report.compare.parts import CountedAttempt
 from greentrain.report.compare.period import Period
 from greentrain.report.compare.reading import RunReader, read_series
-from greentrain.report.model import RunLine, line_sum
+from greentrain.report.compare.run_line import RunLine, line_sum
 
 RECORDED_TWICE = "Recorded twice"
 _READINGS = 20_000  # of a node's ledger

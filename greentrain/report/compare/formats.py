@@ -12,9 +12,9 @@ from greentrain.core.io.system_text import without_surrogates
 from greentrain.core.terminal import plain, table
 from greentrain.report.compare.concurrent_runs import RECORDED_TWICE
 from greentrain.report.compare.page import render_page
+from greentrain.report.compare.run_line import SUMMED_FIGURES, RunLine
 from greentrain.report.compare.runs import Comparison
 from greentrain.report.compare.text import BASIS_KEY, findings, text_table
-from greentrain.report.model import SUMMED_FIGURES, RunLine
 from greentrain.report.render import json_export
 from greentrain.report.render.csv_export import Cell, csv_text
 from greentrain.report.render.latex import latex_paragraph, latex_table

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from greentrain.core.errors import SettingError, did_you_mean
 from greentrain.core.formatting import listed
 from greentrain.report.compare.parts import CountedAttempt
-from greentrain.report.model import RunLine, line_sum
+from greentrain.report.compare.run_line import RunLine, line_sum
 
 _FIELDS = ("project", "user", "account")
 

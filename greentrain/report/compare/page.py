@@ -27,9 +27,9 @@ from greentrain.report.compare.allowances import (
     standing_sentence,
 )
 from greentrain.report.compare.grouping import Grouping
+from greentrain.report.compare.run_line import RunLine
 from greentrain.report.compare.runs import Comparison
 from greentrain.report.compare.text import BASIS_KEY, largest, text_table
-from greentrain.report.model import RunLine
 from greentrain.report.render.html.charts import MAX_BARS, with_share
 from greentrain.report.render.html.geometry import XY, Axis, Bar, Chart, DateAxis, bars
 from greentrain.report.render.html.page import template

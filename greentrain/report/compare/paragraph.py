@@ -19,7 +19,7 @@ from greentrain.report.analysis.meters import UNMEASURED
 from greentrain.report.analysis.summary import RunSummary
 from greentrain.report.compare.codecarbon_runs import CODECARBON
 from greentrain.report.compare.period import Period
-from greentrain.report.model import RunLine
+from greentrain.report.compare.run_line import RunLine
 from greentrain.report.text.methods import carbon_sentences, recording_sentence
 
 

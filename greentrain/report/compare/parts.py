@@ -18,7 +18,8 @@ from greentrain.core.numeric import interpolate
 from greentrain.report.analysis.summary import OwnAttempt, RunSummary
 from greentrain.report.compare.period import Period, within
 from greentrain.report.compare.reading import RunReader, read_series
-from greentrain.report.model import Interval, RunLine, Share
+from greentrain.report.compare.run_line import RunLine
+from greentrain.report.model import Interval, Share
 
 _ROWS_TO_CUT = 2000  # of a run's series; power is taken to be constant within one
 _SAME_RATIO = 0.999  # two records of one attempt differ by their rounding

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from greentrain.core.energy import add_known
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_time
-from greentrain.report.model import SUMMED_FIGURES, Interval, RunLine
+from greentrain.report.compare.run_line import SUMMED_FIGURES, RunLine
+from greentrain.report.model import Interval
 
 
 class Period(Struct, frozen=True):

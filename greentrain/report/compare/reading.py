@@ -19,7 +19,8 @@ from greentrain.ledger import layout
 from greentrain.report.analysis.run import analyse_run
 from greentrain.report.analysis.summary import RunSummary, SummaryFile, summarise
 from greentrain.report.compare.codecarbon_runs import read_codecarbon
-from greentrain.report.model import Interval, RunLine
+from greentrain.report.compare.run_line import RunLine
+from greentrain.report.model import Interval
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -25,8 +25,9 @@ from greentrain.report.compare.paragraph import project_paragraph
 from greentrain.report.compare.parts import CountedAttempt, counted_attempts, in_period
 from greentrain.report.compare.period import Period, within
 from greentrain.report.compare.reading import Progress, RunReader, read_paths
+from greentrain.report.compare.run_line import LINE_FIGURES, RunLine, line_sum
 from greentrain.report.compare.spending import Spending, spending_of
-from greentrain.report.model import LINE_FIGURES, RunLine, Share, line_sum, share_sum
+from greentrain.report.model import Share, share_sum
 
 _ROUNDING = 1.001
 

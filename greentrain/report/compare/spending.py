@@ -9,7 +9,7 @@ from itertools import accumulate
 from msgspec import Struct
 
 from greentrain.report.compare.codecarbon_runs import CODECARBON
-from greentrain.report.model import RunLine
+from greentrain.report.compare.run_line import RunLine
 
 OUTCOMES = ("completed", "stopped", "running", "unknown", "repeated", "failed")
 _BY_STATUS = {"completed": "completed", "running": "running", CODECARBON: "unknown"}

@@ -18,8 +18,8 @@ from greentrain.core.formatting import (
 from greentrain.report.analysis.meters import join_bases
 from greentrain.report.compare.allowances import outlook_sentence, standing_sentence
 from greentrain.report.compare.grouping import Grouping
+from greentrain.report.compare.run_line import RunLine, line_sum
 from greentrain.report.compare.runs import Comparison
-from greentrain.report.model import RunLine, line_sum
 from greentrain.report.text.figures import energy_text, or_unmeasured, tags_text
 
 BASIS_KEY = "Basis of the energy: M measured, E estimated, S simulated, U unmeasured."
