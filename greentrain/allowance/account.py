@@ -31,6 +31,7 @@ from greentrain.allowance.types import Holder, Need, Slice, Terms
 from greentrain.core.energy import Usage
 from greentrain.core.errors import SettingError
 from greentrain.core.io.system_text import without_surrogates
+from greentrain.core.io.untrusted_files import DamagedFile
 from greentrain.core.processes import birth, machine_id
 from greentrain.ledger.records import AllowanceState, BudgetState, Status
 
@@ -137,7 +138,7 @@ class Account:
     def _open(self) -> Log:
         try:
             self._stored, self._problems = read_terms(self._folder)
-        except (files.DamagedFile, SettingError) as error:
+        except (DamagedFile, SettingError) as error:
             self._problems = [f"{error}. The run keeps to the budget that it last read."]
         return Log(self._folder, self._stored, self._clock)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import grp
 import os
 import shutil
@@ -16,14 +15,11 @@ import msgspec
 
 from greentrain.core.formatting import printable
 from greentrain.core.io.system_text import from_json, to_json
+from greentrain.core.io.untrusted_files import DamagedFile, read_untrusted
 from greentrain.core.processes import login_name
 
 T = TypeVar("T")
 _TRAILER_LENGTH = len(b"\n00000000\n")
-
-
-class DamagedFile(ValueError):
-    """The file is there, but is not what belongs there. The message says how."""
 
 
 def unique_name() -> str:
@@ -51,23 +47,7 @@ def decode(content: bytes, kind: type[T]) -> T:
 
 def read(path: Path, max_bytes: int) -> bytes:
     """Raises DamagedFile for a fault of the file, and OSError for one of the way to it."""
-    try:
-        handle = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENXIO):
-            raise
-        is_plain = stat.S_ISREG(path.lstat().st_mode)
-        raise DamagedFile("cannot be read" if is_plain else "is no plain file") from None
-    try:
-        status = os.fstat(handle)
-        if not stat.S_ISREG(status.st_mode):
-            raise DamagedFile("is no plain file")
-        if status.st_size > max_bytes:
-            raise DamagedFile("is too large")
-        with open(handle, "rb", closefd=False) as file:
-            return file.read(status.st_size)
-    finally:
-        os.close(handle)
+    return read_untrusted(path, max_bytes).content
 
 
 def write_new(path: Path, content: bytes, like: os.stat_result) -> None:

@@ -22,6 +22,7 @@ from pathlib import Path
 from greentrain.allowance import files, layout
 from greentrain.allowance.books import Books
 from greentrain.allowance.records import Claim, Entry, StoredTerms
+from greentrain.core.io.untrusted_files import DamagedFile
 
 SEGMENT_ENTRIES = 32  # a reader opens half as many files, and each segment rewrites the books
 KEPT_SEGMENTS = 4
@@ -133,9 +134,9 @@ class Log:
             try:
                 books = self._read_books(path)
                 if books.segment != number or path.parent.is_symlink():
-                    raise files.DamagedFile("is out of place")
+                    raise DamagedFile("is out of place")
                 yield books
-            except files.DamagedFile as error:
+            except DamagedFile as error:
                 faults.append((path, str(error)))
             except OSError as error:
                 if error.errno not in _UNUSABLE:
@@ -145,13 +146,13 @@ class Log:
     def _copies(self) -> Iterator[Books]:
         with suppress(OSError):
             for name in files.names(self._folder / layout.COPIES):
-                with suppress(OSError, files.DamagedFile):
+                with suppress(OSError, DamagedFile):
                     yield self._read_books(self._folder / layout.COPIES / name)
 
     def _read_books(self, path: Path) -> Books:
         books = files.decode(files.read(path, MAX_BOOKS_BYTES), Books)
         if any(map(self._stored.is_absurd_sum, (books.reserved(), *map(books.total, books.spent)))):
-            raise files.DamagedFile("holds figures that no runs can have")
+            raise DamagedFile("holds figures that no runs can have")
         return books
 
     def _read_segment(self) -> None:
@@ -179,11 +180,11 @@ class Log:
             entry = files.decode(content, Entry)
             claim = entry.claim
             if entry.segment != self.books.segment:
-                raise files.DamagedFile("is out of place")
+                raise DamagedFile("is out of place")
             if self._stored.is_absurd(claim, self.books.claims.get(claim.holder.id)):
-                raise files.DamagedFile("holds figures that no run can have")
+                raise DamagedFile("holds figures that no run can have")
             self.books.apply(claim, self._stored.terms)
-        except files.DamagedFile as error:
+        except DamagedFile as error:
             self._note(path, str(error))
         self._seen.add(number)
         return False

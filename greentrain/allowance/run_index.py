@@ -9,6 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from greentrain.allowance import files, layout
+from greentrain.core.io.untrusted_files import DamagedFile
 
 _MAX_BYTES = 1 << 15
 
@@ -36,10 +37,10 @@ def run_dirs(folder: Path, problems: list[str] | None = None) -> Iterator[Path]:
             try:
                 run_dir = files.decode(files.read(path, _MAX_BYTES), str)
                 if "\0" in run_dir or path.name != sha256(os.fsencode(run_dir)).hexdigest()[:24]:
-                    raise files.DamagedFile("is out of place")
-            except (files.DamagedFile, OSError, UnicodeError) as error:
+                    raise DamagedFile("is out of place")
+            except (DamagedFile, OSError, UnicodeError) as error:
                 if problems is not None:
-                    fault = error if isinstance(error, files.DamagedFile) else "cannot be read"
+                    fault = error if isinstance(error, DamagedFile) else "cannot be read"
                     problems.append(f"{files.described(path)} {fault}; it was left out.")
             else:
                 yield Path(run_dir)

@@ -18,6 +18,7 @@ from greentrain.allowance.log import prepare_segment
 from greentrain.allowance.records import FORMAT, MAX_FIGURE, ZERO, StoredTerms, Vector, place
 from greentrain.allowance.types import Terms
 from greentrain.core.errors import SettingError, writing
+from greentrain.core.io.untrusted_files import DamagedFile
 from greentrain.core.units import Amount
 
 _MAX_BYTES = 1 << 14
@@ -97,7 +98,7 @@ def open_terms(folder: Path) -> tuple[StoredTerms, list[str]]:
         cause = "is not an allowance" if os.path.lexists(folder) else "does not exist"
         hint = _HOW_TO_MAKE.format(shlex.quote(str(folder)))
         raise SettingError(f"{folder} {cause}. {hint}") from None
-    except files.DamagedFile as error:
+    except DamagedFile as error:
         raise SettingError(f"{error}. Restore it from a backup, or make a new allowance") from None
     except OSError as error:
         hint = ". Ask its owner to add you to its Unix group" * (error.errno == errno.EACCES)
@@ -111,13 +112,13 @@ def read_terms(folder: Path) -> tuple[StoredTerms, list[str]]:
     for path in (folder / name for name in layout.TERMS):
         try:
             found.append(_checked(files.decode(files.read(path, _MAX_BYTES), StoredTerms), folder))
-        except files.DamagedFile as error:
-            errors.insert(0, files.DamagedFile(f"{files.described(path)} {error}"))
+        except DamagedFile as error:
+            errors.insert(0, DamagedFile(f"{files.described(path)} {error}"))
         except OSError as error:
             errors.append(error)
     if not found:
         raise errors[0]
-    damaged = (error for error in errors if isinstance(error, files.DamagedFile))
+    damaged = (error for error in errors if isinstance(error, DamagedFile))
     return found[0], [f"{error}. `greentrain allowance set` writes it anew." for error in damaged]
 
 
@@ -143,7 +144,7 @@ def _checked(stored: StoredTerms, folder: Path) -> StoredTerms:
         raise SettingError(f"{folder} has format {stored.format}. Upgrade greentrain to use it")
     budget = stored.terms.budget
     if not budget or not all(0 < amount.value <= MAX_FIGURE for amount in budget):
-        raise files.DamagedFile("holds no valid budget")
+        raise DamagedFile("holds no valid budget")
     return stored
 
 

@@ -6,7 +6,6 @@ Whoever may write there may ask. The lead takes each file once, and records what
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import count
@@ -18,6 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from greentrain.core.errors import SettingError, naming
+from greentrain.core.io.untrusted_files import DamagedFile, read_untrusted
 from greentrain.core.processes import login_name
 from greentrain.ledger import layout
 from greentrain.ledger.records import Change
@@ -57,13 +57,13 @@ def submit(run_dir: Path, attempt: int, request: Request, taken: int) -> int:
 
 def read_request(path: Path) -> Request:
     """Raises FileNotFoundError if there is none, and OSError or ValueError if it is no request."""
-    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-        found = os.fstat(file.fileno())
-        if not stat.S_ISREG(found.st_mode) or found.st_size > MAX_BYTES:
-            raise ValueError("it is no small, plain file")
-        request = msgspec.json.decode(file.read(MAX_BYTES), type=Request)
+    try:
+        content, uid = read_untrusted(path, MAX_BYTES)
+    except DamagedFile as error:
+        raise ValueError(f"its file {error}") from None
+    request = msgspec.json.decode(content, type=Request)
     # The file's owner counts. A container may not know the name, and then has to take its word.
-    return replace(request, user=login_name(found.st_uid) or parse_text(request.user))
+    return replace(request, user=login_name(uid) or parse_text(request.user))
 
 
 def changes_for(

@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from greentrain.core.io.atomic import write_atomically
 from greentrain.core.io.system_text import without_surrogates
+from greentrain.core.io.untrusted_files import read_untrusted
 from greentrain.ledger import layout
 from greentrain.ledger.overlap import Metering
 from greentrain.ledger.records import MeterKind, Status
@@ -169,9 +170,8 @@ class SummaryFile:
 
     def read(self) -> RunSummary | None:
         for path in self._paths:
-            with suppress(OSError, ValueError, msgspec.MsgspecError), path.open("rb") as file:
-                content = file.read(min(_MAX_BYTES, os.fstat(file.fileno()).st_size))
-                stored = msgspec.json.decode(content, type=_Sealed)
+            with suppress(OSError, ValueError, msgspec.MsgspecError):
+                stored = msgspec.json.decode(read_untrusted(path, _MAX_BYTES).content, type=_Sealed)
                 if (stored.version, stored.crc) == (
                     __version__,
                     crc32(stored.summary, self._state),
