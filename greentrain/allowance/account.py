@@ -51,6 +51,7 @@ class Account:
         holder: Holder,
         clock: Callable[[], float] = time.time,
         rank_pid: int = 0,
+        time_limit: float | None = None,
     ) -> None:
         """`rank_pid` would replace this process. If both are gone, the run is known to be over."""
         self._stored, self._problems = open_terms(folder)
@@ -67,7 +68,8 @@ class Account:
             project=holder.project and holder.project[:MAX_NAME_LENGTH],
         )
         self._agent, self._rank = _process(os.getpid()), _process(rank_pid)
-        self._began = clock()
+        self._began, self._time_limit = clock(), time_limit
+        self._rechecked: set[str] = set()  # ended attempts whose ledgers it has looked for
         self._lowered = 0  # as of the last renewal, which may have been another agent's
         self._in_force: Vector | None = None  # the limit that the run was last given
         self._last: Claim | None = None
@@ -151,12 +153,18 @@ class Account:
             self._is_indexed = add_run(self._folder, self._holder.run_dir)
 
     def _correct(self, log: Log, most: int) -> None:
-        """Book what became of up to `most` other runs."""
-        now = self._clock()
-        others = (claim for claim in log.books.running() if claim.holder.id != self._holder.id)
+        """Book what became of up to `most` other runs, and of those that were only estimated."""
+        now, me = self._clock(), self._holder
+        others = (claim for claim in log.books.claims.values() if claim.holder.id != me.id)
         suspects = [claim for claim in others if is_suspect(claim, now)]
-        chosen = self._random.sample(suspects, min(most, len(suspects)))
-        found = investigate(chosen, self.terms.scope, now, _EVIDENCE_SECONDS) if chosen else []
+        running = [claim for claim in suspects if claim.status == "running"]
+        chosen = self._random.sample(running, min(most, len(running)))
+        # Each of the ended only once, since most stay unreadable. A user can read their own.
+        ended = [claim for claim in suspects[::-1] if claim.status != "running"]
+        new = [claim for claim in ended if claim.holder.id not in self._rechecked]
+        chosen += sorted(new, key=lambda claim: claim.holder.user != me.user)
+        self._rechecked = {claim.holder.id for claim in ended}
+        found = investigate(chosen, self.terms, now, _EVIDENCE_SECONDS) if chosen else []
         for claim in found:
             if log.books.takes(claim):
                 log.append(claim)
@@ -201,6 +209,7 @@ class Account:
             claim,
             limit=tuple(map(max, plus(claim.spent, grant.held), in_force)),
             good_until=claim.time + GOOD_FOR_SECONDS,
+            time_limit=self._time_limit,
             earmark=grant.earmark,
             per_second=vector(need.per_second),
             peak_per_second=self._peak,

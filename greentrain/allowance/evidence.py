@@ -1,22 +1,23 @@
 """Finding out what became of a run that has stopped renewing.
 
 Silence proves nothing: a run that cannot reach the folder trains on to the end of its slice.
+Once it is known to be over, it is charged what is on record and the most it could have drawn since.
 """
 
 from __future__ import annotations
 
-import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from greentrain.allowance import files
-from greentrain.allowance.books import GOOD_FOR_SECONDS, plus
-from greentrain.allowance.records import Claim, Process, Vector, vector
+from greentrain.allowance.books import plus
+from greentrain.allowance.records import Claim, Process, Vector, place, vector
 from greentrain.allowance.slices import is_silent
+from greentrain.allowance.types import Terms
 from greentrain.core.energy import Scope, Totals
 from greentrain.core.processes import machine_id, still_runs
 from greentrain.ledger import layout
@@ -26,83 +27,114 @@ from greentrain.ledger.records import Lineage, Record, Snapshot
 UNRECORDED_SECONDS = 1.0  # a live agent rewrites its side file this often
 REPLACEMENT_SECONDS = 15.0  # by then, ranks that outlive their agent have started another
 _DRAW_MARGIN = 1.5
+_KILL_SECONDS = 60.0  # past its time limit; Slurm waits 30 s between its two signals
 _SKEW_SECONDS = 600.0
 
 
 def is_suspect(claim: Claim, now: float) -> bool:
     is_here = claim.agent is not None and claim.agent.machine == machine_id()
-    return is_here or is_silent(claim, now)
+    return claim.is_open and (is_here or is_silent(claim, now))
 
 
-def investigate(claims: Iterable[Claim], scope: Scope, now: float, seconds: float) -> list[Claim]:
-    """The corrections that are found in time. Another's run directory may be on a hung mount."""
-    found: list[Claim] = []
+def investigate(claims: Sequence[Claim], terms: Terms, now: float, seconds: float) -> list[Claim]:
+    """Their corrections. A run directory that is not read in time may be on a hung mount."""
+    found: list[Claim | None] = []
     is_over = threading.Event()
+
+    def examine(claim: Claim, reads_ledger: bool) -> Claim | None:
+        with suppress(Exception):  # the claim and the files are another user's, and may be anything
+            if not (_runs(claim.agent) is False or is_silent(claim, now)):
+                return None
+            if _is_at_work(claim, claim.agent, now):
+                return None
+            with suppress(Exception):
+                if reads_ledger:
+                    return _correction(claim, terms, now, *_last_snapshot(claim))
+            return _correction(claim, terms, now)
+        return None
 
     def work() -> None:
         for claim in claims:
             if is_over.is_set():
                 return
-            with suppress(Exception):  # the files are another user's, and may hold anything
-                if (corrected := correction(claim, scope, now)) and corrected != claim:
-                    found.append(corrected)
+            found.append(examine(claim, reads_ledger=True))
 
     thread = threading.Thread(target=work, name="allowance evidence", daemon=True)
     thread.start()
     thread.join(seconds)
     is_over.set()
-    return list(found)
+    done = list(found)
+    # Only the one at which it stuck: the rest may be readable when their turn comes.
+    done += [examine(claim, reads_ledger=False) for claim in claims[len(done) :][:1]]
+    return [claim for claim in done if claim]
 
 
-def correction(claim: Claim, scope: Scope, now: float) -> Claim | None:
+def _correction(
+    claim: Claim, terms: Terms, now: float, snapshot: Snapshot | None = None, resumed: bool = False
+) -> Claim | None:
     """The claim as it should stand, if anything is known that the books lack."""
-    agent_runs = _runs(claim.agent)
-    if agent_runs or not (agent_runs is False or is_silent(claim, now)):
-        return None
-    snapshot, was_resumed = _last_snapshot(claim)
     if snapshot and snapshot.status != "running":
-        spent = _recorded(claim, snapshot, scope)
-        return _ended(replace(claim, status=snapshot.status), spent, snapshot.time)
-    if snapshot and still_runs(snapshot.machine, snapshot.pid, snapshot.born):
+        spent = _recorded(claim, snapshot, terms.scope)
+        return _ended(claim, snapshot, spent, spent, snapshot.time)
+    if snapshot and _is_at_work(claim, Process(snapshot.machine, snapshot.pid, snapshot.born), now):
         return None  # a replacement, which has yet to reach the folder
-    last_heard = max(claim.time, snapshot.time if snapshot else 0.0)
-    is_dead = agent_runs is False and (
-        _runs(claim.rank) is False or now - last_heard > REPLACEMENT_SECONDS
-    )
+    end = now if resumed else _known_end(claim, snapshot, now)
+    if end is None:
+        is_news = claim.evidence is None and _runs(claim.agent) is False
+        return replace(claim, earmark=None, evidence="agent_gone") if is_news else None
     if snapshot:
-        # Wherever it is, it spends nothing past its time limit, or from a slice that has lapsed.
-        end = min(snapshot.header.time_limit or math.inf, last_heard + GOOD_FOR_SECONDS)
-        # A limit can be extended, so a ledger that goes on past it wins.
-        if is_dead or was_resumed or now > max(end, last_heard) + _SKEW_SECONDS:
-            # Its last moments are in no record.
-            recorded = _recorded(claim, snapshot, scope)
-            spent = plus(recorded, claim.peak_per_second, UNRECORDED_SECONDS)
-            spent = tuple(map(min, spent, map(max, claim.limit, recorded)))
-            return _ended(replace(claim, status="interrupted"), spent, last_heard)
-    elif is_dead and claim.evidence != "bound":
-        # It cannot have drawn for longer than until now. One who can read its ledger knows more.
-        seconds = max(0.0, now - claim.time) + UNRECORDED_SECONDS
-        bound = plus(claim.spent, claim.peak_per_second, _DRAW_MARGIN * seconds)
-        limit = tuple(map(min, claim.limit, bound))
-        return replace(claim, limit=limit, earmark=None, evidence="bound")
-    if agent_runs is False and claim.evidence is None:
-        return replace(claim, earmark=None, evidence="agent_gone")
-    return None
+        spent, seconds = _recorded(claim, snapshot, terms.scope), UNRECORDED_SECONDS
+    elif claim.status == "running":
+        unrecorded = max(0.0, end - claim.time) + UNRECORDED_SECONDS
+        spent, seconds = claim.spent, _DRAW_MARGIN * unrecorded
+    else:
+        return None
+    most = list(plus(spent, claim.peak_per_second, seconds))
+    for index in map(place, terms.budget):
+        if not (snapshot or claim.peak_per_second[index]):  # then only the slice is a bound
+            most[index] = claim.limit[index]
+    limit = tuple(map(max, spent, map(min, most, claim.limit)))
+    return _ended(claim, snapshot, spent, limit, snapshot.time if snapshot else end)
+
+
+def _known_end(claim: Claim, snapshot: Snapshot | None, now: float) -> float | None:
+    """A time after which it has spent nothing. None if it may be spending still."""
+    heard = max(claim.time, snapshot.time if snapshot else 0.0)
+    end = claim.good_until
+    if claim.status != "running" and heard <= end:
+        return end  # it was found earlier, and the ledger bears it out
+    time_limit = snapshot.header.time_limit if snapshot else claim.time_limit
+    if time_limit and heard <= time_limit + _KILL_SECONDS:  # or else it was extended
+        end = min(end, time_limit + _KILL_SECONDS)
+    # Only the ledger can show that a rank which lives on has started no other agent.
+    is_left = snapshot is not None and now - heard > REPLACEMENT_SECONDS
+    if _runs(claim.agent) is False and (is_left or _runs(claim.rank) is False):
+        return min(end, now)
+    return end if now > max(end, heard) + _SKEW_SECONDS else None
+
+
+def _is_at_work(claim: Claim, agent: Process | None, now: float) -> bool:
+    return now <= claim.good_until and bool(_runs(agent))
 
 
 def _runs(process: Process | None) -> bool | None:
     return still_runs(process.machine, process.pid, process.born) if process else None
 
 
-def _ended(claim: Claim, spent: Vector, time: float) -> Claim:
+def _ended(
+    claim: Claim, snapshot: Snapshot | None, spent: Vector, limit: Vector, end: float
+) -> Claim:
+    """`spent` is on record, and the rest of `limit` is what it could have drawn up to `end`."""
     return Claim(
         holder=claim.holder,
         version=claim.version,
-        time=max(claim.time, time),
+        time=max(claim.time, end) if snapshot else claim.time,
         spent=spent,
-        limit=spent,
-        status=claim.status,
-        evidence="ledger",
+        limit=limit,
+        good_until=max(claim.time, end),
+        peak_per_second=claim.peak_per_second,
+        status=snapshot.status if snapshot and snapshot.status != "running" else "interrupted",
+        evidence="ledger" if snapshot else "bound",
     )
 
 

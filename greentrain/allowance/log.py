@@ -229,7 +229,7 @@ class Log:
         number = self.books.segment + 1
         if number not in layout.numbers(files.names(self._root)):
             self.books.segment = number
-            self.books.trim(self._stored.terms, self._clock())
+            self.books.trim(self._clock())
             draft = prepare_segment(within, self.books, like)
             try:
                 files.rename(draft, layout.segment(self._folder, number))

@@ -64,8 +64,9 @@ class Claim(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     version: int
     time: UnixTime  # by the holder's clock
     spent: Vector
-    limit: Vector  # at least `spent`; the difference is reserved
-    good_until: UnixTime = 0.0  # the reserved part counts against every month up to then
+    limit: Vector  # at least `spent`; the difference is reserved, or after its end is an estimate
+    good_until: UnixTime = 0.0  # that difference counts against the months up to then
+    time_limit: float | None = None  # when the scheduler will end it
     earmark: Vector | None = None  # what it needs from `time` on in order to finish
     per_second: Vector = ZERO
     peak_per_second: Vector = ZERO
@@ -75,6 +76,11 @@ class Claim(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     rank: Process | None = None  # which would start another agent
     # Set if another run or command wrote this claim, from what it found out about the holder:
     evidence: Literal["agent_gone", "bound", "ledger"] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its ledger could still tell the books anything."""
+        return self.status == "running" or self.evidence == "bound"
 
     @property
     def held(self) -> Vector:

@@ -32,6 +32,7 @@ __all__ = [
     "Holding",
     "Spender",
     "create",
+    "estimate_sentence",
     "is_allowance",
     "read_status",
     "run_dirs",
@@ -76,6 +77,7 @@ class AllowanceStatus(Struct, frozen=True, kw_only=True):
     terms: Terms
     month: str | None
     spent: Usage
+    estimated: Usage = Usage()  # of `spent`: the most that vanished runs drew beyond their records
     reserved: Usage  # by `live` and `silent` runs
     left: Usage  # neither spent nor reserved; 0 in a dimension that has no budget
     live: tuple[Holding, ...]  # in order of arrival
@@ -95,8 +97,9 @@ def read_status(folder: Path, clock: Callable[[], float] = time.time) -> Allowan
         problems += _strays(folder)
     except OSError as error:
         raise SettingError(f"cannot read the allowance {folder}: {error.strerror}") from None
-    suspects = [claim for claim in books.running() if is_suspect(claim, now)]
-    for claim in investigate(suspects[::-1], terms.scope, now, _EVIDENCE_SECONDS):
+    suspects = [claim for claim in books.claims.values() if is_suspect(claim, now)]
+    suspects.sort(key=lambda claim: claim.status == "running")
+    for claim in investigate(suspects[::-1], terms, now, _EVIDENCE_SECONDS):
         books.apply(claim, terms)
     problems += [item.text for item in books.problems if item.time > now - _PROBLEM_SECONDS]
 
@@ -112,6 +115,7 @@ def read_status(folder: Path, clock: Callable[[], float] = time.time) -> Allowan
         terms=terms,
         month=period or None,
         spent=Usage(*spent),
+        estimated=Usage(*books.estimate(period)),
         reserved=Usage(*held),
         left=Usage(*plus(unspent, held, -1.0)),
         live=tuple(_holding(claim, now) for claim in claims if not is_silent(claim, now)),
@@ -137,12 +141,24 @@ def used_by(books: Books, terms: Terms, now: float, asker: str = "") -> str:
         text += f"{budget.format(spent[place(budget)])} is spent, by {_by_user(rows, budget)}."
     else:
         text += "nothing is spent."
+    if sentence := estimate_sentence(Usage(*books.estimate(period)), [budget]):
+        text += f" {sentence}"
     if held := taken[place(budget)] - spent[place(budget)]:
         runs = plural(len(claims), "other run")
         text += f" {budget.format(held)} is held for {runs}, of {_by_user(promised, budget)}."
     if period:
         text += f" The next month's begins on {format_time(month_span(now)[1])}."
     return text
+
+
+def estimate_sentence(estimated: Usage, budgets: Iterable[Amount]) -> str:
+    """It follows the amount spent. Empty if all of that is on record."""
+    parts = [one.format(value) for one in budgets if (value := getattr(estimated, one.dimension))]
+    if not parts:
+        return ""
+    return (
+        f"That includes an estimated {listed(parts)}, the most that vanished runs drew unrecorded."
+    )
 
 
 def _promised(claim: Claim, now: float) -> Vector:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from greentrain.allowance.months import month_span
-from greentrain.allowance.status import AllowanceStatus, read_status
+from greentrain.allowance.status import AllowanceStatus, estimate_sentence, read_status
 from greentrain.core.errors import SettingError
 from greentrain.core.formatting import format_duration, format_time, listed, percent, utc
 from greentrain.core.io.system_text import without_surrogates
@@ -86,7 +86,8 @@ def standing_sentence(status: AllowanceStatus, basis: str) -> str:
     if any(budget.dimension in ("joules", "grams") for budget in status.terms.budget):
         text += f", counting the {SCOPE_NAMES[status.terms.scope]}"
     has_forecast = status.runs_out is not None and used_ratio(status) < 1
-    return f"{text}." + " The date assumes the last week's rate." * has_forecast
+    text = f"{text}. {estimate_sentence(status.estimated, status.terms.budget)}".rstrip()
+    return text + " The date assumes the last week's rate." * has_forecast
 
 
 def allowance_tone(status: AllowanceStatus) -> str:

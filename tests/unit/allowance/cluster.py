@@ -27,12 +27,14 @@ class Killed(BaseException):
 
 
 class Run:
-    def __init__(self, cluster, number, start, work, watts, machine, tells_work=True):
+    def __init__(self, cluster, number, start, work, watts, machine, tells_work=True, seconds=None):
+        """After `seconds` the scheduler kills it."""
         self.cluster, self.number, self.name = cluster, number, f"run-{number}"
         self.start, self.work, self.watts, self.machine = start, work, watts, machine
         self.tells_work, self.least = tells_work, 3 * watts
         self.spent = self.limit = self.blind_until = 0.0
-        self.outcome = None
+        self.outcome, self.is_private = None, cluster.happens("private ledger")
+        self.time_limit = seconds and self.clock() + start + seconds
         self.listings = {}  # by folder: until when it is believed, and its names
         self.turn = threading.Semaphore(0)
 
@@ -42,11 +44,17 @@ class Run:
     def spend(self, seconds):
         """By the month of its own clock."""
         start, turn = self.clock(), month_span(self.clock())[1]
+        is_cut = self.time_limit and start + seconds > self.time_limit and self.outcome is None
+        seconds = self.time_limit - start if is_cut else seconds
         for time, part in ((start, min(seconds, turn - start)), (turn, start + seconds - turn)):
             joules = min(self.watts * part, min(self.limit, self.work) - self.spent)
             if joules > 0 and self.outcome is None:
                 self.spent += joules
                 self.cluster.truth[month_of(time)] += joules
+        if is_cut:
+            self.cluster.counts["time limit"] += 1
+            self.record("running", self.time_limit)
+            self.outcome = "killed"
 
     def live(self):
         cluster = self.cluster
@@ -79,16 +87,19 @@ class Run:
             cluster.counts["failed close"] += 1
         return status
 
-    def record(self, status):
-        if not self.cluster.happens("private ledger"):
-            run_dir = self.cluster.folder.parent / self.name
-            write_side_file(run_dir, self.name, self.spent, self.clock(), status)
+    def record(self, status, time=None):
+        root = self.cluster.folder.parent
+        run_dir = (root / "private" if self.is_private else root) / self.name
+        time = time or self.clock()
+        write_side_file(run_dir, self.name, self.spent, time, status, time_limit=self.time_limit)
 
     def _open(self):
         self.cluster.is_calm = True
         try:
             user = f"user-{self.number % 3}"
-            return account(self.cluster.folder, self.name, user, clock=self.clock)
+            return account(
+                self.cluster.folder, self.name, user, clock=self.clock, time_limit=self.time_limit
+            )
         finally:
             self.cluster.is_calm = False
 
@@ -113,7 +124,8 @@ class Cluster:
         return happens
 
     def play(self):
-        for run in self.runs:
+        """Those that were added since the last call."""
+        for run in (run for run in self.runs if run.outcome is None):
             heapq.heappush(self.queue, (self.now + run.start, run.number))
             run.thread = threading.Thread(target=self._host, args=(run,), daemon=True)
             run.thread.start()
@@ -126,6 +138,8 @@ class Cluster:
         heapq.heappush(self.queue, (self.now + seconds, run.number))
         self._next()
         run.turn.acquire()
+        if run.outcome == "killed":
+            raise Killed
 
     def _host(self, run):
         run.turn.acquire()
@@ -226,6 +240,7 @@ class Cluster:
         monkeypatch.setattr(evidence, "still_runs", self._still_runs)
         monkeypatch.setattr(evidence, "machine_id", self._machine)
         monkeypatch.setattr(accounts, "_EVIDENCE_SECONDS", None)
+        monkeypatch.setattr("greentrain.allowance.status._EVIDENCE_SECONDS", None)
         monkeypatch.setattr(accounts, "_SUSPECTS_PER_RENEWAL", 1000)
         monkeypatch.setattr(
             accounts, "_process", lambda pid: Process(self._machine(), self.current.number + 1, 0.0)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -26,11 +27,11 @@ def patient(monkeypatch):
     monkeypatch.setattr(status, "_EVIDENCE_SECONDS", None)
 
 
-def vanished(monkeypatch, folder, clock, machine, to_finish=None):
+def vanished(monkeypatch, folder, clock, machine, to_finish=None, **options):
     """A run that renewed at 1,000 J, and whose processes are gone. Returns its limit."""
     with monkeypatch.context() as patch:
         patch.setattr(accounts, "_process", lambda pid: Process(machine, NO_PID, 0.0))
-        gone = account(folder, "gone", "bob", clock=clock)
+        gone = account(folder, "gone", "bob", clock=clock, **options)
     gone.renew(need())
     return gone.renew(need(1000, to_finish=to_finish)).limit.joules
 
@@ -234,14 +235,79 @@ def test_ranks_have_time_to_replace_a_killed_agent(monkeypatch, lab, clock):
     assert read_status(lab, clock).silent == ()
 
 
-def test_without_its_ledger_a_killed_run_is_held_to_what_it_could_draw(monkeypatch, lab, clock):
-    vanished(monkeypatch, lab, clock, machine_id())
-    clock.now += 9
-    account(lab, "next", clock=clock).renew(need())
-    assert read_status(lab, clock).silent[0].reserved.joules == 1500
+@pytest.mark.parametrize(
+    ("proof", "wait", "estimate"),
+    [
+        ("no process", 9, 1.5 * 100 * (9 + 1)),
+        ("the time limit", 700, 1.5 * 100 * (20 + 60 + 1)),
+        ("a day", 25 * 3600, 60_200),
+    ],
+)
+def test_without_its_ledger_a_killed_run_is_charged_what_it_could_draw_until_that_is_read(
+    monkeypatch, lab, clock, proof, wait, estimate
+):
+    machine, began = machine_id() if proof == "no process" else "elsewhere", clock.now
+    limit = began + 20 if proof == "the time limit" else None
+    vanished(monkeypatch, lab, clock, machine, time_limit=limit)
+    clock.now += wait
 
-    write_side_file(lab.parent / "gone", "gone", 1200, clock.now - 7)
-    assert read_status(lab, clock).spent.joules == 1300
+    given = account(lab, "next", clock=clock).renew(need(least=1e6))
+    found = read_status(lab, clock)
+    assert (found.spent, found.estimated) == (Usage(1000 + estimate), Usage(estimate))
+    assert (found.reserved, found.silent) == (Usage(), ())
+    assert f"That includes an estimated {estimate:.0f} J" in given.used_by
+
+    write_side_file(lab.parent / "gone", "gone", 1200, began + 2)
+    given = account(lab, "own", "bob", clock=clock).renew(need())
+    assert given.state.budgets[0].spent == 1200 + 100
+    assert read_status(lab, clock).estimated == Usage(100)
+
+
+@pytest.mark.parametrize("doubt", ["it renewed past its time limit", "its rank lives on"])
+def test_without_its_ledger_a_run_that_may_be_at_work_keeps_its_slice(
+    monkeypatch, lab, clock, doubt
+):
+    if doubt == "its rank lives on":
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", lambda: NO_PID)
+            run = account(lab, "a", clock=clock, rank_pid=os.getppid())
+        limit = run.renew(need(1000)).limit.joules
+    else:
+        limit = vanished(monkeypatch, lab, clock, "elsewhere", time_limit=clock.now - 100)
+    clock.now += 23 * 3600
+
+    assert read_status(lab, clock).reserved.joules == limit - 1000
+
+
+def test_a_slice_settles_though_its_run_directory_hangs(monkeypatch, lab, clock):
+    limit = vanished(monkeypatch, lab, clock, "elsewhere")
+    clock.now += 25 * 3600
+    mount = threading.Event()
+    monkeypatch.setattr(evidence, "_last_snapshot", lambda claim: mount.wait())
+    monkeypatch.setattr(accounts, "_EVIDENCE_SECONDS", 0.01)
+
+    given = account(lab, "next", clock=clock).renew(need())
+    mount.set()
+
+    assert (given.state.budgets[0].spent, given.state.reserved) == (limit, (3200,))
+
+
+@pytest.mark.parametrize("news", ["its ledger", "its own word"])
+def test_an_estimate_is_taken_back_from_both_months(monkeypatch, tmp_path, clock, news):
+    folder = allowance(tmp_path / "lab", per_month=True)
+    clock.now = began = FEBRUARY - 6 * 3600
+    vanished(monkeypatch, folder, clock, "elsewhere")
+    clock.now += 25 * 3600
+    assert account(folder, "a", clock=clock).renew(need()).state.budgets[0].spent == 0.75 * 60_200
+
+    if news == "its ledger":
+        write_side_file(tmp_path / "gone", "gone", 1200, began + 2, "completed")
+        account(folder, "b", clock=clock).renew(need())
+    else:
+        account(folder, "gone", "bob", clock=lambda: began + 2).close(Usage(1200), "completed")
+
+    months = [read_status(folder, when) for when in (lambda: began + 9, clock)]
+    assert [(one.spent.joules, one.estimated.joules) for one in months] == [(1200, 0), (0, 0)]
 
 
 def test_a_run_across_the_turn_of_a_month_is_split(tmp_path, clock):
@@ -380,7 +446,7 @@ def test_of_two_runs_that_ask_for_the_last_of_it_at_once_one_gets_it(monkeypatch
 
 
 def test_the_books_stay_small_and_lose_nothing(monkeypatch, tmp_path, clock):
-    for name, most in (("KEPT_ENDED", 5), ("KEPT_EXPIRED", 2), ("MAX_BUCKETS", 20)):
+    for name, most in (("KEPT_ENDED", 5), ("MAX_BUCKETS", 20)):
         monkeypatch.setattr(books, f"_{name}", most)
     monkeypatch.setattr(log, "SEGMENT_ENTRIES", 4)
     folder, held = allowance(tmp_path / "lab", "1 MWh"), 0.0

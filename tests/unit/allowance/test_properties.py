@@ -8,6 +8,7 @@ import pytest
 from greentrain.allowance.log import Log
 from greentrain.allowance.status import read_status
 from greentrain.allowance.terms import read_terms
+from greentrain.core.units import DAY
 from tests.unit.allowance.cluster import Cluster
 from tests.unit.allowance.made_up import FEBRUARY, allowance
 
@@ -20,7 +21,7 @@ TROUBLE = {
     "kill": 0.0004,
     "outage": 0.0005,
     "replaced agent": 0.05,
-    "private ledger": 0.2,
+    "private ledger": 0.6,
 }
 
 
@@ -38,11 +39,21 @@ def crowd(monkeypatch, tmp_path, seed, chances, per_month=False, runs=16, skew=3
             machine=rng.choice(list(skews)),
             tells_work=rng.random() < 0.7,
         )
+    for machine in skews if "kill" in chances else ():  # these run into their time limits
+        seconds = rng.uniform(10, 100)
+        cluster.add(start=0, work=2 * BUDGET, watts=50, machine=machine, seconds=seconds)
     return cluster
 
 
 def books_of(cluster):
     return Log(cluster.folder, read_terms(cluster.folder)[0]).books
+
+
+def with_all_ledgers(cluster):
+    """As the allowance stands once the private ones can be read."""
+    for run_dir in list(cluster.folder.parent.glob("private/*")):
+        run_dir.rename(cluster.folder.parent / run_dir.name)
+    return read_status(cluster.folder, lambda: cluster.now)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -55,20 +66,29 @@ def test_no_more_is_ever_handed_out_than_there_is(monkeypatch, tmp_path, seed):
 
     cluster.check = check
     cluster.play()
+    cluster.chances = SLOW_NETWORK
+    for _ in range(2):  # they take all that has come back
+        cluster.add(start=2 * DAY, work=BUDGET, watts=400, machine="node-0")
+    cluster.play()
 
     assert cluster.problems == set()
-    assert all(cluster.counts[event] for event in ("stall", "stale miss", "retransmission"))
-    status = read_status(cluster.folder, lambda: cluster.now + 3600)
-    truth = sum(cluster.truth.values())
-    assert 0.5 * BUDGET < truth <= status.spent.joules + status.reserved.joules + 1e-3
+    events = ("stall", "stale miss", "retransmission", "private ledger", "time limit")
+    assert all(cluster.counts[event] for event in events)
+    status = read_status(cluster.folder, lambda: cluster.now)
+    truth, spent = sum(cluster.truth.values()), status.spent.joules
+    assert (status.silent, status.reserved.joules) == ((), 0)
+    assert 0.5 * BUDGET < truth <= spent + 1e-3 <= BUDGET + 2e-3
+    assert spent - status.estimated.joules <= truth + 1e-3
     claims = books_of(cluster).claims
     for run in cluster.runs:
-        if (claim := claims.get(run.name)) and claim.status != "running":
-            unrecorded = run.watts if run.outcome == "killed" else 0.0
-            assert run.spent - 1e-6 <= claim.spent[0] <= run.spent + unrecorded + 1e-6
-    assert books_of(cluster).total("")[0] == pytest.approx(
-        sum(claim.spent[0] for claim in claims.values())
-    )
+        if claim := claims.get(run.name):
+            assert claim.spent[0] - 1e-6 <= run.spent <= claim.limit[0] + 1e-6
+    assert spent == pytest.approx(sum(claim.limit[0] for claim in claims.values()))
+
+    status = with_all_ledgers(cluster)
+    unrecorded = sum(run.watts for run in cluster.runs if run.outcome == "killed")
+    assert status.spent.joules - status.estimated.joules == pytest.approx(truth)
+    assert status.estimated.joules <= unrecorded + 1e-3
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -81,7 +101,8 @@ def test_each_month_keeps_its_own_budget_whatever_the_clocks_say(monkeypatch, tm
     booked = {month: books.total(month)[0] for month in books.spent}
     assert sorted(booked) == ["2027-01", "2027-02"]
     assert max(booked.values()) <= BUDGET + 1e-3
-    assert sum(booked.values()) == pytest.approx(sum(c.spent[0] for c in books.claims.values()))
+    charged = (c.spent if c.status == "running" else c.limit for c in books.claims.values())
+    assert sum(booked.values()) == pytest.approx(sum(row[0] for row in charged))
     # What a stalled run spent between two renewals is split by time, so a part can be misdated.
     assert max(cluster.truth.values()) <= 1.05 * BUDGET
 
