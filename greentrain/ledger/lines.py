@@ -12,7 +12,8 @@ from greentrain.ledger.records import Record
 
 MAX_LINE_BYTES = 4 << 20
 READING_PREFIX = b'{"type":"reading"'
-_SEAL_LENGTH = len(b',"crc":"00000000"}')
+_SEAL = b',"crc":"%08x"}'
+_SEAL_LENGTH = len(_SEAL % 0)
 
 
 class DamagedLine(ValueError):
@@ -26,7 +27,7 @@ def _decoder() -> msgspec.json.Decoder[Record]:
 
 
 def _sealed(body: bytes) -> bytes:
-    return b'%s,"crc":"%08x"}' % (body, crc32(body))
+    return body + _SEAL % crc32(body)
 
 
 def encode_line(record: Record) -> bytes:
@@ -40,7 +41,7 @@ def encode_line(record: Record) -> bytes:
 def decode_line(line: bytes) -> Record | None:
     """None for an intact record that only a later version understands."""
     line = line.rstrip().lstrip(b"\0")  # a crash can leave a run of zeros on NFS
-    if _sealed(line[:-_SEAL_LENGTH]) != line:
+    if not line.endswith(_SEAL % crc32(line[:-_SEAL_LENGTH])):
         raise DamagedLine
     try:
         return _decoder().decode(line)

@@ -6,7 +6,6 @@ A running median ignores a lucky batch, and does not lag behind a loss that fall
 from __future__ import annotations
 
 from collections.abc import Sequence
-from statistics import median_high
 
 FEWEST_NEIGHBOURS, MOST_NEIGHBOURS = 2, 15  # on either side
 _POINTS_PER_NEIGHBOUR = 16
@@ -16,5 +15,5 @@ def median_at(means: Sequence[float | None], index: int, points: int) -> float |
     """`points` is the length of the whole curve. A mean that was not finite is None."""
     reach = min(MOST_NEIGHBOURS, max(FEWEST_NEIGHBOURS, points // _POINTS_PER_NEIGHBOUR))
     reach = min(reach, max(1, index))  # or the first steps would be given a later loss
-    around = [x for x in means[max(0, index - reach) : index + reach + 1] if x is not None]
-    return median_high(around) if len(around) > 1 and means[index] is not None else None
+    around = sorted([x for x in means[max(0, index - reach) : index + reach + 1] if x is not None])
+    return around[len(around) // 2] if len(around) > 1 and means[index] is not None else None

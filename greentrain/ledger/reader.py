@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from io import BytesIO
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import TypeVar
 
@@ -260,6 +260,9 @@ def _thinned_lines(path: Path, max_readings: int | None) -> Iterator[bytes]:
     stride = 1 + size // (_TYPICAL_READING_BYTES * max_readings) if max_readings else 1
     skipped: list[bytes] = []
     seen = 0
+    if stride == 1:
+        yield from chain.from_iterable(_blocks_of_lines(path))
+        return
     for is_reading, lines in _runs_of_lines(path):
         if not is_reading:
             yield from lines
@@ -278,11 +281,15 @@ def _runs_of_lines(path: Path) -> Iterator[tuple[bool, list[bytes]]]:
     def is_reading(line: bytes) -> bool:
         return line.startswith(READING_PREFIX)
 
+    for lines in _blocks_of_lines(path):
+        # If the first and the last in sorted order share a prefix, so do all between.
+        if is_reading(min(lines)) and is_reading(max(lines)):
+            yield True, lines
+        else:
+            yield from ((kind, list(run)) for kind, run in groupby(lines, is_reading))
+
+
+def _blocks_of_lines(path: Path) -> Iterator[list[bytes]]:
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
-            lines = BytesIO(block + file.readline(MAX_LINE_BYTES)).readlines()
-            # If the first and the last in sorted order share a prefix, so do all between.
-            if is_reading(min(lines)) and is_reading(max(lines)):
-                yield True, lines
-            else:
-                yield from ((kind, list(run)) for kind, run in groupby(lines, is_reading))
+            yield BytesIO(block + file.readline(MAX_LINE_BYTES)).readlines()

@@ -5,8 +5,7 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
-from itertools import accumulate
-from operator import mul, sub
+from operator import sub
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,7 +17,13 @@ from greentrain.ledger import layout
 from greentrain.ledger.overlap import Metering
 from greentrain.ledger.reader import Attempt, NodeLedger, ledger_files, no_run_error, read_node
 from greentrain.ledger.records import Header, Restored, Status
-from greentrain.report.analysis.curves import AttemptCurves, EnergyCurve, add_curves, latest_index
+from greentrain.report.analysis.curves import (
+    AttemptCurves,
+    EnergyCurve,
+    add_curves,
+    latest_index,
+    running_max,
+)
 from greentrain.report.analysis.losses import LossColumns
 from greentrain.report.analysis.meter_overlap import (
     MeterOverlap,
@@ -102,7 +107,7 @@ class RecordedAttempt:
         self.cover = self._cover(curves)
         self.node_count = len(nodes) + len(self.missing_nodes)
         self.machine_count, self.gpu_count = self._count_hardware()
-        times = array("d", accumulate(series.times, max, initial=start))
+        times = running_max(series.times, start)
         steps = array("d", [header.first_step]) + series.steps
         restores = lead.of_type(Restored) if lead else []
         self.restores = _correct_first_step(header, restores, times, steps, series.losses)
@@ -272,11 +277,8 @@ def _align_clocks(ledger: Attempt, curves: list[EnergyCurve]) -> None:
 
 
 def _energy_curve(node: NodeLedger, series: NodeSeries) -> EnergyCurve:
-    def sums(gpu: bool) -> Iterator[float]:
-        weights = _weights(node.meters, gpu)
-        return (sum(map(mul, weights, joules)) for joules in series.joules())
-
-    return EnergyCurve(node.energy, node.header.time, series.times, sums(True), sums(False))
+    gpu, host = (series.weighted_joules(_weights(node.meters, gpu)) for gpu in (True, False))
+    return EnergyCurve(node.energy, node.header.time, series.times, gpu, host)
 
 
 def _weights(meters: Sequence[Meter], gpu: bool) -> list[float]:

@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, repeat
+from itertools import chain, repeat
 from operator import add
 
 from greentrain.core.energy import Energy
@@ -21,6 +21,12 @@ def latest_index(times: Sequence[float], time: float) -> int:
     return max(0, bisect_right(times, time) - 1)
 
 
+def running_max(values: Iterable[float], first: float) -> array[float]:
+    """`first`, and then the most so far. Calling `max` for each takes several times as long."""
+    most = first
+    return array("d", [first, *[most := value if value > most else most for value in values]])
+
+
 class EnergyCurve:
     """Cumulative GPU and host joules. They start at zero, never fall, and end at `total`."""
 
@@ -33,11 +39,12 @@ class EnergyCurve:
         host: Iterable[float],
     ) -> None:
         def rising(values: Iterable[float], end: float) -> array[float]:
-            inner = map(min, accumulate(values, max, initial=0.0), repeat(end))
-            return array("d", chain(inner, [end]))
+            inner = running_max(values, 0.0)
+            below = bisect_right(inner, end)
+            return inner[:below] + array("d", [end]) * (len(inner) - below + 1)
 
         self.total = total
-        self.times = array("d", accumulate(times, max, initial=start))
+        self.times = running_max(times, start)
         self.times.append(self.times[-1])
         self.gpu = rising(gpu, total.gpu_joules or 0.0)
         self.host = rising(host, total.host_joules or 0.0)
@@ -75,7 +82,9 @@ class AttemptCurves:
         """The job's cumulative GPU and host joules at each time."""
         # The curves of very many nodes have been thinned, and hold no detail at every time.
         stride = 1 + len(times) * len(self.energy) // MAX_SAMPLES
-        coarse = times if stride == 1 else array("d", chain(times[:-1:stride], times[-1:]))
+        if stride == 1:
+            return add_curves(self.energy, times)
+        coarse = array("d", chain(times[:-1:stride], times[-1:]))
         gpu, host = add_curves(self.energy, coarse)
         return _resampled(times, coarse, gpu), _resampled(times, coarse, host)
 

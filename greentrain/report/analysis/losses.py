@@ -93,12 +93,15 @@ class LossColumns:
 
     def _each(self) -> Iterator[Stretch]:
         latest = [0.0, 0.0]  # of each kind: the lead's estimate of another node's clock can move
-        for index, step in enumerate(map(int, self.steps)):
-            steps, time, total, *whole = self._rest[6 * index : 6 * index + 6]
-            count, not_finite, held_out = map(int, whole)
-            time = latest[bool(held_out)] = max(time, latest[bool(held_out)])
-            first = step - int(steps) + 1
-            yield Stretch(first, step, time, total, count, not_finite, bool(held_out))
+        columns = (self._rest[index::6] for index in range(6))
+        for step, steps, time, total, count, not_finite, kind in zip(
+            self.steps, *columns, strict=True
+        ):
+            last, held_out = int(step), bool(kind)
+            time = latest[held_out] = max(time, latest[held_out])
+            yield Stretch(
+                last - int(steps) + 1, last, time, total, int(count), int(not_finite), held_out
+            )
 
 
 def loss_curves(

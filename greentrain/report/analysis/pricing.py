@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from array import array
 from bisect import bisect_right
@@ -74,11 +75,14 @@ class Pricer:
         seconds, _, summary, curves, rates = heappop(self._waiting)
         # More rows than readings would only invent detail.
         rows = max(1, min(self._rows_for(seconds), len(curves.times) - 1))
-        priced = then = price(summary, curves, rates, rows, self._settings)
-        if self._new_rates:
-            now = price(summary, curves, rates._replace(**self._new_rates), rows, self._settings)
-            series = [replace(a, spent=b.spent) for a, b in zip(now.rows, then.rows, strict=True)]
-            priced = replace(now, as_run=then.totals, rows=series)
+        priced = price(summary, curves, rates._replace(**self._new_rates), rows, self._settings)
+        if self._new_rates:  # the budget is still judged by the old ones, which takes no losses
+            then = price(
+                summary, dataclasses.replace(curves, losses=()), rates, rows, self._settings
+            )
+            pairs = zip(priced.rows, then.rows, strict=True)
+            series = [replace(a, spent=b.spent) for a, b in pairs]
+            priced = replace(priced, as_run=then.totals, rows=series)
         self._priced.append(priced)
 
 
@@ -121,11 +125,12 @@ def price(
             before, row = (whole + row if waiting else whole), row + totals
             unlisted += totals.facility_joules * surcharges.gaps.at(begin)
             row_start, is_filled = min(row_start, begin), is_filled or bool(intensity.filled)
+            it_joules = energy.it_joules or math.inf
             while waiting and (waiting[0].time <= finish or finish == end):
                 # One rate holds throughout a stretch, so its totals are shared out by energy.
                 loss, joules = waiting.popleft(), next(by_loss) - gpu[at] - host[at]
                 seconds = min(max(loss.time, begin), finish) - begin
-                share = 1.0 if loss.time >= end else joules / (energy.it_joules or math.inf)
+                share = 1.0 if loss.time >= end else joules / it_joules
                 losses.append(loss.partway(before, totals, seconds, min(max(0.0, share), 1.0)))
         whole += row
         series.append(
