@@ -77,7 +77,7 @@ def add_past(folder: Path, runs: int) -> None:
             books.apply(claim, TERMS)
             add_run(folder, who.run_dir)
             if number % SEGMENT_ENTRIES == 0:
-                books.trim(TERMS, ended)
+                books.trim(ended)
     log = folder / layout.LOG
     files.remove(layout.segment(folder, 0))
     files.rename(prepare_segment(log, books, log.stat()), layout.segment(folder, 0))
