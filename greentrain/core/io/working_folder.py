@@ -30,6 +30,10 @@ def ray_experiment() -> Path | None:
 def _ray_storage() -> Any:
     with suppress(KeyError, AttributeError):
         return sys.modules["ray.train._internal.session"].get_session().storage
+    with suppress(KeyError, AttributeError):  # a Trainable class has no session
+        for actor in sys.modules["ray._private.worker"].global_worker.actors.values():
+            if isinstance(actor, sys.modules["ray.tune"].Trainable):
+                return actor._storage
     return sys.modules["ray.train"].get_context().get_storage()
 
 

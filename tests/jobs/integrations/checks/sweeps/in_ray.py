@@ -122,6 +122,7 @@ def solo_a_class_that_is_cut_ends_with_a_checkpoint_and_never_wins():
     assert math.isnan(cut.metrics["loss"]) and cut.metrics["greentrain_unfinished"]["loss"] == 0
     assert cut.checkpoint and cut.metrics["training_iteration"] == 2
     assert shared.tags_of(cut.metrics["run"])["kind"] == "cut"
+    assert Path(cut.metrics["run"]).parent == Path(results.experiment_path, "greentrain-runs")
     assert sum("run" in (result.metrics or {}) for result in results) == 2
 
 
