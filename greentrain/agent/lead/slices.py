@@ -66,7 +66,13 @@ class Slices:
             project=header.project,
             run_dir=assignment.run_dir,
         )
-        opening = partial(Account, self._folder, holder, rank_pid=assignment.rank_pid)
+        opening = partial(
+            Account,
+            self._folder,
+            holder,
+            rank_pid=assignment.rank_pid,
+            time_limit=header.time_limit,
+        )
         [account] = run_all([opening], _OPEN_SECONDS)
         if isinstance(account, Exception):
             raise self._unusable(account)

@@ -12,7 +12,14 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from greentrain.allowance import files, layout
-from greentrain.allowance.status import AllowanceStatus, Holding, create, read_status, set_budget
+from greentrain.allowance.status import (
+    AllowanceStatus,
+    Holding,
+    create,
+    estimate_sentence,
+    read_status,
+    set_budget,
+)
 from greentrain.allowance.types import Terms
 from greentrain.cli.options import parse_flag
 from greentrain.core.energy import Scope, Usage
@@ -147,6 +154,8 @@ def _sections(status: AllowanceStatus) -> Iterator[RenderableType]:
             for budget in terms.budget
         ),
     )
+    if sentence := estimate_sentence(status.estimated, terms.budget):
+        yield Text(f"\n{sentence}")
     if _is_spent(status):
         yield Text("\nIt is spent.")
     elif status.runs_out is not None:

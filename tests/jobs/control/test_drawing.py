@@ -1,12 +1,15 @@
 """Real runs that draw on an allowance, held against what their GPUs really drew."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from greentrain import Monitor, SettingError
+from greentrain.allowance.log import Log
 from greentrain.allowance.status import read_status
+from greentrain.allowance.terms import read_terms
 from greentrain.core.processes import own_login_name
 from tests.jobs.control.test_requests import actions, cli
 from tests.jobs.harness import pipeline
@@ -67,6 +70,14 @@ def test_a_run_that_loses_the_folder_stops_at_the_end_of_its_slice(tmp_path, sta
     assert "when it last answered" in job.output
     Path("unmounted").rename("lab")
     assert spent() == pytest.approx(job.report()["energy"]["gpu_joules"], rel=0.01)
+
+
+def test_the_allowance_is_told_of_a_runs_time_limit():
+    lab, began = Path(create("1 kWh")), time.time()
+    with Monitor(allowance=lab, time_limit="1h"):
+        [claim] = Log(lab, read_terms(lab)[0]).books.running()
+
+    assert began <= claim.time_limit - 3600 <= time.time()
 
 
 def test_a_command_and_the_monitor_in_it_are_charged_once():

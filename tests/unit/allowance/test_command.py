@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,13 @@ def test_an_allowance_is_made_used_shown_and_changed(tmp_path):
 
     assert "That is spent" in run("set a/lab --budget '0.5 kWh; 5 EUR'")
     assert "It is spent." in run("show a/lab")
+
+
+def test_the_charge_for_a_vanished_run_is_shown_as_an_estimate(lab):
+    account(lab, "gone", clock=lambda: time.time() - 2 * 86400).renew(need())
+
+    assert "includes an estimated 3200 J" in run("show lab")
+    assert json.loads(run("show lab --json"))["estimated"]["joules"] == 3200
 
 
 @pytest.mark.parametrize(
