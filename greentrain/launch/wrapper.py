@@ -7,13 +7,13 @@ import os
 import signal
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from greentrain.agent.ipc.protocol import ABORT_CODE
 from greentrain.agent.status_lines import closing
 from greentrain.control.types import StopReason
-from greentrain.launch import pausing
+from greentrain.launch import pausing, spent_budget
 from greentrain.launch.child import Child, check_command
 from greentrain.launch.findings import WorkerFindings
 from greentrain.launch.injected.shared import HAS_NO_WAY
@@ -22,10 +22,8 @@ from greentrain.launch.stop_delivery import Options, StopDelivery
 from greentrain.launch.tasks import find_task, task_world
 from greentrain.ledger import layout
 from greentrain.ledger.attempts import History, read_history
-from greentrain.ledger.lineage import read_lineage
 from greentrain.ledger.reader import read_side_file
 from greentrain.ledger.records import JobState, Snapshot
-from greentrain.ledger.requests import standing, with_changes
 from greentrain.settings import Settings
 from greentrain.settings.resolve import WRAPPED_VARIABLE
 from greentrain.training.agreement.verdicts import ANSWER_SECONDS
@@ -34,8 +32,6 @@ from greentrain.training.cluster.folder_store import FolderStore
 from greentrain.training.cluster.world import World
 from greentrain.training.log import command_runs, inform, warn
 from greentrain.training.monitor import Monitor
-from greentrain.training.resume import kept_settings
-from greentrain.training.resume.carryover import recorded_lineage
 from greentrain.training.session import Session
 from greentrain.training.startup import wrapper_turns
 
@@ -74,9 +70,7 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
     check_command(command)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the exit code is lost
     rank, size = (0, 1) if settings.standalone else find_task(options.task, settings.steers)
-    if spent := _spent_settings(settings):
-        if rank == 0:
-            warn(kept_settings.spent_message(spent, "the command is not started"))
+    if spent_budget.refuses_start(settings, warns=rank == 0):
         return 128 + signal.SIGTERM
     while True:
         world = task_world(settings, rank, size)
@@ -88,40 +82,13 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
             return code
         until = pausing.resume_time(start.run_dir, start.attempt)
         again = Settings.parse({**settings.given, "run_dir": str(start.run_dir)})
-        if settings.run_dir is None and _spent_settings(again) and _only_loaded(start.run_dir):
-            warn(
-                "The checkpoint's budget was already used up, so the command started for nothing. "
-                f"Pass --run-dir {start.run_dir} to have that checked before it starts."
-            )
+        if settings.run_dir is None:
+            spent_budget.warn_if_started_for_nothing(again)
         if until is None or start.child.told_to_end:  # a signal may have come during that wait
             return code
         if not pausing.sit_out(until, start.can_resume(code), size, settings.quiet):
             return code
         settings = again
-
-
-def _spent_settings(settings: Settings) -> Settings | None:
-    """The run's settings, if its budget has stopped it and has not been raised since."""
-    run_dir = settings.run_dir
-    with suppress(OSError):
-        if run_dir and (history := read_history(run_dir)) and not wrapper_turns.is_in_use(history):
-            lineage = recorded_lineage(run_dir, history, is_command=True)
-            changes = standing(lineage.changes, settings.given)
-            settings = kept_settings.with_kept(settings, lineage.settings, warns=False)
-            settings, _ = kept_settings.with_changes_kept(settings, changes, warns=False)
-            under, own = lineage.spent_under or {}, lineage.command_settings
-            own = with_changes(own, standing(lineage.changes, own))
-            is_ours = under.get("budget") == own.get("budget")
-            return settings if is_ours and kept_settings.is_spent(settings, under) else None
-    return None
-
-
-def _only_loaded(run_dir: Path) -> bool:
-    """Whether the command has taken no step from the checkpoint that it loaded."""
-    with suppress(OSError):
-        attempts = read_lineage(run_dir).attempts
-        return len(attempts) > 1 and not attempts[-1].done_steps
-    return False
 
 
 def _how_to_resume(folder: Path, run_dir: Path) -> str:
