@@ -331,6 +331,8 @@ class _CommandRun:
                 is_due, requested_at = False, time.monotonic()
             elif code is None or not is_alone:
                 goes_on = self._delivery.is_past_training and bool(self.child.programs())
+                # torch is slow to unload, and what no agent reads of that may count as training.
+                goes_on |= history.status == "budget_exhausted" and bool(self._steps.has_torch)
                 is_due = goes_on or time.monotonic() > requested_at + _EXIT_SECONDS
             elif history.header.wrapper or (code and history.status == "completed"):
                 is_due = True  # the ledger has the wrong ending

@@ -23,6 +23,7 @@ from greentrain.control.guard.reserve import (
     SAVE_SECONDS,
     WORST_CASE,
     Reserve,
+    exit_after,
     writing_seconds,
 )
 from greentrain.control.types import STOP_REASONS, Observation, Pause, StopReason
@@ -66,8 +67,11 @@ class Guard:
         self.phases = Phases()
         self.recent = RecentSteps()
         self.allocation = allocation
+        self._start_up = NOTHING  # of a command, up to its first step
 
     def observe(self, seen: Observation) -> None:
+        if not seen.newest_step and (self.allocation.is_command or self.allocation.in_command):
+            self._start_up = at_present_draw(seen, seen.time - self.allocation.started)
         self.recent.observe(seen)
         self.phases.observe(seen, self.recent.step or NOTHING)
 
@@ -82,6 +86,8 @@ class Guard:
             stall=self.recent.longest_stall,
             save_seconds=save_seconds,
             exit_seconds=save_seconds * self.allocation.in_command,
+            # A command that takes no steps is all start-up, and must not be stopped for that.
+            slow_exit=exit_after(self._start_up, step) if seen.newest_step else NOTHING,
             grace_seconds=seen.grace_seconds,
         )
 

@@ -20,6 +20,10 @@ AT_STOP_SHARE = 0.5  # of a budget or an allocation, the most that is kept for a
 SAVE_SECONDS = 4.0  # for any model, however small
 COMMAND_SAVE_SECONDS = 60.0  # a command that is sent a signal may also be slow to notice it
 LEAST_EXIT_SECONDS = 2.0  # for Python to unload torch; no guess, so no share limits it
+# On a slow or busy machine the exit takes longer, and so did the command's start-up.
+EXIT_RATIO = 0.3  # of the start-up; a Trainer's script takes about 0.2, at any load
+LONGEST_EXIT_SECONDS = 15.0  # a longer start-up was more than imports, such as a download
+UNREAD_SHARE = 0.15  # of the exit, between two agents; without a counter, it counts as training
 SAVE_BYTES_PER_PARAMETER = 14  # weights, and Adam's two moments
 SAVE_BYTES_PER_SECOND = 5e8  # a slow shared file system
 LONGEST_WRITING_SECONDS = 600.0  # a larger model is written by many nodes at once
@@ -34,6 +38,12 @@ def writing_seconds(parameters: int | None) -> float:
     return min(LONGEST_WRITING_SECONDS, size / SAVE_BYTES_PER_SECOND)
 
 
+def exit_after(start_up: Cost, step: Cost) -> Cost:
+    """What a command's exit costs on this machine, going by its start-up."""
+    seconds = min(LONGEST_EXIT_SECONDS, EXIT_RATIO * start_up.seconds)
+    return start_up.lasting(seconds * (1 - UNREAD_SHARE)) + step.lasting(seconds * UNREAD_SHARE)
+
+
 class Reserve(Struct, frozen=True, kw_only=True):
     """How much of a budget must stay unspent, given what is known at one moment."""
 
@@ -43,6 +53,7 @@ class Reserve(Struct, frozen=True, kw_only=True):
     stall: Cost  # the longest so far
     save_seconds: float  # the guess
     exit_seconds: float = 0.0  # in which a script saves its model once more, and ends
+    slow_exit: Cost = NOTHING  # of a command, by the speed that this machine has shown
     grace_seconds: float | None = None  # the user's word
 
     def checkpoint(self, budget: Budget) -> float | None:
@@ -76,9 +87,10 @@ class Reserve(Struct, frozen=True, kw_only=True):
         phases = self.at_stop(budget)
         if phases > AT_STOP_SHARE * budget.whole or (shortfall or 0.0) < 0:
             phases = 0.0
+        share = FINISH_SHARE if shortfall is None else LARGEST_SHARE
+        most = self._kept(budget, CUT_OFF_GUESS, share, slow_exit=self.slow_exit)
         if shortfall is None:
-            return phases + self._kept(budget, CUT_OFF_GUESS, FINISH_SHARE)
-        most = self._kept(budget, CUT_OFF_GUESS, LARGEST_SHARE)
+            return phases + most
         return phases + min(most, self.to_finish(budget) + max(0.0, shortfall))
 
     def at_stop(self, budget: Budget) -> float:
@@ -86,14 +98,20 @@ class Reserve(Struct, frozen=True, kw_only=True):
         return budget.rate.of(self.phases.at_stop) + self.phases.saves_twice * self.one_save(budget)
 
     def _kept(
-        self, budget: Budget, guess: tuple[float, float], share: float, more: Cost = NOTHING
+        self,
+        budget: Budget,
+        guess: tuple[float, float],
+        share: float,
+        more: Cost = NOTHING,
+        slow_exit: Cost = NOTHING,
     ) -> float:
         rate, amount, step = budget.rate, budget.amount.value, self.step
         least = rate.of(step.lasting(TICK_SECONDS + self.lag_seconds))
         margin = least + rate.of(step * (WORST_CASE - 1) + self.stall + self.phases.margin + more)
         if self.grace_seconds is None and budget.given_reserve is None:
             margin += rate.of(step.lasting(self.exit_seconds))
-            least += rate.of(step.lasting(min(self.exit_seconds, LEAST_EXIT_SECONDS)))
+            quick_exit = step.lasting(min(self.exit_seconds, LEAST_EXIT_SECONDS))
+            least += max(rate.of(quick_exit), rate.of(slow_exit))
         if (checkpoint := self.checkpoint(budget)) is None:
             generous = min(guess[0] * amount, rate.of(step.lasting(guess[1])))
             margin = max(generous, margin + rate.of(step.lasting(self.save_seconds)))
