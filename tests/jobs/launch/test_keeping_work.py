@@ -39,6 +39,7 @@ class Wrapped:
     def __init__(self, folder, *words, env=None, node=0):
         self.gpus, self._errors = busy_gpus(folder, node=node), folder / "errors"
         self.gpus.configure(None, low=0.001, high=0.001)
+        self._before_joules = sum(self.gpus.true_joules())  # at full load, while they were set up
         env = {"CUDA_VISIBLE_DEVICES": "0,1", **(env or {})}
         with self._errors.open("w") as errors:
             self.process = subprocess.Popen(
@@ -51,6 +52,11 @@ class Wrapped:
     @property
     def errors(self):
         return self._errors.read_text()
+
+    @property
+    def true_joules(self):
+        """What the GPUs have drawn since the command line was started."""
+        return sum(self.gpus.true_joules()) - self._before_joules
 
     def wait_for(self, condition):
         wait_until(lambda: self.process.poll() is not None or condition(), "the command", 200)
@@ -67,7 +73,7 @@ class Wrapped:
         """Its exit code. All that the GPUs truly drew until it exited must fit the budget."""
         self.spend(from_step, SLOW_WATTS)
         code = self.wait()
-        assert 0.25 * BUDGET_JOULES < sum(self.gpus.true_joules()) <= BUDGET_JOULES, self.errors
+        assert 0.25 * BUDGET_JOULES < self.true_joules <= BUDGET_JOULES, self.errors
         return code
 
 
@@ -238,9 +244,7 @@ def test_what_follows_the_monitors_is_counted_once(wrap):
     assert (report.throughput.processed_steps, report.attempt_list[0].first_step) == (10, 0)
     joules, tick = report.energy.gpu_joules, 600 * TICK_SECONDS
     assert before + 300 < joules == pytest.approx(report.budgets[0].spent)
-    assert (
-        least < joules < min(sum(wrapped.gpus.true_joules()), 600 * report.duration_seconds) + tick
-    )
+    assert least < joules < min(wrapped.true_joules, 600 * report.duration_seconds) + tick
     assert wrapped.errors.count("  energy  ") == 1
     lines = wrapped.errors.splitlines()
     assert len(set(lines)) == len(lines)
@@ -348,4 +352,4 @@ def test_the_grace_holds_for_a_monitor_in_the_command(wrap):
     assert wrapped.wait() == 0
     report = load_run("run")
     assert report.status == "budget_exhausted" and report.budgets[0].spent < 20e3
-    assert sum(wrapped.gpus.true_joules()) <= 30e3
+    assert wrapped.true_joules <= 30e3
