@@ -13,6 +13,7 @@ from pathlib import Path
 from greentrain.agent.ipc.protocol import ABORT_CODE
 from greentrain.agent.status_lines import closing
 from greentrain.control.types import StopReason
+from greentrain.core.errors import SettingError
 from greentrain.launch import pausing, spent_budget
 from greentrain.launch.child import Child, check_command
 from greentrain.launch.findings import WorkerFindings
@@ -75,9 +76,11 @@ def run_command(command: Sequence[str], settings: Settings, options: Options) ->
     while True:
         world = task_world(settings, rank, size)
         start = _CommandRun(settings, options, world)
-        code = start.run(command)
-        if isinstance(world.store, FolderStore):
-            world.store.close()
+        try:
+            code = start.run(command)
+        finally:
+            if isinstance(world.store, FolderStore):
+                world.store.close()
         if rank or start.attempt == 0 or start.child.told_to_end:
             return code
         until = pausing.resume_time(start.run_dir, start.attempt)
@@ -164,7 +167,14 @@ class _CommandRun:
             cleanup.callback(lambda: self._monitor.end(completed=False))
             session.wait_for_record()  # a Monitor in the command must find this run
             self._pass_on_cooldown(session, 0)
-            self.child = Child(command, self._environ())
+            try:
+                self.child = Child(command, self._environ())
+            except SettingError:
+                if self._world.size == 1:  # another task's command may have started
+                    self._monitor.end(completed=True, handed_over=True)  # quietly, and in full
+                    cleanup.close()
+                    session.discard()
+                raise
             self._delivery = StopDelivery(
                 self.child, self._steps, self._options, self._world, turns.folder.name
             )

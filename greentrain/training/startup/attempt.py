@@ -36,6 +36,7 @@ from greentrain.training.resume.checkpoint_run import FoundRun, find_run
 from greentrain.training.resume.kept_settings import names_another_place
 from greentrain.training.resume.new_run import has_own_budget, has_same_settings, may_go_on
 from greentrain.training.startup import wrapper_turns
+from greentrain.training.startup.made_folders import MadeFolders
 from greentrain.training.startup.start_lock import StartLock, in_use
 from greentrain.version import __version__
 
@@ -59,7 +60,12 @@ class OpenAttempt(Struct, frozen=True):
 
 
 def open_attempt(
-    settings: Settings, world: World, node: str, restarted_run: Path | None, resume: ResumeRequest
+    settings: Settings,
+    world: World,
+    node: str,
+    restarted_run: Path | None,
+    resume: ResumeRequest,
+    made: MadeFolders,
 ) -> OpenAttempt:
     """`restarted_run` is the run of the processes that a launcher has just replaced, if any."""
     saved, reopened, found = resume.saved, resume.reopened, None
@@ -71,7 +77,7 @@ def open_attempt(
     run_dir = settings.run_dir or (reopened.run_dir if reopened else None)
     if trial:
         run_dir = reopened.run_dir if reopened else _trial_run_dir(settings, trial)
-    run_dir = run_dir or _default_run_dir(settings, batch_job(), restarted_run)
+    run_dir = run_dir or _default_run_dir(settings, batch_job(), restarted_run, made)
     is_free = settings.run_dir is None and trial is None
     with suppress(OSError):
         is_free = is_free and read_history(run_dir) is None
@@ -80,10 +86,10 @@ def open_attempt(
     attempt = None
     if found and found.home:
         with suppress(StartError):  # another job has gone on with the run, so this one branches off
-            attempt = _open(found.home, settings, world, node, resume, found)
+            attempt = _open(found.home, settings, world, node, resume, found, made)
             _quietly(run_dir.rmdir)
     if attempt is None:
-        attempt = _open(run_dir, settings, world, node, resume, found)
+        attempt = _open(run_dir, settings, world, node, resume, found, made)
         attempt = replace(attempt, carryover=replace(attempt.carryover, may_move=is_free))
     if reopened and attempt.run_dir != reopened.run_dir and not settings.quiet:
         inform(f"The checkpoint's run is in {attempt.run_dir}, so recording goes on there.")
@@ -97,16 +103,18 @@ def _open(
     node: str,
     resume: ResumeRequest,
     found: FoundRun | None,
+    made: MadeFolders,
 ) -> OpenAttempt:
     job, wrapped, reopened = batch_job(), bool(os.environ.get(WRAPPED_VARIABLE)), resume.reopened
     is_given = settings.run_dir is not None and not wrapped and run_dir not in _default_folders
     lock, wrapper, history, takes_over, number = None, None, None, False, 1
     with ExitStack() as undo:
+        undo.callback(made.remove_empty)
         with _recording_to(run_dir, is_given):
             # Waiting comes before the lock, or it would hold up whoever is waited for.
             wrapper = wrapper_turns.take(run_dir, world)
             history = _settled_history(run_dir)
-            _make_folder(run_dir, undo)
+            made.make(run_dir)
             lock = StartLock(run_dir, node, _PREVIOUS_JOB_SECONDS, waits=wrapper is not None)
             undo.callback(lock.release)
         with _recording_to(run_dir, is_given):
@@ -118,7 +126,7 @@ def _open(
             number = max(layout.attempt_numbers(run_dir), default=0) + (not takes_over)
             if reopened and reopened.run_dir == run_dir:  # other nodes' files may still be there
                 number = max(reopened.header.attempt, number - 1)
-            _make_folder(layout.attempt_dir(run_dir, number), undo)
+            made.make(layout.attempt_dir(run_dir, number))
         if lock:
             ledger = layout.node_file(run_dir, number, node, layout.LEDGER_SUFFIX)
             before = read_side_file(ledger)
@@ -179,13 +187,6 @@ def _recording_to(run_dir: Path, is_given: bool) -> Iterator[None]:
             raise unusable(run_dir, error) from None
 
 
-def _make_folder(folder: Path, undo: ExitStack) -> None:
-    for path in reversed((folder, *folder.parents)):
-        if not path.exists():
-            undo.callback(_quietly, path.rmdir)
-    folder.mkdir(parents=True, exist_ok=True)
-
-
 def _quietly(remove: Callable[[], None]) -> None:
     with suppress(OSError):
         remove()
@@ -212,7 +213,10 @@ def _trial_run_dir(settings: Settings, trial: Trial) -> Path:
     return trial.default_folder(default_parent, may_resume)
 
 
-def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | None) -> Path:
+def _default_run_dir(
+    settings: Settings, job: BatchJob, restarted_run: Path | None, made: MadeFolders | None = None
+) -> Path:
+    made = MadeFolders() if made is None else made
     history = restarted_run and _settled_history(restarted_run)
     if restarted_run and history and may_go_on(history, settings, is_newest=True):
         return restarted_run
@@ -236,8 +240,8 @@ def _default_run_dir(settings: Settings, job: BatchJob, restarted_run: Path | No
             if history and requeued and may_go_on(history, settings, is_newest):
                 break
             with suppress(FileExistsError):  # another process of the same job may be choosing too
-                run_dir.mkdir(parents=True)
-                break
+                if made.make(run_dir):
+                    break
     return run_dir
 
 

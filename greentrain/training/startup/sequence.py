@@ -35,6 +35,7 @@ from greentrain.training.resume.checkpoint_run import carried_runs
 from greentrain.training.resume.kept_settings import spent_message
 from greentrain.training.startup import wrapper_turns
 from greentrain.training.startup.attempt import OpenAttempt, open_attempt
+from greentrain.training.startup.made_folders import MadeFolders
 from greentrain.training.startup.rendezvous import Offer, Rendezvous, Unavailable, joined_names
 
 # The lead's values hold for all, since a launcher may pass variables to some ranks only, and all
@@ -60,11 +61,13 @@ class Startup:
         self.attempt: OpenAttempt | None = None  # on the lead
         self._world, self._rendezvous = rendezvous.world, rendezvous
         self._node = settings.node_name or socket.gethostname()
-        self._undo = ExitStack()
+        self._undo, self._made = ExitStack(), MadeFolders()
 
     def run(self, ring: int, make_hello: HelloMaker) -> None:
         """Sets the public attributes, from which a Session is made."""
         with ExitStack() as on_failure:
+            # By then, the other nodes have heard of the failure, and have taken their logs away.
+            on_failure.callback(self._made.remove_empty)
             on_failure.callback(self._rendezvous.leave, together=False)
             try:
                 with self._undo:
@@ -119,7 +122,9 @@ class Startup:
         is_restart = last_run and last_name not in joined_names
         restarted = Path(json.loads(last_run)) if is_restart else None
         try:
-            attempt = open_attempt(self.settings, self._world, self._node, restarted, self._resume)
+            attempt = open_attempt(
+                self.settings, self._world, self._node, restarted, self._resume, self._made
+            )
         except StartError as error:
             # The folder may be in use by ranks of this job that could not be reached.
             raise (Unavailable(str(error)) if self._world.rank else error) from None
@@ -166,6 +171,9 @@ class Startup:
         supervisor = None
         if owner == self._world.rank:
             log = layout.node_file(self.run_dir, self.header.attempt, self._node, layout.LOG_SUFFIX)
+            self._made.add(log.parent)  # after a failure, the last node to leave it removes it
+            with suppress(OSError):  # the agent says that it cannot record
+                self._made.make(log.parent)  # the lead's may be on another disk
             supervisor = AgentSupervisor(listener, log)
             self._undo.callback(supervisor.take_log)
         else:

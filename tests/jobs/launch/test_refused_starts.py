@@ -1,0 +1,45 @@
+"""A start that is refused leaves no folder behind."""
+
+from pathlib import Path
+
+import pytest
+
+from greentrain import Monitor, SettingError
+from tests.jobs.control.test_drawing import create
+from tests.jobs.control.test_requests import cli
+from tests.jobs.launch.test_wrapper import start
+from tests.tools import greentrain
+
+
+def test_two_tasks_that_a_spent_allowance_refuses_leave_the_run_as_it_was():
+    lab = create("1000 node-hours")
+    with Monitor(run_dir="run", allowance=lab):
+        pass
+    assert cli("allowance", "set", lab, "--budget", "1e-9 node-hours").exit_code == 0
+    before = sorted(Path("run").iterdir())
+
+    tasks = [
+        start("--task", f"{n}/2", "--node-name", n, "--run-dir", "run", "--allowance", lab, "true")
+        for n in range(2)
+    ]
+
+    assert all("too little left" in task.communicate()[1] for task in tasks)
+    assert sorted(Path("run").iterdir()) == before
+
+
+def test_a_batch_job_that_is_refused_gives_its_folder_back(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+
+    with pytest.raises(SettingError, match="allowance"):
+        Monitor(allowance="missing").start()
+
+    assert list(Path().iterdir()) == []
+
+
+def test_a_script_that_the_system_cannot_run_leaves_no_attempt():
+    Path("train").write_text("#!/no/such/python\n")
+    Path("train").chmod(0o755)
+
+    result = greentrain("run", "--run-dir", "runs/first", "./train")
+
+    assert (result.returncode, list(Path().iterdir())) == (2, [Path("train")]), result.stderr
