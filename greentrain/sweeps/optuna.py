@@ -45,17 +45,13 @@ def find() -> Trial | None:
 
 def doubt(run: Run, trial: Trial | None) -> Trial | None:
     """At each start. If the run may be any of several trials', returns a stand-in for them."""
-    is_known = False
-    for one in optuna_trials.still_open():
-        is_known |= trial is not None and one.trial is trial
-        for earlier in (one.trial, *one.doubts):
-            if earlier and earlier is not trial:
-                earlier.release(run)
+    optuna_trials.let_go(run)
+    is_known = trial is not None and any(one.trial is trial for one in optuna_trials.still_open())
     if is_known or calling(_LOOP, "_run_trial") or not (found := _candidates()[0]):
         return None
     stand_in = Trial("", " or ".join(str(one.frozen.number) for one in found), {}, "")
     untrained = [one for one in found if one.is_ours and not (one.trial or one.doubts)]
-    if len(untrained) == 1 and all(one.is_ours for one in found):
+    if len(untrained) == 1:
         untrained[0].likely = stand_in
     for one in found:
         one.doubts.append(stand_in)
@@ -94,7 +90,8 @@ def _tell(inner: Callable[..., Any], /, *args: Any, **outcome: Any) -> Any:
     value = "values" if "values" in outcome else "value_or_values"  # the first in Optuna 3.0
     asked, theirs, loop = None, outcome.get("trial"), calling(_LOOP, "_run_trial") or {}
     with suppress(Exception):
-        asked = optuna_trials.close(outcome["study"], getattr(theirs, "number", outcome["trial"]))
+        asked = optuna_trials.close(outcome["study"], outcome["trial"])
+        optuna_trials.let_go()
     in_loop = loop.get("trial", loop) is theirs
     error = loop.get("func_err") if in_loop else None
     if asked is None or value not in outcome or isinstance(error, KeyboardInterrupt):
@@ -123,7 +120,7 @@ def _tell(inner: Callable[..., Any], /, *args: Any, **outcome: Any) -> Any:
 def _cut_of(asked: Asked) -> tuple[Trial, Cut] | None:
     """A doubtful run counts against a trial only if nothing speaks for another reading.
 
-    That is, all the other trials had been trained before, and no run that may be its own finished.
+    That is, all our other trials had been trained before, and no run that may be its own finished.
     """
     if asked.was_refused and asked.doubts and not asked.doubts[-1].cut():
         return None  # the script may have tried it again
@@ -136,7 +133,8 @@ def _cut_of(asked: Asked) -> tuple[Trial, Cut] | None:
             stand_in.number = str(asked.frozen.number)
             _settle(stand_in)
             return stand_in, cut
-        if not any(one.likely is stand_in for one in optuna_trials.still_open()):
+        is_anothers = any(one.likely is stand_in for one in optuna_trials.still_open())
+        if not (is_anothers and asked.is_ours):  # that guess took this trial for another worker's
             _settle(stand_in)
             stand_in.warn(
                 f"{cut.cause} Trial {stand_in.number} did not finish, but nothing shows which, so "

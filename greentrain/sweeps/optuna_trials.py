@@ -1,7 +1,8 @@
 """The trials that this process has asked Optuna for and not yet told, and whose a new run is.
 
-A run is a trial's if the code that starts it was handed that trial, or if no other is open. Nothing
-else is certain: a loop that asks for several at once may train them in any order.
+A run is a trial's if the code that starts it was handed that trial, or if it is the only one open
+and the script has not gone past it. Nothing else is certain: a loop that asks for several at once
+may train them in any order.
 """
 
 from __future__ import annotations
@@ -18,12 +19,14 @@ from dataclasses import dataclass, field
 from functools import wraps
 from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import psutil
 
-from greentrain.sweeps.trial import Trial
+from greentrain.sweeps.trial import Run, Trial
 
 _TICK_SECONDS = 0.01  # a process's start is recorded up to so much too early
+_RAYS_SEARCHER = "ray.tune.search.optuna"  # its trials run elsewhere, and some are never told
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class Asked:
     study: Any
     frozen: Any  # Optuna's record of it
     is_ours: bool = True  # False if another process on the same storage may have asked for it
+    is_passed: bool = False  # a later trial was told first, so this one may never be
     trial: Trial | None = None  # once a run is known to be its own
     doubts: list[Trial] = field(default_factory=list)  # each has a run that may be its own
     likely: Trial | None = None  # the one of them that began when all other trials had had a run
@@ -42,6 +46,7 @@ class Asked:
 
 
 _open: dict[tuple[int, str, int], Asked] = {}
+_told: WeakSet[Any] = WeakSet()
 _watching = threading.Lock()
 _is_watched = False
 
@@ -57,33 +62,58 @@ def note(theirs: Any) -> Asked:
     return _open.setdefault(_key(theirs.study, frozen.number), Asked(theirs.study, frozen))
 
 
-def close(study: Any, number: int) -> Asked | None:
-    return _open.pop(_key(study, number), None)
+def close(study: Any, theirs: Any) -> Asked | None:
+    """As the script tells a trial, or its number."""
+    with suppress(TypeError):
+        _told.add(theirs)
+    number = getattr(theirs, "number", theirs)
+    asked = _open.pop(_key(study, number), None)
+    if asked and asked.is_ours:
+        for one in still_open():
+            one.is_passed |= one.study is study and (one.frozen.number < number or not one.is_ours)
+    return asked
 
 
 def still_open() -> list[Asked]:
     return [one for one in _open.copy().values() if one.pid == os.getpid()]
 
 
+def let_go(starting: Run | None = None) -> None:
+    """A trial that is told late, or never, must not keep models in memory."""
+    for trial in {ours for one in still_open() for ours in (one.trial, *one.doubts) if ours}:
+        trial.let_go(starting)
+
+
 def candidates() -> tuple[list[Asked], bool]:
     """The trials that a run that starts here may belong to, and whether that leaves no doubt."""
     _watch()
-    for one in still_open():
-        try:
-            one.frozen = one.study._storage.get_trial(one.frozen._trial_id)
-            is_over = one.frozen.state.is_finished()  # another process may have told it
-        except KeyError:  # its study was deleted
-            is_over = True
-        if is_over:
-            close(one.study, one.frozen.number)
-    found = still_open()
-    # A script may leave a refused trial untold, and go on to other work.
-    going = [one for one in found if not one.was_refused]
-    is_alone = len(going) == 1 and going[0].is_ours
+    while True:
+        found, is_certain = _narrowed(still_open())
+        if not is_certain or _is_running(found[0]):  # of that one only: a database may be slow
+            return found, is_certain
+        _open.pop(_key(found[0].study, found[0].frozen.number), None)
+
+
+def _narrowed(found: list[Asked]) -> tuple[list[Asked], bool]:
+    # A script may leave a refused trial untold, and go on to other work. And one that was passed
+    # before it was known to be ours is most likely another worker's.
+    going = [one for one in found if not one.was_refused and (one.is_ours or not one.is_passed)]
+    is_alone = len(going) == 1 and going[0].is_ours and not going[0].is_passed
+    is_alone &= _RAYS_SEARCHER not in sys.modules
     for arguments in _arguments() if len(found) > is_alone else ():
         if handed := [one for one in found if any(_stands_for(it, one) for it in arguments)]:
             return handed, len(handed) == 1
     return (going, True) if is_alone else (found, False)
+
+
+def _is_running(asked: Asked) -> bool:
+    """Another process may have told it."""
+    try:
+        stored = asked.study._storage.get_trial(asked.frozen._trial_id)
+    except KeyError:  # its study was deleted
+        return False
+    asked.frozen.params.update(stored.params)  # from Optuna 3.1 on, it has them already
+    return not stored.state.is_finished()
 
 
 def _arguments() -> Iterator[list[object]]:
@@ -129,16 +159,20 @@ def _watch() -> None:
             create(theirs, *args, **kwargs)
             with suppress(Exception):
                 note(theirs)
+                let_go()
 
         kind.__init__, born, studies = init, _birth(), set()
         for theirs in gc.get_referrers(kind):
             with suppress(AttributeError):  # another thread is still making it
+                is_open = type(theirs) is kind and theirs not in _told
                 # One from before a fork is the parent's, and so is the connection to its database.
-                if type(theirs) is kind and theirs.datetime_start.timestamp() >= born:
+                if is_open and theirs.datetime_start.timestamp() >= born:
                     studies.add(note(theirs).study)
         for study in studies:  # a script may keep only the numbers of its trials
             for one in study.get_trials(deepcopy=False):
-                if one.state.name == "RUNNING" and one.datetime_start.timestamp() >= born:
+                if one.state.is_finished():
+                    _open.pop(_key(study, one.number), None)
+                elif one.state.name == "RUNNING" and one.datetime_start.timestamp() >= born:
                     _open.setdefault(_key(study, one.number), Asked(study, one, is_ours=False))
 
 

@@ -1,5 +1,7 @@
 """A trial of Ray Tune that is a `Trainable` class. Once it is cut off, its result is NaN, and last.
 
+Only at the job's time limit does it go on, since Tune restores no trial that is done.
+
 Its first Monitor starts in the middle of `setup` or of a `step`, too late to wrap that call. So the
 result is changed in `log_result`, which follows each step. What that first call raises reaches the
 driver, where `AllowanceStopper` learns from the trial's note that it was a refusal.
@@ -61,15 +63,19 @@ def _hook(kind: Any) -> None:
             if (cut := results.note()) is None:
                 raise
             results.warn(cut, error)
-            return numbers_as(math.nan, results.blank) or {RETURNED: True}
+            blank = numbers_as(math.nan, results.blank)
+            return blank | {"done": True} if blank else {RETURNED: True}
 
     @wraps(inner_log)
     def log_result(trainable: Any, result: dict[str, Any]) -> Any:
         results, rays = _results_of(trainable, keeps_runs=True), trainable.get_auto_filled_metrics()
         own = {name: value for name, value in result.items() if name not in rays}
         if cut := results.note(own):
+            is_done = result.get("done") or cut.reason != "time_limit"
+            result |= unscored(own, cut) | {"done": is_done}
+            if is_done or not results.has_warned:
+                result["should_checkpoint"] = saves
             results.warn(cut)
-            result |= unscored(own, cut) | {"done": True, "should_checkpoint": saves}
         return inner_log(trainable, result)
 
     kind.step, kind.log_result = step, log_result

@@ -71,7 +71,7 @@ class Results:
 
     def __init__(self, storage: Any, trial: Trial) -> None:
         self.trial, self.storage = trial, storage
-        self._note, self._has_warned = read_note(storage), False
+        self._note, self.has_warned = read_note(storage), False
         self._write(Note(self.blank))
 
     @property
@@ -86,8 +86,8 @@ class Results:
         return cut
 
     def warn(self, cut: Cut, error: object = None) -> None:
-        if error or not self._has_warned:
-            self._has_warned = True
+        if error or not self.has_warned:
+            self.has_warned = True
             self.trial.warn(self.trial.ending(cut, error))
 
     def _write(self, note: Note) -> None:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -109,8 +110,10 @@ class Trial:
     warn: Warn = print
     on_refusal: Callable[[AllowanceSpentError], object] | None = None  # it may raise another
     _runs: list[Run] = field(default_factory=list)
+    _ended: dict[Path | None, Cut | None] = field(default_factory=dict)  # runs that it let go of
+    _thread: int = 0  # which started its last run
     _refusal: Cut | None = None
-    _told: Cut | None = None  # by a child process, or by a Monitor that went on to another trial
+    _told: Cut | None = None  # by a child process
     _folders: list[Path] = field(default_factory=list)
     _pid: int = field(default_factory=os.getpid)
     _id: str = field(default_factory=lambda: os.urandom(8).hex())
@@ -151,8 +154,8 @@ class Trial:
 
     def _own_cut(self) -> Cut | None:
         with suppress(Exception):
-            latest = {run.run_dir: run for run in self._runs}  # a later one may resume the run
-            return self._refusal or next(filter(None, map(cut_of, latest.values())), None)
+            cuts = {run.run_dir: cut_of(run) for run in [*self._runs]}  # a later may resume a run
+            return self._refusal or next(filter(None, (self._ended | cuts).values()), None)
         return None
 
     def ending(self, cut: Cut, error: object = None) -> str:
@@ -165,13 +168,18 @@ class Trial:
 
     def note_start(self, run: Run, warn: Warn) -> None:
         self._runs.append(run)
-        self._refusal, self.warn = None, warn
+        self._refusal, self.warn, self._thread = None, warn, threading.get_ident()
 
-    def release(self, run: Run) -> None:
-        """The Monitor starts again for other work, whose end says nothing about this trial."""
-        if run in self._runs:
-            self._told = self._told or cut_of(run)
-            self._runs = [one for one in self._runs if one is not run]
+    def let_go(self, starting: Run | None = None) -> None:
+        """Keeps only the outcome of ended runs: a Monitor may hold a model, or start other work.
+
+        Another thread's may only seem ended, as it starts anew from a checkpoint.
+        """
+        is_mine = self._thread == threading.get_ident()
+        for run in [*self._runs]:
+            if run is starting or (is_mine and not run.running):
+                self._ended[run.run_dir] = cut_of(run)
+                self._runs.remove(run)
 
     def go_on_from(self, earlier: Trial) -> None:
         """Takes over the Monitors that `earlier` left running."""

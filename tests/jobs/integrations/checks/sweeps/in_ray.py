@@ -3,6 +3,7 @@
 import math
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from greentrain import Monitor
 from tests.jobs.integrations.checks.in_ray import use_cluster
@@ -132,3 +133,42 @@ def solo_a_class_that_is_refused_in_its_setup_has_not_failed_and_never_wins():
         results = tune_a_class("r", ["refused", "whole"], None)
     assert results.num_errors == 0 and math.isnan(results[0].metrics["loss"])
     assert len(said()) == 2 and "ends here, with no finished" in said()[-1]
+
+
+def solo_a_class_at_the_time_limit_is_saved_once_and_left_for_a_restore():
+    """Tune restores no trial that is done. The class runs here, as an actor is slow to start."""
+    use_cluster()
+    import ray
+    from ray import tune
+    from ray.train._internal.storage import StorageContext
+
+    class Model(tune.Trainable):
+        def setup(self, config):
+            self.monitor = Monitor(time_limit="2s", **STOP)
+
+        def step(self):
+            if self.iteration == 2:
+                raise ValueError("nothing was logged")
+            while not self.monitor.should_stop:
+                self.monitor.step()
+            return {"loss": 0.0}
+
+        def save_checkpoint(self, folder):
+            return {}
+
+    model = Model(storage=StorageContext(str(Path.cwd()), "t", trial_dir_name="0"))
+    with mock.patch.object(ray._private.worker.global_worker, "actors", {0: model}), model.monitor:
+        results = [model.train() for _ in range(3)]
+    assert all(math.isnan(result["loss"]) for result in results)
+    assert [result["done"] for result in results] == [False, False, True]
+    assert ["should_checkpoint" in result for result in results] == [True, False, True]
+
+
+def solo_a_training_after_tune_is_not_taken_for_a_trial_that_its_searcher_left_open():
+    use_cluster()
+    from ray import tune
+    from ray.tune.search.optuna import OptunaSearch
+
+    searcher = OptunaSearch({"lr": tune.uniform(0, 1)}, metric="loss", mode="min")
+    searcher.suggest("0")  # when `time_budget_s` ends a trial, Tune tells the searcher nothing
+    assert shared.tags_of(shared.train(1).run_dir) == {}

@@ -1,11 +1,14 @@
 """Optuna and Hydra, around a plain loop."""
 
+import gc
+import inspect
 import math
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 from unittest import mock
@@ -13,12 +16,14 @@ from unittest import mock
 import hydra
 import optuna
 import pytest
+import sqlalchemy
 from hydra.core.config_store import ConfigStore
 from hydra.experimental.callback import Callback
 from omegaconf import ListConfig
 
 from greentrain import AllowanceSpentError, Monitor
 from greentrain.allowance.status import read_status
+from greentrain.sweeps import optuna_trials
 from greentrain.sweeps.hydra import no_score
 from tests.jobs.integrations.checks.shared import ENDLESS, MEASURE, STOP, report_of
 from tests.jobs.integrations.checks.sweeps import shared
@@ -220,6 +225,74 @@ def solo_a_training_after_a_refused_trial_is_not_taken_for_it_but_may_be_its_sec
         train(1, allowance="spent")
     assert tags_of(train(1).run_dir) == {}
     assert study.tell(trial, 0).state.name == "COMPLETE"
+
+
+def solo_a_training_after_a_sweep_is_not_taken_for_a_trial_that_it_skipped():
+    study = optuna.create_study()
+    train(1)  # from here on, every trial is noted
+    skipped, last = study.ask(), study.ask()
+    study.tell(last, 0)
+    assert tags_of(train(1).run_dir) == {}
+    study.tell(skipped, 0)
+
+
+def solo_a_trial_that_is_never_told_keeps_no_monitor_with_its_model_alive():
+    study, monitors = optuna.create_study(), []
+    trials = [study.ask()]
+    for _ in range(2):
+        monitors.append(weakref.ref(train(1)))
+        trials.append(study.ask())
+    gc.collect()
+    assert [monitor() for monitor in monitors] == [None, None]
+    for trial in trials:
+        study.tell(trial, 0)
+
+
+@contextmanager
+def as_a_new_worker():
+    """Yields a study whose other workers hold 10 trials, and the statements that it sends."""
+    storage, sent = optuna.storages.RDBStorage("sqlite:///study.db"), []
+    study = optuna.create_study(storage=storage)
+    for _ in range(10):
+        storage.create_new_trial(study._study_id)
+    sqlalchemy.event.listen(storage.engine, "before_cursor_execute", lambda *_: sent.append(1))
+    with (
+        mock.patch.multiple(optuna_trials, _is_watched=False, _open={}),
+        mock.patch.object(optuna.Trial, "__init__", inspect.unwrap(optuna.Trial.__init__)),
+    ):
+        yield study, sent
+
+
+def solo_a_training_after_optimize_keeps_off_the_database():
+    with as_a_new_worker() as (study, sent):
+        kept = []
+        study.optimize(lambda trial: kept.append(trial) or train(1).steps, n_trials=1)
+        sent.clear()
+        assert tags_of(train(1).run_dir) == {} and not sent
+
+
+def solo_the_trials_of_other_workers_neither_hide_a_cut_nor_are_read_again():
+    folder = new_allowance(600)
+    with as_a_new_worker() as (study, sent):
+        trial = study.ask()
+        train(ENDLESS, allowance=folder)
+        assert study.tell(trial, 0).state.name == "PRUNED"
+        trial = study.ask()
+        assert tags_of(train(1).run_dir)["trial"] == "11"
+        study.tell(trial, 0)
+        sent.clear()
+        assert tags_of(train(1).run_dir) == {} and not sent
+
+
+def solo_a_cut_is_named_if_what_seemed_another_workers_trial_is_told_here():
+    shared.spent_allowance("spent")
+    with as_a_new_worker() as (study, _), messages() as said:
+        trial = study.ask()
+        with pytest.raises(AllowanceSpentError):
+            train(1, allowance="spent")
+        study.tell(0, 0)
+        study.tell(trial, 0)
+    assert "PRUNED" not in states(study) and "nothing shows which" in said()[0]
 
 
 def solo_the_hydra_example_ends_with_its_allowance_also_in_the_jobs_folders():
