@@ -71,7 +71,10 @@ class Guard:
 
     def observe(self, seen: Observation) -> None:
         if not seen.newest_step and (self.allocation.is_command or self.allocation.in_command):
-            self._start_up = at_present_draw(seen, seen.time - self.allocation.started)
+            since = seen.time - self.allocation.started - self._start_up.seconds
+            # An agent that has just taken over knows no present draw, but what was spent so far.
+            draw = at_present_draw(seen) if seen.watts else _so_far(seen)
+            self._start_up += draw.lasting(since)
         self.recent.observe(seen)
         self.phases.observe(seen, self.recent.step or NOTHING)
 
@@ -219,3 +222,8 @@ def remaining_steps(seen: Observation) -> float | None:
 def at_present_draw(seen: Observation, seconds: float = 0.0) -> Cost:
     """Stands in for a step. A reserve is reckoned by its draw, so it lasts a moment at least."""
     return Cost(1.0, seen.watts).lasting(max(seconds, 1e-6))
+
+
+def _so_far(seen: Observation) -> Cost:
+    """The whole run, over all attempts."""
+    return Cost(seen.spent.node_seconds / max(1, seen.per_second.node_seconds), seen.spent.joules)

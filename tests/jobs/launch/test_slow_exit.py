@@ -20,15 +20,15 @@ def train(kind, start_up, budget_joules, step=STEP, **given):
     seen = Observation(
         goal=goal,
         time=start_up.seconds,
-        spent=Usage(start_up.joules),
+        spent=Usage(start_up.joules, node_seconds=start_up.seconds),
         mark=StepMark(),
         newest_step=0,
         is_waiting=True,
-        watts=start_up.watts,
+        watts=start_up.watts if kind == "is_command" else 0.0,  # a new agent knows none yet
         steps_done=0,
         tokens_done=0,
         per_joule=Usage(1.0),
-        per_second=Usage(),
+        per_second=Usage(node_seconds=1.0),
     )
     while True:
         guard.observe(seen)
