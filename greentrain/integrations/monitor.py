@@ -292,9 +292,9 @@ class TrainerMonitor(Monitor):
                 counters[index] = None
         return _unstarted, (self._user_settings, *counters)
 
-    def _end(self, outcome: Any) -> None:
+    def _close_session(self, outcome: Any) -> None:
         self._clear_step()
-        super()._end(outcome)
+        super()._close_session(outcome)
 
     def _clear_step(self) -> None:
         self._step_tokens: Any = None

@@ -55,7 +55,7 @@ def starting(run: Run, warn: Warn) -> Iterator[Trial | None]:
     trial, doubt = current_trial(), None
     if _OPTUNA in sys.modules and not _inherited:
         with suppress(Exception):
-            doubt = import_module(f"{__name__}.optuna").doubt(run, trial)
+            doubt = import_module(f"{__name__}.optuna").doubt(trial)
     try:
         yield trial
     except BaseException as error:
@@ -69,3 +69,9 @@ def starting(run: Run, warn: Warn) -> Iterator[Trial | None]:
         raise
     for one in filter(None, (trial, doubt)):
         one.note_start(run, warn)
+
+
+def ended(run: Run) -> None:
+    while run._trials:
+        if trial := run._trials.pop()():
+            trial.note_end(run)

@@ -22,7 +22,7 @@ from greentrain.core.errors import AllowanceSpentError
 from greentrain.sweeps import is_pruning, optuna_trials
 from greentrain.sweeps.optuna_trials import Asked
 from greentrain.sweeps.tags import shown_parameters
-from greentrain.sweeps.trial import Cut, RefusedExitError, Run, Trial, calling, sweep_ending
+from greentrain.sweeps.trial import Cut, RefusedExitError, Trial, calling, sweep_ending
 
 _LOOP = "optuna.study._optimize"
 _pruned: WeakSet[Any] = WeakSet()
@@ -43,9 +43,8 @@ def find() -> Trial | None:
     return trial
 
 
-def doubt(run: Run, trial: Trial | None) -> Trial | None:
+def doubt(trial: Trial | None) -> Trial | None:
     """At each start. If the run may be any of several trials', returns a stand-in for them."""
-    optuna_trials.let_go(run)
     is_known = trial is not None and any(one.trial is trial for one in optuna_trials.still_open())
     if is_known or calling(_LOOP, "_run_trial") or not (found := _candidates()[0]):
         return None
@@ -91,7 +90,6 @@ def _tell(inner: Callable[..., Any], /, *args: Any, **outcome: Any) -> Any:
     asked, theirs, loop = None, outcome.get("trial"), calling(_LOOP, "_run_trial") or {}
     with suppress(Exception):
         asked = optuna_trials.close(outcome["study"], outcome["trial"])
-        optuna_trials.let_go()
     in_loop = loop.get("trial", loop) is theirs
     error = loop.get("func_err") if in_loop else None
     if asked is None or value not in outcome or isinstance(error, KeyboardInterrupt):

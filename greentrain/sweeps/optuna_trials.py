@@ -23,7 +23,7 @@ from weakref import WeakSet
 
 import psutil
 
-from greentrain.sweeps.trial import Run, Trial
+from greentrain.sweeps.trial import Trial
 
 _TICK_SECONDS = 0.01  # a process's start is recorded up to so much too early
 _RAYS_SEARCHER = "ray.tune.search.optuna"  # its trials run elsewhere, and some are never told
@@ -76,12 +76,6 @@ def close(study: Any, theirs: Any) -> Asked | None:
 
 def still_open() -> list[Asked]:
     return [one for one in _open.copy().values() if one.pid == os.getpid()]
-
-
-def let_go(starting: Run | None = None) -> None:
-    """A trial that is told late, or never, must not keep models in memory."""
-    for trial in {ours for one in still_open() for ours in (one.trial, *one.doubts) if ours}:
-        trial.let_go(starting)
 
 
 def candidates() -> tuple[list[Asked], bool]:
@@ -159,7 +153,6 @@ def _watch() -> None:
             create(theirs, *args, **kwargs)
             with suppress(Exception):
                 note(theirs)
-                let_go()
 
         kind.__init__, born, studies = init, _birth(), set()
         for theirs in gc.get_referrers(kind):

@@ -6,7 +6,7 @@ import hashlib
 import os
 import sys
 import tempfile
-import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,12 +43,11 @@ class Run(Protocol):
     should_stop: bool
     _counters: Any
     _progress: Any
+    _trials: list[weakref.ref[Trial]]  # weak, so that a Monitor that nobody stops is collected
     _world: Any  # only `greentrain run` has one, and it prints its own errors
 
     @property
     def stop_reason(self) -> str | None: ...
-    @property
-    def running(self) -> bool: ...
     @property
     def steps(self) -> int: ...
     @property
@@ -110,8 +109,7 @@ class Trial:
     warn: Warn = print
     on_refusal: Callable[[AllowanceSpentError], object] | None = None  # it may raise another
     _runs: list[Run] = field(default_factory=list)
-    _ended: dict[Path | None, Cut | None] = field(default_factory=dict)  # runs that it let go of
-    _thread: int = 0  # which started its last run
+    _ended: dict[Path | None, Cut | None] = field(default_factory=dict)  # by run directory
     _refusal: Cut | None = None
     _told: Cut | None = None  # by a child process
     _folders: list[Path] = field(default_factory=list)
@@ -168,22 +166,19 @@ class Trial:
 
     def note_start(self, run: Run, warn: Warn) -> None:
         self._runs.append(run)
-        self._refusal, self.warn, self._thread = None, warn, threading.get_ident()
+        self._refusal, self.warn = None, warn
+        run._trials.append(weakref.ref(self))
 
-    def let_go(self, starting: Run | None = None) -> None:
-        """Keeps only the outcome of ended runs: a Monitor may hold a model, or start other work.
-
-        Another thread's may only seem ended, as it starts anew from a checkpoint.
-        """
-        is_mine = self._thread == threading.get_ident()
-        for run in [*self._runs]:
-            if run is starting or (is_mine and not run.running):
-                self._ended[run.run_dir] = cut_of(run)
-                self._runs.remove(run)
+    def note_end(self, run: Run) -> None:
+        """Keeps only the outcome: a Monitor may hold a model, or go on to other work."""
+        with suppress(Exception):
+            self._ended[run.run_dir] = cut_of(run)
+            self._runs.remove(run)
 
     def go_on_from(self, earlier: Trial) -> None:
         """Takes over the Monitors that `earlier` left running."""
-        self._runs, self.warn = [run for run in earlier._runs if run.running], earlier.warn
+        for run in earlier._runs:
+            self.note_start(run, earlier.warn)
 
     def note_failed_start(self, error: BaseException, warn: Warn) -> None:
         if isinstance(error, AllowanceSpentError):

@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from greentrain import sweeps
 from greentrain.agent.ipc.marks import MARK, SLOTS
 from greentrain.agent.ipc.protocol import RankState
 from greentrain.agent.ipc.spawn import fill_standard_descriptors
@@ -18,7 +19,6 @@ from greentrain.core.errors import GreentrainError, SettingError, StartError
 from greentrain.ledger.records import JobState, Status, Workload
 from greentrain.settings import Settings, resolve_settings
 from greentrain.settings.arguments import add_arguments, given_arguments
-from greentrain.sweeps import starting
 from greentrain.training import lifecycle
 from greentrain.training.annealing.annealer import Annealer
 from greentrain.training.cluster.world import World, find_world
@@ -89,13 +89,14 @@ class Monitor:
         self._expected: dict[str, ExpectedPhase] = {}
         self._expects_start, self._described_by_user = True, False
         self._world: World | None = None  # given by `greentrain run`; else found at each start
+        self._trials: list[Any] = []  # of a sweep, which hear of the run's end
 
     def start(self: Self) -> Self:
         """Meet the other ranks and begin to measure. After a `stop`, it resumes the run."""
         if self.running:
             return self
         settings, self._expects_start = self.settings, False
-        with starting(self, warn) as trial, measuring_is_optional(settings):
+        with sweeps.starting(self, warn) as trial, measuring_is_optional(settings):
             if (last := self._progress.session) and (not trial or trial.has(last.run_dir)):
                 settings = Settings.parse({**settings.given, "run_dir": str(last.run_dir)})
             if not trial or trial.has(settings.run_dir):  # or it may be another trial's
@@ -381,7 +382,7 @@ class Monitor:
     def _restart(self, session: Session, saved: Saved) -> None:
         """Before the first step: start again, as if `saved` had been loaded before the start."""
         session.update(handed_over=True)
-        self._end("completed")
+        self._close_session("completed")
         # Under `greentrain run` the attempt goes on, so its files stay.
         reopened = None if session.carryover.takes_over else session.discard()
         self._progress.load_at_start(saved)
@@ -422,6 +423,12 @@ class Monitor:
             self._follow_verdict(session, None)
 
     def _end(self, outcome: Status) -> None:
+        try:
+            self._close_session(outcome)
+        finally:
+            sweeps.ended(self)
+
+    def _close_session(self, outcome: Status) -> None:
         if outcome == "completed":
             with suppress(GreentrainError):
                 self._finish_start()

@@ -240,8 +240,8 @@ def solo_a_trial_that_is_never_told_keeps_no_monitor_with_its_model_alive():
     study, monitors = optuna.create_study(), []
     trials = [study.ask()]
     for _ in range(2):
-        monitors.append(weakref.ref(train(1)))
         trials.append(study.ask())
+        monitors.append(weakref.ref(train(1)))
     gc.collect()
     assert [monitor() for monitor in monitors] == [None, None]
     for trial in trials:
