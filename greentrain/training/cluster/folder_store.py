@@ -15,14 +15,21 @@ _VISIBLE_WITHIN_SECONDS = 90.0  # NFS may hide a new file for as long as it cach
 class FolderStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        missing = sum(not parent.exists() for parent in folder.parents)
         folder.mkdir(parents=True, exist_ok=True)
+        if missing:  # for the last to close it, since a start that is refused must leave nothing
+            (folder / f".made-{missing}").touch()
         self.add("opened", 1)
 
     def close(self) -> None:
         """The last to close it removes it. Until then, others may have a stop to hear of."""
         with suppress(OSError):
             if self.add("closed", 1) >= self.add("opened", 0):
+                parents = self._folder.parents
+                notes = {n for n in range(len(parents)) if (self._folder / f".made-{n}").exists()}
                 shutil.rmtree(self._folder, ignore_errors=True)
+                for parent in parents[: max(notes, default=0)]:
+                    parent.rmdir()  # only while it is empty
 
     def set(self, key: str, value: str, /) -> None:
         self._draft(value).replace(self._path(key))

@@ -27,6 +27,14 @@ def test_two_tasks_that_a_spent_allowance_refuses_leave_the_run_as_it_was():
     assert sorted(Path("run").iterdir()) == before
 
 
+def test_a_task_that_waits_for_the_others_in_vain_leaves_no_run_directory():
+    flags = ("--task", "0/2", "--budget", "1 kWh", "--start-timeout", "0.1s")
+
+    result = greentrain("run", *flags, "--run-dir", "runs/first", "true")
+
+    assert (result.returncode, list(Path().iterdir())) == (2, []), result.stderr
+
+
 def test_a_batch_job_that_is_refused_gives_its_folder_back(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
 
