@@ -35,6 +35,7 @@ _AHEAD_SECONDS = 5.0  # of draw, with which in hand the run asks for more
 # A run starts only with enough for its first steps and a checkpoint, at the most it could draw:
 _FIRST_STEPS_SECONDS = 3.0
 _START_SHARE = 0.25  # of an allowance that is too small for that
+_GUESSED_WATTS = 100.0  # with no GPU in use yet; the host has no power at its first reading
 
 
 class _Answer(NamedTuple):
@@ -230,7 +231,8 @@ class Slices:
 def _most_watts(totals: JobTotals) -> Energy:
     """Before the first step: every GPU at its limit, and the host as it draws now."""
     gpus = sum(report.most_gpu_watts or 0.0 for report in totals.reports)
-    return Energy(max(gpus, totals.watts.gpu_joules or 0.0), totals.watts.host_joules)
+    watts = totals.watts
+    return Energy(max(gpus, watts.gpu_joules or 0.0) or _GUESSED_WATTS, watts.host_joules)
 
 
 def _less(whole: Usage, part: Usage) -> Usage:

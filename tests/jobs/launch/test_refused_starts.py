@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from greentrain import Monitor, SettingError
-from tests.jobs.control.test_drawing import create
+from tests.jobs.control.test_drawing import create, spent
 from tests.jobs.control.test_requests import cli
+from tests.jobs.harness.jobs import wait_for_agents
 from tests.jobs.launch.test_wrapper import start
 from tests.tools import greentrain
 
@@ -51,3 +52,18 @@ def test_a_script_that_the_system_cannot_run_leaves_no_attempt():
     result = greentrain("run", "--run-dir", "runs/first", "./train")
 
     assert (result.returncode, list(Path().iterdir())) == (2, [Path("train")]), result.stderr
+
+
+@pytest.mark.parametrize("scope", ["facility", "gpu"])
+def test_the_last_few_joules_start_no_command_whose_draw_is_not_yet_known(scope):
+    lab = create("1 MJ", "--scope", scope)
+    with Monitor(allowance=lab, sensors="simulated:a100@100ms") as monitor:
+        for _ in range(3):
+            monitor.step()
+    wait_for_agents(monitor.run_dir)
+    assert cli("allowance", "set", lab, "--budget", f"{1.1 * spent():.1f} J").exit_code == 0
+
+    result = greentrain("run", "--allowance", lab, "--run-dir", "late", "touch", "started")
+
+    assert result.returncode == 2 and "too little left to start" in result.stderr
+    assert not Path("late").exists() and not Path("started").exists()
