@@ -15,6 +15,7 @@ import sys
 from functools import cache, wraps
 from typing import Any
 
+from greentrain.core.io.working_folder import ray_trainable
 from greentrain.sweeps.ray_tune import RETURNED, Results, numbers_as, unscored
 from greentrain.sweeps.trial import Trial
 
@@ -22,15 +23,12 @@ _current: list[Results] = []  # an actor runs one trial at a time
 
 
 def find() -> Trial | None:
-    worker, tune = sys.modules["ray._private.worker"].global_worker, sys.modules["ray.tune"]
-    for actor in worker.actors.values():
-        if isinstance(actor, tune.Trainable) and not isinstance(
-            actor, tune.trainable.FunctionTrainable
-        ):
-            trial = _results_of(actor).trial
-            _hook(actor.__class__)
-            return trial
-    return None
+    actor = ray_trainable()
+    if actor is None or isinstance(actor, sys.modules["ray.tune"].trainable.FunctionTrainable):
+        return None
+    trial = _results_of(actor).trial
+    _hook(actor.__class__)
+    return trial
 
 
 def _results_of(trainable: Any, keeps_runs: bool = False) -> Results:

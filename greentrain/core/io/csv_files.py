@@ -268,7 +268,7 @@ def _looks_alike(row: Row, other: Row) -> bool:
 def _locate(
     path: Path, text: str, accepts: Callable[[list[str]], bool], what: str
 ) -> tuple[Row, str]:
-    """The first row that is accepted, under the separator that splits it most."""
+    """The first row that is accepted, and its separator."""
     found = [match for mark in SEPARATORS if (match := _find_row(path, text, mark, accepts))]
     if not found:
         raise SettingError(f"{path} has no {what}")

@@ -27,13 +27,20 @@ def ray_experiment() -> Path | None:
     return None
 
 
+def ray_trainable() -> Any:
+    """The trial of Ray Tune whose actor this process is, or None."""
+    with suppress(KeyError, AttributeError):
+        actors = sys.modules["ray._private.worker"].global_worker.actors.values()
+        kind = sys.modules["ray.tune"].Trainable
+        return next((actor for actor in actors if isinstance(actor, kind)), None)
+    return None
+
+
 def _ray_storage() -> Any:
     with suppress(KeyError, AttributeError):
         return sys.modules["ray.train._internal.session"].get_session().storage
-    with suppress(KeyError, AttributeError):  # a Trainable class has no session
-        for actor in sys.modules["ray._private.worker"].global_worker.actors.values():
-            if isinstance(actor, sys.modules["ray.tune"].Trainable):
-                return actor._storage
+    if (trainable := ray_trainable()) is not None:  # a class has no session
+        return trainable._storage
     return sys.modules["ray.train"].get_context().get_storage()
 
 
